@@ -1,0 +1,1 @@
+"""Every operation of the IR, each defined once."""

@@ -1,0 +1,54 @@
+"""Thread indices, barriers, warp collectives and atomics."""
+
+from __future__ import annotations
+
+from ferrule.ir.intrinsic import Access, Intrinsic
+
+
+def _index(name: str, cuda: str, cpu: str) -> tuple[Intrinsic, ...]:
+    return tuple(
+        Intrinsic(f"{name}_{axis}", f"int({cuda}.{axis})", f"thread.{cpu}.{axis}", where="device")
+        for axis in "xyz"
+    )
+
+
+THREAD_INDEX = _index("thread_index", "threadIdx", "index")
+BLOCK_INDEX = _index("block_index", "blockIdx", "block")
+# The language replaces this by the indices above once it knows the shape of the block.
+FLAT_THREAD_INDEX = Intrinsic("flat_thread_index", "", "", where="device")
+
+
+def _collective(name: str, cuda: str, cpu: str) -> Intrinsic:
+    return Intrinsic(name, cuda, cpu, waits=True, where="device")
+
+
+BLOCK_BARRIER = _collective("cta_sync", "__syncthreads()", "thread.sync()")
+BLOCK_ANY = _collective("syncthreads_or", "$0 = __syncthreads_or($1)", "$0 = thread.count($1) > 0")
+BLOCK_ALL = _collective(
+    "syncthreads_and", "$0 = __syncthreads_and($1)", "$0 = thread.count(!($1)) == 0"
+)
+WARP_BARRIER = _collective("warp_sync", "__syncwarp($0)", "fr::ballot(thread, $0, true)")
+BALLOT = _collective("ballot_sync", "$0 = __ballot_sync($1, $2)", "$0 = fr::ballot(thread, $1, $2)")
+SHUFFLES = {
+    mode: _collective(
+        f"shuffle_{mode}",
+        f"$0 = fr::shuffle<fr::Shuffle::{mode}>($1, $2, $3, $4)",
+        f"$0 = fr::shuffle<fr::Shuffle::{mode}>(thread, $1, $2, $3, $4)",
+    )
+    for mode in ("index", "up", "down", "butterfly")
+}
+# Lets other threads run on the CPU, in a loop that may be waiting for one of them.
+YIELD = _collective("yield", "", "thread.yield()")
+
+FENCE = Intrinsic(
+    "thread_fence", "__threadfence()", "__atomic_thread_fence(__ATOMIC_SEQ_CST)", where="device"
+)
+
+
+def _atomic(name: str, operands: str) -> Intrinsic:
+    text = f"$0 = fr::{name}({operands})"
+    return Intrinsic(name, text, text, accesses=(Access(0, "atomic"),), where="device")
+
+
+ATOMIC_ADD = _atomic("atomic_add", "$1, $2")
+ATOMIC_CAS = _atomic("atomic_cas", "$1, $2, $3")

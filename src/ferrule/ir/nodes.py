@@ -1,0 +1,215 @@
+"""The whole IR. Expressions are pure; everything with an effect is a statement."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from ferrule.errors import Span
+from ferrule.ir.types import DType, Number, Pointer, Type
+
+if TYPE_CHECKING:
+    from ferrule.ir.intrinsic import Intrinsic
+
+
+@dataclass(frozen=True, slots=True)
+class Const:
+    value: Number
+    type: DType
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Var:
+    """A variable. Its identity matters; its name is only for people."""
+
+    name: str
+    type: Type
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """A string operand, which only ever reaches generated code as a literal."""
+
+    value: str
+    type: Pointer
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A pure intrinsic applied to operands that passed its type rule."""
+
+    op: Intrinsic
+    args: tuple[Expr, ...]
+    type: Type
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """A view of the memory at `data`. Its shape and strides never change, and count elements."""
+
+    name: str
+    data: Var
+    dtype: DType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """An element, or several adjacent ones when `type` has more lanes than the buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    type: DType
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    type: Pointer
+
+
+Expr: TypeAlias = Const | Var | Text | Call | Load | Address
+Place: TypeAlias = Var | Load
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Declares `var` for the rest of the enclosing body; uninitialised without a value."""
+
+    var: Var
+    value: Expr | None
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    place: Place
+    value: Expr
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Declares `var` as a pointer to `count` new elements in its scope.
+
+    Global memory can be allocated by host code only, where it comes from the call's workspace.
+    """
+
+    var: Var
+    count: Expr
+    align: int
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """An intrinsic that synchronises, touches memory or writes its results to `outputs`."""
+
+    op: Intrinsic
+    outputs: tuple[Place, ...]
+    args: tuple[Expr, ...]
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """Reports a failure and carries on. Only host code can put values in the message."""
+
+    status: Literal["argument", "assert", "overflow"]
+    message: tuple[Expr, ...]
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    then: Body
+    otherwise: Body
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """A loop over Python's `range(start, stop, step)`, whose bounds do not change while it runs."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    step: Expr
+    unroll: bool | int | None
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    condition: Expr
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Label:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A scope that a `Jump` can leave, which is how inlined code returns."""
+
+    label: Label
+    body: Body
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """`return` ends the thread in a kernel, and the whole call in host code."""
+
+    to: Literal["break", "continue", "return"] | Label
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchOptions:
+    min_blocks_per_multiprocessor: int | None = None
+    max_registers: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Runs `body` once per thread. The host variables that it reads become its parameters."""
+
+    name: str
+    grid: tuple[Expr, ...]
+    block: tuple[Expr, ...]
+    dynamic_shared_bytes: Expr
+    options: LaunchOptions
+    body: Body
+    span: Span
+
+
+Stmt: TypeAlias = Let | Assign | Allocate | Effect | Fail | If | For | While | Block | Jump | Launch
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorParam:
+    """A tensor parameter. Variables in its shape take their values from the argument."""
+
+    buffer: Buffer
+    align: int | None  # In bytes. None stands for the widest access in the function.
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """Host code that launches kernels. One without parameters reads the call's slots instead."""
+
+    name: str
+    params: tuple[TensorParam | Var, ...]
+    body: Body
+    span: Span
