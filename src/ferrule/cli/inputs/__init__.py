@@ -1,0 +1,59 @@
+"""Reading a network's inputs from files, as people save them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ferrule.cli.inputs import binary, fitting, images, text
+from ferrule.engine import tensor_file
+from ferrule.engine.arrays import Array
+from ferrule.engine.graph import Input
+from ferrule.errors import ArgumentError, FileError
+from ferrule.files import open_input
+
+__all__ = ["read_input"]
+
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+
+
+def _read(path: Path, start: bytes, wanted: Input, note: Callable[[str], None]) -> Array:
+    """The contents say what a file is. Only formats without a signature go by their suffix."""
+    suffix = path.suffix.lower()
+    if not start:
+        raise FileError("the file is empty")
+    if start.startswith(binary.NPY_SIGNATURE):
+        return binary.read_npy(path)
+    if start.startswith(b"PK"):
+        if start[2:4] in (b"\3\4", b"\5\6"):
+            return binary.read_npz(path, wanted.name)
+    elif tensor_file.has_signature(start):
+        return binary.read_safetensors(path, wanted.name)
+    elif images.has_signature(start):
+        return images.read_image(path, wanted, note)
+    if suffix in _PICKLE_SUFFIXES or (start[0] == 0x80 and start[1:2] in b"\2\3\4\5"):
+        raise FileError(binary.PICKLE_REFUSAL)
+    if suffix == ".pb":
+        return binary.read_onnx_tensor(path)
+    if suffix in (".npy", ".npz", ".safetensors", ".png", ".jpg", ".jpeg", ".pgm", ".ppm"):
+        raise FileError(f"it does not begin like a {suffix} file")
+    return text.read_matrix(path, wanted, note)
+
+
+def read_input(path: Path, wanted: Input, note: Callable[[str], None]) -> Array:
+    """A file's contents in the type and shape of an input.
+
+    `note` hears of everything that was skipped, rounded or rearranged on the way.
+    """
+
+    def located(remark: str) -> None:
+        note(f"{path}: {remark}")
+
+    with open_input(path) as file:
+        start = file.read(16)
+    try:
+        array = _read(path, start, wanted, located)
+        array = fitting.convert(array, wanted.dtype, located)
+        return fitting.reshape(array, wanted.shape, located)
+    except (ArgumentError, FileError, OSError) as error:
+        raise FileError(f"{path} cannot be read as input {wanted.name!r}: {error}") from None

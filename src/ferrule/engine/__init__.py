@@ -1,0 +1,1 @@
+"""The embedded engine: networks of plugins, built into plans and run through the C ABI."""
