@@ -63,12 +63,12 @@ def memory_uses(stmt: Stmt) -> Iterator[MemoryUse]:
     written = visit.written_places(stmt)
     for expr in visit.subexpressions(*visit.expressions(stmt)):
         if isinstance(expr, Load):
-            assert isinstance(scoped := expr.buffer.data.type, Pointer)
+            scoped = expr.buffer.data.type
+            assert isinstance(scoped, Pointer)
             address = Address(expr.buffer, expr.indices, Pointer(expr.buffer.dtype, scoped.scope))
             yield MemoryUse(address, any(expr is place for place in written), expr.type.bytes)
         elif isinstance(expr, Call) and expr.op is arithmetic.REINTERPRET:
-            if isinstance(expr.args[0].type, Pointer):
-                yield MemoryUse(expr.args[0], True, 1)
+            yield from (MemoryUse(x, True, 1) for x in expr.args if isinstance(x.type, Pointer))
     if isinstance(stmt, Effect):
         for access in stmt.op.accesses:
             pointer = stmt.args[access.operand]

@@ -77,9 +77,7 @@ class Intrinsic:
 def render(template: str, operands: Sequence[str], result: str, suffix: str) -> str:
     """Fill in a template. Operands are inserted once and never scanned again."""
     named = {"*": ", ".join(operands), "T": result, "f": suffix}
-    return re.sub(
-        r"\$(\d+|[*Tf])", lambda m: named.get(m[1], None) or _nth(operands, m[1]), template
-    )
+    return re.sub(r"\$(\d+|[*Tf])", lambda m: named.get(m[1]) or _nth(operands, m[1]), template)
 
 
 def _nth(operands: Sequence[str], key: str) -> str:

@@ -12,10 +12,21 @@ if TYPE_CHECKING:
     from ferrule.ir.intrinsic import Intrinsic
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Const:
     value: Number
     type: DType
+
+    def __eq__(self, other: object) -> bool:
+        # Python calls -0.0 equal to 0.0, and NaN different from itself.
+        return isinstance(other, Const) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> tuple[object, DType]:
+        return self.value.hex() if isinstance(self.value, float) else self.value, self.type
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,0 +1,81 @@
+"""Copying a function with new variables, so that it can be inlined more than once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ferrule.ir import visit
+from ferrule.ir.nodes import (
+    Address,
+    Allocate,
+    Assign,
+    Block,
+    Buffer,
+    Effect,
+    Expr,
+    For,
+    Function,
+    Jump,
+    Label,
+    Let,
+    Load,
+    Place,
+    Stmt,
+    TensorParam,
+    Var,
+)
+
+
+class _Copier:
+    def __init__(self) -> None:
+        self._variables: dict[Var, Var] = {}
+        self._buffers: dict[Buffer, Buffer] = {}
+        self._labels: dict[Label, Label] = {}
+
+    def variable(self, var: Var) -> Var:
+        return self._variables.setdefault(var, replace(var))
+
+    def buffer(self, old: Buffer) -> Buffer:
+        if old not in self._buffers:
+            shape, strides = (tuple(map(self._expression, x)) for x in (old.shape, old.strides))
+            self._buffers[old] = Buffer(
+                old.name, self.variable(old.data), old.dtype, shape, strides
+            )
+        return self._buffers[old]
+
+    def _expression(self, expr: Expr) -> Expr:
+        if isinstance(expr, Var):
+            return self.variable(expr)
+        if isinstance(expr, Load | Address):
+            expr = replace(expr, buffer=self.buffer(expr.buffer))
+        return visit.map_operands(expr, self._expression)
+
+    def _place(self, place: Place) -> Place:
+        return self.variable(place) if isinstance(place, Var) else place
+
+    def statement(self, stmt: Stmt) -> tuple[Stmt]:
+        stmt = visit.map_expressions(stmt, self._expression)
+        match stmt:
+            case Let() | Allocate() | For():
+                stmt = replace(stmt, var=self.variable(stmt.var))
+            case Assign():
+                stmt = replace(stmt, place=self._place(stmt.place))
+            case Effect():
+                stmt = replace(stmt, outputs=tuple(map(self._place, stmt.outputs)))
+            case Block():
+                stmt = replace(stmt, label=self._labels.setdefault(stmt.label, replace(stmt.label)))
+            case Jump(to=Label() as label):
+                stmt = replace(stmt, to=self._labels.setdefault(label, replace(label)))
+        return (stmt,)
+
+
+def function(original: Function) -> Function:
+    copier = _Copier()
+    params = tuple(
+        replace(param, buffer=copier.buffer(param.buffer))
+        if isinstance(param, TensorParam)
+        else copier.variable(param)
+        for param in original.params
+    )
+    body = visit.rewrite_statements(original.body, copier.statement)
+    return replace(original, params=params, body=body)

@@ -1,0 +1,265 @@
+"""The kernel language: `from ferrule import lang as T`."""
+
+from typing import Any as _Any
+
+from ferrule.ir.intrinsics.math import (
+    ceil,
+    clz,
+    cos,
+    ctz,
+    erf,
+    exp,
+    exp2,
+    floor,
+    fma,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    popcount,
+    pow,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+)
+from ferrule.ir.types import parse_dtype as _parse_dtype
+from ferrule.lang import annotations as _annotations
+from ferrule.lang import cuda
+from ferrule.lang.buffers import (
+    SMEMPool,
+    address_of,
+    alloc_buffer,
+    alloc_local,
+    alloc_scalar,
+    alloc_shared,
+    decl_buffer,
+    local_scalar,
+    shared_scalar,
+)
+from ferrule.lang.collectives import (
+    tvm_storage_sync,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+    tvm_warp_shuffle_xor,
+)
+from ferrule.lang.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
+from ferrule.lang.instructions import Instructions as _Instructions
+from ferrule.lang.launch import (
+    attr,
+    cta_id,
+    device_entry,
+    lane_id,
+    thread_id,
+    thread_id_in_wg,
+    warp_id,
+    warp_id_in_wg,
+    warpgroup_id,
+)
+from ferrule.lang.loops import grid, parallel, serial, thread_binding, unroll, vectorized
+from ferrule.lang.operations import (
+    Broadcast,
+    Cast,
+    Select,
+    Shuffle,
+    abs,
+    ceildiv,
+    evaluate,
+    floordiv,
+    floormod,
+    hint,
+    if_then_else,
+    infinity,
+    max,
+    max_value,
+    min,
+    min_value,
+    reinterpret,
+    static_assert,
+    thread_return,
+    truncdiv,
+    truncmod,
+    vector,
+)
+from ferrule.lang.slots import is_aligned, multiprocessors, prod
+from ferrule.lang.statements import inline, macro, meta_class, meta_var
+from ferrule.lang.values import TypeName as _TypeName
+from ferrule.lang.values import cast
+
+# These are both annotations and run-time objects, which type checkers allow only of `Any`.
+Buffer: _Any = _annotations.BufferType
+Optional: _Any = _annotations.OptionalType
+constexpr: _Any = _annotations.ConstexprType
+handle: _Any = _annotations.HandleType()
+let: _Any = _annotations.LetType()
+bool: _Any = _TypeName("bool")
+int8: _Any = _TypeName("int8")
+int16: _Any = _TypeName("int16")
+int32: _Any = _TypeName("int32")
+int64: _Any = _TypeName("int64")
+uint8: _Any = _TypeName("uint8")
+uint16: _Any = _TypeName("uint16")
+uint32: _Any = _TypeName("uint32")
+uint64: _Any = _TypeName("uint64")
+float16: _Any = _TypeName("float16")
+bfloat16: _Any = _TypeName("bfloat16")
+float32: _Any = _TypeName("float32")
+float64: _Any = _TypeName("float64")
+float8_e4m3fn: _Any = _TypeName("float8_e4m3fn")
+float8_e5m2: _Any = _TypeName("float8_e5m2")
+i8: _Any = int8
+i16: _Any = int16
+i32: _Any = int32
+i64: _Any = int64
+u8: _Any = uint8
+u16: _Any = uint16
+u32: _Any = uint32
+u64: _Any = uint64
+f16: _Any = float16
+bf16: _Any = bfloat16
+f32: _Any = float32
+f64: _Any = float64
+
+ptx = _Instructions()
+fabs = abs
+nearbyint = round
+
+__all__ = [
+    "Broadcast",
+    "Buffer",
+    "Cast",
+    "JitFunc",
+    "Optional",
+    "PrimFunc",
+    "SMEMPool",
+    "Select",
+    "Shuffle",
+    "abs",
+    "address_of",
+    "alloc_buffer",
+    "alloc_local",
+    "alloc_scalar",
+    "alloc_shared",
+    "attr",
+    "bf16",
+    "bfloat16",
+    "bool",
+    "cast",
+    "ceil",
+    "ceildiv",
+    "clz",
+    "constexpr",
+    "cos",
+    "cta_id",
+    "ctz",
+    "cuda",
+    "decl_buffer",
+    "device_entry",
+    "erf",
+    "evaluate",
+    "exp",
+    "exp2",
+    "f16",
+    "f32",
+    "f64",
+    "fabs",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fma",
+    "grid",
+    "handle",
+    "hint",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "if_then_else",
+    "infinity",
+    "inline",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_aligned",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "jit",
+    "lane_id",
+    "let",
+    "local_scalar",
+    "log",
+    "log1p",
+    "log2",
+    "macro",
+    "match_buffer",
+    "max",
+    "max_value",
+    "meta_class",
+    "meta_var",
+    "min",
+    "min_value",
+    "multiprocessors",
+    "nearbyint",
+    "parallel",
+    "popcount",
+    "pow",
+    "prim_func",
+    "prod",
+    "ptx",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "serial",
+    "shared_scalar",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "static_assert",
+    "tanh",
+    "thread_binding",
+    "thread_id",
+    "thread_id_in_wg",
+    "thread_return",
+    "trunc",
+    "truncdiv",
+    "truncmod",
+    "tvm_storage_sync",
+    "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "tvm_warp_shuffle_xor",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "unroll",
+    "vector",
+    "vectorized",
+    "warp_id",
+    "warp_id_in_wg",
+    "warpgroup_id",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    """The vector types, such as `T.float32x4`."""
+    if dtype := _parse_dtype(name):
+        return _TypeName(dtype)
+    raise AttributeError(f"module 'ferrule.lang' has no attribute {name!r}", name=name)

@@ -1,0 +1,506 @@
+"""Buffers as kernels use them: elements, views and allocation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast, get_args
+
+from ferrule.errors import FerruleError, did_you_mean
+from ferrule.ir import build, nodes
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.nodes import Address, Allocate, Call, Const, Expr, Let, Load, Var
+from ferrule.ir.types import INT32, INT64, UINT8, DType, Pointer, Scope
+from ferrule.lang import values
+from ferrule.lang.context import current, error, require_device, require_host
+from ferrule.lang.values import TypeName, Value, as_constant, as_dtype, as_integer, computed
+
+_ZERO, _ONE = build.integer(0), build.integer(1)
+_DEFAULT_ALIGNMENT = 64
+_WORKSPACE_ALIGNMENT = 256
+
+
+def extent_value(extent: Expr) -> Any:
+    """An extent as kernels see it: a Python int when it is a constant."""
+    return int(extent.value) if isinstance(extent, Const) else Value(extent)
+
+
+def as_sequence(items: object) -> tuple[Any, ...]:
+    return tuple(items) if isinstance(items, tuple | list) else (items,)
+
+
+def _count(number: int, singular: str, plural: str) -> str:
+    return f"{number} {singular if number == 1 else plural}"
+
+
+class BufferView:
+    """Typed, shaped memory. Indexing reads or writes an element; slicing gives a view."""
+
+    def __init__(self, buffer: nodes.Buffer, indexed: tuple[BufferView, int] | None = None) -> None:
+        self.ir = buffer
+        self._indexed = indexed
+
+    @property
+    def shape(self) -> Any:
+        """The extents, as Python ints where they are constants."""
+        return tuple(map(extent_value, self.ir.shape))
+
+    @property
+    def strides(self) -> Any:
+        """The distance in elements between neighbours along each axis."""
+        return tuple(map(extent_value, self.ir.strides))
+
+    @property
+    def dtype(self) -> Any:
+        return TypeName(self.ir.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.ir.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements."""
+        return extent_value(build.product(self.ir.shape))
+
+    @property
+    def data(self) -> Any:
+        """The pointer to the first element."""
+        return Value(self.ir.data)
+
+    @property
+    def sub(self) -> BufferView:
+        """TIRx's spelling of a writable slice: `B.sub[2, :]` is `B[2, :]`."""
+        return self
+
+    @property
+    def is_dense(self) -> bool:
+        dense = build.dense_strides(self.ir.shape)
+        axes = zip(self.ir.shape, self.ir.strides, dense, strict=True)
+        return all(extent == _ONE or stride == wanted for extent, stride, wanted in axes)
+
+    def scope(self) -> Scope:
+        return build.pointer_of(self.ir.data).scope
+
+    def misuse_as_value(self) -> FerruleError:
+        whole, given = self._indexed or (self, 0)
+        return whole._wrong_index_count(given)
+
+    def _wrong_index_count(self, given: int) -> FerruleError:
+        example = ", ".join("ijklmnop"[: self.ndim]) or "()"
+        return error(
+            f"`{self.ir.name}` has {_count(self.ndim, 'axis', 'axes')}, "
+            f"but {_count(given, 'index is', 'indices are')} given",
+            f"an element is {self.ir.name}[{example}]",
+        )
+
+    def __bool__(self) -> bool:
+        raise self.misuse_as_value()
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim or not isinstance(self.shape[0], int):
+            raise error(
+                "a buffer needs a constant length to be unpacked", "loop over range(len(B))"
+            )
+        return iter([self[index] for index in range(self.shape[0])])
+
+    def _index(self, axis: int, index: object, width: int = 1) -> Expr:
+        expr = as_integer(index, "an index")
+        known, extent = build.known_int(expr), build.known_int(self.ir.shape[axis])
+        # An unrolled loop's index may be out of range in a branch that is never taken.
+        guarded = isinstance(index, Value) and any(f.kind == "branch" for f in current().frames)
+        if known is None or guarded:
+            return expr
+        if known < 0:
+            hint = f"indices do not wrap: write {self.ir.name}.shape[{axis}] - {-known}"
+            raise error(f"index {known} of `{self.ir.name}` is negative", hint)
+        if extent is not None and known + width > extent:
+            what = f"index {known}" if width == 1 else f"a vector of {width} at index {known}"
+            raise error(
+                f"{what} is out of range for axis {axis} of `{self.ir.name}`",
+                f"that axis has {_count(extent, 'element', 'elements')}",
+            )
+        return expr
+
+    def _element(self, key: object, dtype: DType | None = None) -> Load:
+        indices, dtype = as_sequence(key), dtype or self.ir.dtype
+        if any(isinstance(index, slice) for index in indices):
+            raise error("a slice is not one element", "use a loop, or vload and vstore")
+        if len(indices) != self.ndim:
+            raise self._wrong_index_count(len(indices))
+        width, rest = divmod(dtype.lanes, self.ir.dtype.lanes)
+        if dtype.element != self.ir.dtype.element or rest:
+            raise error(
+                f"`{self.ir.name}` holds {self.ir.dtype}, so it cannot be accessed as {dtype}",
+                f'convert the value, or reinterpret the memory with .view("{dtype.element}")',
+            )
+        if width > 1 and self.ir.strides[-1:] != (_ONE,):
+            raise error(f"the last axis of `{self.ir.name}` is not contiguous, as a vector needs")
+        exprs = tuple(
+            self._index(axis, index, width if axis == self.ndim - 1 else 1)
+            for axis, index in enumerate(indices)
+        )
+        return Load(self.ir, exprs, dtype, current().span)
+
+    def __getitem__(self, key: Any) -> Any:
+        indices = as_sequence(key)
+        if len(indices) < self.ndim or any(isinstance(index, slice) for index in indices):
+            return self._slice(indices)
+        element = self._element(indices)
+        return computed(element, element)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        values.store(self._element(key), value)
+
+    def vload(self, indices: Any, dtype: str | None = None) -> Any:
+        """Read adjacent elements as one vector. The address must be aligned to its size."""
+        element = self._element(indices, as_dtype(dtype) if dtype else None)
+        return computed(element, element)
+
+    def vstore(self, indices: Any, value: Any) -> None:
+        """Write a vector to adjacent elements. The address must be aligned to its size."""
+        lanes = value.type.lanes if isinstance(value, Value) and value.dtype != "handle" else 1  # type: ignore[union-attr]
+        dtype = self.ir.dtype.with_lanes(max(lanes, self.ir.dtype.lanes))
+        values.store(self._element(indices, dtype), value)
+
+    def ptr_to(self, indices: Any) -> Any:
+        """The address of an element."""
+        indices = as_sequence(indices)
+        if len(indices) != self.ndim:
+            raise self._wrong_index_count(len(indices))
+        return computed(self._address([as_integer(index, "an index") for index in indices]))
+
+    def access_ptr(self, access_mask: str = "rw", *, offset: Any = 0) -> Any:
+        """The address `offset` elements after the first. The mask is not needed."""
+        return computed(advance(self.ir.data, as_integer(offset, "an offset")))
+
+    def _address(self, indices: Sequence[Expr]) -> Expr:
+        return Address(self.ir, tuple(indices), Pointer(self.ir.dtype, self.scope()))
+
+    def _slice(self, key: tuple[Any, ...]) -> BufferView:
+        if len(key) > self.ndim:
+            raise self._wrong_index_count(len(key))
+        starts, shape, strides = [], [], []
+        for axis, index in enumerate(key + (slice(None),) * (self.ndim - len(key))):
+            if not isinstance(index, slice):
+                starts.append(self._index(axis, index))
+                continue
+            start, extent, step = self._span_of(axis, index)
+            starts.append(start)
+            shape.append(extent)
+            strides.append(build.product((self.ir.strides[axis], step)))
+            if step == _ONE:
+                strides[-1] = self.ir.strides[axis]
+        moved = any(start != _ZERO for start in starts)
+        pointer = self._address(starts) if moved else self.ir.data
+        view = make_view(self._view_name(), pointer, self.ir.dtype, shape, strides)
+        return BufferView(view.ir, (self, sum(not isinstance(index, slice) for index in key)))
+
+    def _span_of(self, axis: int, part: slice) -> tuple[Expr, Expr, Expr]:
+        whole = self.ir.shape[axis]
+        start = _ZERO if part.start is None else as_integer(part.start, "a slice's start")
+        stop = whole if part.stop is None else as_integer(part.stop, "a slice's end")
+        step = 1 if part.step is None else as_constant(part.step, "a slice's step")
+        first, last, limit = map(build.known_int, (start, stop, whole))
+        if step < 1 or min(first or 0, last or 0) < 0:
+            raise error("a slice of a buffer cannot count backwards or from the end")
+        if limit is not None and max(first or 0, last or 0) > limit:
+            raise error(f"the slice goes past the {limit} elements of axis {axis}")
+        if isinstance(stop, Call) and stop.op is ops.ADD and stop.args[0] == start:
+            length = stop.args[1]  # `B[i : i + 4]` has a constant extent.
+        else:
+            length = build.binary(ops.SUB, stop, start)
+        return start, build.binary(ops.CEILDIV, length, build.integer(step)), build.integer(step)
+
+    def _view_name(self) -> str:
+        return current().name_hint or self.ir.name
+
+    def view(self, *shape: Any) -> Any:
+        """The same memory with another shape (one extent may be -1), or as another dtype."""
+        if len(shape) == 1 and isinstance(shape[0], str):
+            return self._view_as(as_dtype(shape[0]))
+        if not self.is_dense:
+            raise error(f"`{self.ir.name}` is not contiguous, so it cannot be reshaped")
+        given = as_sequence(shape[0]) if len(shape) == 1 else shape
+        extents = [as_integer(extent, "an extent") for extent in given]
+        size, unknown = build.product(self.ir.shape), build.integer(-1)
+        if extents.count(unknown) > 1:
+            raise error("only one extent of a view can be -1")
+        if unknown in extents:
+            others = build.product(tuple(extent for extent in extents if extent != unknown))
+            extents[extents.index(unknown)] = build.binary(ops.FLOORDIV, size, others)
+        view = make_view(self._view_name(), self.ir.data, self.ir.dtype, extents)
+        needed = build.product(view.ir.shape)
+        fits = build.binary(ops.LESS_EQUAL, needed, size)
+        if fits == build.FALSE:
+            raise error(f"the view has {view.size} elements, but `{self.ir.name}` has {self.size}")
+        if current().kernel_frame is None and unknown not in map(values.as_expr, given):
+            for extent in view.ir.shape:
+                fits = build.binary(ops.AND, fits, build.binary(ops.GREATER_EQUAL, extent, _ZERO))
+            message = (f"a view of `{self.ir.name}` needs ", needed, " elements, but it has ", size)
+            current().require(fits, "argument", *message)
+        return view
+
+    def _view_as(self, dtype: DType) -> BufferView:
+        shape, strides = list(self.ir.shape), list(self.ir.strides)
+        old, new = self.ir.dtype.bytes, dtype.bytes
+
+        def rescale(count: Expr) -> Expr:
+            if (build.known_int(count) or 0) * old % new:
+                raise error(f"the rows of `{self.ir.name}` are not a whole number of {dtype}")
+            if old > new:
+                return build.product((count, build.integer(old // new)))
+            return build.binary(ops.FLOORDIV, count, build.integer(new // old))
+
+        if old != new:
+            if strides[-1:] != [_ONE]:
+                raise error(f"`{self.ir.name}` needs a contiguous last axis to be seen as {dtype}")
+            if self.ndim > 1 and new > old and current().kernel_frame is None:
+                rest = build.binary(ops.FLOORMOD, shape[-1], build.integer(new // old))
+                message = f"the rows of `{self.ir.name}` are not a whole number of {dtype}: "
+                current().require(
+                    build.binary(ops.EQUAL, rest, _ZERO), "argument", message, shape[-1]
+                )
+            shape[-1] = rescale(shape[-1])
+            strides[:-1] = map(rescale, strides[:-1])
+        kept = None if self.is_dense else strides
+        return make_view(self._view_name(), self.ir.data, dtype, shape, kept)
+
+    def permute(self, *axes: Any) -> Any:
+        """The same memory with its axes in another order."""
+        given = as_sequence(axes[0]) if len(axes) == 1 else axes
+        order = [as_constant(axis, "an axis") for axis in given]
+        if sorted(order) != list(range(self.ndim)):
+            raise error(f"expected each axis from 0 to {self.ndim - 1} once, found {order}")
+        shape, strides = ([items[i] for i in order] for items in (self.ir.shape, self.ir.strides))
+        return make_view(self._view_name(), self.ir.data, self.ir.dtype, shape, strides)
+
+
+def retype(pointer: Expr, dtype: DType) -> Expr:
+    wanted = Pointer(dtype, build.pointer_of(pointer).scope)
+    return pointer if pointer.type == wanted else Call(ops.POINTER_CAST, (pointer,), wanted)
+
+
+def advance(pointer: Expr, elements: Expr) -> Expr:
+    """The address some elements further on."""
+    if build.known_int(elements) == 0:
+        return pointer
+    base, kind = current().share(pointer, "base"), build.pointer_of(pointer)
+    assert isinstance(base, Var)
+    # Nothing says how far the memory reaches, so the offset may need all 64 bits.
+    reach = build.const(1 << 48, INT64) if kind.scope == "global" else build.integer(INT32.highest)
+    return Address(
+        nodes.Buffer(base.name, base, kind.pointee, (reach,), (_ONE,)), (elements,), kind
+    )
+
+
+def make_view(
+    name: str,
+    pointer: Expr,
+    dtype: DType,
+    shape: Sequence[Expr],
+    strides: Sequence[Expr] | None = None,
+) -> BufferView:
+    builder = current()
+    data = builder.share(retype(pointer, dtype), name)
+    assert isinstance(data, Var)
+    for extent in shape:
+        if (build.known_int(extent) or 0) < 0:
+            raise error(f"an extent cannot be negative, but one is {build.known_int(extent)}")
+
+    def fixed(expr: Expr, role: str) -> Expr:
+        known = build.known_int(expr)
+        return builder.share(expr, f"{name}_{role}") if known is None else build.integer(known)
+
+    extents = tuple(fixed(extent, "extent") for extent in shape)
+    if strides is None:
+        steps = build.dense_strides(extents)
+    else:
+        steps = tuple(fixed(s, "stride") if builder.can_change(s) else s for s in strides)
+    return BufferView(nodes.Buffer(name, data, dtype, extents, steps))
+
+
+def as_scope(scope: str) -> Scope:
+    if scope not in get_args(Scope):
+        known = did_you_mean(str(scope), get_args(Scope)) or f"use {', '.join(get_args(Scope))}"
+        raise error(f"{scope!r} is not a supported kind of memory", known)
+    return cast(Scope, scope)
+
+
+def check_layout(layout: object) -> None:
+    if layout is not None and layout != "default":
+        raise error("tile layouts are not supported", "pass strides= to T.decl_buffer")
+
+
+def _alignment(align: int, default: int, dtype: DType) -> int:
+    align = as_constant(align, "an alignment")
+    if align > 0 and align & align - 1:
+        raise error(f"an alignment is a power of two, not {align}")
+    return max(align if align > 0 else default, dtype.bytes)
+
+
+def alloc_buffer(
+    shape: Any,
+    dtype: str = "float32",
+    *,
+    scope: str = "global",
+    align: int = -1,
+    layout: Any = "default",
+) -> Any:
+    """New, uninitialised memory: "local", "shared", "shared.dyn", or "global" in host code."""
+    check_layout(layout)
+    builder, kind, element = current(), as_scope(scope), as_dtype(dtype)
+    if kind == "global" and builder.kernel_frame is not None:
+        raise error("a kernel cannot allocate global memory", "use T.alloc_shared or T.alloc_local")
+    if kind in ("shared", "shared.dyn"):
+        require_device("allocating shared memory")
+    name, given = builder.name_hint or "buffer", as_sequence(shape)
+    if kind in ("shared", "local"):
+        given = tuple(as_constant(extent, f"the size of {kind} memory") for extent in given)
+        if math.prod(given) == 0:
+            raise error(f"{kind} memory cannot be empty")
+    data = Var(name, Pointer(element, kind))
+    view = make_view(name, data, element, [as_integer(extent, "an extent") for extent in given])
+    default = _WORKSPACE_ALIGNMENT if kind == "global" else _DEFAULT_ALIGNMENT
+    count = build.product(view.ir.shape)
+    if kind == "global":
+        for extent in view.ir.shape:
+            valid = build.binary(ops.GREATER_EQUAL, extent, _ZERO)
+            builder.require(valid, "argument", f"an extent of `{name}` is negative: ", extent)
+    builder.emit(Allocate(data, count, _alignment(align, default, element), builder.span))
+    return view
+
+
+def alloc_shared(shape: Any, dtype: str = "float32", *, align: int = -1, layout: Any = None) -> Any:
+    """Uninitialised memory of a constant size that the threads of a block share."""
+    return alloc_buffer(shape, dtype, scope="shared", align=align, layout=layout)
+
+
+def alloc_local(shape: Any, dtype: str = "float32", *, align: int = -1, layout: Any = None) -> Any:
+    """An uninitialised array of a constant size that belongs to one thread."""
+    return alloc_buffer(shape, dtype, scope="local", align=align, layout=layout)
+
+
+def workspace(shape: Any, dtype: str = "float32") -> Any:
+    """Scratch memory on the device for this call. It holds whatever the last user left."""
+    require_host("asking for workspace")
+    return alloc_buffer(shape, dtype)
+
+
+def alloc_scalar(dtype: str = "float32", scope: str = "local") -> Any:
+    """An uninitialised scalar that is read and written by name."""
+    builder = current()
+    if scope == "local":
+        var = Var(builder.name_hint or "scalar", as_dtype(dtype))
+        builder.emit(Let(var, None, builder.span))
+        builder.mutable.add(var)
+        scalar = Value(var, var)
+    else:
+        scalar = alloc_buffer((1,), dtype, scope=scope, align=1)[0].as_reference()
+    builder.aliases.append(scalar)
+    return scalar
+
+
+def local_scalar(dtype: str = "float32") -> Any:
+    """An uninitialised variable that belongs to one thread."""
+    return alloc_scalar(dtype, "local")
+
+
+def shared_scalar(dtype: str = "float32") -> Any:
+    """An uninitialised variable that the threads of a block share."""
+    return alloc_scalar(dtype, "shared")
+
+
+def decl_buffer(
+    shape: Any,
+    dtype: str = "float32",
+    data: Any = None,
+    strides: Any = None,
+    elem_offset: Any = None,
+    byte_offset: Any = None,
+    *,
+    scope: str | None = None,
+    align: int = -1,
+    layout: Any = "default",
+) -> Any:
+    """A view of the memory at the pointer `data`, or new memory without one."""
+    check_layout(layout)
+    if data is None:
+        if any(option is not None for option in (strides, elem_offset, byte_offset)):
+            raise error("strides and offsets describe existing memory", "pass data=pointer")
+        return alloc_buffer(shape, dtype, scope=scope or "global", align=align)
+    pointer, element = values.as_pointer(data, "data"), as_dtype(dtype)
+    actual = build.pointer_of(pointer).scope
+    if scope is not None and as_scope(scope).split(".")[0] != actual.split(".")[0]:
+        raise error(f"data points to {actual} memory, not {scope}", "leave scope= out")
+    if byte_offset is not None:
+        pointer = advance(retype(pointer, UINT8), as_integer(byte_offset, "an offset"))
+    if elem_offset is not None:
+        pointer = advance(retype(pointer, element), as_integer(elem_offset, "an offset"))
+    extents = [as_integer(extent, "an extent") for extent in as_sequence(shape)]
+    steps = None
+    if strides is not None:
+        steps = [current().share(as_integer(s, "a stride"), "stride") for s in as_sequence(strides)]
+        if len(steps) != len(extents):
+            raise error(f"expected {len(extents)} strides, one for each axis, found {len(steps)}")
+    return make_view(current().name_hint or "view", pointer, element, extents, steps)
+
+
+def address_of(element: Any) -> Any:
+    """The address of a buffer, of one of its elements, or of a variable."""
+    if isinstance(element, BufferView):
+        return element.data
+    place = element.place if isinstance(element, Value) else None
+    if isinstance(place, Load):
+        return computed(BufferView(place.buffer)._address(place.indices))
+    if place is None or isinstance(place.type, Pointer):
+        raise error("only a buffer, an element or a variable has an address")
+    current().note_assignment(place)
+    return computed(Call(ops.ADDRESS_OF, (place,), Pointer(place.type, "local")))
+
+
+class SMEMPool:
+    """Carves buffers out of a kernel's dynamic shared memory. Call `commit` after the last."""
+
+    _ALIGNMENT = 1024
+
+    def __init__(self) -> None:
+        builder = require_device("T.SMEMPool")
+        self._data = Var(builder.name_hint or "pool", Pointer(UINT8, "shared.dyn"))
+        self._frame, self._position = builder.frame, len(builder.frame.statements)
+        self._committed = False
+        self.offset: Any = 0
+        self.max_offset: Any = 0
+        self._inserted: Allocate | None = None
+        self._reserve()
+
+    def _reserve(self) -> None:
+        """Keep the allocation, which precedes every view, as large as all of them."""
+        builder, before = current(), self._frame.inserted[self._position]
+        size = Allocate(self._data, values.as_expr(self.max_offset), self._ALIGNMENT, builder.span)
+        before[:] = [stmt for stmt in before if stmt is not self._inserted] + [size]
+        self._inserted = size
+
+    def alloc(self, shape: Any, dtype: str = "float32", *, align: int = 0) -> Any:
+        """The next free part of the pool, aligned to 16 bytes unless `align` says otherwise."""
+        if self._committed:
+            raise error("the pool has been committed", "call commit() after the last alloc()")
+        element = as_dtype(dtype)
+        step = _alignment(align, 16, element)
+        if step > self._ALIGNMENT:
+            raise error(f"a pool aligns to at most {self._ALIGNMENT} bytes, not {step}")
+        start = (self.offset + step - 1) // step * step
+        view = decl_buffer(shape, dtype, Value(self._data), byte_offset=start)
+        count = math.prod(extent_value(as_integer(x, "an extent")) for x in as_sequence(shape))
+        self.move_base_to(start + count * element.bytes)
+        return view
+
+    def move_base_to(self, offset: Any) -> None:
+        """Make the next buffer start at this byte offset, so that buffers can overlap."""
+        self.offset = extent_value(as_integer(offset, "an offset"))
+        self.max_offset = extent_value(values.apply(ops.MAXIMUM, self.max_offset, self.offset).expr)
+        self._reserve()
+
+    def commit(self) -> None:
+        """End the pool. Its size is passed at launch."""
+        self._committed = True

@@ -1,0 +1,237 @@
+"""The function that is being parsed: its open blocks and what is known of its variables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ferrule.errors import FerruleError, KernelError, Span
+from ferrule.ir import analysis, build, visit
+from ferrule.ir.nodes import (
+    Allocate,
+    Block,
+    Body,
+    Const,
+    Expr,
+    Fail,
+    If,
+    Jump,
+    Label,
+    Let,
+    Load,
+    Stmt,
+    Var,
+)
+
+
+@dataclass(eq=False)
+class Frame:
+    """A run-time block that is still receiving statements."""
+
+    kind: Literal["function", "kernel", "branch", "loop"]
+    statements: list[Stmt] = field(default_factory=list)
+    # Declarations added afterwards, by the position of the statement that they precede.
+    inserted: defaultdict[int, list[Stmt]] = field(default_factory=lambda: defaultdict(list))
+    # A kernel's frame has no `with` of its own. This ends it when the enclosing block ends.
+    finish: Callable[[Body], None] | None = None
+    body: Body = ()
+
+    def cut(self, start: int) -> Body:
+        """Remove the statements from a position on."""
+        taken: list[Stmt] = []
+        for position, stmt in enumerate(self.statements[start:], start + 1):
+            taken += (stmt, *self.inserted.pop(position, ()))
+        del self.statements[start:]
+        return tuple(taken)
+
+
+class Builder:
+    """Collects the statements of one function."""
+
+    def __init__(self, name: str, span: Span) -> None:
+        self.name = name
+        self.span = span
+        self.frames: list[Frame] = []
+        # The name that the statement being parsed assigns to, for whatever its right side makes.
+        self.name_hint = ""
+        # What that right side asked to have named instead of copied.
+        self.aliases: list[object] = []
+        self.symbols: dict[str, Var] = {}
+        self.mutable: set[Var] = set()
+        self.from_literal: set[Var] = set()
+        self.inline_depth = 0
+        self._definitions: dict[Var, Expr] = {}
+        self._used_as_constant: dict[Var, Span] = {}
+        self._prologue: dict[Expr, Var] = {}
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @property
+    def kernel_frame(self) -> Frame | None:
+        return next((frame for frame in self.frames if frame.kind == "kernel"), None)
+
+    @property
+    def has_left(self) -> bool:
+        """Whether the last statement jumped away, so that nothing after it can run."""
+        return bool(self.frame.statements) and isinstance(self.frame.statements[-1], Jump)
+
+    def emit(self, stmt: Stmt) -> None:
+        for place in visit.written_places(stmt):
+            if isinstance(place, Var):
+                self.note_assignment(place)
+        self.frame.statements.append(stmt)
+
+    def note_assignment(self, var: Var) -> None:
+        if var in self._used_as_constant:
+            line = self._used_as_constant[var].line
+            raise error(
+                f"`{var.name}` cannot change, because line {line} needs its value while compiling",
+                "use a second variable for the value that changes",
+            )
+        self._definitions.pop(var, None)
+
+    def let(self, name: str, value: Expr, *, mutable: bool = False) -> Var:
+        var = Var(name, value.type)
+        self.emit(Let(var, value, self.span))
+        self._definitions[var] = value
+        if mutable:
+            self.mutable.add(var)
+        return var
+
+    def share(self, value: Expr, name: str = "value") -> Expr:
+        """The same value in a form that is cheap to repeat and never changes."""
+        if isinstance(value, Const) or (isinstance(value, Var) and value not in self.mutable):
+            return value
+        return self.let(name, value)
+
+    def let_on_entry(self, name: str, value: Expr) -> Var:
+        """A variable, visible everywhere, for a fact about the call's arguments."""
+        if value not in self._prologue:
+            self._prologue[value] = var = Var(name, value.type)
+            self.frames[0].inserted[0].append(Let(var, value, self.span))
+        return self._prologue[value]
+
+    def can_change(self, expr: Expr) -> bool:
+        return any(
+            isinstance(part, Load) or (isinstance(part, Var) and part in self.mutable)
+            for part in visit.subexpressions(expr)
+        )
+
+    def is_changed_by(self, expr: Expr, statements: Iterable[Stmt]) -> bool:
+        """Whether running the statements may give the expression another value."""
+        return self.can_change(expr) and not all(
+            isinstance(stmt, Let | Allocate) for stmt in statements
+        )
+
+    def expand(self, expr: Expr, wanted: Callable[[Expr], bool]) -> Expr | None:
+        """Replace variables by their only values until the expression is as wanted."""
+        expanded: dict[Var, Expr] = {}
+
+        def substitute(part: Expr) -> Expr:
+            if not isinstance(part, Var) or part not in self._definitions or wanted(part):
+                return part
+            if part not in expanded:
+                value = visit.rewrite(self._definitions[part], substitute)
+                expanded[part] = value if wanted(value) else part
+            return expanded[part]
+
+        result = visit.rewrite(expr, substitute)
+        if not wanted(result):
+            return None
+        for var in expanded:
+            self._used_as_constant.setdefault(var, self.span)
+        return result
+
+    def constant(self, expr: Expr) -> Const | None:
+        """The expression's value, if its variables keep theirs. From now on they must."""
+        found = self.expand(expr, lambda part: isinstance(part, Const))
+        return found if isinstance(found, Const) else None
+
+    @contextmanager
+    def nested(self, kind: Literal["function", "branch", "loop"]) -> Iterator[Frame]:
+        """Collect statements in a new block, whose `body` is ready afterwards."""
+        frame = Frame(kind)
+        self.frames.append(frame)
+        yield frame
+        self.end_kernel_above(frame)
+        self._close()
+
+    def end_kernel_above(self, frame: Frame) -> None:
+        if self.frame is not frame:
+            kernel = self.frame
+            assert kernel.finish is not None
+            kernel.finish(self._close())
+
+    def _close(self) -> Body:
+        frame = self.frames.pop()
+        frame.body = (*frame.inserted.pop(0, ()), *frame.cut(0))
+        return frame.body
+
+    @contextmanager
+    def leavable(self, label: Label) -> Iterator[None]:
+        """Statements that may jump to `label`. They get a block only if they need one."""
+        frame, start, span = self.frame, len(self.frame.statements), self.span
+        yield
+        self.end_kernel_above(frame)
+        if len(frame.statements) > start and _jumps_to(frame.statements[-1], label):
+            frame.statements.pop()
+        if any(_jumps_to(stmt, label) for stmt in visit.statements(frame.statements[start:])):
+            frame.statements.append(Block(label, frame.cut(start), span))
+
+    def require(
+        self, condition: Expr, status: Literal["argument", "assert"], *message: str | Expr
+    ) -> None:
+        """At run time, report a failure and stop unless the condition holds."""
+        if condition != build.TRUE:
+            parts = tuple(build.text(part) if isinstance(part, str) else part for part in message)
+            failure = (Fail(status, parts, self.span), Jump("return", self.span))
+            self.emit(If(build.negation(condition), failure, (), self.span))
+
+
+def _jumps_to(stmt: Stmt, label: Label) -> bool:
+    return isinstance(stmt, Jump) and stmt.to is label
+
+
+def declared_variables(body: Body) -> set[Var]:
+    return {var for stmt in visit.statements(body) if (var := analysis.declared(stmt))}
+
+
+active: ContextVar[Builder | None] = ContextVar("active_builder", default=None)
+
+
+def current() -> Builder:
+    builder = active.get()
+    if builder is None:
+        raise FerruleError(
+            "this part of the kernel language only works inside a function decorated with "
+            "@T.prim_func or @T.jit, or in a plugin's enqueue"
+        )
+    return builder
+
+
+def error(problem: str, hint: str = "") -> FerruleError:
+    """An error at the place that is being parsed, if there is one."""
+    builder = active.get()
+    if builder is None:
+        return FerruleError(f"{problem}; {hint}" if hint else problem)
+    return KernelError(builder.span, problem, hint)
+
+
+def require_device(what: str) -> Builder:
+    builder = current()
+    if builder.kernel_frame is None:
+        raise error(f"{what} is only possible in device code", "call T.device_entry() before it")
+    return builder
+
+
+def require_host(what: str) -> Builder:
+    builder = current()
+    if builder.kernel_frame is not None:
+        raise error(f"{what} is only possible in host code", "move it before T.device_entry()")
+    return builder

@@ -1,0 +1,412 @@
+"""Evaluates Python expressions, in which run-time values become IR."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
+from ferrule.ir import build
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.intrinsics import math
+from ferrule.ir.nodes import Assign, Const, Expr, If, Let, Var
+from ferrule.ir.types import BOOL
+from ferrule.lang import operations, values
+from ferrule.lang.context import current, error
+from ferrule.lang.source import Scope
+from ferrule.lang.values import Value, as_condition, computed
+
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: lambda x: _negation(x),
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: _contains(item, items),
+    ast.NotIn: lambda item, items: _negation(_contains(item, items)),
+}
+
+
+def _negation(value: Any) -> Any:
+    return computed(build.negation(as_condition(value))) if isinstance(value, Value) else not value
+
+
+def _any(items: Any) -> Any:
+    tests = [as_condition(item) for item in items]
+    return computed(reduce(lambda a, b: build.binary(ops.OR, a, b), tests, _false()))
+
+
+def _false() -> Expr:
+    return build.FALSE
+
+
+def _contains(item: Any, items: Any) -> Any:
+    if _has_value([item, items]) and isinstance(items, tuple | list | set | range):
+        return _any(item == candidate for candidate in items)
+    return item in items
+
+
+def _has_value(items: Any) -> bool:
+    return isinstance(items, Value) or (
+        isinstance(items, tuple | list) and any(map(_has_value, items))
+    )
+
+
+def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *items: reduce(function, items[0] if len(items) == 1 else items)
+
+
+def _to_int(value: Value) -> Any:
+    is_integer = build.dtype_of(values.as_expr(value)).is_integer
+    return value if is_integer else value.astype("int32")
+
+
+# What Python's built-in functions mean when they are given a run-time value.
+_BUILTINS: dict[int, Callable[..., Any]] = {
+    id(builtins.min): _extreme(operations.min),
+    id(builtins.max): _extreme(operations.max),
+    id(builtins.any): _any,
+    id(builtins.all): lambda items: _negation(_any(map(_negation, items))),
+    id(builtins.bool): lambda value: computed(as_condition(value)),
+    id(builtins.int): _to_int,
+    id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
+    id(builtins.round): lambda value: _to_int(math.round(value)),
+}
+_CONSTRUCTS = {
+    "NamedExpr": "`:=`",
+    "ImportFrom": "`import`",
+    "ClassDef": "`class`",
+    "Delete": "`del`",
+    "AsyncFunctionDef": "`async def`",
+    "YieldFrom": "`yield`",
+}
+
+
+def unsupported(node: ast.AST, hint: str = "") -> FerruleError:
+    kind = type(node).__name__
+    what = _CONSTRUCTS.get(kind, f"`{kind.lower()}`")
+    hint = hint or "an undecorated Python function, called while parsing, can use all of Python"
+    return error(f"{what} is not supported in a kernel", hint)
+
+
+class Evaluator:
+    """Evaluates the expressions of one function in its current scope."""
+
+    def __init__(self, file: str, scope: Scope) -> None:
+        self.file = file
+        self.scope = scope
+        self.builder = current()
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
+        """Give errors and statements the position of `node`."""
+        end = node.end_col_offset if node.end_lineno == node.lineno else 0
+        outer = self.builder.span
+        self.builder.span = span = Span(self.file, node.lineno, node.col_offset, end or 0)
+        try:
+            yield
+        except (KernelError, RecursionError):
+            raise
+        except FerruleError as failure:
+            raise KernelError(span, str(failure)) from failure
+        except Exception as failure:
+            raise KernelError(span, f"{type(failure).__name__}: {failure}") from failure
+        finally:
+            self.builder.span = outer
+
+    @contextmanager
+    def inner_scope(self) -> Iterator[Scope]:
+        outer, inner = self.scope, Scope(self.scope)
+        self.scope = inner
+        yield inner
+        self.scope = outer
+        outer.ended |= inner.ended | inner.names.keys()
+
+    def evaluate(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant):
+            return node.value
+        with self.at(node):
+            method = getattr(self, f"_{type(node).__name__.lower()}", None)
+            if method is None:
+                raise unsupported(node)
+            return method(node)
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items += self.evaluate(node.value)
+            else:
+                items.append(self.evaluate(node))
+        return items
+
+    def _name(self, node: ast.Name) -> Any:
+        return _read(self.scope.lookup(node.id))
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        try:
+            return _read(getattr(owner, node.attr))
+        except AttributeError as failure:
+            if failure.name not in (node.attr, None):
+                raise
+            public = getattr(owner, "__all__", None) or [n for n in dir(owner) if n[0] != "_"]
+            problem = f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`"
+            raise error(problem, did_you_mean(node.attr, public)) from None
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        return _read(self.evaluate(node.value)[self.evaluate(node.slice)])
+
+    def _slice(self, node: ast.Slice) -> slice:
+        return slice(*(x and self.evaluate(x) for x in (node.lower, node.upper, node.step)))
+
+    def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._items(node.elts))
+
+    def _list(self, node: ast.List) -> list[Any]:
+        return self._items(node.elts)
+
+    def _set(self, node: ast.Set) -> set[Any]:
+        return set(self._items(node.elts))
+
+    def _dict(self, node: ast.Dict) -> dict[Any, Any]:
+        found: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            found |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+        return found
+
+    def _joinedstr(self, node: ast.JoinedStr) -> str:
+        return "".join(self._items(node.values))
+
+    def _formattedvalue(self, node: ast.FormattedValue) -> str:
+        value = self.evaluate(node.value)
+        if node.conversion >= 0:
+            value = ("{!" + chr(node.conversion) + "}").format(value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def _unaryop(self, node: ast.UnaryOp) -> Any:
+        return operate(node.op, self.evaluate(node.operand))
+
+    def _binop(self, node: ast.BinOp) -> Any:
+        return operate(node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def _compare(self, node: ast.Compare) -> Any:
+        def rest(left: Any, position: int) -> Any:
+            right = self.evaluate(node.comparators[position])
+            verdict = operate(node.ops[position], left, right)
+            if position + 1 == len(node.ops):
+                return verdict
+            return self._short_circuit(True, verdict, lambda: rest(right, position + 1))
+
+        return rest(self.evaluate(node.left), 0)
+
+    def _boolop(self, node: ast.BoolOp, *, as_test: bool = False) -> Any:
+        evaluate = self.test if as_test else self.evaluate
+        result = evaluate(node.values[0])
+        for later in node.values[1:]:
+            is_and = isinstance(node.op, ast.And)
+            result = self._short_circuit(is_and, result, lambda later=later: evaluate(later))  # type: ignore[misc]
+        return result
+
+    def test(self, node: ast.expr) -> Any:
+        """Evaluate a condition to a Python bool, or to a run-time one."""
+        with self.at(node):
+            is_chain = isinstance(node, ast.BoolOp)
+            value = self._boolop(node, as_test=True) if is_chain else self.evaluate(node)  # type: ignore[arg-type]
+            condition = as_condition(value)
+            return bool(condition.value) if isinstance(condition, Const) else computed(condition)
+
+    def _short_circuit(self, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
+        condition = as_condition(first)
+        if isinstance(condition, Const):
+            return second() if condition.value == is_and else first
+        kept = Value(first.expr) if first.type != BOOL else not is_and
+        if is_and:
+            return self._either(condition, second, lambda: kept)
+        return self._either(condition, lambda: kept, second)
+
+    def _ifexp(self, node: ast.IfExp) -> Any:
+        return self._choice(node.test, node.body, node.orelse)
+
+    def _choice(self, test: ast.expr, if_true: ast.expr, if_false: ast.expr) -> Any:
+        condition = self.test(test)
+        if isinstance(condition, bool):
+            return self.evaluate(if_true if condition else if_false)
+        return self._either(
+            condition.expr, lambda: self.evaluate(if_true), lambda: self.evaluate(if_false)
+        )
+
+    def _either(self, condition: Expr, *arms: Callable[[], Any]) -> Value:
+        """The value of one of two arms. Only that arm's loads and statements run."""
+        builder, results, bodies = self.builder, [], []
+        for arm in arms:
+            with builder.nested("branch") as frame:
+                results.append(values.operand(arm()))
+            bodies.append(frame.body)
+        first, second = values.unify(results)
+        if any(bodies):
+            if not isinstance(first.type, type(BOOL)):
+                raise error("cannot choose between pointers that need statements to compute")
+            var = Var(builder.name_hint or "chosen", first.type)
+            builder.emit(Let(var, None, builder.span))
+            then, otherwise = (
+                (*body, Assign(var, result, builder.span))
+                for body, result in zip(bodies, (first, second), strict=True)
+            )
+            builder.emit(If(condition, then, otherwise, builder.span))
+            return computed(var)
+        if second == build.FALSE:
+            return computed(build.binary(ops.AND, condition, first))
+        if first == build.TRUE:
+            return computed(build.binary(ops.OR, condition, second))
+        return computed(build.call(ops.SELECT, (condition, first, second), first.type))
+
+    def _call(self, node: ast.Call) -> Any:
+        return self.call(self.evaluate(node.func), node)
+
+    def call(self, function: Any, node: ast.Call) -> Any:
+        if function is operations.if_then_else and len(node.args) == 3 and not node.keywords:
+            return self._choice(*node.args)
+        args = self._items(node.args)
+        options: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            options |= {keyword.arg: value} if keyword.arg else value
+        if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
+            return args[0].shape[0]
+        if id(function) in _BUILTINS and _has_value(args):
+            if options:
+                raise error(f"{function.__name__}() takes no keywords with run-time values")
+            function = _BUILTINS[id(function)]
+        try:
+            return function(*args, **options)
+        except TypeError:
+            _explain_wrong_arguments(ast.unparse(node.func), function, args, options)
+            raise
+
+    def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+        signature, closure = self.signature(node.args), self.scope
+
+        def call(*args: Any, **options: Any) -> Any:
+            bound, scope = signature.bind(*args, **options), Scope(closure)
+            bound.apply_defaults()
+            for name, value in bound.arguments.items():
+                scope.bind(name, value)
+            return Evaluator(self.file, scope).evaluate(node.body)
+
+        return call
+
+    def signature(self, arguments: ast.arguments) -> inspect.Signature:
+        kinds = inspect.Parameter
+        positional = [*arguments.posonlyargs, *arguments.args]
+        padding = [None] * (len(positional) - len(arguments.defaults))
+        groups: list[tuple[Any, Sequence[ast.arg | None], Sequence[ast.expr | None]]] = [
+            (kinds.POSITIONAL_OR_KEYWORD, positional, [*padding, *arguments.defaults]),
+            (kinds.VAR_POSITIONAL, [arguments.vararg], [None]),
+            (kinds.KEYWORD_ONLY, arguments.kwonlyargs, arguments.kw_defaults),
+            (kinds.VAR_KEYWORD, [arguments.kwarg], [None]),
+        ]
+        return inspect.Signature(
+            [
+                kinds(name.arg, kind, default=self.evaluate(default) if default else kinds.empty)
+                for kind, names, defaults in groups
+                for name, default in zip(names, defaults, strict=True)
+                if name is not None
+            ]
+        )
+
+    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> list[Any]:
+        return [inner.evaluate(node.elt) for inner in self._iterations(node.generators)]
+
+    _generatorexp = _listcomp
+
+    def _setcomp(self, node: ast.SetComp) -> set[Any]:
+        return set(self._listcomp(node))
+
+    def _dictcomp(self, node: ast.DictComp) -> dict[Any, Any]:
+        iterations = self._iterations(node.generators)
+        return {inner.evaluate(node.key): inner.evaluate(node.value) for inner in iterations}
+
+    def _iterations(self, clauses: Sequence[ast.comprehension]) -> Iterator[Evaluator]:
+        if not clauses:
+            yield self
+            return
+        for item in self.evaluate(clauses[0].iter):
+            inner = Evaluator(self.file, Scope(self.scope))
+            for target, part in inner.unpack(clauses[0].target, item):
+                inner.scope.bind(ast.unparse(target), part)
+            if all(inner.evaluate(test) for test in clauses[0].ifs):
+                yield from inner._iterations(clauses[1:])
+
+    def unpack(self, target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:
+        """Pair each single target of an assignment with its part of the value."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [(target, value)]
+        items, targets = [_read(item) for item in value], list(target.elts)
+        for first, starred in enumerate(target.elts):
+            if isinstance(starred, ast.Starred) and len(items) >= len(targets) - 1:
+                last = first + len(items) - len(targets) + 1
+                items[first:last], targets[first] = [items[first:last]], starred.value
+        if len(items) != len(targets):
+            raise error(f"expected {len(targets)} values to unpack, found {len(items)}")
+        return [x for pair in zip(targets, items, strict=True) for x in self.unpack(*pair)]
+
+
+def _read(value: Any) -> Any:
+    return value.read() if type(value) is Value else value
+
+
+def operate(op: ast.AST, *operands: Any) -> Any:
+    if not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+        for value in operands:
+            if hasattr(type(value), "misuse_as_value"):
+                raise value.misuse_as_value()
+    return OPERATORS[type(op)](*operands)
+
+
+def _explain_wrong_arguments(
+    name: str, function: Any, args: Sequence[Any], options: dict[str, Any]
+) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return
+    bind_arguments(name, signature, args, options)
+
+
+def bind_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        bound = signature.bind(*args, **options)
+    except TypeError as failure:
+        names = ", ".join(name for name in signature.parameters if not name.startswith("_"))
+        raise error(f"wrong arguments for `{name}`: {failure}", f"it takes ({names})") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)

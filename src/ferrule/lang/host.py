@@ -1,0 +1,95 @@
+"""Host code: what the runtime and the plugin compiler ask of the language."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule.errors import Span
+from ferrule.ir.nodes import Buffer, Function, Jump, Stmt
+from ferrule.lang import binding, values
+from ferrule.lang.buffers import BufferView, workspace
+from ferrule.lang.context import current, error
+from ferrule.lang.expressions import bind_arguments
+from ferrule.lang.functions import PrimFunc, checked, parsing
+from ferrule.lang.slots import SlotTensor
+from ferrule.lang.source import Source
+from ferrule.lang.statements import Inline, Interpreter
+
+__all__ = [
+    "SlotTensor",
+    "current_span",
+    "emit",
+    "inline_method",
+    "ir_buffer",
+    "launcher",
+    "parse_host",
+    "workspace",
+]
+
+
+def launcher(kernel: PrimFunc) -> Function:
+    """A function that binds parameter i from slot i, checks the shapes and runs the kernel."""
+    with parsing(kernel.name, kernel.ir.span) as frame:
+        binding.bind_slots(kernel.ir)
+    return Function(kernel.name, (), frame.body + kernel.ir.body, kernel.ir.span)
+
+
+def parse_host(
+    function: Callable[..., Any],
+    make_arguments: Callable[[], Sequence[object]],
+    *,
+    name: str,
+    on_return: Callable[[object], None] | None = None,
+) -> Function:
+    """Parse a plain function as host code whose parameters are what `make_arguments` gives.
+
+    Both callbacks run in the parsing context. `on_return` gets the value of a `return` that is
+    outside any run-time block.
+    """
+    source = Source(function)
+
+    def leave(value: object) -> None:
+        builder = current()
+        if value is not None:
+            if on_return is None:
+                raise error(f"`{source.node.name}` cannot return a value", "write to the outputs")
+            if len(builder.frames) > 1:
+                raise error("a value can only be returned outside any run-time block")
+            on_return(value)
+        builder.emit(Jump("return", builder.span))
+
+    with parsing(name, source.span) as frame:
+        interpreter = Interpreter(source.file, source.scope(), leave)
+        arguments = bind_arguments(source.node.name, source.signature, make_arguments(), {})
+        for parameter, value in arguments.items():
+            interpreter.scope.bind(parameter, value)
+        interpreter.run(source.node.body)
+        if current().frame is frame and current().has_left:
+            frame.statements.pop()
+    return checked(Function(name, (), frame.body, source.span))
+
+
+def emit(stmt: Stmt) -> None:
+    """Add a statement at the place that is being parsed."""
+    current().emit(stmt)
+
+
+def current_span() -> Span:
+    return current().span
+
+
+def inline_method(function: Callable[..., Any], self_object: object) -> Callable[..., Any]:
+    """A callable that inlines a plain method, passing its arguments by value."""
+    helper = function if isinstance(function, Inline) else Inline(function, by_value=True)
+    return functools.partial(helper, self_object)
+
+
+def ir_buffer(buffer: object) -> Buffer:
+    """The IR behind a buffer or a tensor of the language."""
+    if isinstance(buffer, SlotTensor):
+        return buffer.buffer().ir
+    if isinstance(buffer, BufferView):
+        return buffer.ir
+    raise error(f"expected a buffer, found {values.describe(buffer)}")

@@ -1,0 +1,377 @@
+"""The device part of a function: where it starts, its scope ids, and the shape of its launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ferrule.errors import KernelError, Span, did_you_mean
+from ferrule.ir import analysis, build, visit
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.intrinsics import threads
+from ferrule.ir.nodes import (
+    Allocate,
+    Body,
+    Call,
+    Expr,
+    Launch,
+    LaunchOptions,
+    Load,
+    Stmt,
+    Var,
+)
+from ferrule.ir.types import INT32, INT64, Pointer
+from ferrule.lang.buffers import as_sequence
+from ferrule.lang.context import Frame, current, declared_variables, error, require_device
+from ferrule.lang.values import as_constant, as_dtype, as_integer, computed
+
+WARP_SIZE = 32
+_MAX_THREADS = 1024
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_STATIC_SHARED_BYTES = 48 * 1024
+_MAX_SHARED_BYTES = 227 * 1024
+_MAX_LOCAL_BYTES = 512 * 1024
+_ONE = build.integer(1)
+_FLAT_INDEX = Call(threads.FLAT_THREAD_INDEX, (), INT32)
+
+
+class Kernel(Frame):
+    """The frame of device code, with what its statements have declared about the launch."""
+
+    def __init__(self, *, is_parallel_loop: bool = False) -> None:
+        super().__init__("kernel", finish=self._finish)
+        self.span = current().span
+        self.is_parallel_loop = is_parallel_loop
+        self.grid: dict[int, Expr] = {}
+        self.block: dict[int, Expr] = dict.fromkeys(range(3), _ONE) if is_parallel_loop else {}
+        # Thread counts that follow from the warp and warpgroup ids, each with its declaration.
+        self.totals: list[tuple[Expr, Span]] = []
+        self.least_threads = 0
+        self.options = LaunchOptions()
+        self.dynamic_shared_bytes: Expr | None = None
+
+    def on_host(self, expr: Expr, what: str) -> Expr:
+        """An expression from device code, in terms that the host can evaluate."""
+        builder = current()
+        frames = builder.frames[builder.frames.index(self) :] if self in builder.frames else []
+        inner = declared_variables(self.body).union(
+            *(declared_variables(tuple(frame.statements)) for frame in frames)
+        )
+
+        def is_known(candidate: Expr) -> bool:
+            return not any(
+                isinstance(part, Load)
+                or (isinstance(part, Var) and part in inner)
+                or (isinstance(part, Call) and part.op.where == "device")
+                for part in visit.subexpressions(candidate)
+            )
+
+        found = builder.expand(expr, is_known)
+        if found is None:
+            raise error(
+                f"{what} must be known before the kernel starts",
+                "compute it from shapes and scalar parameters, before T.device_entry()",
+            )
+        return builder.constant(found) or found if not builder.can_change(found) else found
+
+    def declare(self, axes: dict[int, Expr], axis: int, extent: object) -> Expr:
+        expr = self.on_host(as_integer(extent, "an extent"), "the extent of a launch")
+        what, limits = ("threads", _MAX_BLOCK) if axes is self.block else ("blocks", _MAX_GRID)
+        known, least = build.known_int(expr), int(axes is self.block)
+        if known is not None and not least <= known <= limits[axis]:
+            raise error(
+                f"a launch has {least} to {limits[axis]} {what} along {'xyz'[axis]}, not {known}",
+                "spread the work over more blocks, or loop in each thread",
+            )
+        if axis in axes:
+            self._require_equal(axes[axis], expr, f"{what} along {'xyz'[axis]}")
+        axes.setdefault(axis, expr)
+        if axes is self.block:
+            _check_thread_count(build.product(tuple(axes.values())))
+        return expr
+
+    def _require_equal(self, first: Expr, second: Expr, what: str) -> None:
+        known = [build.known_int(first), build.known_int(second)]
+        if None not in known and known[0] != known[1]:
+            raise error(f"this declares {known[1]} {what}, but another id declares {known[0]}")
+        if None in known and first != second:
+            builder = current()
+            frames, builder.frames = builder.frames, self._host_frames()
+            message = (f"the ids disagree on the number of {what}: ", first, " and ", second)
+            builder.require(build.binary(ops.EQUAL, first, second), "argument", *message)
+            builder.frames = frames
+
+    def _host_frames(self) -> list[Frame]:
+        frames = current().frames
+        return frames[: frames.index(self)] if self in frames else frames
+
+    def _block_shape(self) -> tuple[Expr, ...]:
+        builder = current()
+        if not self.block:
+            if not self.totals and not self.least_threads:
+                raise error(
+                    "the kernel does not say how many threads a block has",
+                    "add `tx = T.thread_id([256])` after T.device_entry()",
+                )
+            self.block[0] = self.totals[0][0] if self.totals else build.integer(self.least_threads)
+        shape = tuple(self.block.get(axis, _ONE) for axis in range(3))
+        count = build.product(tuple(self.block.values()))
+        for total, builder.span in self.totals:
+            self._require_equal(count, total, "threads")
+        builder.span = self.span
+        return shape
+
+    def _finish(self, body: Body) -> None:
+        builder = current()
+        after, builder.span = builder.span, self.span
+        block = self._block_shape()
+        x, y, z = (Call(op, (), INT32) for op in threads.THREAD_INDEX)
+        flat: Expr = build.integer(0)
+        for index, extent in zip((z, y, x), reversed(block), strict=True):
+            if build.known_int(extent) != 1:
+                scaled = build.binary(ops.MUL, flat, build.cast(extent, INT32))
+                flat = build.binary(ops.ADD, scaled, index)
+        inner = declared_variables(body)
+        hoisted: dict[Expr, Var] = {}
+
+        def lower(expr: Expr) -> Expr:
+            if not isinstance(expr, Call):
+                return expr
+            if expr.op is threads.FLAT_THREAD_INDEX:
+                return visit.rewrite(flat, lower)
+            if expr.op.where != "host":
+                return expr
+            if expr not in hoisted:
+                known = self.on_host(expr, "a position in a field or a shape")
+                hoisted[expr] = builder.let(expr.op.name.removeprefix("slot_"), known)
+            return hoisted[expr]
+
+        def lower_statement(stmt: Stmt) -> tuple[Stmt]:
+            builder.span = stmt.span
+            _check_uses_of_host_variables(stmt, inner)
+            return (visit.map_expressions(stmt, lambda expr: visit.rewrite(expr, lower)),)
+
+        shared_bytes, body = self._size_shared_memory(body)
+        body = visit.rewrite_statements(body, lower_statement)
+        grid = tuple(self.grid.get(axis, _ONE) for axis in range(3))
+        name = f"{builder.name}_kernel"
+        builder.emit(Launch(name, grid, block, shared_bytes, self.options, body, self.span))
+        builder.span = after
+
+    def _size_shared_memory(self, body: Body) -> tuple[Expr, Body]:
+        """Check the limits. Gives the dynamic size, and a body whose counts are all constants."""
+        builder = current()
+        used = dict.fromkeys(("shared", "shared.dyn", "local"), 0)
+        dynamic: list[Expr] = []
+
+        def measure(stmt: Stmt) -> tuple[Stmt]:
+            if not isinstance(stmt, Allocate):
+                return (stmt,)
+            builder.span, kind = stmt.span, build.pointer_of(stmt.var)
+            count = self.on_host(stmt.count, "the size of dynamic shared memory")
+            size = build.product((count, build.integer(kind.pointee.bytes)))
+            if kind.scope == "shared.dyn":
+                if dynamic:
+                    raise error(
+                        "a kernel has only one allocation of dynamic shared memory",
+                        "carve several buffers out of it with T.SMEMPool()",
+                    )
+                dynamic.append(size)
+            padded = math.ceil(used[kind.scope] / stmt.align) * stmt.align
+            used[kind.scope] = padded + (build.known_int(size) or 0)
+            _check_memory(used, kind)
+            return (replace(stmt, count=build.integer(build.known_int(count) or 0)),)
+
+        body = visit.rewrite_statements(body, measure)
+        if self.dynamic_shared_bytes is not None:
+            dynamic.append(self.dynamic_shared_bytes)
+        if len(dynamic) == 2:
+            return build.binary(ops.MAXIMUM, *dynamic), body
+        return dynamic[0] if dynamic else build.integer(0), body
+
+
+def _check_memory(used: Mapping[str, int], latest: Pointer) -> None:
+    if used["shared"] > _MAX_STATIC_SHARED_BYTES:
+        raise error(
+            f"the kernel uses {used['shared']} bytes of static shared memory, "
+            f"but the limit is {_MAX_STATIC_SHARED_BYTES}",
+            'use smaller tiles, or dynamic shared memory: T.SMEMPool() or scope="shared.dyn"',
+        )
+    if (total := used["shared"] + used["shared.dyn"]) > _MAX_SHARED_BYTES:
+        raise error(
+            f"the kernel uses {total} bytes of shared memory, "
+            f"but no GPU gives a block more than {_MAX_SHARED_BYTES}",
+            "use smaller tiles",
+        )
+    if latest.scope == "local" and used["local"] > _MAX_LOCAL_BYTES:
+        raise error(
+            f"a thread uses {used['local']} bytes of local memory, "
+            f"but the limit is {_MAX_LOCAL_BYTES}",
+            "keep large arrays in a tensor or in workspace",
+        )
+
+
+def _check_thread_count(count: Expr) -> None:
+    known = build.known_int(count)
+    if known is not None and not 1 <= known <= _MAX_THREADS:
+        raise error(
+            f"a block has 1 to {_MAX_THREADS} threads, not {known}",
+            "spread the work over more blocks, or loop in each thread",
+        )
+
+
+def _check_uses_of_host_variables(stmt: Stmt, inner: set[Var]) -> None:
+    own = visit.map_bodies(stmt, lambda _: ())
+    for var in analysis.mutated_variables((own,)) - inner:
+        raise KernelError(
+            stmt.span,
+            f"`{var.name}` belongs to the host code, so threads cannot change it",
+            "declare it after T.device_entry(), or inside the T.parallel loop",
+        )
+    for expr in visit.subexpressions(*visit.expressions(stmt)):
+        is_local = isinstance(expr.type, Pointer) and expr.type.scope == "local"
+        if is_local and isinstance(expr, Var) and expr not in inner:
+            raise KernelError(
+                stmt.span,
+                f"`{expr.name}` is local to the host code, so threads cannot use it",
+                "allocate it after T.device_entry(), or inside the T.parallel loop",
+            )
+
+
+def current_kernel(what: str) -> Kernel:
+    kernel = require_device(what).kernel_frame
+    assert isinstance(kernel, Kernel)
+    return kernel
+
+
+def device_entry() -> None:
+    """Everything after this statement runs on the device, once in each thread."""
+    builder = current()
+    if builder.kernel_frame is not None:
+        raise error("this is already device code", "remove the second T.device_entry()")
+    builder.frames.append(Kernel())
+
+
+def _index_as(index: Expr, dtype: str | None, extent: Expr | None = None) -> Any:
+    is_wide = extent is not None and build.dtype_of(extent).bits == 64
+    wanted = as_dtype(dtype) if dtype else INT64 if is_wide else INT32
+    if not wanted.is_integer or wanted.lanes > 1 or wanted.bits < 32:
+        raise error(f"an id is a 32-bit or 64-bit integer, not {wanted}")
+    return computed(build.cast(index, wanted))
+
+
+def axis_id(kernel: Kernel, of_thread: bool, axis: int, extent: Any, dtype: str | None) -> Any:
+    """Declare one axis of the block or the grid, and give the position along it."""
+    if kernel.is_parallel_loop:
+        raise error("a T.parallel loop has no thread or block ids", "use the loop's index")
+    kernel.declare(kernel.block if of_thread else kernel.grid, axis, extent)
+    index = Call((threads.THREAD_INDEX if of_thread else threads.BLOCK_INDEX)[axis], (), INT32)
+    return _index_as(index, dtype, None if of_thread else as_integer(extent, "an extent"))
+
+
+def _axis_ids(name: str, of_thread: bool, extents: Any, dtype: str | None) -> Any:
+    kernel, given = current_kernel(name), as_sequence(extents)
+    if not 1 <= len(given) <= 3:
+        raise error(f"{name} takes one to three extents, not {len(given)}")
+    ids = [axis_id(kernel, of_thread, axis, extent, dtype) for axis, extent in enumerate(given)]
+    for axis in range(len(given), 3):
+        kernel.declare(kernel.block if of_thread else kernel.grid, axis, 1)
+    return ids[0] if len(ids) == 1 else tuple(ids)
+
+
+def cta_id(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """Declare the grid as [x, y, z] blocks, and give this block's position along each axis.
+
+    An id is an int64 when its extent is one, and otherwise an int32.
+    """
+    if extents is None:
+        extent = current_kernel("T.cta_id").grid.get(0)
+        return _index_as(Call(threads.BLOCK_INDEX[0], (), INT32), dtype, extent)
+    return _axis_ids("T.cta_id", False, extents, dtype)
+
+
+def thread_id(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """Declare a block as [x, y, z] threads, and give this thread's position; x varies fastest.
+
+    Without extents it gives the flat position in the block that other ids declare.
+    """
+    if extents is None:
+        current_kernel("T.thread_id")
+        return _index_as(_FLAT_INDEX, dtype)
+    return _axis_ids("T.thread_id", True, extents, dtype)
+
+
+def _group_id(name: str, extents: Any, dtype: str | None, size: int, within: int | None) -> Any:
+    """The position of a group of `size` threads in the block, or in a group of `within`."""
+    kernel = current_kernel(name)
+    index = build.binary(ops.FLOORDIV, _FLAT_INDEX, build.integer(size))
+    if within is not None:
+        index = build.binary(ops.FLOORMOD, index, build.integer(within // size))
+    if extents is None:
+        return _index_as(index, dtype)
+    given = [kernel.on_host(as_integer(x, "an extent"), "an extent") for x in as_sequence(extents)]
+    total = build.product((*given, build.integer(size)))
+    if within is None:
+        _check_thread_count(total)
+        kernel.totals.append((total, current().span))
+    elif build.known_int(total) != within:
+        raise error(f"the extent of {name} is always {within // size}")
+    else:
+        kernel.least_threads = max(kernel.least_threads, within)
+    ids = []
+    for extent in (build.cast(extent, INT32) for extent in given[:-1]):
+        ids.append(_index_as(build.binary(ops.FLOORMOD, index, extent), dtype))
+        index = build.binary(ops.FLOORDIV, index, extent)
+    return (*ids, _index_as(index, dtype)) if ids else _index_as(index, dtype)
+
+
+def warp_id(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """Declare a block as [n] warps, and give this warp's position in it."""
+    return _group_id("T.warp_id", extents, dtype, WARP_SIZE, None)
+
+
+def lane_id(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """This thread's position among the [32] of its warp."""
+    return _group_id("T.lane_id", extents, dtype, 1, WARP_SIZE)
+
+
+def warpgroup_id(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """Declare a block as [n] groups of 128 threads, and give this group's position in it."""
+    return _group_id("T.warpgroup_id", extents, dtype, 4 * WARP_SIZE, None)
+
+
+def warp_id_in_wg(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """This warp's position among the [4] of its warpgroup."""
+    return _group_id("T.warp_id_in_wg", extents, dtype, WARP_SIZE, 4 * WARP_SIZE)
+
+
+def thread_id_in_wg(extents: Any = None, *, dtype: str | None = None) -> Any:
+    """This thread's position among the [128] of its warpgroup."""
+    return _group_id("T.thread_id_in_wg", extents, dtype, 1, 4 * WARP_SIZE)
+
+
+_OPTIONS = {
+    "tirx.launch_bounds_min_blocks_per_sm": ("min_blocks_per_multiprocessor", 1, 32),
+    "tirx.max_registers": ("max_registers", 16, 255),
+}
+
+
+def attr(attributes: Mapping[str, Any]) -> None:
+    """Set launch attributes of the kernel, such as "tirx.launch_bounds_min_blocks_per_sm"."""
+    kernel = current_kernel("T.attr")
+    for key, value in attributes.items():
+        if key == "tirx.dyn_smem_bytes":
+            kernel.dynamic_shared_bytes = kernel.on_host(as_integer(value, key), key)
+        elif key in _OPTIONS:
+            option, least, most = _OPTIONS[key]
+            if not least <= (number := as_constant(value, key)) <= most:
+                raise error(f"{key} is from {least} to {most}, not {number}")
+            kernel.options = replace(kernel.options, **{option: number})
+        elif key != "tirx.required_block_size":  # Every launch has the declared block size.
+            known = (*_OPTIONS, "tirx.dyn_smem_bytes", "tirx.required_block_size")
+            raise error(f"the attribute {key!r} is not supported", did_you_mean(key, known))
+    if kernel.options.max_registers and kernel.options.min_blocks_per_multiprocessor:
+        raise error("tirx.max_registers cannot be combined with launch bounds", "keep one of them")
