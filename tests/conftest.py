@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 # Child processes import the same sources as the tests.
 _SOURCES = str(Path(__file__).parents[1] / "src")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SOURCES, os.environ.get("PYTHONPATH")]))
+os.environ["FERRULE_VERIFY_IR"] = "1"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -20,7 +20,10 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import ferrule` and `--help` quick.
 _HOMES = {
+    "Executable": "runtime.executable",
+    "Tensor": "runtime.tensor",
     "compile": "runtime.executable",
+    "synchronize": "runtime.devices",
 }
 _MODULES = ("lang", "ops", "tvm")
 
@@ -33,9 +36,16 @@ __all__ = [
     "KernelError",
     "PluginError",
     "ToolchainError",
+    *_HOMES,
+    *_MODULES,
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from ferrule.runtime.devices import synchronize as synchronize
+    from ferrule.runtime.executable import Executable as Executable
+    from ferrule.runtime.executable import compile as compile
+    from ferrule.runtime.tensor import Tensor as Tensor
+else:
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:

@@ -71,7 +71,7 @@ typedef struct {
 } FerruleField;
 
 /* A reserved text field: the names of constant arrays, between commas, that arrive as inputs
- * rather than as fields. They follow all the declared inputs, in this order. */
+ * rather than as fields. They are the last inputs, in this order. */
 #define FERRULE_CONSTANT_INPUTS "constant_inputs"
 
 typedef enum {
@@ -173,7 +173,7 @@ typedef struct {
   void* stream;
   int32_t tactic; /* 0 is the default, which also stands in for an id that does not apply. */
   int32_t phase;
-  /* Optional inputs at the end may be left off; others are marked FERRULE_ABSENT. */
+  /* The last declared inputs may be left off if optional; others are marked FERRULE_ABSENT. */
   int32_t input_count, output_count;
   const FerruleTensor* inputs;
   /* The shapes that `infer` gave. A data-dependent extent may be anything from the real size up to

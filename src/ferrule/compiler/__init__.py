@@ -1,0 +1,1 @@
+"""Turns the IR into native code: passes, the C++ printer, toolchains and the cache."""

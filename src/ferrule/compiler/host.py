@@ -1,0 +1,154 @@
+"""Prints a whole function: its host code, and each kernel that it launches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ferrule.compiler.expressions import ExpressionPrinter
+from ferrule.compiler.kernels import KernelPrinter, estimated_cost, located
+from ferrule.compiler.names import Names, string_literal
+from ferrule.compiler.statements import STATUS_NAMES, Listing, StatementPrinter
+from ferrule.compiler.target import Target
+from ferrule.ir import analysis, build, visit
+from ferrule.ir.nodes import Allocate, Body, Fail, Function, Launch, Text
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Generated code. On the CPU the kernels are a part of the host's translation unit."""
+
+    target: Target
+    # C++ that defines `run`, and for a GPU `kernel_table`, to be put in a namespace.
+    host: str
+    kernel_count: int
+    cuda: str
+    cuda_with_python_lines: str
+
+    @property
+    def header(self) -> str:
+        return "ferrule/cpu.h" if self.target.device == "cpu" else "ferrule/frame.h"
+
+    @property
+    def readable(self) -> str:
+        return (
+            self.cuda
+            if self.target.device == "cuda"
+            else f'#include "{self.header}"\n\n{self.host}'
+        )
+
+
+def print_function(function: Function, target: Target, *, may_alias: bool = False) -> Source:
+    """Print a lowered function. With `may_alias`, its slots are allowed to overlap."""
+    return _HostPrinter(function, target, may_alias).source()
+
+
+class _HostPrinter(StatementPrinter):
+    def __init__(self, function: Function, target: Target, may_alias: bool) -> None:
+        self._globals = Names()
+        launches = [stmt for stmt in visit.statements(function.body) if isinstance(stmt, Launch)]
+        self._kernel_names = [self._globals.fresh(launch.name) for launch in launches]
+        self._vector_types: dict[str, str] = {}
+        super().__init__(self._expression_printer(for_cuda=False))
+        self._function = function
+        self._target = target
+        self._origins = None if may_alias else analysis.Origins(function.body)
+        self._kernels = Listing()
+        self._kernel_count = 0
+        self._kernel_table: list[str] = []
+        self._faults: list[str] = []
+
+    def _expression_printer(self, *, for_cuda: bool) -> ExpressionPrinter:
+        names = Names(self._globals)
+        return ExpressionPrinter(for_cuda=for_cuda, names=names, vector_types=self._vector_types)
+
+    def source(self) -> Source:
+        with self.out.braces("static void run(fr::Frame& frame)"):
+            self.body(self._function.body)
+        types = "".join(f"using {name} = {full};\n" for name, full in self._vector_types.items())
+        host = types
+        if self._faults:
+            entries = "".join(f"  {entry},\n" for entry in self._faults)
+            host += f"static const FerruleFault fault_table[] = {{\n{entries}}};\n"
+        if self._target.device == "cpu":
+            return Source(
+                self._target, f"{host}{self._kernels.text()}\n{self.out.text()}", 0, "", ""
+            )
+        entries = "".join(self._kernel_table)
+        host += (
+            f"static const fr::CudaKernel kernel_table[] = {{{entries}{{}}}};\n{self.out.text()}"
+        )
+        opening = f'#include "ferrule/cuda.h"\n{types}'
+        plain, with_lines = (self._kernels.text(line_directives=flag) for flag in (False, True))
+        return Source(self._target, host, self._kernel_count, opening + plain, opening + with_lines)
+
+    def allocate(self, stmt: Allocate) -> None:
+        element = self.expression.type(build.pointer_of(stmt.var).pointee)
+        count, name = self.expression(stmt.count), self.expression.declare(stmt.var)
+        self.out.add(f"{element}* {name} = frame.allocate<{element}>({count});")
+        self.out.add("if (frame.status) return;")
+
+    def loop_body(self, body: Body) -> None:
+        statements = visit.statements(body)
+        if any(
+            isinstance(s, Allocate) and build.pointer_of(s.var).scope == "global"
+            for s in statements
+        ):
+            self.out.add("fr::WorkspaceScope workspace_scope{frame};")
+        self.body(body)
+
+    def fail(self, stmt: Fail) -> None:
+        first, *rest = stmt.message
+        parts = (
+            (build.text(located(first.value, stmt)), *rest)
+            if isinstance(first, Text)
+            else stmt.message
+        )
+        self.out.add(
+            f"frame.fail({STATUS_NAMES[stmt.status]}, {', '.join(map(self.expression, parts))});"
+        )
+
+    def launch(self, stmt: Launch) -> None:
+        for_cuda = self._target.device == "cuda"
+        index, name = self._kernel_count, self._kernel_names[self._kernel_count]
+        self._kernel_count += 1
+        printer = self._expression_printer(for_cuda=for_cuda)
+        kernel = KernelPrinter(stmt, self._target, printer, self._faults)
+        variables = self.expression.in_declaration_order(analysis.free_variables(stmt.body))
+        kernel.define(name, variables, self._origins)
+        self._kernels.add()
+        self._kernels.extend(kernel.out)
+
+        arguments = [self.expression(var) for var in variables]
+        shape = self._shape(stmt, kernel)
+        if for_cuda:
+            is_dynamic = build.known_int(stmt.dynamic_shared_bytes) != 0
+            self._kernel_table.append(f'{{"{name}", {str(is_dynamic).lower()}}}, ')
+            arguments += ["frame.faults(fault_table)"] * kernel.can_fail
+            self.out.add(
+                f"if (!frame.launch({', '.join([shape, str(index), *arguments])})) return;"
+            )
+            return
+        block = ", ".join(str(build.known_int(extent) or 0) for extent in stmt.block)
+        launcher = "fr::launch_fibers" if kernel.waits else f"fr::launch_loops<{block}>"
+        needs = f"{{{kernel.local_bytes}, {estimated_cost(stmt.body)}}}"
+        captures = "=, faults = frame.faults(fault_table)" if kernel.can_fail else "="
+        call = f"{name}({', '.join(['thread', *arguments, *['faults'] * kernel.can_fail])});"
+        closure = f"[{captures}](fr::Thread& thread) __attribute__((always_inline)) {{ {call} }}"
+        self.out.add(f"if (!{launcher}(frame, {shape}, {needs},")
+        self.out.add(f"    {closure})) return;")
+
+    def _shape(self, stmt: Launch, kernel: KernelPrinter) -> str:
+        def extents(*values: object) -> str:
+            return f"{{{', '.join(map(str, values))}}}"
+
+        grid, block, (dynamic,) = (
+            [
+                f"int64_t({self.expression(e)})"
+                if build.known_int(e) is None
+                else build.known_int(e)
+                for e in group
+            ]
+            for group in (stmt.grid, stmt.block, (stmt.dynamic_shared_bytes,))
+        )
+        name = string_literal(f"{stmt.name} ({stmt.span})")
+        return extents(name, extents(*grid), extents(*block), kernel.static_shared_bytes, dynamic)

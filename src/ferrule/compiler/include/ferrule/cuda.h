@@ -1,0 +1,8 @@
+// All that generated CUDA needs.
+#pragma once
+
+#include "ferrule/atomics.h"
+#include "ferrule/faults.h"
+#include "ferrule/numbers.h"
+#include "ferrule/vector.h"
+#include "ferrule/warp.h"

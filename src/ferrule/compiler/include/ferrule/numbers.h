@@ -1,0 +1,267 @@
+// Scalar types, conversions and arithmetic, with one meaning on the CPU and the GPU.
+#pragma once
+
+#ifdef __CUDACC__
+#define FR_INLINE __device__ __forceinline__
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned uint32_t;
+typedef unsigned long uint64_t;
+#else
+#include <stdint.h>
+#define FR_INLINE inline __attribute__((always_inline))
+#endif
+
+// Narrow floats are only stored and converted: their arithmetic is done in float.
+struct float16 { uint16_t bits; };
+struct bfloat16 { uint16_t bits; };
+struct float8_e4m3fn { uint8_t bits; };
+struct float8_e5m2 { uint8_t bits; };
+
+namespace fr {
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <bool Condition, class A, class B> struct Choose { using Type = A; };
+template <class A, class B> struct Choose<false, A, B> { using Type = B; };
+template <bool Condition, class A, class B> using If = typename Choose<Condition, A, B>::Type;
+
+template <class T>
+using Bits = If<sizeof(T) == 1, uint8_t,
+                If<sizeof(T) == 2, uint16_t, If<sizeof(T) == 4, uint32_t, uint64_t>>>;
+// Unsigned, and wide enough that C++ does not promote it to a signed int.
+template <class T> using Wrapping = If<sizeof(T) <= 4, uint32_t, uint64_t>;
+
+template <class T> constexpr int mantissa_bits = 0;
+template <> constexpr int mantissa_bits<float16> = 10;
+template <> constexpr int mantissa_bits<bfloat16> = 7;
+template <> constexpr int mantissa_bits<float8_e4m3fn> = 3;
+template <> constexpr int mantissa_bits<float8_e5m2> = 2;
+template <class T> constexpr bool is_narrow_float = mantissa_bits<T> > 0;
+template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, double>;
+template <class T>
+constexpr bool is_signed =
+    is_same<T, int8_t> || is_same<T, int16_t> || is_same<T, int32_t> || is_same<T, int64_t>;
+template <class T> constexpr int width = 8 * sizeof(T);
+template <class T> constexpr T highest = T(Bits<T>(~Bits<T>(0)) >> is_signed<T>);
+template <class T> constexpr T lowest = T(~highest<T>);
+
+template <class To, class From> FR_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#ifdef __CUDACC__
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+FR_INLINE float infinity() { return bit_cast<float>(0x7f800000u); }
+FR_INLINE float nan() { return bit_cast<float>(0x7fc00000u); }
+
+template <class T> constexpr int exponent_bias = (1 << (width<T> - mantissa_bits<T> - 2)) - 1;
+// The bits of the first magnitude that is not finite.
+template <class T>
+constexpr uint32_t first_special =
+    is_same<T, float8_e4m3fn> ? 0x7f : (2 * exponent_bias<T> + 1) << mantissa_bits<T>;
+
+template <class T> FR_INLINE float widen(T value) {
+  if constexpr (is_same<T, bfloat16>) return bit_cast<float>(uint32_t(value.bits) << 16);
+#ifdef __CUDACC__
+  if constexpr (is_same<T, float16>) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+    return result;
+  }
+#endif
+  constexpr int shift = 23 - mantissa_bits<T>;
+  constexpr uint32_t rebias = uint32_t(127 - exponent_bias<T>) << 23;
+  uint32_t sign = uint32_t(value.bits) >> (width<T> - 1) << 31;
+  uint32_t magnitude = value.bits & ((1u << (width<T> - 1)) - 1);
+  uint32_t normal = (magnitude << shift) + rebias;
+  // A subnormal is found by subtracting the leading 1 that a normal number would have.
+  float leading_one = bit_cast<float>(rebias + (1u << 23));
+  uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(normal + (1u << 23)) - leading_one);
+  uint32_t bits = magnitude >= first_special<T>       ? normal | 0x7f800000u
+                  : magnitude >> mantissa_bits<T> == 0 ? subnormal
+                                                       : normal;
+  return bit_cast<float>(sign | bits);
+}
+
+// Rounds to nearest, ties to even. The 8-bit types saturate, as the hardware's conversion does.
+template <class T> FR_INLINE T narrow(float value) {
+#ifdef __CUDACC__
+  if constexpr (is_same<T, float16>) {
+    T result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    return result;
+  }
+#if __CUDA_ARCH__ >= 800
+  if constexpr (is_same<T, bfloat16>) {
+    T result;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+    return result;
+  }
+#endif
+#endif
+  constexpr int shift = 23 - mantissa_bits<T>;
+  constexpr uint32_t rebias = uint32_t(127 - exponent_bias<T>) << 23;
+  constexpr uint32_t limit = first_special<T> - (sizeof(T) == 1);
+  uint32_t sign = bit_cast<uint32_t>(value) >> 31 << (width<T> - 1);
+  uint32_t magnitude = bit_cast<uint32_t>(value) & 0x7fffffffu;
+  uint32_t bits = (magnitude - rebias + (1u << (shift - 1)) - 1 + (magnitude >> shift & 1)) >> shift;
+  if constexpr (rebias != 0) {
+    // Adding this power of two leaves a subnormal's bits, rounded, at the bottom of the sum.
+    constexpr uint32_t aligner = rebias + (uint32_t(shift + 1) << 23);
+    float sum = bit_cast<float>(magnitude) + bit_cast<float>(aligner);
+    bits = magnitude < rebias + (1u << 23) ? bit_cast<uint32_t>(sum) - aligner : bits;
+  }
+  bits = sign | (bits < limit ? bits : limit);
+  return T{Bits<T>(magnitude > 0x7f800000u ? (1u << (width<T> - 1)) - 1 : bits)};
+}
+
+// A float that rounds to any narrower type as `value` does: an inexact result is made odd.
+template <class T> FR_INLINE float round_to_odd(T value) {
+  if constexpr (is_same<T, float> || sizeof(T) <= 2) {
+    return float(value);
+  } else if constexpr (is_same<T, double>) {
+    float rounded = float(value);
+    if (double(rounded) == value || value != value) return rounded;
+    bool went_outward = value > 0 ? rounded > value : rounded < value;
+    return bit_cast<float>((bit_cast<uint32_t>(rounded) - went_outward) | 1);
+  } else {
+    if constexpr (sizeof(T) == 8) {
+      bool is_exact_in_double = value >> 52 == 0 || value >> 52 == T(-1);
+      if (!is_exact_in_double && value & 0xfff) value = (value & ~T(0xfff)) | 0x800;
+    }
+    return round_to_odd(double(value));
+  }
+}
+
+// A float becomes an integer by truncation and saturation, and NaN becomes 0.
+template <class To, class From> FR_INLINE To cast(From value) {
+  if constexpr (is_same<To, From>) {
+    return value;
+  } else if constexpr (is_same<To, bool> && is_narrow_float<From>) {
+    return Bits<From>(value.bits << 1) != 0;
+  } else if constexpr (is_narrow_float<From>) {
+    return cast<To>(widen(value));
+  } else if constexpr (is_narrow_float<To>) {
+    return narrow<To>(round_to_odd(value));
+  } else if constexpr (is_float<From> && !is_float<To> && !is_same<To, bool>) {
+#ifdef __CUDACC__
+    if constexpr (is_same<From, float> && is_same<To, int>) return __float2int_rz(value);
+#endif
+    if (value != value) return 0;
+    if (value >= From(highest<To>)) return highest<To>;
+    return value <= From(lowest<To>) ? lowest<To> : To(value);
+  } else {
+    return To(value);
+  }
+}
+
+template <class T> FR_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+template <class T> FR_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+template <class T> FR_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+template <class T> FR_INLINE T negate(T a) { return sub(T(0), a); }
+
+template <class T> FR_INLINE bool is_negative(T a) {
+  if constexpr (is_signed<T>) return a < 0;
+  else return false;
+}
+template <class T> FR_INLINE T truncdiv(T a, T b) {
+  return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? negate(a) : T(a / b);
+}
+template <class T> FR_INLINE T truncmod(T a, T b) {
+  return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
+}
+template <class T> FR_INLINE T floordiv(T a, T b) {
+  return T(truncdiv(a, b) - (truncmod(a, b) != 0 && is_negative(a) != is_negative(b)));
+}
+template <class T> FR_INLINE T ceildiv(T a, T b) {
+  return T(truncdiv(a, b) + (truncmod(a, b) != 0 && is_negative(a) == is_negative(b)));
+}
+template <class T> FR_INLINE T floormod(T a, T b) {
+  T rest = truncmod(a, b);
+  return rest != 0 && is_negative(rest) != is_negative(b) ? T(rest + b) : rest;
+}
+template <class T> FR_INLINE T shift_left(T a, T by) {
+  return Bits<T>(by) < width<T> ? T(Wrapping<T>(a) << by) : T(0);
+}
+template <class T> FR_INLINE T shift_right(T a, T by) {
+  return Bits<T>(by) < width<T> ? T(a >> by) : T(-is_negative(a));
+}
+
+// The length of Python's range(start, stop, step), and 0 for a step of 0.
+template <class T> FR_INLINE Wrapping<T> trip_count(T start, T stop, T step) {
+  using U = Wrapping<T>;
+  if (is_negative(step)) return start > stop ? (U(start) - U(stop) - 1) / (0 - U(step)) + 1 : 0;
+  return step != 0 && start < stop ? (U(stop) - U(start) - 1) / U(step) + 1 : 0;
+}
+
+// As on the GPU, a NaN loses to a number, and -0 is less than +0.
+template <class T> FR_INLINE T min(T a, T b) {
+  if constexpr (is_float<T>) {
+#ifdef __CUDACC__
+    return ::fmin(a, b);
+#else
+    T tie = bit_cast<T>(bit_cast<Bits<T>>(a) | bit_cast<Bits<T>>(b));
+    return a == b ? tie : (a < b) | (b != b) ? a : b;
+#endif
+  } else {
+    return a < b ? a : b;
+  }
+}
+template <class T> FR_INLINE T max(T a, T b) {
+  if constexpr (is_float<T>) {
+#ifdef __CUDACC__
+    return ::fmax(a, b);
+#else
+    T tie = bit_cast<T>(bit_cast<Bits<T>>(a) & bit_cast<Bits<T>>(b));
+    return a == b ? tie : (a > b) | (b != b) ? a : b;
+#endif
+  } else {
+    return a > b ? a : b;
+  }
+}
+template <class T> FR_INLINE T abs(T a) { return is_negative(a) ? negate(a) : a; }
+
+#ifdef __CUDACC__
+FR_INLINE float abs(float a) { return ::fabsf(a); }
+FR_INLINE double abs(double a) { return ::fabs(a); }
+FR_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+FR_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+template <class T> FR_INLINE int popcount(T a) {
+  return sizeof(T) == 8 ? __popcll(Bits<T>(a)) : __popc(Bits<T>(a));
+}
+template <class T> FR_INLINE int clz(T a) {
+  return sizeof(T) == 8 ? __clzll(Bits<T>(a)) : __clz(Bits<T>(a)) - (32 - width<T>);
+}
+template <class T> FR_INLINE int ctz(T a) {
+  return a == 0 ? width<T> : (sizeof(T) == 8 ? __ffsll(a) : __ffs(a)) - 1;
+}
+#else
+FR_INLINE float abs(float a) { return __builtin_fabsf(a); }
+FR_INLINE double abs(double a) { return __builtin_fabs(a); }
+FR_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+FR_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+template <class T> FR_INLINE int popcount(T a) { return __builtin_popcountll(Bits<T>(a)); }
+template <class T> FR_INLINE int clz(T a) {
+  return a == 0 ? width<T> : __builtin_clzll(Bits<T>(a)) - (64 - width<T>);
+}
+template <class T> FR_INLINE int ctz(T a) { return a == 0 ? width<T> : __builtin_ctzll(a); }
+#endif
+
+FR_INLINE bool is_aligned(const void* pointer, int64_t bytes) {
+  return uint64_t(pointer) % bytes == 0;
+}
+FR_INLINE bool is_within(const void* pointer, int64_t bytes, const void* start, int64_t capacity) {
+  return bytes <= capacity && uint64_t(pointer) - uint64_t(start) <= uint64_t(capacity - bytes);
+}
+
+}  // namespace fr

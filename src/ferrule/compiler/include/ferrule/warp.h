@@ -1,0 +1,72 @@
+// Shuffles and votes.
+#pragma once
+
+#include "ferrule/numbers.h"
+#ifndef __CUDACC__
+#include "ferrule/thread.h"
+#endif
+
+namespace fr {
+
+enum class Shuffle { index, up, down, butterfly };
+
+#ifdef __CUDACC__
+
+template <Shuffle Mode, class T>
+FR_INLINE T shuffle(uint32_t mask, T value, int operand, int group) {
+  uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (uint32_t& word : words) {
+    if constexpr (Mode == Shuffle::index) word = __shfl_sync(mask, word, operand, group);
+    if constexpr (Mode == Shuffle::up) word = __shfl_up_sync(mask, word, operand, group);
+    if constexpr (Mode == Shuffle::down) word = __shfl_down_sync(mask, word, operand, group);
+    if constexpr (Mode == Shuffle::butterfly) word = __shfl_xor_sync(mask, word, operand, group);
+  }
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+#else
+
+template <class Payload, class Function>
+FR_INLINE void for_each_lane(void* const* lanes, uint32_t present, Function visit) {
+  for (; present; present &= present - 1) visit(*(Payload*)lanes[ctz(present)], ctz(present));
+}
+
+template <Shuffle Mode> FR_INLINE int source_lane(int lane, int operand, int group) {
+  int first = lane & -group, last = first + group - 1;
+  operand &= warp_size - 1;
+  if (Mode == Shuffle::index) return first + (operand & (group - 1));
+  if (Mode == Shuffle::up) return lane - operand >= first ? lane - operand : lane;
+  int source = Mode == Shuffle::down ? lane + operand : lane ^ operand;
+  return source <= last ? source : lane;
+}
+
+template <Shuffle Mode, class T>
+FR_INLINE T shuffle(Thread& thread, uint32_t mask, T value, int operand, int group) {
+  struct Exchange {
+    T offered, received;
+    int source;
+  } mine{value, value, source_lane<Mode>(thread.lane(), operand, group) & (warp_size - 1)};
+  thread.converge(mask, &mine, [](void* const* lanes, uint32_t present) {
+    for_each_lane<Exchange>(lanes, present, [&](Exchange& lane, int) {
+      if (present >> lane.source & 1) lane.received = ((Exchange*)lanes[lane.source])->offered;
+    });
+  });
+  return mine.received;
+}
+
+inline uint32_t ballot(Thread& thread, uint32_t mask, bool vote) {
+  uint32_t mine = vote;
+  thread.converge(mask, &mine, [](void* const* lanes, uint32_t present) {
+    uint32_t votes = 0;
+    for_each_lane<uint32_t>(lanes, present, [&](uint32_t& vote, int lane) { votes |= vote << lane; });
+    for_each_lane<uint32_t>(lanes, present, [&](uint32_t& vote, int) { vote = votes; });
+  });
+  return mine;
+}
+
+#endif
+
+}  // namespace fr

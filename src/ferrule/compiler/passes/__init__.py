@@ -1,0 +1,1 @@
+"""Each pass takes a function and returns a new one."""

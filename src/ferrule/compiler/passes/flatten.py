@@ -1,0 +1,56 @@
+"""Turns every access into one offset from a pointer, wide enough that it cannot wrap."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache, reduce
+
+from ferrule.ir import build, visit
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.nodes import Address, Buffer, Call, Expr, Function, Load
+from ferrule.ir.types import INT32, INT64
+
+
+def flatten_buffers(function: Function) -> Function:
+    @cache
+    def flat(buffer: Buffer) -> Buffer:
+        return replace(buffer, shape=(build.product(buffer.shape),), strides=(build.integer(1),))
+
+    def flatten(expr: Expr) -> Expr:
+        if not isinstance(expr, Load | Address):
+            return expr
+        return replace(expr, buffer=flat(expr.buffer), indices=(offset(expr.buffer, expr.indices),))
+
+    return replace(function, body=visit.rewrite_expressions(function.body, flatten))
+
+
+def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    """The position of an element, counted in elements from the buffer's pointer."""
+    dtype = INT32 if _is_small(buffer) else INT64
+    terms = []
+    for index, extent, stride in zip(indices, buffer.shape, buffer.strides, strict=True):
+        position = _widen(index) if extent.type == INT64 and dtype == INT64 else index
+        terms.append(build.binary(ops.MUL, build.cast(position, dtype), build.cast(stride, dtype)))
+    start: Expr = build.const(0, dtype)
+    return reduce(lambda total, term: build.binary(ops.ADD, total, term), terms, start)
+
+
+def _is_small(buffer: Buffer) -> bool:
+    """Whether every offset is known to fit in an int32."""
+    is_flat = len(buffer.shape) == 1 and build.known_int(buffer.strides[0]) == 1
+    if is_flat and buffer.shape[0].type == INT32:
+        return True
+    reach = 0
+    for extent, stride in zip(buffer.shape, buffer.strides, strict=True):
+        count, step = build.known_int(extent), build.known_int(stride)
+        if count is None or step is None:
+            return False
+        reach += count * abs(step)
+    return reach <= INT32.highest
+
+
+def _widen(index: Expr) -> Expr:
+    """Redo the sums and products of an index in 64 bits, for an axis that may need them."""
+    if isinstance(index, Call) and index.type == INT32 and index.op in (ops.ADD, ops.SUB, ops.MUL):
+        return build.call(index.op, tuple(map(_widen, index.args)), INT64)
+    return build.cast(index, INT64)

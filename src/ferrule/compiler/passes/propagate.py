@@ -1,0 +1,42 @@
+"""Replaces variables that only rename a constant or a variable, and settles known branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ferrule.ir import analysis, visit
+from ferrule.ir.nodes import Address, Body, Const, Expr, Function, If, Jump, Let, Load, Stmt, Var
+
+
+def propagate_copies(function: Function) -> Function:
+    mutated = analysis.mutated_variables(function.body)
+    known: dict[Var, Const | Var] = {}
+
+    def substitute(expr: Expr) -> Expr:
+        if isinstance(expr, Load | Address) and isinstance(
+            data := known.get(expr.buffer.data), Var
+        ):
+            return replace(expr, buffer=replace(expr.buffer, data=data))
+        return known.get(expr, expr) if isinstance(expr, Var) else expr
+
+    def statements(body: Body) -> Iterator[Stmt]:
+        for original in body:
+            stmt = visit.map_expressions(original, lambda expr: visit.rewrite(expr, substitute))
+            match stmt:
+                case Let(var, Const() | Var() as value) if not {var, value} & mutated:
+                    known[var] = value
+                case If(Const(taken), then, otherwise):
+                    yield from statements(then if taken else otherwise)
+                case _:
+                    yield visit.map_bodies(stmt, reachable)
+
+    def reachable(body: Body) -> Body:
+        kept = []
+        for stmt in statements(body):
+            kept.append(stmt)
+            if isinstance(stmt, Jump):
+                break
+        return tuple(kept)
+
+    return replace(function, body=reachable(function.body))

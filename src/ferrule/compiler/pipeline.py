@@ -1,0 +1,30 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import os
+
+from ferrule.compiler.passes.arithmetic import lower_arithmetic
+from ferrule.compiler.passes.dead_code import remove_dead_code
+from ferrule.compiler.passes.flatten import flatten_buffers
+from ferrule.compiler.passes.propagate import propagate_copies
+from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
+from ferrule.compiler.target import Target
+from ferrule.ir.nodes import Function
+from ferrule.ir.verifier import verify
+
+
+def lower(function: Function, target: Target) -> Function:
+    """Make a function ready for printing."""
+    passes = (
+        flatten_buffers,
+        propagate_copies,
+        remove_dead_code,
+        *((yield_in_spin_waits,) if target.device == "cpu" else ()),
+        lower_arithmetic,
+    )
+    for run in passes:
+        function = run(function)
+        if os.environ.get("FERRULE_VERIFY_IR"):
+            verify(function)
+    return function

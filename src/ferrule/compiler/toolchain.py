@@ -1,0 +1,105 @@
+"""The C++ compiler for host and CPU code."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ferrule.compiler.target import CPU_ARCHS, runnable_cpu_archs
+from ferrule.errors import ToolchainError
+
+PACKAGE = Path(__file__).parents[1]
+INCLUDE = PACKAGE / "compiler" / "include"
+COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+# No fused multiply-add unless the kernel asks, so that results match the GPU's.
+KERNEL_FLAGS = (
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-exceptions",
+    "-w",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class HostCompiler:
+    command: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """Changes when the compiler does. Asking for its version would mean starting it."""
+        program = Path(self.command[0]).resolve()
+        status = program.stat()
+        return f"{program} {self.command[1:]} {status.st_size} {status.st_mtime_ns}"
+
+    def version(self) -> str:
+        return self.run(["--version"], Path("/")).partition("\n")[0]
+
+    def run(self, arguments: Sequence[str | Path], folder: Path) -> str:
+        command = [*self.command, f"-I{INCLUDE}", f"-I{PACKAGE}", *map(str, arguments)]
+        try:
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+            )
+        except OSError as error:
+            raise ToolchainError(f"cannot start the C++ compiler {command[0]}: {error}") from error
+        if done.returncode:
+            raise ToolchainError(
+                f"the C++ compiler {command[0]} failed with status {done.returncode}. "
+                f"It must be GCC 9, Clang 10 or later.\n{done.stderr[:4000]}"
+            )
+        return done.stdout
+
+
+def host_compiler() -> HostCompiler:
+    """The compiler that CXX names, else the system's, else the one in the `ziglang` package."""
+    return _find_compiler(os.environ.get("CXX", ""), os.environ.get("PATH", os.defpath))
+
+
+@cache
+def _find_compiler(chosen: str, search_path: str) -> HostCompiler:
+    if words := shlex.split(chosen):
+        if program := shutil.which(words[0], path=search_path):
+            return HostCompiler((os.path.abspath(program), *words[1:]))
+        raise ToolchainError(
+            f"CXX names {words[0]!r}, which is not a program. Correct it or unset it"
+        )
+    for name in ("c++", "g++", "clang++"):
+        if program := shutil.which(name, path=search_path):
+            return HostCompiler((os.path.abspath(program),))
+    if zig := zig_compiler():
+        return zig
+    raise ToolchainError(
+        "Ferrule needs a C++ compiler, and found none of c++, g++ and clang++ on PATH. Install one "
+        "(`apt install g++`), name one in CXX, or run `pip install ziglang`"
+    )
+
+
+def zig_compiler() -> HostCompiler | None:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        return None
+    return HostCompiler((str(Path(package.origin).with_name("zig")), "c++"))
+
+
+def arch_flags(arch: str | None = None) -> tuple[str, ...]:
+    """The flags for a CPU level; by default the lowest one of this kind of machine."""
+    arch = arch or runnable_cpu_archs()[-1]
+    if arch == "aarch64":
+        return ()
+    widest = ("-mprefer-vector-width=512",) if arch == "x86-64-v4" else ()
+    return (*(f"-m{feature}" for feature in CPU_ARCHS[arch]), *widest)
+
+
+@cache
+def kernel_headers() -> dict[str, str]:
+    """The headers that generated code can include, by name."""
+    paths = sorted(INCLUDE.rglob("*.h"))
+    return {str(path.relative_to(INCLUDE)): path.read_text(encoding="utf-8") for path in paths}

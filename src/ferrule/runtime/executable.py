@@ -1,0 +1,136 @@
+"""Compiling one kernel, and calling it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, cached_property
+
+from ferrule.compiler import programs
+from ferrule.compiler.host import Source
+from ferrule.compiler.target import Target
+from ferrule.errors import ArgumentError
+from ferrule.ir import analysis, build
+from ferrule.ir.nodes import Const, Function, TensorParam, Var
+from ferrule.ir.types import TYPE_CODES
+from ferrule.lang.functions import JitFunc, PrimFunc
+from ferrule.lang.host import launcher
+from ferrule.runtime import bridge, devices
+from ferrule.runtime.devices import Device
+
+
+def compile(
+    kernel: PrimFunc, target: str = "auto", check: bool = False, *, arch: str | None = None
+) -> Executable:
+    """Compile a kernel.
+
+    `target` is "cuda", "cpu", or "auto" to run wherever each call's tensors are. An `arch` such as
+    "sm_90a" compiles for that GPU, whether or not this machine has one.
+    """
+    if isinstance(kernel, JitFunc):
+        raise ArgumentError("a @T.jit kernel is a template: compile kernel.specialize(...) instead")
+    if not isinstance(kernel, PrimFunc):
+        raise ArgumentError(f"expected a function decorated with @T.prim_func, but got {kernel!r}")
+    if target not in ("auto", "cpu", "cuda"):
+        raise ArgumentError(f"target is 'auto', 'cpu' or 'cuda', not {target!r}")
+    if check:
+        raise ArgumentError("check=True is not available yet")
+    if arch is None:
+        chosen = devices.target_of(devices.resolve(target))
+    else:
+        is_cuda = target == "cuda" or (target == "auto" and str(arch).startswith("sm"))
+        chosen = Target("cuda" if is_cuda else "cpu", arch)
+    return Executable(
+        kernel, chosen, is_pinned=arch is not None, any_device=target == "auto" and not arch
+    )
+
+
+def load_program(source: Source) -> int:
+    """The address of the compiled program. Its library stays loaded."""
+    library = bridge.open_library(programs.build_loadable(source))
+    return ctypes.addressof(ctypes.c_char.in_dll(library, programs.PROGRAM_SYMBOL))
+
+
+class Executable:
+    """A compiled kernel. Call it with the kernel's arguments, in order.
+
+    Tensors are used in place. On a GPU the call returns once the kernel is queued on the current
+    stream of the tensors' library.
+    """
+
+    def __init__(
+        self, kernel: PrimFunc, target: Target, *, is_pinned: bool, any_device: bool
+    ) -> None:
+        function, name = launcher(kernel), kernel.name
+
+        @cache
+        def program(chosen: Target, may_alias: bool) -> tuple[Source, int]:
+            source = programs.generate(function, chosen, may_alias=may_alias)
+            return source, load_program(source)
+
+        def find_program(kind: int, index: int, may_alias: int) -> int:
+            device = Device.from_native(kind, index)
+            if device.kind != target.device and not any_device:
+                raise ArgumentError(
+                    f"{name} was compiled for {target.device}, but its tensors are on {device}. "
+                    "Move them, or compile with target='auto'"
+                )
+            if is_pinned:
+                devices.require_runnable(target, device)
+            return program(target if is_pinned else devices.target_of(device), bool(may_alias))[1]
+
+        self.name = name
+        self.target = target
+        self._function = kernel.ir
+        self._source = program(target, False)[0]
+        self._find_program = find_program
+
+    @cached_property
+    def _launch(self) -> Callable[..., None]:
+        default_device = Device(self.target.device).native
+        description = (
+            _signature(self._function),
+            _parameters(self._function),
+            (default_device.kind, default_device.index),
+            self._find_program,
+        )
+        launch: Callable[..., None] = bridge.native("make_launcher")(description)
+        return launch
+
+    def __call__(self, *arguments: object) -> None:
+        self._launch(*arguments)
+
+    def inspect_source(self) -> str:
+        """The generated CUDA C++, or C++ for the CPU."""
+        return self._source.readable
+
+    def __repr__(self) -> str:
+        return f"<Executable {_signature(self._function)} for {self.target}>"
+
+
+def _parameters(function: Function) -> tuple[tuple[str, int, bool, bool], ...]:
+    written = analysis.Origins(function.body).written()
+    return tuple(
+        (
+            param.buffer.name,
+            TYPE_CODES[param.buffer.dtype.element_name],
+            False,
+            param.buffer.data in written,
+        )
+        if isinstance(param, TensorParam)
+        else (param.name, TYPE_CODES[build.dtype_of(param).element_name], True, False)
+        for param in function.params
+    )
+
+
+def _signature(function: Function) -> str:
+    def shown(param: TensorParam | Var) -> str:
+        if isinstance(param, Var):
+            return f"{param.name}: {param.type}"
+        extents = (
+            str(e.value) if isinstance(e, Const) else e.name if isinstance(e, Var) else "..."
+            for e in param.buffer.shape
+        )
+        return f"{param.buffer.name}: {param.buffer.dtype}[{', '.join(extents)}]"
+
+    return f"{function.name}({', '.join(map(shown, function.params))})"

@@ -1,0 +1,213 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+namespace fr {
+
+Driver driver;
+
+namespace {
+
+enum { out_of_memory = 2, not_initialized = 3, no_device = 100 };
+enum { multiprocessor_count = 16, major_version = 75, minor_version = 76, shared_optin = 97 };
+
+pthread_once_t started = PTHREAD_ONCE_INIT;
+pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+char start_problem[512];
+int count;
+Gpu gpus[max_gpus];
+Handle primary_contexts[max_gpus];
+
+constexpr char fork_problem[] =
+    "CUDA was in use before this process was forked, and cannot be used in the child. "
+    "Start workers with the 'spawn' method, or fork before touching the GPU";
+
+int load_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library)
+    return fail(FERRULE_DEVICE_FAILED,
+                "cuda needs NVIDIA's driver, but libcuda.so.1 is not installed. Install the driver "
+                "(in a container, pass the GPU through), or use the cpu device");
+#define FR_LOAD(name, symbol, parameters)                                                       \
+  if (!(driver.name = (decltype(driver.name))dlsym(library, #symbol)))                          \
+    return fail(FERRULE_DEVICE_FAILED, "NVIDIA's driver lacks %s. Install version 525 or later", \
+                #symbol);
+  FR_DRIVER_FUNCTIONS(FR_LOAD)
+#undef FR_LOAD
+  int result = driver.init(0);
+  if (result == not_initialized) return fail(FERRULE_DEVICE_FAILED, "%s", fork_problem);
+  if (result == no_device)
+    return fail(FERRULE_DEVICE_FAILED, "NVIDIA's driver sees no GPU. Check CUDA_VISIBLE_DEVICES");
+  FR_TRY(checked(result, "starting CUDA"));
+  FR_TRY(checked(driver.device_count(&count), "counting GPUs"));
+  count = min(count, max_gpus);
+  for (int index = 0; index < count; ++index) {
+    Gpu& gpu = gpus[index];
+    FR_TRY(checked(driver.device(&gpu.handle, index), "opening a GPU"));
+    auto attribute = [&](int which) {
+      int value = 0;
+      driver.device_attribute(&value, which, gpu.handle);
+      return value;
+    };
+    gpu.compute_capability = attribute(major_version) * 10 + attribute(minor_version);
+    gpu.multiprocessors = attribute(multiprocessor_count);
+    gpu.max_shared_bytes = attribute(shared_optin);
+  }
+  pthread_atfork(nullptr, nullptr, [] { strcpy(start_problem, fork_problem); });
+  return FERRULE_OK;
+}
+
+// Slots are reused in rotation, so that a kernel which outlives its plugin seldom hits a live one.
+struct SlotPage {
+  static constexpr int size = 512;
+  FaultSlot* slots;
+  bool is_taken[size];
+  int cursor;
+  SlotPage* next;
+}* slot_pages;
+
+__attribute__((destructor)) void release_slot_pages() {
+  while (SlotPage* page = slot_pages) {
+    slot_pages = page->next;
+    if (!*start_problem) driver.release_host((void*)page->slots);
+    free(page);
+  }
+}
+
+}  // namespace
+
+int start_driver(int* gpu_count) {
+  pthread_once(&started, [] {
+    if (load_driver()) strncpy(start_problem, error_text(), sizeof start_problem - 1);
+  });
+  if (*start_problem) return fail(FERRULE_DEVICE_FAILED, "%s", start_problem);
+  if (gpu_count) *gpu_count = count;
+  return FERRULE_OK;
+}
+
+int find_gpu(int index, const Gpu** gpu) {
+  FR_TRY(start_driver());
+  if (index < 0 || index >= count)
+    return fail(FERRULE_DEVICE_FAILED, "there is no cuda:%d; the driver sees %d GPUs", index, count);
+  *gpu = &gpus[index];
+  return FERRULE_OK;
+}
+
+int checked(int result, const char* doing) {
+  if (!result) return FERRULE_OK;
+  const char* text = nullptr;
+  driver.error_string(result, &text);
+  return fail(result == out_of_memory ? FERRULE_OUT_OF_MEMORY : FERRULE_DEVICE_FAILED,
+              "CUDA error %d while %s: %s", result, doing, text ? text : "unknown");
+}
+
+DeviceScope::DeviceScope(FerruleDevice device) {
+  if (device.kind == FERRULE_CPU) return;
+  if (device.kind != FERRULE_CUDA) {
+    status = fail(FERRULE_BAD_ARGUMENT, "device kind %d is neither the CPU nor CUDA", device.kind);
+    return;
+  }
+  if ((status = find_gpu(device.index, &gpu))) return;
+  Handle current = nullptr;
+  Handle primary = __atomic_load_n(&primary_contexts[device.index], __ATOMIC_ACQUIRE);
+  driver.current_context(&current);
+  int handle;
+  if (current && (current == primary || (!driver.context_device(&handle) && handle == gpu->handle)))
+    return;
+  if (!primary) {
+    status = checked(driver.retain_primary_context(&primary, gpu->handle), "opening the GPU");
+    if (status) return;
+    __atomic_store_n(&primary_contexts[device.index], primary, __ATOMIC_RELEASE);
+  }
+  status = checked(driver.push_context(primary), "switching to the GPU");
+  pushed_ = !status;
+}
+
+DeviceScope::~DeviceScope() {
+  Handle popped;
+  if (pushed_) driver.pop_context(&popped);
+}
+
+OutsideCapture::OutsideCapture(const DeviceScope& scope) : active_(scope.gpu), mode_(2) {
+  if (active_) driver.exchange_capture_mode(&mode_);
+}
+
+OutsideCapture::~OutsideCapture() {
+  if (active_) driver.exchange_capture_mode(&mode_);
+}
+
+int allocate(const FerruleHost* host, FerruleDevice device, int64_t bytes, void** data) {
+  bytes = max<int64_t>(bytes, 1);
+  *data = nullptr;
+  if (host && host->allocate) {
+    *data = host->allocate(host->context, device, bytes);
+  } else if (device.kind == FERRULE_CPU) {
+    if (posix_memalign(data, workspace_alignment, bytes)) *data = nullptr;
+  } else {
+    DeviceScope scope(device);
+    FR_TRY(scope.status);
+    OutsideCapture relaxed(scope);
+    if (int result = driver.allocate(data, bytes); result != out_of_memory)
+      return checked(result, "allocating memory");
+  }
+  if (*data) return FERRULE_OK;
+  return fail(FERRULE_OUT_OF_MEMORY, "%s has no room for %lld more bytes", device_text(device).text,
+              (long long)bytes);
+}
+
+void release(const FerruleHost* host, FerruleDevice device, void* data) {
+  if (!data) return;
+  if (host && host->allocate) return host->release(host->context, device, data);
+  if (device.kind == FERRULE_CPU) return free(data);
+  // A failure here must not replace the text of the one that is being cleaned up after.
+  char text[message_bytes];
+  strcpy(text, error_text());
+  DeviceScope scope(device);
+  if (!scope.status) {
+    OutsideCapture relaxed(scope);
+    driver.release(data);
+  }
+  strcpy(error_text(), text);
+}
+
+int acquire_fault_slot(FaultSlot** slot) {
+  Lock lock(mutex);
+  for (SlotPage** link = &slot_pages;; link = &(*link)->next) {
+    if (!*link) {
+      constexpr int portable_and_mapped = 3;
+      void* pinned;
+      FR_TRY(checked(driver.allocate_host(&pinned, SlotPage::size * 8, portable_and_mapped),
+                     "allocating pinned memory"));
+      if (!(*link = (SlotPage*)calloc(1, sizeof(SlotPage))))
+        return fail(FERRULE_OUT_OF_MEMORY, "out of memory");
+      (*link)->slots = (FaultSlot*)pinned;
+    }
+    SlotPage& page = **link;
+    for (int tried = 0; tried < page.size; ++tried) {
+      int index = page.cursor = (page.cursor + 1) % page.size;
+      if (page.is_taken[index]) continue;
+      page.is_taken[index] = true;
+      *(*slot = page.slots + index) = nullptr;
+      return FERRULE_OK;
+    }
+  }
+}
+
+void release_fault_slot(FaultSlot* slot) {
+  if (!slot || *start_problem) return;
+  Lock lock(mutex);
+  for (SlotPage* page = slot_pages; page; page = page->next)
+    if (slot >= page->slots && slot < page->slots + page->size)
+      page->is_taken[slot - page->slots] = false;
+}
+
+int take_fault(FaultSlot* slot) {
+  // A forked child does not inherit pinned memory.
+  if (!slot || *start_problem || !*slot) return FERRULE_OK;
+  const FerruleFault* fault = __atomic_exchange_n(slot, nullptr, __ATOMIC_ACQ_REL);
+  return fault ? fail(fault->status, "%s", fault->text) : FERRULE_OK;
+}
+
+}  // namespace fr

@@ -1,0 +1,105 @@
+// The CUDA driver, which is found on first use so that nothing needs it in order to load.
+#pragma once
+
+#include "support.h"
+
+namespace fr {
+
+using Handle = void*;
+
+// Each entry: our name, the driver's symbol, its parameters.
+#define FR_DRIVER_FUNCTIONS(X)                                                                   \
+  X(init, cuInit, (unsigned))                                                                    \
+  X(version, cuDriverGetVersion, (int*))                                                         \
+  X(error_string, cuGetErrorString, (int, const char**))                                         \
+  X(device_count, cuDeviceGetCount, (int*))                                                      \
+  X(device, cuDeviceGet, (int*, int))                                                            \
+  X(device_name, cuDeviceGetName, (char*, int, int))                                             \
+  X(device_attribute, cuDeviceGetAttribute, (int*, int, int))                                    \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                            \
+  X(current_context, cuCtxGetCurrent, (Handle*))                                                 \
+  X(context_device, cuCtxGetDevice, (int*))                                                      \
+  X(push_context, cuCtxPushCurrent_v2, (Handle))                                                 \
+  X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                                  \
+  X(synchronize_context, cuCtxSynchronize, ())                                                   \
+  X(memory_info, cuMemGetInfo_v2, (uint64_t*, uint64_t*))                                        \
+  X(allocate, cuMemAlloc_v2, (void**, uint64_t))                                                 \
+  X(release, cuMemFree_v2, (void*))                                                              \
+  X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                                 \
+  X(release_host, cuMemFreeHost, (void*))                                                        \
+  X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                                 \
+  X(create_stream, cuStreamCreate, (Handle*, unsigned))                                          \
+  X(destroy_stream, cuStreamDestroy_v2, (Handle))                                                \
+  X(synchronize_stream, cuStreamSynchronize, (Handle))                                           \
+  X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                           \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                            \
+  X(load_library, cuLibraryLoadData,                                                             \
+    (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))                      \
+  X(unload_library, cuLibraryUnload, (Handle))                                                   \
+  X(library_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                          \
+  X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                                     \
+  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                            \
+  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                         \
+  X(launch, cuLaunchKernel,                                                                      \
+    (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, \
+     void**))
+
+struct Driver {
+#define FR_DECLARE(name, symbol, parameters) int(*name) parameters;
+  FR_DRIVER_FUNCTIONS(FR_DECLARE)
+#undef FR_DECLARE
+};
+// Filled in by `start_driver`, which every DeviceScope calls.
+FR_API extern Driver driver;
+
+constexpr int max_gpus = 64;
+
+struct Gpu {
+  int handle;
+  int compute_capability;
+  int multiprocessors;
+  int max_shared_bytes;
+};
+
+FR_API int start_driver(int* gpu_count = nullptr);
+FR_API int find_gpu(int index, const Gpu** gpu);
+// Turns the driver's result into a status and an error text.
+FR_API int checked(int result, const char* doing);
+
+// Makes a device current, unless it already is, and restores the caller's.
+class FR_API DeviceScope {
+ public:
+  explicit DeviceScope(FerruleDevice);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+
+  int status = FERRULE_OK;
+  const Gpu* gpu = nullptr;  // Null on the CPU.
+
+ private:
+  bool pushed_ = false;
+};
+
+// Lets this thread allocate and load code while some stream is being captured in a graph.
+class FR_API OutsideCapture {
+ public:
+  explicit OutsideCapture(const DeviceScope&);
+  ~OutsideCapture();
+
+ private:
+  bool active_;
+  int mode_;
+};
+
+// Memory aligned to 256 bytes, from the host's allocator if it lends one.
+FR_API int allocate(const FerruleHost*, FerruleDevice, int64_t bytes, void** data);
+FR_API void release(const FerruleHost*, FerruleDevice, void* data);
+
+// A word of host memory that kernels on any GPU can write. A GPU must be current to get one.
+using FaultSlot = const FerruleFault* volatile;
+FR_API int acquire_fault_slot(FaultSlot** slot);
+FR_API void release_fault_slot(FaultSlot* slot);
+// The status that was reported, if any, with its error text. The slot is then clear.
+FR_API int take_fault(FaultSlot* slot);
+
+}  // namespace fr

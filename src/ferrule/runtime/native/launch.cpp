@@ -1,0 +1,210 @@
+#include "launch.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "fibers.h"
+#include "pool.h"
+
+namespace fr {
+namespace {
+
+constexpr int64_t max_grid[] = {highest<int>, 65535, 65535}, max_block[] = {1024, 1024, 64};
+constexpr int64_t max_threads = 1024;
+// The most that any GPU gives a block, so that what runs on the CPU can run on one.
+constexpr int64_t max_cpu_shared_bytes = 227 * 1024;
+constexpr int64_t shared_region_bytes = 256 * 1024;
+// Below this many operations, handing work to another core costs more than it saves.
+constexpr double least_work_per_core = 32768;
+
+int check_shape(const LaunchShape& shape, int64_t max_shared_bytes) {
+  for (int axis = 0; axis < 3; ++axis) {
+    if (shape.grid[axis] < 0 || shape.grid[axis] > max_grid[axis])
+      return fail(FERRULE_BAD_ARGUMENT, "%s: a grid is at most %s blocks, but this one is %s",
+                  shape.kernel, shape_text(max_grid, 3).text, shape_text(shape.grid, 3).text);
+    if (shape.block[axis] < 0 || shape.block[axis] > max_block[axis] ||
+        (axis == 2 && shape.block[0] * shape.block[1] * shape.block[2] > max_threads))
+      return fail(FERRULE_BAD_ARGUMENT,
+                  "%s: a block has at most 1024 threads, and 64 along z, but this one is %s",
+                  shape.kernel, shape_text(shape.block, 3).text);
+  }
+  int64_t bytes = shape.dynamic_shared_bytes;
+  if (bytes < 0 || bytes > max_shared_bytes - shape.static_shared_bytes)
+    return fail(FERRULE_BAD_ARGUMENT,
+                "%s: a block has at most %lld bytes of shared memory, but this one asks for %lld",
+                shape.kernel, (long long)max_shared_bytes,
+                (long long)add(bytes, shape.static_shared_bytes));
+  return FERRULE_OK;
+}
+
+int64_t volume(const int64_t (&extents)[3]) { return extents[0] * extents[1] * extents[2]; }
+
+// Shared memory and stacks, kept between launches because mapping them is slow.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes) {
+    if (!bytes) return;
+    for (Header*& place : idle_)
+      if (!header_ && __atomic_load_n(&place, __ATOMIC_RELAXED))
+        header_ = __atomic_exchange_n(&place, nullptr, __ATOMIC_ACQUIRE);
+    if (header_ && header_->bytes >= bytes) return;
+    unmap(header_);
+    void* mapped = mmap(nullptr, sizeof(Header) + bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    header_ = mapped == MAP_FAILED ? nullptr : (Header*)mapped;
+    if (!header_) return;
+    madvise(mapped, sizeof(Header) + bytes, MADV_NOHUGEPAGE);  // Only the stacks' tops are used.
+    header_->bytes = bytes;
+  }
+  ~Scratch() {
+    for (Header*& place : idle_)
+      if (header_) header_ = __atomic_exchange_n(&place, header_, __ATOMIC_ACQ_REL);
+    unmap(header_);
+  }
+  char* data() const { return header_ ? (char*)(header_ + 1) : nullptr; }
+
+  static void unmap_idle() {
+    for (Header*& place : idle_) unmap(__atomic_exchange_n(&place, nullptr, __ATOMIC_ACQUIRE));
+  }
+
+ private:
+  struct alignas(4096) Header {
+    int64_t bytes;
+  };
+  static void unmap(Header* header) {
+    if (header) munmap(header, sizeof(Header) + header->bytes);
+  }
+  static inline Header* idle_[256];
+  Header* header_ = nullptr;
+};
+
+__attribute__((destructor)) void unmap_scratch() { Scratch::unmap_idle(); }
+
+// Blocks are handed out in order, so one that waits for an earlier block is never left alone.
+struct CpuLaunch {
+  const LaunchShape& shape;
+  const CpuKernel& kernel;
+  int64_t blocks, blocks_at_once;
+  char* caller_error_text;
+  int status = FERRULE_OK;
+  alignas(64) int64_t next_block = 0;
+
+  void work() {
+    bool has_fibers = kernel.run_thread;
+    bool has_shared = has_fibers || shape.static_shared_bytes || shape.dynamic_shared_bytes;
+    Scratch scratch(has_shared * shared_region_bytes + has_fibers * fiber_memory_bytes(shape, kernel));
+    if (has_shared && !scratch.data())
+      return stop(fail(FERRULE_OUT_OF_MEMORY, "%s: no memory for the threads' stacks", shape.kernel));
+    while (!__atomic_load_n(&status, __ATOMIC_RELAXED)) {
+      int64_t first = __atomic_fetch_add(&next_block, blocks_at_once, __ATOMIC_RELAXED);
+      if (first >= blocks) return;
+      if (!has_fibers)
+        kernel.run_blocks(kernel.closure, shape, first, min(first + blocks_at_once, blocks),
+                          scratch.data());
+      else if (!run_block_as_fibers(shape, kernel, shape.block_at(first), scratch.data(),
+                                    scratch.data() + shared_region_bytes))
+        stop(FERRULE_KERNEL_FAULT);
+    }
+  }
+
+  void stop(int why) {
+    if (!__atomic_exchange_n(&status, why, __ATOMIC_RELAXED))
+      memmove(caller_error_text, error_text(), message_bytes);
+  }
+};
+
+bool launch_cpu(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel) {
+  if ((frame.status = check_shape(shape, max_cpu_shared_bytes))) return false;
+  int64_t blocks = volume(shape.grid);
+  if (!blocks || !volume(shape.block)) return true;
+  double work = double(blocks) * volume(shape.block) * kernel.cost * (kernel.run_thread ? 16 : 1);
+  int workers = int(min(min<double>(frame.multiprocessors, blocks), 1 + work / least_work_per_core));
+  int64_t at_once = kernel.run_thread ? 1 : workers == 1 ? blocks : ceildiv<int64_t>(blocks, workers * 16);
+  CpuLaunch launch{shape, kernel, blocks, at_once, error_text()};
+  if (workers > 1 && frame.host && frame.host->parallel_for)
+    frame.host->parallel_for(
+        frame.host->pool, workers, [](void* data, int64_t) { ((CpuLaunch*)data)->work(); }, &launch);
+  else
+    run_on_pool(workers, [](void* data) { ((CpuLaunch*)data)->work(); }, &launch);
+  // A failed assert comes first: the threads that it ends may be what left the others waiting.
+  const FerruleFault* fault = *frame.fault;
+  frame.status = fault ? fail(fault->status, "%s", fault->text) : launch.status;
+  return !frame.status;
+}
+
+bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** arguments) {
+  const Gpu* gpu;
+  if ((frame.status = find_gpu(frame.device.index, &gpu))) return false;
+  if ((frame.status = check_shape(shape, gpu->max_shared_bytes))) return false;
+  if (!volume(shape.grid) || !volume(shape.block)) return true;
+  int result = driver.launch(frame.kernels[kernel], shape.grid[0], shape.grid[1], shape.grid[2],
+                             shape.block[0], shape.block[1], shape.block[2],
+                             shape.dynamic_shared_bytes, frame.stream, arguments, nullptr);
+  if (!result) return true;
+  frame.status = checked(result, "launching");
+  fail(frame.status, "%s: %s", shape.kernel, error_text());
+  return false;
+}
+
+constexpr Services services{launch_cpu, launch_cuda, error_text};
+
+int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* kernel) {
+  enum { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
+  FR_TRY(checked(driver.library_kernel(kernel, library, info.name), "finding a kernel"));
+  // The driver would otherwise load the code at the first launch, which may synchronise.
+  Handle function;
+  FR_TRY(checked(driver.kernel_function(&function, *kernel), "loading a kernel"));
+  if (!info.has_dynamic_shared) return FERRULE_OK;
+  int used = 0;
+  driver.kernel_attribute(&used, static_shared_bytes, *kernel, gpu.handle);
+  return checked(driver.set_kernel_attribute(max_dynamic_shared_bytes, gpu.max_shared_bytes - used,
+                                             *kernel, gpu.handle),
+                 "allowing a kernel its shared memory");
+}
+
+}  // namespace
+
+int load_program(const Program* program, const DeviceScope& scope, LoadedProgram* loaded) {
+  *loaded = {program};
+  if (!program->image) return FERRULE_OK;
+  OutsideCapture relaxed(scope);
+  int status = checked(
+      driver.load_library(&loaded->library, program->image, nullptr, nullptr, 0, nullptr, nullptr, 0),
+      "loading kernels");
+  if (!status && !(loaded->kernels = (Handle*)calloc(program->kernel_count, sizeof(Handle))))
+    status = fail(FERRULE_OUT_OF_MEMORY, "out of memory");
+  for (int index = 0; index < program->kernel_count && !status; ++index)
+    status = load_kernel(program->kernels[index], *scope.gpu, loaded->library, loaded->kernels + index);
+  if (!status) return FERRULE_OK;
+  unload_program(loaded);
+  int version = 0;
+  driver.version(&version);
+  return fail(status,
+              "%s. The GPU is sm_%d and its driver supports CUDA %d.%d; the code must be compiled for "
+              "that arch, by an NVRTC of no later major version",
+              error_text(), scope.gpu->compute_capability, version / 1000, version % 1000 / 10);
+}
+
+void unload_program(LoadedProgram* loaded) {
+  if (loaded->library && !start_driver()) driver.unload_library(loaded->library);
+  free(loaded->kernels);
+  *loaded = {};
+}
+
+int run_program(const LoadedProgram& loaded, const DeviceScope& scope, Frame& frame) {
+  FaultSlot cpu_fault = nullptr;
+  frame.services = &services;
+  frame.kernels = loaded.kernels;
+  if (scope.gpu) {
+    frame.multiprocessors = scope.gpu->multiprocessors;
+  } else {
+    bool is_lent = frame.host && frame.host->parallel_for && frame.host->threads > 0;
+    frame.multiprocessors = is_lent ? min(frame.host->threads, 1 << 16) : pool_size();
+    frame.fault = &cpu_fault;
+  }
+  loaded.program->run(frame);
+  return frame.status;
+}
+
+}  // namespace fr

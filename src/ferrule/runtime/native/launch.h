@@ -1,0 +1,20 @@
+// Loading a program on a device, and running it.
+#pragma once
+
+#include "driver.h"
+
+namespace fr {
+
+struct LoadedProgram {
+  const Program* program;
+  Handle library;
+  Handle* kernels;
+};
+
+FR_API int load_program(const Program*, const DeviceScope&, LoadedProgram* loaded);
+FR_API void unload_program(LoadedProgram*);
+
+// The caller has set the frame's device, stream and slots, and whatever else the program needs.
+FR_API int run_program(const LoadedProgram&, const DeviceScope&, Frame&);
+
+}  // namespace fr

@@ -1,0 +1,70 @@
+#include "support.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+namespace fr {
+namespace {
+
+constexpr struct {
+  const char* name;
+  int bytes;
+} types[] = {{"nothing", 0}, {"bool", 1},    {"int8", 1},          {"int16", 2},
+             {"int32", 4},   {"int64", 8},   {"uint8", 1},         {"uint16", 2},
+             {"uint32", 4},  {"uint64", 8},  {"float16", 2},       {"bfloat16", 2},
+             {"float32", 4}, {"float64", 8}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
+
+bool is_listed(int type) { return type >= 0 && type < int(sizeof types / sizeof *types); }
+
+}  // namespace
+
+char* error_text() {
+  static __thread char text[message_bytes];
+  return text;
+}
+
+int fail(int status, const char* format, ...) {
+  char text[message_bytes];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  strcpy(error_text(), text);
+  return status;
+}
+
+const char* type_name(int type) {
+  return is_listed(type) ? types[type].name : type == FERRULE_TEXT ? "text" : "an unknown type";
+}
+
+int type_bytes(int type) { return is_listed(type) ? types[type].bytes : type == FERRULE_TEXT; }
+
+ShortText shape_text(const int64_t* shape, int rank) {
+  ShortText result{"("};
+  char* end = result.text + 1;
+  for (int axis = 0; axis < rank && axis < FERRULE_MAX_RANK; ++axis)
+    end += snprintf(end, 24, axis ? ", %lld" : "%lld", (long long)shape[axis]);
+  strcpy(end, rank == 1 ? ",)" : ")");
+  return result;
+}
+
+ShortText device_text(FerruleDevice device) {
+  ShortText result{"cpu"};
+  if (device.kind != FERRULE_CPU) snprintf(result.text, sizeof result.text, "cuda:%d", device.index);
+  return result;
+}
+
+int64_t element_count(const FerruleTensor& tensor) {
+  // Empty axes are skipped, so that any product of the other extents is in range too.
+  int64_t total = 1;
+  bool is_empty = false;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    int64_t extent = tensor.shape[axis];
+    is_empty |= extent == 0;
+    if (extent < 0 || __builtin_mul_overflow(total, extent ? extent : 1, &total)) return -1;
+  }
+  return total > max_elements ? -1 : is_empty ? 0 : total;
+}
+
+}  // namespace fr

@@ -1,0 +1,51 @@
+// Error text, and facts about tensors. The runtime avoids the C++ library, to compile quickly.
+#pragma once
+
+#include <pthread.h>
+
+#include "ferrule/frame.h"
+
+// Shared between Ferrule's own libraries in Python. An export hides these again when it links.
+#define FR_API __attribute__((visibility("default")))
+
+namespace fr {
+
+FR_API char* error_text();
+// Sets the calling thread's error text, and returns `status`. The arguments may include the old text.
+FR_API int fail(int status, const char* format, ...) __attribute__((cold, format(printf, 2, 3)));
+
+struct ShortText {
+  char text[208];
+};
+FR_API const char* type_name(int type);
+FR_API int type_bytes(int type);  // 0 for an unknown type.
+FR_API ShortText shape_text(const int64_t* shape, int rank);
+FR_API ShortText device_text(FerruleDevice);
+
+constexpr int64_t max_elements = int64_t(1) << 48;
+// -1 when an extent is negative, or the tensor is larger than any can be.
+FR_API int64_t element_count(const FerruleTensor&);
+inline int64_t byte_count(const FerruleTensor& tensor) {
+  return element_count(tensor) * type_bytes(tensor.type);
+}
+
+inline bool same_device(FerruleDevice a, FerruleDevice b) {
+  return a.kind == b.kind && (a.kind == FERRULE_CPU || a.index == b.index);
+}
+
+class Lock {
+ public:
+  explicit Lock(pthread_mutex_t& mutex) : mutex_(mutex) { pthread_mutex_lock(&mutex_); }
+  ~Lock() { pthread_mutex_unlock(&mutex_); }
+  Lock(const Lock&) = delete;
+
+ private:
+  pthread_mutex_t& mutex_;
+};
+
+}  // namespace fr
+
+#define FR_TRY(call)                           \
+  do {                                         \
+    if (int fr_status = (call)) return fr_status; \
+  } while (0)

@@ -1,0 +1,277 @@
+#include "tensors.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+namespace fr {
+namespace {
+
+PyObject *raise_hook, *export_hook;
+FaultSlot* fault_slot;
+
+// The exchange API of each type met so far, or null for those without one. Guarded by the GIL.
+struct {
+  PyObject* type;
+  const dlpack::ExchangeApi* api;
+} known_types[16];
+int next_known_type;
+
+const dlpack::ExchangeApi* exchange_api(PyObject* object) {
+  Reference type = PyObject_Type(object);
+  for (auto& known : known_types)
+    if (known.type == type) return known.api;
+  Reference capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
+  auto* api = capsule ? (dlpack::ExchangeApi*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : nullptr;
+  PyErr_Clear();
+  while (api && api->major != 1) api = api->previous;
+  if (api && !api->view_of_object) api = nullptr;
+  auto& known = known_types[next_known_type++ % 16];
+  Reference evicted = known.type;
+  known = {type.release(), api};
+  return api;
+}
+
+int buffer_type(const Py_buffer& buffer) {
+  const char* format = buffer.format ? buffer.format : "B";
+  format += *format && strchr("@=<", *format);
+  if (!format[0] || format[1]) return 0;
+  int size_class = ctz(uint64_t(buffer.itemsize));
+  if (strchr("bhilq", *format)) return FERRULE_INT8 + size_class;
+  if (strchr("BHILQ", *format)) return FERRULE_UINT8 + size_class;
+  switch (*format) {
+    case '?': return FERRULE_BOOL;
+    case 'e': return FERRULE_FLOAT16;
+    case 'f': return FERRULE_FLOAT32;
+    case 'd': return FERRULE_FLOAT64;
+    default: return 0;
+  }
+}
+
+// `strides` are counted in `unit`s to an element, and may be null for a dense tensor.
+int read_layout(int rank, const int64_t* shape, const int64_t* strides, int64_t unit,
+                const char* name, FerruleTensor* tensor) {
+  if (rank > FERRULE_MAX_RANK)
+    return fail(FERRULE_BAD_ARGUMENT, "`%s` has %d axes, and the most is %d. Reshape it first", name,
+                rank, FERRULE_MAX_RANK);
+  tensor->rank = rank;
+  tensor->version = 0;
+  for (int axis = 0; axis < rank; ++axis) tensor->shape[axis] = shape[axis];
+  int64_t count = element_count(*tensor), dense = unit;
+  if (count < 0)
+    return fail(FERRULE_BAD_ARGUMENT, "`%s` is too large: its shape is %s", name,
+                shape_text(shape, rank).text);
+  for (int axis = rank - 1; axis >= 0 && strides && count; dense *= shape[axis--]) {
+    if (shape[axis] == 1 || strides[axis] == dense) continue;
+    int64_t in_elements[FERRULE_MAX_RANK];
+    for (int each = 0; each < rank; ++each) in_elements[each] = strides[each] / unit;
+    return fail(FERRULE_BAD_ARGUMENT,
+                "`%s` must be contiguous, but its shape %s has strides %s. Copy it first, with "
+                ".contiguous() or ascontiguousarray()",
+                name, shape_text(shape, rank).text, shape_text(in_elements, rank).text);
+  }
+  if (count && !tensor->data)
+    return fail(FERRULE_BAD_ARGUMENT, "`%s` has a shape but no memory", name);
+  return FERRULE_OK;
+}
+
+template <class Managed> struct Export {
+  Managed managed;
+  FerruleTensor layout;
+  int64_t strides[FERRULE_MAX_RANK];
+
+  static constexpr const char* name =
+      is_same<Managed, dlpack::Versioned> ? "dltensor_versioned" : "dltensor";
+
+  static PyObject* capsule(PyObject* owner, const FerruleTensor& tensor, FerruleDevice device) {
+    auto* self = (Export*)calloc(1, sizeof(Export));
+    if (!self) return PyErr_NoMemory();
+    self->layout = tensor;
+    for (int64_t axis = tensor.rank - 1, dense = 1; axis >= 0; dense *= tensor.shape[axis--])
+      self->strides[axis] = dense;
+    self->managed.tensor = {tensor.data,        device,       tensor.rank, dlpack::types[tensor.type - 1],
+                            self->layout.shape, self->strides};
+    if constexpr (is_same<Managed, dlpack::Versioned>) self->managed.major = 1;
+    self->managed.context = share(owner);
+    self->managed.deleter = [](Managed* managed) {
+      if (Py_IsInitialized()) {
+        int state = PyGILState_Ensure();
+        Py_DecRef((PyObject*)managed->context);
+        PyGILState_Release(state);
+      }
+      free(managed);
+    };
+    return PyCapsule_New(self, name, [](PyObject* capsule) {
+      // A consumer renames the capsule when it takes the tensor over.
+      if (!PyCapsule_IsValid(capsule, name)) return;
+      auto* managed = (Managed*)PyCapsule_GetPointer(capsule, name);
+      managed->deleter(managed);
+    });
+  }
+};
+
+}  // namespace
+
+PyObject* raise(int status) {
+  if (!PyErr_Occurred()) Py_DecRef(PyObject_CallFunction(raise_hook, "iy", status, error_text()));
+  return nullptr;
+}
+
+TensorReader::~TensorReader() {
+  for (; Hold* hold = holds_; --hold_count_) {
+    holds_ = hold->next;
+    if (hold->buffer.obj) PyBuffer_Release(&hold->buffer);
+    Py_DecRef(hold->object);
+    if (hold_count_ > 8) free(hold);
+  }
+}
+
+TensorReader::Hold* TensorReader::new_hold() {
+  Hold* hold = hold_count_ < 8 ? &few_[hold_count_] : (Hold*)malloc(sizeof(Hold));
+  if (!hold) return nullptr;
+  ++hold_count_;
+  *hold = {{}, nullptr, holds_};
+  return holds_ = hold;
+}
+
+int TensorReader::read(PyObject* object, const char* name, FerruleTensor* tensor, bool will_write) {
+  if (const dlpack::ExchangeApi* api = exchange_api(object)) {
+    dlpack::Tensor view;
+    if (!api->view_of_object(object, &view)) {
+      FR_TRY(read_dlpack(view, name, tensor));
+      void* current = nullptr;
+      if (device.kind == FERRULE_CPU) return FERRULE_OK;
+      if (api->current_stream(dlpack::cuda, device.index, &current)) return FERRULE_DEVICE_FAILED;
+      return join_stream(current, name);
+    }
+    PyErr_Clear();  // The slow way explains what is wrong.
+  }
+  if (!new_hold()) return fail(FERRULE_OUT_OF_MEMORY, "out of memory");
+  Py_buffer& buffer = holds_->buffer;
+  bool is_read_only = false;
+  int type = 0;
+  if (PyObject_CheckBuffer(object) && !PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO))
+    type = buffer_type(buffer);
+  if (type) {
+    is_read_only = buffer.readonly;
+    FR_TRY(read_buffer(buffer, type, name, tensor));
+  } else {
+    PyErr_Clear();
+    FR_TRY(read_through_python(object, name, tensor, &is_read_only));
+  }
+  if (will_write && is_read_only)
+    return fail(FERRULE_BAD_ARGUMENT, "`%s` is written to, but it is read-only. Pass a copy", name);
+  return FERRULE_OK;
+}
+
+int TensorReader::read_buffer(const Py_buffer& buffer, int type, const char* name,
+                              FerruleTensor* tensor) {
+  tensor->data = buffer.buf;
+  tensor->type = type;
+  FR_TRY(read_layout(buffer.ndim, buffer.shape, buffer.strides, buffer.itemsize, name, tensor));
+  return join_device({FERRULE_CPU, 0}, name);
+}
+
+int TensorReader::read_dlpack(const dlpack::Tensor& view, const char* name, FerruleTensor* tensor) {
+  tensor->data = view.data ? (char*)view.data + view.byte_offset : nullptr;
+  tensor->type = 0;
+  for (const dlpack::Type& type : dlpack::types)
+    if (!memcmp(&type, &view.type, sizeof type)) tensor->type = int(&type - dlpack::types) + 1;
+  if (!tensor->type)
+    return fail(FERRULE_BAD_ARGUMENT,
+                "`%s` must hold booleans, integers or real floats, but has DLPack type %d of %d bits",
+                name, view.type.code, view.type.bits);
+  FR_TRY(read_layout(view.rank, view.shape, view.strides, 1, name, tensor));
+  int kind = view.device.kind;
+  if (kind == dlpack::cpu || kind == dlpack::cuda_host) return join_device({FERRULE_CPU, 0}, name);
+  if (kind == dlpack::cuda || kind == dlpack::cuda_managed)
+    return join_device({FERRULE_CUDA, view.device.index}, name);
+  return fail(FERRULE_BAD_ARGUMENT, "`%s` must be on the CPU or a CUDA GPU, but is on DLPack device %d",
+              name, kind);
+}
+
+int TensorReader::read_through_python(PyObject* object, const char* name, FerruleTensor* tensor,
+                                      bool* is_read_only) {
+  PyObject *capsule, *current;
+  int type;
+  holds_->object = PyObject_CallFunction(export_hook, "Oy", object, name);
+  if (!holds_->object || !PyArg_ParseTuple(holds_->object, "OiO", &capsule, &type, &current))
+    return FERRULE_BAD_ARGUMENT;
+  if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+    auto* managed = (dlpack::Versioned*)PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    *is_read_only = managed->flags & dlpack::read_only_flag;
+    FR_TRY(read_dlpack(managed->tensor, name, tensor));
+  } else if (PyCapsule_IsValid(capsule, "dltensor")) {
+    FR_TRY(read_dlpack(*(dlpack::Tensor*)PyCapsule_GetPointer(capsule, "dltensor"), name, tensor));
+  } else {
+    return fail(FERRULE_BAD_ARGUMENT, "the __dlpack__ method of `%s` did not return a tensor", name);
+  }
+  if (type) tensor->type = type;
+  return current == python_none ? FERRULE_OK : join_stream(PyLong_AsVoidPtr(current), name);
+}
+
+int TensorReader::join_device(FerruleDevice found, const char* name) {
+  if (!device.kind) {
+    device = found;
+    device_owner_ = name;
+  }
+  if (same_device(device, found)) return FERRULE_OK;
+  return fail(FERRULE_BAD_ARGUMENT,
+              "all tensors must be on one device, but `%s` is on %s and `%s` is on %s. Move one",
+              device_owner_, device_text(device).text, name, device_text(found).text);
+}
+
+int TensorReader::join_stream(void* current, const char* name) {
+  if (current == (void*)1) current = nullptr;  // Both name the legacy default stream.
+  if (!stream_owner_) {
+    stream = current;
+    stream_owner_ = name;
+  }
+  if (stream == current) return FERRULE_OK;
+  return fail(FERRULE_BAD_ARGUMENT,
+              "`%s` and `%s` come from libraries whose current streams differ. Make one stream "
+              "current in both",
+              stream_owner_, name);
+}
+
+int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
+  if (!(*slot = __atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)) && scope.gpu) {
+    OutsideCapture relaxed(scope);
+    FaultSlot* fresh;
+    FR_TRY(acquire_fault_slot(&fresh));
+    if (__atomic_compare_exchange_n(&fault_slot, slot, fresh, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+      *slot = fresh;
+    else
+      release_fault_slot(fresh);
+  }
+  return FERRULE_OK;
+}
+
+int take_python_fault() { return take_fault(__atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)); }
+
+extern "C" {
+
+FR_API void fr_set_hooks(PyObject* raise_status, PyObject* export_tensor) {
+  raise_hook = share(raise_status);
+  export_hook = share(export_tensor);
+}
+
+// (type, shape, address, device kind, device index, stream)
+FR_API PyObject* fr_describe_tensor(PyObject* object, const char* name, int will_write) {
+  TensorReader reader;
+  FerruleTensor tensor;
+  if (int status = reader.read(object, name, &tensor, will_write)) return raise(status);
+  PyObject* shape = PyTuple_New(tensor.rank);
+  for (int axis = 0; shape && axis < tensor.rank; ++axis)
+    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
+  return Py_BuildValue("iNKiiK", tensor.type, shape, tensor.data, reader.device.kind,
+                       reader.device.index, reader.stream);
+}
+
+FR_API PyObject* fr_make_capsule(PyObject* owner, const FerruleTensor* tensor, FerruleDevice device,
+                                 int is_versioned) {
+  return is_versioned ? Export<dlpack::Versioned>::capsule(owner, *tensor, device)
+                      : Export<dlpack::Managed>::capsule(owner, *tensor, device);
+}
+
+}  // extern "C"
+}  // namespace fr
