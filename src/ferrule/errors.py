@@ -43,12 +43,15 @@ class KernelError(FerruleError):
         self.span = span
         self.problem = problem
         self.hint = hint
+        # Where the helpers that lead to the mistake are called, innermost first.
+        self.callers: list[Span] = []
 
     def __str__(self) -> str:
         parts = (
             f"{self.span}:{self.span.column + 1}: {self.problem}",
             self.span.excerpt(),
             self.hint and f"hint: {self.hint}",
+            *(f"called from {caller}" for caller in dict.fromkeys(self.callers)),
         )
         return "\n".join(part for part in parts if part)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ferrule.compiler import raw_code
 from ferrule.compiler.expressions import ExpressionPrinter
 from ferrule.compiler.kernels import KernelPrinter, estimated_cost, located
 from ferrule.compiler.names import Names, string_literal
 from ferrule.compiler.statements import STATUS_NAMES, Listing, StatementPrinter
 from ferrule.compiler.target import Target
 from ferrule.ir import analysis, build, visit
-from ferrule.ir.nodes import Allocate, Body, Fail, Function, Launch, Text
+from ferrule.ir.nodes import Allocate, Body, Effect, Fail, Function, Launch, Text
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,9 @@ class Source:
     kernel_count: int
     cuda: str
     cuda_with_python_lines: str
+    raw_calls: tuple[Effect, ...] = ()
+    # What the host's translation unit needs before that namespace, besides the header.
+    prelude: str = ""
 
     @property
     def header(self) -> str:
@@ -30,11 +34,9 @@ class Source:
 
     @property
     def readable(self) -> str:
-        return (
-            self.cuda
-            if self.target.device == "cuda"
-            else f'#include "{self.header}"\n\n{self.host}'
-        )
+        if self.target.device == "cuda":
+            return self.cuda
+        return f'#include "{self.header}"\n{self.prelude}\n{self.host}'
 
 
 def print_function(function: Function, target: Target, *, may_alias: bool = False) -> Source:
@@ -62,6 +64,8 @@ class _HostPrinter(StatementPrinter):
         return ExpressionPrinter(for_cuda=for_cuda, names=names, vector_types=self._vector_types)
 
     def source(self) -> Source:
+        calls = raw_code.raw_calls(self._function)
+        prelude = raw_code.cpu_prelude(calls) if self._target.device == "cpu" else ""
         with self.out.braces("static void run(fr::Frame& frame)"):
             self.body(self._function.body)
         types = "".join(f"using {name} = {full};\n" for name, full in self._vector_types.items())
@@ -70,20 +74,24 @@ class _HostPrinter(StatementPrinter):
             entries = "".join(f"  {entry},\n" for entry in self._faults)
             host += f"static const FerruleFault fault_table[] = {{\n{entries}}};\n"
         if self._target.device == "cpu":
-            return Source(
-                self._target, f"{host}{self._kernels.text()}\n{self.out.text()}", 0, "", ""
-            )
+            host += f"{raw_code.definitions(calls)}{self._kernels.text()}\n{self.out.text()}"
+            return Source(self._target, host, 0, "", "", calls, prelude)
         entries = "".join(self._kernel_table)
         host += (
             f"static const fr::CudaKernel kernel_table[] = {{{entries}{{}}}};\n{self.out.text()}"
         )
-        opening = f'#include "ferrule/cuda.h"\n{types}'
+        opening = f'#include "ferrule/cuda.h"\n{types}{raw_code.definitions(calls)}'
         plain, with_lines = (self._kernels.text(line_directives=flag) for flag in (False, True))
-        return Source(self._target, host, self._kernel_count, opening + plain, opening + with_lines)
+        return Source(
+            self._target, host, self._kernel_count, opening + plain, opening + with_lines, calls
+        )
 
     def allocate(self, stmt: Allocate) -> None:
         element = self.expression.type(build.pointer_of(stmt.var).pointee)
         count, name = self.expression(stmt.count), self.expression.declare(stmt.var)
+        if build.pointer_of(stmt.var).scope == "local":
+            self.out.add(f"alignas({stmt.align}) {element} {name}[{count}];")
+            return
         self.out.add(f"{element}* {name} = frame.allocate<{element}>({count});")
         self.out.add("if (frame.status) return;")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ferrule.compiler import cache, toolchain
+from ferrule.compiler import cache, raw_code, toolchain
 from ferrule.compiler.host import Source, print_function
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
@@ -28,11 +28,12 @@ def build_image(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = N
     """The cache entry that holds the GPU kernels, as a cubin or as PTX."""
     chosen = compiler or nvrtc()
     arch = source.target.arch.replace("sm", "compute") if ptx else source.target.arch
-    options = (f"--gpu-architecture={arch}", *_CUDA_FLAGS)
+    options = (f"--gpu-architecture={arch}", *_CUDA_FLAGS, *raw_code.cuda_options(source.raw_calls))
     text = source.cuda_with_python_lines
 
     def make(path: Path) -> None:
-        path.write_bytes(chosen.compile(text, options, "PTX" if ptx else "CUBIN")[0])
+        with raw_code.blamed_for_errors(source.raw_calls, on_cpu=False):
+            path.write_bytes(chosen.compile(text, options, "PTX" if ptx else "CUBIN")[0])
 
     key = cache.digest((text, *options, chosen.identity, *toolchain.kernel_headers().values()))
     return cache.fetch(f"{key}.{'ptx' if ptx else 'cubin'}", make)
@@ -81,7 +82,8 @@ def _compile(
         path.with_name("program.cpp").write_text(text, encoding="utf-8")
         if image:
             path.with_name("image").write_bytes(cache.contents(image))
-        compiler.run([*flags, "program.cpp", "-o", path.name, *last_flags], path.parent)
+        with raw_code.blamed_for_errors(source.raw_calls if is_cpu else (), on_cpu=True):
+            compiler.run([*flags, "program.cpp", "-o", path.name, *last_flags], path.parent)
 
     parts = (text, image.name if image else "", *flags, *last_flags, compiler.identity)
     key = cache.digest((*parts, *toolchain.kernel_headers().values()))
@@ -89,7 +91,7 @@ def _compile(
 
 
 def _translation_unit(source: Source, symbol: str, *, has_image: bool, is_exported: bool) -> str:
-    lines = [f'#include "{source.header}"', "namespace {", source.host, "}"]
+    lines = [f'#include "{source.header}"', source.prelude, "namespace {", source.host, "}"]
     members = "run"
     if has_image:
         members += f", {symbol}_image, {source.kernel_count}, kernel_table"

@@ -42,6 +42,8 @@ class Access:
     operand: int
     mode: Literal["read", "write", "atomic"]
     bytes: int | None = None  # The size of the pointee when None.
+    # The operand, if there is one, that says how many of those bytes are really touched.
+    limit_operand: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,8 @@ class Intrinsic:
     waits: bool = False
     where: Literal["anywhere", "device", "host"] = "anywhere"
     min_arch: int = field(default=0, kw_only=True)
+    # A user's own CUDA C++ that the templates need, to be put before the kernels.
+    user_source: str = field(default="", kw_only=True)
 
     def __repr__(self) -> str:
         return self.name
@@ -110,6 +114,8 @@ def intrinsic(
                 raise FerruleError(f"T.{op.name}() can only be called inside a kernel")
             return apply(op, *signature.bind(*args, **kwargs).args)
 
+        public = [p for p in signature.parameters.values() if not p.name.startswith("_")]
+        call.__dict__["__signature__"] = signature = signature.replace(parameters=public)
         call.__dict__["op"] = op
         return call
 

@@ -14,6 +14,7 @@ from ferrule.ir.nodes import (
     Assign,
     Block,
     Body,
+    Buffer,
     Call,
     Const,
     Effect,
@@ -63,6 +64,7 @@ class _Printer:
     def __init__(self) -> None:
         self._names: dict[Var | Label, str] = {}
         self._taken: set[str] = set()
+        self._shapes: dict[Var, tuple[Expr, ...]] = {}
 
     def name(self, thing: Var | Label) -> str:
         if thing not in self._names:
@@ -72,6 +74,17 @@ class _Printer:
             self._names[thing] = name
             self._taken.add(name)
         return self._names[thing]
+
+    def _buffer(self, buffer: Buffer) -> str:
+        """A pointer's name stands for its parameter's shape, or else for a flat buffer."""
+        name, is_dense = self.name(buffer.data), buffer.strides == build.dense_strides(buffer.shape)
+        declared = self._shapes.get(buffer.data)
+        if is_dense and (
+            buffer.shape == declared if declared is not None else len(buffer.shape) == 1
+        ):
+            return name
+        strides = "" if is_dense else f", strides=[{self.listed(buffer.strides)}]"
+        return f"{name}.view({self.listed(buffer.shape)}{strides})"
 
     def listed(self, exprs: Iterable[Expr]) -> str:
         return ", ".join(map(self.expression, exprs))
@@ -86,11 +99,12 @@ class _Printer:
             case Text():
                 return repr(expr.value)
             case Load() if expr.type == expr.buffer.dtype:
-                return f"{expr.buffer.name}[{self.listed(expr.indices) or '()'}]"
+                return f"{self._buffer(expr.buffer)}[{self.listed(expr.indices) or '()'}]"
             case Load():
-                return f'{expr.buffer.name}.vload([{self.listed(expr.indices)}], "{expr.type}")'
+                indices = self.listed(expr.indices)
+                return f'{self._buffer(expr.buffer)}.vload([{indices}], "{expr.type}")'
             case Address():
-                return f"{expr.buffer.name}.ptr_to([{self.listed(expr.indices)}])"
+                return f"{self._buffer(expr.buffer)}.ptr_to([{self.listed(expr.indices)}])"
             case Call():
                 text, level = self._call(expr)
                 return f"({text})" if level < context else text
@@ -129,7 +143,7 @@ class _Printer:
                 yield f"{self.name(stmt.var)}: {_type(stmt.var.type)}{value}"
             case Assign(place=Load() as place) if place.type != place.buffer.dtype:
                 indices = self.listed(place.indices)
-                yield f"{place.buffer.name}.vstore([{indices}], {show(stmt.value)})"
+                yield f"{self._buffer(place.buffer)}.vstore([{indices}], {show(stmt.value)})"
             case Assign():
                 yield f"{show(stmt.place)} = {show(stmt.value)}"
             case Allocate():
@@ -171,6 +185,7 @@ class _Printer:
         if isinstance(param, Var):
             return f"{self.name(param)}: {_type(param.type)}"
         buffer = param.buffer
+        self._shapes[buffer.data] = buffer.shape
         shape = self.listed(buffer.shape) + "," * (len(buffer.shape) == 1)
         return f'{self.name(buffer.data)}: T.Buffer(({shape}), "{buffer.dtype}")'
 

@@ -8,8 +8,8 @@ from typing import Any
 from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Call, Load, Var
-from ferrule.ir.types import BOOL, DType, Pointer
-from ferrule.lang import buffers, values
+from ferrule.ir.types import DType, Pointer
+from ferrule.lang import allocation, promotion, values
 from ferrule.lang.annotations import HandleType, LetType
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import error
@@ -22,6 +22,13 @@ _PYTHON_TYPES = {int: "int32", float: "float32", bool: "bool"}
 
 def is_scalar_reference(value: object) -> bool:
     return isinstance(value, Value) and value.is_reference and value.place is not None
+
+
+def _restates(size: Value, value: object) -> bool:
+    """Whether an assignment to a size only says what it already is, as in `m, n = A.shape`."""
+    if isinstance(value, values.Size):
+        return value.type == size.type
+    return isinstance(value, Value) and value.expr is size.expr
 
 
 class Assigner(Evaluator):
@@ -37,9 +44,6 @@ class Assigner(Evaluator):
         value = self.evaluate(node)
         self.builder.name_hint = ""
         return value
-
-    def _is_alias(self, value: object) -> bool:
-        return any(value is alias for alias in self.builder.aliases)
 
     def run_assign(self, node: ast.Assign) -> None:
         value = self._evaluate_for(node.targets[0], node.value)
@@ -72,9 +76,9 @@ class Assigner(Evaluator):
         if node.value is None:
             self.builder.name_hint = name
             if isinstance(kind, LocalArray):
-                self.scope.bind(name, buffers.alloc_local(kind.shape, str(kind.dtype)))
+                self.scope.bind(name, allocation.alloc_local(kind.shape, str(kind.dtype)))
             elif isinstance(kind, TypeName):
-                self.scope.bind(name, buffers.local_scalar(kind), "variable")
+                self.scope.bind(name, allocation.local_scalar(kind), "variable")
             else:
                 raise error(f"`{name}` needs a value, or a type such as T.float32 or T.f32[4]")
             return
@@ -122,6 +126,8 @@ class Assigner(Evaluator):
             self.scope.bind(name, Value(value.expr), "size")
         elif old is None:
             self.declare(name, value)
+        elif old.kind == "size" and _restates(old.value, value):
+            return
         elif old.kind not in ("variable", "alias"):
             raise error(
                 f"`{name}` is a {old.kind}, so it cannot change",
@@ -173,9 +179,8 @@ class Assigner(Evaluator):
         index = self.builder.share(values.as_integer(key, "a lane"), "lane")
         new = self.builder.share(values.convert(value, dtype))
         lanes = []
-        for lane, old in enumerate(values.lanes_of(vector.place)):
+        for lane, old in enumerate(promotion.lanes_of(vector.place)):
             is_chosen = build.binary(ops.EQUAL, index, build.integer(lane))
-            assert is_chosen.type == BOOL
             lanes.append(build.call(ops.SELECT, (is_chosen, new, old), dtype))
         values.store(vector.place, Value(Call(ops.MAKE_VECTOR, tuple(lanes), vector.type)))
 

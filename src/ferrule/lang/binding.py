@@ -25,7 +25,7 @@ from ferrule.ir.nodes import (
     Var,
 )
 from ferrule.ir.types import BOOL, INT32, INT64, MAX_ELEMENTS, DType
-from ferrule.lang import values
+from ferrule.lang import promotion, values
 from ferrule.lang.annotations import BufferType
 from ferrule.lang.buffers import BufferView, retype
 from ferrule.lang.context import current, error
@@ -80,7 +80,7 @@ class _Binder:
                 f"but this is {values.describe(argument)}"
             )
         if isinstance(argument, Value) and wanted.is_integer:
-            given = values.common_type([argument.expr])
+            given = promotion.common_type([argument.expr])
             if given.is_integer and given.lanes == 1:
                 argument = Value(self._builder.share(argument.expr, param.name))
                 fits: Expr = build.TRUE

@@ -10,10 +10,12 @@ from ferrule.ir import build
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.nodes import Expr, If
 from ferrule.ir.types import BOOL, INT32, UINT32, DType
-from ferrule.lang import launch, operations, values
-from ferrule.lang.buffers import BufferView, decl_buffer
+from ferrule.lang import launch, operations, promotion, values
+from ferrule.lang.allocation import decl_buffer
+from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import current, error
 from ferrule.lang.effects import perform
+from ferrule.lang.instructions import Instructions
 from ferrule.lang.launch import WARP_SIZE
 from ferrule.lang.values import Value, as_condition, as_constant, as_integer
 
@@ -51,6 +53,16 @@ def tvm_storage_sync(scope: str = "shared") -> None:
 def warp_sync(mask: Any = FULL_MASK) -> None:
     """Wait for the lanes in `mask`. Their earlier writes are visible afterwards."""
     perform(threads.WARP_BARRIER, _mask(mask))
+
+
+def warpgroup_sync(barrier: Any) -> None:
+    """Wait at the named barrier, from 0 to 15, until 128 threads have arrived."""
+    Instructions()["bar.sync"](barrier, 4 * WARP_SIZE)
+
+
+def tvm_warp_activemask() -> Any:
+    """A uint32 with a bit for each lane that happens to run this together with this one."""
+    return perform(threads.ACTIVE_MASK, result=UINT32)
 
 
 def syncthreads_or(condition: Any) -> Any:
@@ -98,7 +110,7 @@ def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Any:
     if expr.type.lanes == 1 or expr.type.bytes <= 4:
         return perform(op, members, expr, *rest, result=expr.type)
     members, source = builder.share(members, "mask"), builder.share(rest[0], "lane")
-    lanes = values.lanes_of(builder.share(expr))
+    lanes = promotion.lanes_of(builder.share(expr))
     return operations.vector(
         *(perform(op, members, x, source, rest[1], result=expr.type.element) for x in lanes)
     )
@@ -132,7 +144,7 @@ def tvm_warp_shuffle_xor(
 
 def _reduction(op: Any) -> Callable[[Any, Any], Any]:
     if callable(op):
-        return op  # type: ignore[no-any-return]
+        return lambda a, b: op(a, b)
     if op not in _REDUCTIONS:
         raise error(f'expected "sum", "max", "min" or a function of two values, found {op!r}')
     return _REDUCTIONS[op]

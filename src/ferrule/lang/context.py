@@ -132,7 +132,20 @@ class Builder:
     def expand(self, expr: Expr, wanted: Callable[[Expr], bool]) -> Expr | None:
         """Replace variables by their only values until the expression is as wanted."""
         expanded: dict[Var, Expr] = {}
+        result = self._expand(expr, wanted, expanded)
+        if not wanted(result):
+            return None
+        for var in (var for var, value in expanded.items() if value is not var):
+            self._used_as_constant.setdefault(var, self.span)
+        return result
 
+    def peek(self, expr: Expr) -> int | None:
+        """The integer that an expression has been so far. Its variables may still change."""
+        return build.known_int(self._expand(expr, lambda part: isinstance(part, Const), {}))
+
+    def _expand(
+        self, expr: Expr, wanted: Callable[[Expr], bool], expanded: dict[Var, Expr]
+    ) -> Expr:
         def substitute(part: Expr) -> Expr:
             if not isinstance(part, Var) or part not in self._definitions or wanted(part):
                 return part
@@ -141,12 +154,7 @@ class Builder:
                 expanded[part] = value if wanted(value) else part
             return expanded[part]
 
-        result = visit.rewrite(expr, substitute)
-        if not wanted(result):
-            return None
-        for var in expanded:
-            self._used_as_constant.setdefault(var, self.span)
-        return result
+        return visit.rewrite(expr, substitute)
 
     def constant(self, expr: Expr) -> Const | None:
         """The expression's value, if its variables keep theirs. From now on they must."""

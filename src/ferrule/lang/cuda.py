@@ -1,11 +1,24 @@
-"""`T.cuda`: synchronisation, collectives and atomics. They all run on the CPU too."""
+"""`T.cuda`: synchronisation, collectives and atomics. They run on the CPU too."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ferrule.ir import build
+from ferrule.ir.intrinsics import math, threads
+from ferrule.ir.types import INT64, UINT32
 from ferrule.lang import operations, values
-from ferrule.lang.atomics import atomic_add, atomic_cas
+from ferrule.lang.allocation import decl_buffer
+from ferrule.lang.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exch,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+)
 from ferrule.lang.collectives import (
     all_sync,
     any_sync,
@@ -24,22 +37,39 @@ from ferrule.lang.collectives import (
     warp_reduce,
     warp_sum,
     warp_sync,
+    warpgroup_sync,
 )
-from ferrule.lang.context import current
+from ferrule.lang.context import current, error
+from ferrule.lang.effects import perform
+from ferrule.lang.printing import printf
+from ferrule.lang.raw import func_call, kernel
 
 __all__ = [
     "all_sync",
     "any_sync",
     "atomic_add",
+    "atomic_and",
     "atomic_cas",
+    "atomic_exch",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "ballot_sync",
+    "clock64",
     "cta_max",
     "cta_min",
     "cta_reduce",
     "cta_sum",
     "cta_sync",
     "elect_sync",
+    "fdividef",
     "float_as_uint",
+    "func_call",
+    "kernel",
+    "ldg",
+    "nano_sleep",
+    "printf",
     "syncthreads_and",
     "syncthreads_or",
     "thread_fence",
@@ -50,6 +80,7 @@ __all__ = [
     "warp_reduce",
     "warp_sum",
     "warp_sync",
+    "warpgroup_sync",
 ]
 
 
@@ -66,3 +97,29 @@ def uint_as_float(bits: Any) -> Any:
 def trap_when_assert_failed(condition: Any) -> None:
     """TIRx's spelling of `assert condition`."""
     current().require(values.as_condition(condition), "assert", "the condition is false")
+
+
+def fdividef(x: Any, y: Any) -> Any:
+    """x / y in float32, faster and to within 2 ulp while |y| is below 2**126."""
+    return values.apply(math.FAST_DIVIDE, x, y)
+
+
+def ldg(pointer: Any, dtype: str | None = None) -> Any:
+    """Read global memory that the kernel does not write.
+
+    It is an ordinary load: the compiler picks the read-only cache wherever that is safe.
+    """
+    memory = build.pointer_of(values.as_pointer(pointer, "the first argument"))
+    if memory.scope != "global":
+        raise error(f"T.cuda.ldg reads global memory, not {memory.scope} memory")
+    return decl_buffer((1,), dtype or str(memory.pointee), data=pointer)[0]
+
+
+def clock64() -> Any:
+    """An int64 that counts cycles on a GPU, and nanoseconds on the CPU."""
+    return perform(threads.CLOCK, result=INT64)
+
+
+def nano_sleep(nanoseconds: Any) -> None:
+    """Let other threads run for about this long."""
+    perform(threads.SLEEP, values.convert(nanoseconds, UINT32))

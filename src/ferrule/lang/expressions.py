@@ -6,9 +6,12 @@ import ast
 import builtins
 import inspect
 import operator
+import os
+import site
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
@@ -16,12 +19,19 @@ from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math
 from ferrule.ir.nodes import Assign, Const, Expr, If, Let, Var
-from ferrule.ir.types import BOOL
-from ferrule.lang import operations, values
+from ferrule.ir.types import BOOL, DType
+from ferrule.lang import operations, promotion, values
 from ferrule.lang.context import current, error
 from ferrule.lang.source import Scope
 from ferrule.lang.values import Value, as_condition, computed
 
+# Ferrule's own files, Python's library and installed packages, and frozen modules.
+_NOT_USERS = (
+    os.path.dirname(os.path.dirname(__file__)),
+    os.path.dirname(os.__file__),
+    *site.getsitepackages(),
+    "<frozen",
+)
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -58,12 +68,8 @@ def _negation(value: Any) -> Any:
 
 
 def _any(items: Any) -> Any:
-    tests = [as_condition(item) for item in items]
-    return computed(reduce(lambda a, b: build.binary(ops.OR, a, b), tests, _false()))
-
-
-def _false() -> Expr:
-    return build.FALSE
+    tests = [build.FALSE, *map(as_condition, items)]
+    return computed(reduce(lambda a, b: build.binary(ops.OR, a, b), tests))
 
 
 def _contains(item: Any, items: Any) -> Any:
@@ -133,10 +139,8 @@ class Evaluator:
             yield
         except (KernelError, RecursionError):
             raise
-        except FerruleError as failure:
-            raise KernelError(span, str(failure)) from failure
         except Exception as failure:
-            raise KernelError(span, f"{type(failure).__name__}: {failure}") from failure
+            raise _located(failure, span) from failure
         finally:
             self.builder.span = outer
 
@@ -231,15 +235,16 @@ class Evaluator:
         result = evaluate(node.values[0])
         for later in node.values[1:]:
             is_and = isinstance(node.op, ast.And)
-            result = self._short_circuit(is_and, result, lambda later=later: evaluate(later))  # type: ignore[misc]
+            result = self._short_circuit(is_and, result, partial(evaluate, later))
         return result
 
     def test(self, node: ast.expr) -> Any:
         """Evaluate a condition to a Python bool, or to a run-time one."""
         with self.at(node):
-            is_chain = isinstance(node, ast.BoolOp)
-            value = self._boolop(node, as_test=True) if is_chain else self.evaluate(node)  # type: ignore[arg-type]
-            condition = as_condition(value)
+            if isinstance(node, ast.BoolOp):
+                condition = as_condition(self._boolop(node, as_test=True))
+            else:
+                condition = as_condition(self.evaluate(node))
             return bool(condition.value) if isinstance(condition, Const) else computed(condition)
 
     def _short_circuit(self, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
@@ -269,9 +274,9 @@ class Evaluator:
             with builder.nested("branch") as frame:
                 results.append(values.operand(arm()))
             bodies.append(frame.body)
-        first, second = values.unify(results)
+        first, second = promotion.unify(results)
         if any(bodies):
-            if not isinstance(first.type, type(BOOL)):
+            if not isinstance(first.type, DType):
                 raise error("cannot choose between pointers that need statements to compute")
             var = Var(builder.name_hint or "chosen", first.type)
             builder.emit(Let(var, None, builder.span))
@@ -306,8 +311,10 @@ class Evaluator:
             function = _BUILTINS[id(function)]
         try:
             return function(*args, **options)
-        except TypeError:
-            _explain_wrong_arguments(ast.unparse(node.func), function, args, options)
+        except Exception as failure:
+            if isinstance(failure, TypeError):
+                _explain_wrong_arguments(ast.unparse(node.func), function, args, options)
+            _move_into_helper(failure, self.builder.span)
             raise
 
     def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
@@ -364,11 +371,15 @@ class Evaluator:
             if all(inner.evaluate(test) for test in clauses[0].ifs):
                 yield from inner._iterations(clauses[1:])
 
+    def _is_alias(self, value: object) -> bool:
+        return any(value is alias for alias in self.builder.aliases)
+
     def unpack(self, target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:
         """Pair each single target of an assignment with its part of the value."""
         if not isinstance(target, ast.Tuple | ast.List):
             return [(target, value)]
-        items, targets = [_read(item) for item in value], list(target.elts)
+        items = [item if self._is_alias(item) else _read(item) for item in value]
+        targets = list(target.elts)
         for first, starred in enumerate(target.elts):
             if isinstance(starred, ast.Starred) and len(items) >= len(targets) - 1:
                 last = first + len(items) - len(targets) + 1
@@ -388,6 +399,30 @@ def operate(op: ast.AST, *operands: Any) -> Any:
             if hasattr(type(value), "misuse_as_value"):
                 raise value.misuse_as_value()
     return OPERATORS[type(op)](*operands)
+
+
+def _move_into_helper(failure: Exception, call: Span) -> None:
+    """Point at the line of the user's plain Python function in which a failure arose."""
+    is_placed = isinstance(failure, KernelError) and failure.span != call
+    if is_placed or isinstance(failure, RecursionError):
+        return
+    frames = traceback.extract_tb(failure.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS)]
+    if own:
+        frame = own[-1]
+        end = frame.end_colno if frame.end_lineno == frame.lineno else 0
+        located = _located(
+            failure, Span(frame.filename, frame.lineno or 0, frame.colno or 0, end or 0)
+        )
+        located.callers.append(call)
+        raise located from failure
+
+
+def _located(failure: Exception, span: Span) -> KernelError:
+    if isinstance(failure, KernelError):
+        return KernelError(span, failure.problem, failure.hint)
+    prefix = "" if isinstance(failure, FerruleError) else f"{type(failure).__name__}: "
+    return KernelError(span, f"{prefix}{failure}")
 
 
 def _explain_wrong_arguments(

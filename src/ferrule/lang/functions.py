@@ -16,8 +16,9 @@ from ferrule.ir.intrinsic import active_applier
 from ferrule.ir.nodes import Body, Const, Expr, Function, Jump, Launch, Load, TensorParam, Var
 from ferrule.ir.types import MAX_RANK, Pointer
 from ferrule.lang import binding, values
+from ferrule.lang.allocation import check_layout
 from ferrule.lang.annotations import BufferType, ConstexprType, HandleType, OptionalType
-from ferrule.lang.buffers import BufferView, check_layout
+from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import Builder, Frame, active, current, error, require_host
 from ferrule.lang.expressions import Evaluator, bind_arguments
 from ferrule.lang.source import Source
@@ -166,6 +167,7 @@ def _annotation(source: Source, evaluator: Evaluator, arg: ast.arg) -> Any:
         )
     found = source.function.__annotations__.get(arg.arg, "")
     found = evaluator.evaluate(arg.annotation) if type(found) is str else found
+    found = found.annotation if isinstance(found, OptionalType) else found
     return BufferType(None, None) if found is BufferType else found
 
 
@@ -183,28 +185,21 @@ def _leave_kernel(value: Any) -> None:
 
 
 def _parse(source: Source, constants: Mapping[str, Any], arrivals: Mapping[str, Any]) -> Function:
-    params: list[Handle | Var] = []
+    args = [arg for arg in _parameters(source) if arg.arg not in constants]
+    declared: dict[str, Handle | Var] = {}
     with parsing(source.node.name, source.span) as frame:
         interpreter = Interpreter(source.file, source.scope(), _leave_kernel)
-        scope = interpreter.scope
         for name, value in constants.items():
-            scope.bind(name, value, "parameter")
-        declared = []
-        for arg in _parameters(source):
-            if arg.arg in constants:
-                continue
+            interpreter.scope.bind(name, value, "parameter")
+        # Scalars come first, since a tensor's shape may name one that follows it.
+        for arg in sorted(
+            args, key=lambda arg: isinstance(arg.annotation, ast.Call | ast.Subscript)
+        ):
             with interpreter.at(arg):
                 kind = _annotation(source, interpreter, arg)
-                kind = kind.annotation if isinstance(kind, OptionalType) else kind
-                kind = BufferType(None, None) if kind is BufferType else kind
-                params.append(_declare(arg.arg, kind, arrivals.get(arg.arg), interpreter))
-                declared.append((arg, kind, params[-1]))
-                if isinstance(kind, BufferType) and not _names_parameter(kind, source):
-                    _match(*declared.pop()[1:])
-        for arg, kind, param in declared:
-            with interpreter.at(arg):
-                _match(kind, param)
+                declared[arg.arg] = _declare(arg.arg, kind, arrivals.get(arg.arg), interpreter)
         interpreter.run(source.node.body)
+    params = [declared[arg.arg] for arg in args]
     function = Function(source.node.name, _matched(params, source), frame.body, source.span)
     checked(function)
     if not any(isinstance(stmt, Launch) for stmt in visit.statements(function.body)):
@@ -216,16 +211,6 @@ def _parse(source: Source, constants: Mapping[str, Any], arrivals: Mapping[str, 
     return function
 
 
-def _names_parameter(kind: BufferType, source: Source) -> bool:
-    """Whether a quoted extent is a scalar parameter, which may be declared later."""
-    return any(x in source.signature.parameters for x in kind.shape or () if isinstance(x, str))
-
-
-def _match(kind: Any, param: Handle | Var) -> None:
-    if isinstance(kind, BufferType) and isinstance(param, Handle):
-        param.interpreter.scope.bind(param.name, param.match(kind, param.name))
-
-
 def _declare(name: str, kind: Any, arrival: Any, interpreter: Interpreter) -> Handle | Var:
     if isinstance(kind, TypeName):
         var = Var(name, kind.type)
@@ -233,7 +218,8 @@ def _declare(name: str, kind: Any, arrival: Any, interpreter: Interpreter) -> Ha
         return var
     if isinstance(kind, BufferType | HandleType):
         handle = Handle(name, arrival, interpreter)
-        interpreter.scope.bind(name, handle)
+        bound = handle.match(kind, name) if isinstance(kind, BufferType) else handle
+        interpreter.scope.bind(name, bound)
         return handle
     if kind is ConstexprType:
         raise error("only a @T.jit function has T.constexpr parameters", "decorate it with @T.jit")

@@ -9,7 +9,8 @@ from typing import Any
 from ferrule.errors import Span
 from ferrule.ir.nodes import Buffer, Function, Jump, Stmt
 from ferrule.lang import binding, values
-from ferrule.lang.buffers import BufferView, workspace
+from ferrule.lang.allocation import workspace
+from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import current, error
 from ferrule.lang.expressions import bind_arguments
 from ferrule.lang.functions import PrimFunc, checked, parsing

@@ -11,7 +11,7 @@ from ferrule.ir.nodes import Assign, Effect, Expr, If, Let, Place, Stmt, Var
 from ferrule.ir.types import UINT8, DType
 from ferrule.lang import operations, values
 from ferrule.lang.buffers import advance, retype
-from ferrule.lang.context import error, require_device
+from ferrule.lang.context import current, error, require_device
 from ferrule.lang.values import Value, computed
 
 
@@ -40,6 +40,9 @@ class Instruction:
             close = difflib.get_close_matches(text, list(ptx.example_instructions()), 1, 0.4)
             hint = f"the closest supported one is `{close[0]}`" if close else ""
             raise error(f"the PTX instruction `{text}` is not supported", hint)
+        known = [_known_integer(operand) for operand in operands]
+        found = (found.form_for and found.form_for(known)) or found
+        _check_barrier(text, known)
         kinds = (*found.outputs, *found.inputs)
         if len(operands) != len(kinds):
             raise error(
@@ -85,6 +88,25 @@ class Instructions(Instruction):
         return computed(values.as_condition(value))
 
 
+def _known_integer(value: object) -> int | None:
+    if not isinstance(value, Value):
+        return value if isinstance(value, int) else None
+    return current().peek(value.expr)
+
+
+def _is_small_constant(value: Value, dtype: DType) -> bool:
+    known = build.known_int(value.expr)
+    return known is not None and dtype.is_integer and dtype.lowest <= known <= dtype.highest
+
+
+def _check_barrier(text: str, known: list[int | None]) -> None:
+    if text.startswith("bar") and known:
+        if known[0] not in (None, *range(16)):
+            raise error(f"the named barriers are 0 to 15, not {known[0]}")
+        if known[1:] and known[1] not in (None, *range(32, 1025, 32)):
+            raise error(f"a barrier counts whole warps of up to 1024 threads, not {known[1]}")
+
+
 def _holds_same_bits(given: object, wanted: DType) -> bool:
     """An integer register also stands for PTX's untyped bits."""
     if not isinstance(given, DType) or given.is_bool != wanted.is_bool:
@@ -101,18 +123,26 @@ def _output(value: object, dtype: DType, what: str) -> Place:
 
 
 def _input(value: object, kind: ptx.Operand, what: str) -> Expr:
-    if kind == "immediate":
-        return build.integer(values.as_constant(value, what))
+    if isinstance(kind, ptx.Immediate):
+        number, allowed = values.as_constant(value, what), kind.allowed
+        if number not in allowed:
+            listed = " or ".join(map(str, allowed))
+            wanted = listed if len(allowed) < 4 else f"from {allowed[0]} to {allowed[-1]}"
+            raise error(f"{what} must be {wanted}, not {number}")
+        return build.integer(number)
     if isinstance(kind, str):
         pointer = values.as_pointer(value, what)
-        if not (scope := build.pointer_of(pointer).scope).startswith(kind):
-            raise error(f"{what} must point to {kind} memory, but points to {scope} memory")
+        scope = build.pointer_of(pointer).scope
+        spaces = ("global", "shared") if kind == "generic" else (kind,)
+        if not scope.startswith(spaces):
+            wanted = " or ".join(spaces)
+            raise error(f"{what} must point to {wanted} memory, but points to {scope} memory")
         return pointer
     if not isinstance(value, Value):
         if isinstance(values.operand(value), float) and not kind.is_float:
             raise error(f"{what} must be {kind}, but it is a float")
         return values.as_expr(values.cast(value, str(kind)))
-    if not _holds_same_bits(value.type, kind):
+    if not _holds_same_bits(value.type, kind) and not _is_small_constant(value, kind):
         raise error(f"{what} must be {kind}, but it is {value.type}", f"convert it: T.{kind}(...)")
     if build.dtype_of(value.expr).is_integer and build.dtype_of(value.expr).lanes == 1:
         return build.cast(value.expr, kind)

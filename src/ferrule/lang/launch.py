@@ -9,6 +9,7 @@ from typing import Any
 
 from ferrule.errors import KernelError, Span, did_you_mean
 from ferrule.ir import analysis, build, visit
+from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.nodes import (
@@ -25,7 +26,7 @@ from ferrule.ir.nodes import (
 from ferrule.ir.types import INT32, INT64, Pointer
 from ferrule.lang.buffers import as_sequence
 from ferrule.lang.context import Frame, current, declared_variables, error, require_device
-from ferrule.lang.values import as_constant, as_dtype, as_integer, computed
+from ferrule.lang.values import Value, as_constant, as_dtype, as_integer, computed
 
 WARP_SIZE = 32
 _MAX_THREADS = 1024
@@ -35,14 +36,19 @@ _MAX_STATIC_SHARED_BYTES = 48 * 1024
 _MAX_SHARED_BYTES = 227 * 1024
 _MAX_LOCAL_BYTES = 512 * 1024
 _ONE = build.integer(1)
+_MAX_CLUSTER = 8
+_BLOCK_X = Call(threads.BLOCK_INDEX[0], (), INT32)
+# These two are replaced when the kernel ends, and its shape is known.
 _FLAT_INDEX = Call(threads.FLAT_THREAD_INDEX, (), INT32)
+_CLUSTER_SIZE = Call(Intrinsic("cluster_size", "", "", where="device"), (), INT32)
 
 
 class Kernel(Frame):
     """The frame of device code, with what its statements have declared about the launch."""
 
-    def __init__(self, *, is_parallel_loop: bool = False) -> None:
+    def __init__(self, *, name: str = "", is_parallel_loop: bool = False) -> None:
         super().__init__("kernel", finish=self._finish)
+        self.name = f"{name or current().name}_kernel"
         self.span = current().span
         self.is_parallel_loop = is_parallel_loop
         self.grid: dict[int, Expr] = {}
@@ -50,6 +56,8 @@ class Kernel(Frame):
         # Thread counts that follow from the warp and warpgroup ids, each with its declaration.
         self.totals: list[tuple[Expr, Span]] = []
         self.least_threads = 0
+        self.clusters: Expr | None = None
+        self.cluster_size: int | None = None
         self.options = LaunchOptions()
         self.dynamic_shared_bytes: Expr | None = None
 
@@ -75,7 +83,7 @@ class Kernel(Frame):
                 f"{what} must be known before the kernel starts",
                 "compute it from shapes and scalar parameters, before T.device_entry()",
             )
-        return builder.constant(found) or found if not builder.can_change(found) else found
+        return found if builder.can_change(found) else builder.constant(found) or found
 
     def declare(self, axes: dict[int, Expr], axis: int, extent: object) -> Expr:
         expr = self.on_host(as_integer(extent, "an extent"), "the extent of a launch")
@@ -128,6 +136,13 @@ class Kernel(Frame):
         builder = current()
         after, builder.span = builder.span, self.span
         block = self._block_shape()
+        cluster_size = build.integer(self.cluster_size or 1)
+        if self.clusters is not None:
+            self.declare(self.grid, 0, Value(build.product((self.clusters, cluster_size))))
+        elif self.cluster_size:
+            blocks = self.grid.setdefault(0, cluster_size)
+            rest = build.binary(ops.FLOORMOD, blocks, cluster_size)
+            self._require_equal(rest, build.integer(0), "blocks outside whole clusters")
         x, y, z = (Call(op, (), INT32) for op in threads.THREAD_INDEX)
         flat: Expr = build.integer(0)
         for index, extent in zip((z, y, x), reversed(block), strict=True):
@@ -142,6 +157,8 @@ class Kernel(Frame):
                 return expr
             if expr.op is threads.FLAT_THREAD_INDEX:
                 return visit.rewrite(flat, lower)
+            if expr.op is _CLUSTER_SIZE.op:
+                return cluster_size
             if expr.op.where != "host":
                 return expr
             if expr not in hoisted:
@@ -157,8 +174,7 @@ class Kernel(Frame):
         shared_bytes, body = self._size_shared_memory(body)
         body = visit.rewrite_statements(body, lower_statement)
         grid = tuple(self.grid.get(axis, _ONE) for axis in range(3))
-        name = f"{builder.name}_kernel"
-        builder.emit(Launch(name, grid, block, shared_bytes, self.options, body, self.span))
+        builder.emit(Launch(self.name, grid, block, shared_bytes, self.options, body, self.span))
         builder.span = after
 
     def _size_shared_memory(self, body: Body) -> tuple[Expr, Body]:
@@ -289,7 +305,7 @@ def cta_id(extents: Any = None, *, dtype: str | None = None) -> Any:
     """
     if extents is None:
         extent = current_kernel("T.cta_id").grid.get(0)
-        return _index_as(Call(threads.BLOCK_INDEX[0], (), INT32), dtype, extent)
+        return _index_as(_BLOCK_X, dtype, extent)
     return _axis_ids("T.cta_id", False, extents, dtype)
 
 
@@ -351,6 +367,34 @@ def warp_id_in_wg(extents: Any = None, *, dtype: str | None = None) -> Any:
 def thread_id_in_wg(extents: Any = None, *, dtype: str | None = None) -> Any:
     """This thread's position among the [128] of its warpgroup."""
     return _group_id("T.thread_id_in_wg", extents, dtype, 1, 4 * WARP_SIZE)
+
+
+def cluster_id(extents: Any, *, dtype: str | None = None) -> Any:
+    """Declare the grid as [n] clusters of adjacent blocks along x, and give this one's position."""
+    kernel = current_kernel("T.cluster_id")
+    kernel.clusters = kernel.on_host(as_integer(_only(extents), "an extent"), "an extent")
+    return _index_as(build.binary(ops.FLOORDIV, _BLOCK_X, _CLUSTER_SIZE), dtype)
+
+
+def cta_id_in_cluster(extents: Any, *, preferred: Any = None, dtype: str | None = None) -> Any:
+    """Declare a cluster as [n] adjacent blocks along x, and give this block's position in it."""
+    kernel, size = current_kernel("T.cta_id_in_cluster"), as_constant(_only(extents), "an extent")
+    if not 1 <= size <= _MAX_CLUSTER or kernel.cluster_size not in (None, size):
+        raise error(f"a kernel's clusters have one size, from 1 to {_MAX_CLUSTER}, not {size}")
+    kernel.cluster_size = size
+    return _index_as(build.binary(ops.FLOORMOD, _BLOCK_X, build.integer(size)), dtype)
+
+
+def cta_id_in_pair(*, dtype: str | None = None) -> Any:
+    """This block's position among two adjacent ones."""
+    current_kernel("T.cta_id_in_pair")
+    return _index_as(build.binary(ops.FLOORMOD, _BLOCK_X, build.integer(2)), dtype)
+
+
+def _only(extents: Any) -> Any:
+    if len(given := as_sequence(extents)) != 1:
+        raise error(f"clusters have one axis, not {len(given)}")
+    return given[0]
 
 
 _OPTIONS = {

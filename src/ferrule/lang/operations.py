@@ -6,15 +6,20 @@ import builtins
 import math
 from typing import Any
 
+from ferrule.ir import build
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.nodes import Call, Jump
-from ferrule.ir.types import LANE_COUNTS, UINT64, DType, Pointer
-from ferrule.lang import values
+from ferrule.ir.intrinsics import math as math_ops
+from ferrule.ir.nodes import Call, Expr, Jump
+from ferrule.ir.types import FLOAT32, FLOAT64, INT32, LANE_COUNTS, UINT64, DType, Pointer, promote
+from ferrule.lang import promotion, values
+from ferrule.lang.allocation import as_scope
 from ferrule.lang.annotations import HandleType
-from ferrule.lang.buffers import as_scope, as_sequence, retype
+from ferrule.lang.buffers import as_sequence, retype
 from ferrule.lang.context import current, error, require_device
 from ferrule.lang.values import Value, as_dtype, cast, computed
+
+_HUGE_EXPONENT = 1 << 14
 
 
 def _binary(op: Intrinsic, a: Any, b: Any) -> Any:
@@ -131,13 +136,13 @@ def _vector_type(element: DType, lanes: int) -> DType:
 def vector(*lanes: Any) -> Any:
     """A vector of the given scalars, in their common type."""
     operands = [values.operand(lane) for lane in lanes]
-    dtype = _vector_type(values.common_type(operands), len(lanes))
-    return computed(Call(ops.MAKE_VECTOR, tuple(values.unify(operands)), dtype))
+    dtype = _vector_type(promotion.common_type(operands), len(lanes))
+    return computed(Call(ops.MAKE_VECTOR, tuple(promotion.unify(operands)), dtype))
 
 
 def Broadcast(value: Any, lanes: int) -> Any:
     """A vector with the same value in every lane."""
-    element = values.common_type([values.operand(value)])
+    element = promotion.common_type([values.operand(value)])
     return cast(value, str(_vector_type(element, values.as_constant(lanes, "a lane count"))))
 
 
@@ -146,7 +151,7 @@ def Shuffle(vectors: Any, indices: Any) -> Any:
     lanes: list[Any] = []
     for item in map(values.as_expr, as_sequence(vectors)):
         is_vector = isinstance(item.type, DType) and item.type.lanes > 1
-        lanes += map(computed, values.lanes_of(item) if is_vector else [item])
+        lanes += map(computed, promotion.lanes_of(item) if is_vector else [item])
     chosen = [values.as_constant(index, "a lane") for index in as_sequence(indices)]
     if not all(0 <= index < len(lanes) for index in chosen):
         raise error(f"the lanes are numbered from 0 to {len(lanes) - 1}, not {chosen}")
@@ -173,3 +178,26 @@ def hint(message: str = "", **attributes: Any) -> None:
 def evaluate(value: Any) -> None:
     """TVM's way to write a call as a statement. The call has had its effect already."""
     current()
+
+
+def ldexp(x: Any, exponent: Any) -> Any:
+    """x times 2 raised to an integer power."""
+    dtype = promote(promotion.common_type([values.operand(x)]), FLOAT32)
+    power = values.as_integer(exponent, "the exponent")
+    if power.type != INT32:
+        power = values.convert(max(min(Value(power), _HUGE_EXPONENT), _least(power)), INT32)
+    result = computed(Call(math_ops.LDEXP, (values.convert(x, dtype), power), dtype))
+    return result.astype(x.dtype) if isinstance(x, Value) and x.dtype.type.is_float else result
+
+
+def _least(power: Expr) -> int:
+    return -_HUGE_EXPONENT if build.dtype_of(power).kind == "int" else 0
+
+
+def nextafter(x: Any, toward: Any) -> Any:
+    """The float32 or float64 that follows x in the direction of `toward`."""
+    dtype = promotion.common_type([values.operand(x), values.operand(toward)])
+    if dtype not in (FLOAT32, FLOAT64):
+        raise error(f"T.nextafter takes float32 or float64, not {dtype}")
+    args = (values.convert(x, dtype), values.convert(toward, dtype))
+    return computed(Call(math_ops.NEXTAFTER, args, dtype))

@@ -95,7 +95,7 @@ class Scope:
     # Whether assignment makes a new name here, even if an enclosing scope has it.
     is_function: bool = False
     names: dict[str, Binding] = field(default_factory=dict)
-    # Names whose block has ended, with the line on which it did.
+    # Names whose block has ended.
     ended: set[str] = field(default_factory=set)
 
     def _chain(self) -> Iterator[Scope]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ferrule.errors import KernelError
 from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import threads
@@ -29,7 +30,7 @@ from ferrule.ir.nodes import (
     While,
 )
 from ferrule.ir.types import INT32, INT64, DType, promote
-from ferrule.lang import launch, loops, values
+from ferrule.lang import launch, loops, promotion, values
 from ferrule.lang.assignments import Assigner
 from ferrule.lang.context import Frame, current, error
 from ferrule.lang.expressions import bind_arguments, unsupported
@@ -321,7 +322,11 @@ class _Expansion:
         self._bind(arguments, by_name)
         frame, start = builder.frame, len(builder.frame.statements)
         builder.inline_depth += 1
-        self._interpreter.run(self._node.body)
+        try:
+            self._interpreter.run(self._node.body)
+        except KernelError as failure:
+            failure.callers.append(builder.span)
+            raise
         builder.inline_depth -= 1
         builder.end_kernel_above(frame)
         if not self._results:
@@ -357,7 +362,7 @@ class _Expansion:
                 f"`{name}` does not return the same number of values on every path",
                 "end it with a `return`",
             )
-        columns = [values.unify([*map(values.operand, x)]) for x in zip(*rows, strict=True)]
+        columns = [promotion.unify([*map(values.operand, x)]) for x in zip(*rows, strict=True)]
         if not all(isinstance(column[0].type, DType) for column in columns):
             raise error(f"`{name}` returns a pointer from a run-time branch", "return an index")
         outputs = [Var(name, column[0].type) for column in columns]

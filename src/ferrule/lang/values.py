@@ -1,37 +1,40 @@
-"""Run-time values as Python sees them while a kernel is parsed, and the rules of their types."""
+"""Run-time values as Python sees them while a kernel is parsed."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import chain
 from typing import Any
 
 from ferrule.errors import did_you_mean
 from ferrule.ir import build
-from ferrule.ir.intrinsic import Intrinsic, Promoted, Signature, op_of
+from ferrule.ir.intrinsic import Intrinsic, Signature, op_of
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math
-from ferrule.ir.nodes import Assign, Call, Const, Expr, Let, Place, Var
+from ferrule.ir.nodes import Assign, Const, Expr, Let, Place, Var
 from ferrule.ir.types import (
     BOOL,
-    FLOAT32,
-    FLOAT64,
     INT32,
-    INT64,
     SCALARS,
     UINT64,
     DType,
     Number,
     Pointer,
-    integer_type,
     parse_dtype,
-    promote,
 )
 from ferrule.lang.context import Frame, active, current, error
-
-Operand = Expr | Number
+from ferrule.lang.promotion import (
+    Operand,
+    fits,
+    lanewise,
+    may_be_negative,
+    natural_type,
+    operand_type,
+    to_type,
+    unify,
+)
 
 
 def _operator(op: Intrinsic, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -209,7 +212,7 @@ class Value:
 
 
 def _is_float(value: object) -> bool:
-    return _natural_type(operand(value)).is_float
+    return natural_type(operand(value)).is_float
 
 
 def _power(base: object, exponent: object) -> Any:
@@ -323,40 +326,10 @@ def operand(value: Any) -> Operand:
     raise error(f"expected a number, found {describe(value)}", hint)
 
 
-def _fits(number: int, dtype: DType) -> bool:
-    return dtype.lowest <= number <= dtype.highest
-
-
-def _natural_type(value: Operand) -> DType:
-    if isinstance(value, bool):
-        return BOOL
-    if isinstance(value, float):
-        return FLOAT32
-    if isinstance(value, int):
-        for dtype in (INT32, INT64, UINT64):
-            if _fits(value, dtype):
-                return dtype
-        raise error(f"{value} does not fit in 64 bits")
-    if isinstance(value.type, Pointer):
-        raise error(
-            f"expected a number, found {value.type}",
-            'take another address with buffer.ptr_to([i]), or use T.reinterpret("uint64", p)',
-        )
-    return value.type
-
-
-def _to(value: Operand, dtype: DType) -> Expr:
-    if isinstance(value, int | float):
-        return build.cast(build.const(value, dtype.element), dtype)
-    if _natural_type(value).lanes not in (1, dtype.lanes):
-        raise error(f"expected {dtype}, found {value.type}", "the numbers of lanes must agree")
-    return build.cast(value, dtype)
-
-
 def as_expr(value: object) -> Expr:
     """The expression of a value; a literal is an int32, an int64, a float32 or a bool."""
     found = operand(value)
-    return _to(found, _natural_type(found)) if isinstance(found, int | float) else found
+    return to_type(found, natural_type(found)) if isinstance(found, int | float) else found
 
 
 def as_integer(value: object, what: str) -> Expr:
@@ -386,7 +359,7 @@ def as_condition(value: object) -> Expr:
     """Whether a value counts as true, by Python's rules."""
     if not isinstance(value, Value):
         return Const(bool(value), BOOL)
-    if _natural_type(value.expr).lanes > 1:
+    if natural_type(value.expr).lanes > 1:
         raise error(f"a condition cannot be {value.type}", "T.Select chooses lane by lane")
     return build.cast(value.expr, BOOL)
 
@@ -394,17 +367,17 @@ def as_condition(value: object) -> Expr:
 def convert(value: object, dtype: DType) -> Expr:
     """The implicit conversion of a store, which refuses a literal that does not fit."""
     found = operand(value)
-    if isinstance(found, int) and dtype.is_integer and not _fits(found, dtype):
+    if isinstance(found, int) and dtype.is_integer and not fits(found, dtype):
         raise error(f"{found} does not fit in {dtype}", f"T.{dtype}({found}) wraps it around")
-    return _to(found, dtype)
+    return to_type(found, dtype)
 
 
 def cast(value: Any, dtype: str) -> Any:
     """Convert to another type. Floats round to nearest, and truncate on becoming integers."""
     target, found = as_dtype(dtype), operand(value)
     if target.lanes == 1 and not isinstance(found, int | float):
-        target = target.with_lanes(_natural_type(found).lanes)
-    converted = _to(found, target)
+        target = target.with_lanes(natural_type(found).lanes)
+    converted = to_type(found, target)
     return computed(converted) if active.get() else Value(converted)
 
 
@@ -418,7 +391,7 @@ def store(place: Place, value: object) -> None:
 
 
 def _check_nothing_is_lost(var: Var, held: DType, value: Operand) -> None:
-    arriving = _natural_type(value)
+    arriving = natural_type(value)
     wider = arriving.bits > held.bits and arriving.is_float == held.is_float
     if (
         (arriving.is_float and not held.is_float)
@@ -431,77 +404,6 @@ def _check_nothing_is_lost(var: Var, held: DType, value: Operand) -> None:
         )
 
 
-def common_type(operands: Sequence[Operand]) -> DType:
-    """The type in which values meet. A literal adapts to the others."""
-    types = [_natural_type(x) for x in operands if not isinstance(x, int | float)]
-    lanes = max((dtype.lanes for dtype in types), default=1)
-    common = reduce(promote, types, BOOL)
-    for literal in operands:
-        if isinstance(literal, float):
-            common = promote(common, FLOAT32)
-        elif type(literal) is int and not common.is_float:
-            is_held = common.bits >= 32 and _fits(literal, common)
-            common = common if is_held else promote(common, _natural_type(literal))
-    return common.with_lanes(lanes)
-
-
-def _comparison_type(operands: Sequence[Operand]) -> DType:
-    """A type that holds both sides exactly, where there is one."""
-    types = {_natural_type(x).element for x in operands if not isinstance(x, int | float)}
-    common = common_type(operands)
-    if len(types) == 1 and (only := min(types, key=str)).is_float:
-        literals = (abs(x) for x in operands if isinstance(x, int | float))
-        common = common if max(literals, default=0) > only.largest_finite else only
-        if common.is_narrow_float and any(type(x) is int for x in operands):
-            common = FLOAT32
-    elif common.is_float and types != {common.element}:
-        is_wide = any(t.is_integer and t.bits > 16 for t in types)
-        common = FLOAT64 if is_wide else promote(common, FLOAT32)
-    elif common.kind == "uint" and any(map(_may_be_negative, operands)):
-        common = integer_type(min(2 * common.bits, 64), signed=common.bits < 64)
-    return common.with_lanes(common_type(operands).lanes)
-
-
-def _may_be_negative(value: Operand) -> bool:
-    if isinstance(value, Const):
-        return value.value < 0
-    return value < 0 if isinstance(value, int | float) else _natural_type(value).kind == "int"
-
-
-_SYMBOLS = {ops.FLOORDIV: "//", ops.FLOORMOD: "%", ops.SHIFT_LEFT: "<<", ops.SHIFT_RIGHT: ">>"}
-_HINTS = {
-    ops.DIVIDE: "use // to divide integers, or convert one side with T.float32()",
-    ops.FLOORDIV: "for floats, use T.floor(a / b)",
-    ops.FLOORMOD: "for floats, use T.fmod(a, b)",
-    ops.INVERT: "`not` negates a bool",
-}
-
-
-def _operand_type(op: Intrinsic, rule: Promoted, operands: Sequence[Operand]) -> DType:
-    if rule is ops.COMPARABLE:
-        return _comparison_type(operands)
-    common = common_type(operands)
-    if op in (ops.SHIFT_LEFT, ops.SHIFT_RIGHT) and common.is_integer:
-        # The type of the count never decides whether the sign is shifted in.
-        left = operands[0]
-        if not isinstance(left, int | float) and _natural_type(left).bits == common.bits:
-            common = _natural_type(left).with_lanes(common.lanes)
-    if common.kind == "uint" and op is not ops.BIT_AND:
-        for literal in operands:
-            if isinstance(literal, int) and literal < 0:
-                raise error(f"{literal} is not a {common}", "convert the other side to int64")
-    if common.kind in rule.kinds:
-        return common
-    if rule.otherwise is not None:
-        return rule.otherwise.with_lanes(common.lanes)
-    if common.is_bool and "int" in rule.kinds and op is not ops.INVERT:
-        return INT32.with_lanes(common.lanes)
-    symbol = _SYMBOLS.get(op) or (op.cpu.replace("$0", "").replace("$1", "").strip())
-    name = symbol if op.precedence or op in _SYMBOLS else op.name
-    wanted = "floats" if "float" in rule.kinds else "integers"
-    raise error(f"`{name}` takes {wanted}, not {common}", _HINTS.get(op, "convert it first"))
-
-
 def apply(op: Intrinsic, *values: object) -> Value:
     """Apply a pure operation by its type rule."""
     operands = [operand(value) for value in values]
@@ -510,13 +412,13 @@ def apply(op: Intrinsic, *values: object) -> Value:
         args = tuple(map(convert, values, op.rule.operands))
         return computed(build.call(op, args, op.rule.result))
     assert op.rule is not None
-    common = _operand_type(op, op.rule, operands)
-    args = tuple(_to(x, common) for x in operands)
+    common = operand_type(op, op.rule, operands)
+    args = tuple(to_type(x, common) for x in operands)
     result = lanewise(op, args, (op.rule.result or common).with_lanes(common.lanes))
     if op.rule is ops.COMPARABLE and common.element == UINT64:
         # No type holds both an int64 and a uint64, so a negative side is decided apart.
         for side, signed in enumerate(operands):
-            if _may_be_negative(signed):
+            if may_be_negative(signed):
                 assert op.reference is not None
                 verdict = op.reference(*((-1, 0), (0, -1))[side])
                 is_negative = apply(ops.LESS, values[side], 0)
@@ -524,45 +426,18 @@ def apply(op: Intrinsic, *values: object) -> Value:
     return computed(result)
 
 
-def lanewise(op: Intrinsic, args: tuple[Expr, ...], result: DType) -> Expr:
-    """Apply an operation to whole vectors if it can take them, and else to each lane."""
-    if result.lanes == 1 or op.vector is not None:
-        return build.call(op, args, result)
-    lanes = zip(*(lanes_of(arg) for arg in args), strict=True)
-    return Call(ops.MAKE_VECTOR, tuple(build.call(op, x, result.element) for x in lanes), result)
-
-
-def lanes_of(vector: Expr) -> list[Expr]:
-    dtype = build.dtype_of(vector)
-    if isinstance(vector, Call) and vector.op is ops.BROADCAST:
-        return [current().share(vector.args[0])] * dtype.lanes
-    if not isinstance(vector, Var) and getattr(vector, "op", None) is not ops.MAKE_VECTOR:
-        vector = current().share(vector)
-    indices = map(build.integer, range(dtype.lanes))
-    return [build.call(ops.LANE, (vector, index), dtype.element) for index in indices]
-
-
-def unify(operands: Sequence[Operand]) -> list[Expr]:
-    """Alternatives for one value, converted to one type."""
-    exprs = [x for x in operands if not isinstance(x, int | float)]
-    if any(isinstance(x.type, Pointer) for x in exprs):
-        if len(exprs) != len(operands) or len({x.type for x in exprs}) > 1:
-            raise error("pointers to choose from must have the same type and kind of memory")
-        return exprs
-    common = common_type(operands)
-    if common.kind == "uint" and any(isinstance(x, int) and x < 0 for x in operands):
-        raise error(f"one choice is {common} and another is negative", "convert both to one type")
-    return [_to(x, common) for x in operands]
-
-
 def choose(condition: object, if_true: object, if_false: object) -> Value:
     """One of two values; lane by lane when the condition is a vector."""
     first, second = unify([operand(if_true), operand(if_false)])
-    lanes = _natural_type(operand(condition)).lanes
+    lanes = natural_type(operand(condition)).lanes
     if lanes == 1:
         return computed(
             build.call(ops.SELECT, (as_condition(condition), first, second), first.type)
         )
-    result = _natural_type(first).with_lanes(lanes)
-    args = (convert(condition, BOOL.with_lanes(lanes)), _to(first, result), _to(second, result))
+    result = natural_type(first).with_lanes(lanes)
+    args = (
+        convert(condition, BOOL.with_lanes(lanes)),
+        to_type(first, result),
+        to_type(second, result),
+    )
     return computed(lanewise(ops.SELECT, args, result))

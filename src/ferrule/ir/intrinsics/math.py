@@ -7,13 +7,21 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from ferrule.ir.intrinsic import Promoted, intrinsic
+from ferrule.ir.intrinsic import Intrinsic, Promoted, Signature, intrinsic
 from ferrule.ir.types import BOOL, FLOAT32, INT32
 
 P = ParamSpec("P")
 _FLOATS = Promoted(("float",), otherwise=FLOAT32)
 _FLOAT_TEST = Promoted(("float",), result=BOOL, otherwise=FLOAT32)
 _BIT_COUNT = Promoted(("int", "uint"), result=INT32)
+
+
+# These two have type rules of their own, in the language.
+LDEXP = Intrinsic("ldexp", "::ldexp$f($*)", "__builtin_ldexp$f($*)")
+NEXTAFTER = Intrinsic("nextafter", "::nextafter$f($*)", "__builtin_nextafter$f($*)")
+FAST_DIVIDE = Intrinsic(
+    "fdividef", "__fdividef($*)", "(($0) / ($1))", Signature((FLOAT32,) * 2, FLOAT32)
+)
 
 
 def _libm(name: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
@@ -96,6 +104,108 @@ def cos(x: Any) -> Any:
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
     return math.tanh(x)
+
+
+@_libm("exp10")
+def exp10(x: Any) -> Any:
+    """10 raised to the power x."""
+    return 10.0**x
+
+
+@_libm("expm1")
+def expm1(x: Any) -> Any:
+    """exp(x) - 1, accurate for small x."""
+    return math.expm1(x)
+
+
+@_libm("log10")
+def log10(x: Any) -> Any:
+    """The logarithm to base 10."""
+    return math.log10(x)
+
+
+@_libm("erfc")
+def erfc(x: Any) -> Any:
+    """1 - erf(x), accurate for large x."""
+    return math.erfc(x)
+
+
+@_libm("tan")
+def tan(x: Any) -> Any:
+    """The tangent of an angle in radians."""
+    return math.tan(x)
+
+
+@_libm("asin")
+def asin(x: Any) -> Any:
+    """The angle in radians whose sine is x."""
+    return math.asin(x)
+
+
+@_libm("acos")
+def acos(x: Any) -> Any:
+    """The angle in radians whose cosine is x."""
+    return math.acos(x)
+
+
+@_libm("atan")
+def atan(x: Any) -> Any:
+    """The angle in radians whose tangent is x."""
+    return math.atan(x)
+
+
+@_libm("atan2")
+def atan2(y: Any, x: Any) -> Any:
+    """The angle in radians of the point (x, y)."""
+    return math.atan2(y, x)
+
+
+@_libm("sinh")
+def sinh(x: Any) -> Any:
+    """The hyperbolic sine."""
+    return math.sinh(x)
+
+
+@_libm("cosh")
+def cosh(x: Any) -> Any:
+    """The hyperbolic cosine."""
+    return math.cosh(x)
+
+
+@_libm("asinh")
+def asinh(x: Any) -> Any:
+    """The inverse hyperbolic sine."""
+    return math.asinh(x)
+
+
+@_libm("acosh")
+def acosh(x: Any) -> Any:
+    """The inverse hyperbolic cosine."""
+    return math.acosh(x)
+
+
+@_libm("atanh")
+def atanh(x: Any) -> Any:
+    """The inverse hyperbolic tangent."""
+    return math.atanh(x)
+
+
+@_libm("fmod")
+def fmod(x: Any, y: Any) -> Any:
+    """The remainder of x / y, with the sign of x."""
+    return math.fmod(x, y)
+
+
+@_libm("hypot")
+def hypot(x: Any, y: Any) -> Any:
+    """The square root of x * x + y * y, without overflow on the way."""
+    return math.hypot(x, y)
+
+
+@_libm("copysign")
+def copysign(x: Any, y: Any) -> Any:
+    """The magnitude of x with the sign of y."""
+    return math.copysign(x, y)
 
 
 @_libm("floor")

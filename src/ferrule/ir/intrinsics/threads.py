@@ -37,6 +37,9 @@ SHUFFLES = {
     )
     for mode in ("index", "up", "down", "butterfly")
 }
+ACTIVE_MASK = _collective(
+    "activemask", "$0 = __activemask()", "$0 = fr::active_mask(thread, __LINE__)"
+)
 # Lets other threads run on the CPU, in a loop that may be waiting for one of them.
 YIELD = _collective("yield", "", "thread.yield()")
 
@@ -52,3 +55,11 @@ def _atomic(name: str, operands: str) -> Intrinsic:
 
 ATOMIC_ADD = _atomic("atomic_add", "$1, $2")
 ATOMIC_CAS = _atomic("atomic_cas", "$1, $2, $3")
+ATOMIC_EXCHANGE, ATOMIC_MIN, ATOMIC_MAX, ATOMIC_AND, ATOMIC_OR, ATOMIC_XOR = (
+    _atomic(f"atomic_{name}", "$1, $2") for name in ("exch", "min", "max", "and", "or", "xor")
+)
+
+# On the CPU, a thread that sleeps lets the others run.
+SLEEP = _collective("nano_sleep", "__nanosleep($0)", "thread.yield()")
+CLOCK = Intrinsic("clock64", "$0 = clock64()", "$0 = fr::nanoseconds()", where="device")
+PRINT = Intrinsic("printf", "printf($*)", "fr::print($*)")

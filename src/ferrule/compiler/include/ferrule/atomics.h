@@ -40,4 +40,53 @@ template <class T> FR_INLINE T atomic_add(T* address, T value) {
   }
 }
 
+template <class T> FR_INLINE T atomic_exch(T* address, T value) {
+#ifdef __CUDACC__
+  using Word = If<sizeof(T) == 8, unsigned long long, unsigned>;
+  if constexpr (sizeof(T) < 4) return atomic_update(address, [&](T) { return value; });
+  else return bit_cast<T>(atomicExch((Word*)address, bit_cast<Word>(value)));
+#else
+  return bit_cast<T>(
+      __atomic_exchange_n((Bits<T>*)address, bit_cast<Bits<T>>(value), __ATOMIC_SEQ_CST));
+#endif
+}
+
+template <bool Larger, class T> FR_INLINE T atomic_extreme(T* address, T value) {
+  auto extreme = [](auto a, auto b) { return Larger ? max(a, b) : min(a, b); };
+  if constexpr (is_narrow_float<T>) {
+    return atomic_update(address,
+                         [&](T old) { return narrow<T>(extreme(widen(old), widen(value))); });
+#ifdef __CUDACC__
+  } else if constexpr (!is_float<T>) {
+    using Word = If<sizeof(T) == 4, T, If<is_signed<T>, long long, unsigned long long>>;
+    return Larger ? atomicMax((Word*)address, Word(value)) : atomicMin((Word*)address, Word(value));
+#endif
+  } else {
+    return atomic_update(address, [&](T old) { return extreme(old, value); });
+  }
+}
+template <class T> FR_INLINE T atomic_min(T* address, T value) {
+  return atomic_extreme<false>(address, value);
+}
+template <class T> FR_INLINE T atomic_max(T* address, T value) {
+  return atomic_extreme<true>(address, value);
+}
+
+#ifdef __CUDACC__
+#define FR_ATOMIC_BITS(name, on_gpu, on_cpu)                         \
+  template <class T> FR_INLINE T name(T* address, T value) {         \
+    using Word = If<sizeof(T) == 8, unsigned long long, unsigned>;   \
+    return T(on_gpu((Word*)address, Word(value)));                   \
+  }
+#else
+#define FR_ATOMIC_BITS(name, on_gpu, on_cpu)                         \
+  template <class T> FR_INLINE T name(T* address, T value) {         \
+    return on_cpu(address, value, __ATOMIC_SEQ_CST);                 \
+  }
+#endif
+FR_ATOMIC_BITS(atomic_and, atomicAnd, __atomic_fetch_and)
+FR_ATOMIC_BITS(atomic_or, atomicOr, __atomic_fetch_or)
+FR_ATOMIC_BITS(atomic_xor, atomicXor, __atomic_fetch_xor)
+#undef FR_ATOMIC_BITS
+
 }  // namespace fr

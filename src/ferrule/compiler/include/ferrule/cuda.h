@@ -4,5 +4,6 @@
 #include "ferrule/atomics.h"
 #include "ferrule/faults.h"
 #include "ferrule/numbers.h"
+#include "ferrule/utilities.h"
 #include "ferrule/vector.h"
 #include "ferrule/warp.h"

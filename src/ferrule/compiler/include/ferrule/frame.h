@@ -4,6 +4,7 @@
 #include "ferrule/abi.h"
 #include "ferrule/faults.h"
 #include "ferrule/thread.h"
+#include "ferrule/utilities.h"
 #include "ferrule/vector.h"
 
 namespace fr {

@@ -34,6 +34,9 @@ struct Thread {
   FR_INLINE int lane() const { return flat_index % warp_size; }
   FR_INLINE int count(bool vote) { return scheduler->barrier(*this, 0, 0, true, vote); }
   FR_INLINE void sync() { count(false); }
+  FR_INLINE void barrier(int id, int expected, bool waits) {
+    scheduler->barrier(*this, id, expected, waits, false);
+  }
   FR_INLINE void yield() { scheduler->yield(*this); }
   FR_INLINE void converge(uint32_t mask, void* payload, WarpAction action) {
     scheduler->converge(*this, mask, payload, action);

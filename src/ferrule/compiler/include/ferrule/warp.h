@@ -67,6 +67,38 @@ inline uint32_t ballot(Thread& thread, uint32_t mask, bool vote) {
   return mine;
 }
 
+template <class T, class Function>
+FR_INLINE T reduce_lanes(Thread& thread, uint32_t mask, T value, Function combine) {
+  struct Share {
+    T value;
+    Function* combine;
+  } mine{value, &combine};
+  thread.converge(mask, &mine, [](void* const* lanes, uint32_t present) {
+    T total = ((Share*)lanes[ctz(present)])->value;
+    for_each_lane<Share>(lanes, present & (present - 1),
+                         [&](Share& lane, int) { total = (*lane.combine)(total, lane.value); });
+    for_each_lane<Share>(lanes, present, [&](Share& lane, int) { lane.value = total; });
+  });
+  return mine.value;
+}
+
+// The lanes that reach the same `place` before this one has its next turn.
+inline uint32_t active_mask(Thread& thread, int place) {
+  struct Arrival {
+    int place;
+    uint32_t mask;
+  };
+  static thread_local Arrival block[1024];
+  Arrival &mine = block[thread.flat_index], *warp = &mine - thread.lane();
+  mine.place = place;
+  thread.yield();
+  if (mine.place == 0) return mine.mask;
+  uint32_t mask = 0;
+  for (int lane = 0; lane < warp_size; ++lane) mask |= uint32_t(warp[lane].place == place) << lane;
+  for (uint32_t rest = mask; rest; rest &= rest - 1) warp[ctz(rest)] = {0, mask};
+  return mask;
+}
+
 #endif
 
 }  // namespace fr
