@@ -60,3 +60,12 @@ def test_a_launch_with_the_wrong_dtype_is_located():
     with pytest.raises(KernelError, match=r"takes float32, but this tensor holds float16") as info:
         host.parse_host(enqueue, lambda: [host.SlotTensor("x", 0, FLOAT16)], name="plugin")
     assert "scale(x, x)" in str(info.value)
+
+
+def test_a_kernel_that_is_called_directly_has_no_workspace():
+    @T.prim_func
+    def kernel(x: T.Buffer((256,), "float32")):
+        scale(x, T.alloc_buffer((256,)))
+
+    with pytest.raises(KernelError, match="only a plugin has workspace"):
+        host.launcher(kernel)

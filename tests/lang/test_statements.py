@@ -59,6 +59,13 @@ def search(n, out, unroll, grid):
         out[4] += weight * (n >> shift)
     out[5] = (n % 3 or 7) + (n % 2 and 5) + (10 if 2 <= n < 9 != n + 1 else 20) + (n in (1, 4))
     out[6] = min(n, 5, 9 - n) + max([n, 3]) + abs(4 - n) + sum(n * k for k in range(3)) + n**3
+    low, high = (n, 6) if n < 6 else (6, n)
+    for i in reversed(range(low, high, 2)):
+        out[4] = out[4] * 2 + i
+    for i in reversed(range(n % 3)):
+        out[4] = out[4] * 2 + i
+    for i in reversed(unroll(3)):
+        out[4] = out[4] * 2 + 2**i + n**i
     if n > 10:
         return
     out[7] = any(n == k for k in (2, 3)) + 2 * all([n > 1, n < 6]) + divmod(n, 4)[1]
@@ -208,6 +215,21 @@ def test_helpers(device):
     assert out.tolist() == [0, 2.5, 6.5, 1, 2.5, -1, 2.5**3, 4, 20, 6, 7, 6, 1112, 3]
 
 
+def test_expressions_of_any_depth(device):
+    def mix(x):
+        for step in range(300):
+            x = (x * x + step) % 1009
+        return x
+
+    @T.prim_func
+    def kernel(x: T.Buffer((4,), "int32")):
+        tx = T.launch_thread("threadIdx.x", 4)
+        x[tx] = mix(x[tx])
+
+    x = np.int32([1, 2, 30, 400])
+    np.testing.assert_array_equal(run(kernel, device, x)[0], mix(x))
+
+
 def test_host_code_chooses_and_repeats_launches(device):
     @T.prim_func
     def kernel(out: T.Buffer(("n",), "int32"), rounds: T.int32):
@@ -229,7 +251,7 @@ def test_host_code_chooses_and_repeats_launches(device):
 def test_a_failed_assert_names_its_line_and_hangs_no_barrier(device):
     @T.prim_func
     def kernel(x: T.Buffer((64,), "int32"), n: T.int32):
-        assert n >= 0
+        assert n >= 0, f"{n} is not a count of {x.dtype}"
         T.device_entry()
         tx = T.thread_id([64])
         assert x[tx] < 5, "x is too large"
@@ -243,6 +265,6 @@ def test_a_failed_assert_names_its_line_and_hangs_no_barrier(device):
 
     with pytest.raises(ExecutionError, match=r"test_statements.py:\d+: x is too large"):
         run_and_notice(np.arange(64, dtype=np.int32), 1)
-    with pytest.raises(ExecutionError, match="n >= 0"):
+    with pytest.raises(ExecutionError, match="-1 is not a count of int32"):
         run_and_notice(zeros(64), -1)
     assert run(kernel, device, zeros(64), 3)[0].tolist() == [3] * 64

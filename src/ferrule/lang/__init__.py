@@ -68,6 +68,7 @@ from ferrule.lang.collectives import (
     tvm_warp_shuffle_xor,
 )
 from ferrule.lang.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
+from ferrule.lang.inlining import inline, macro, meta_class, meta_var
 from ferrule.lang.instructions import Instructions as _Instructions
 from ferrule.lang.launch import (
     attr,
@@ -76,7 +77,9 @@ from ferrule.lang.launch import (
     cta_id_in_cluster,
     cta_id_in_pair,
     device_entry,
+    func_attr,
     lane_id,
+    launch_thread,
     thread_id,
     thread_id_in_wg,
     warp_id,
@@ -112,7 +115,6 @@ from ferrule.lang.operations import (
 )
 from ferrule.lang.printing import print_buffer
 from ferrule.lang.slots import is_aligned, multiprocessors, prod
-from ferrule.lang.statements import inline, macro, meta_class, meta_var
 from ferrule.lang.values import TypeName as _TypeName
 from ferrule.lang.values import cast
 
@@ -218,6 +220,7 @@ __all__ = [
     "floormod",
     "fma",
     "fmod",
+    "func_attr",
     "grid",
     "handle",
     "hint",
@@ -239,6 +242,7 @@ __all__ = [
     "isnan",
     "jit",
     "lane_id",
+    "launch_thread",
     "ldexp",
     "let",
     "local_scalar",

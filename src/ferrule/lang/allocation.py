@@ -16,6 +16,7 @@ from ferrule.lang.context import current, error, require_device, require_host
 from ferrule.lang.values import Value, as_constant, as_dtype, as_integer
 
 _DEFAULT_ALIGNMENT = 64
+_MAX_ALIGNMENT = 1024
 _WORKSPACE_ALIGNMENT = 256
 
 
@@ -31,10 +32,10 @@ def check_layout(layout: object) -> None:
         raise error("tile layouts are not supported", "pass strides= to T.decl_buffer")
 
 
-def _alignment(align: int, default: int, dtype: DType) -> int:
+def _alignment(align: int, default: int, dtype: DType, most: int = _MAX_ALIGNMENT) -> int:
     align = as_constant(align, "an alignment")
-    if align > 0 and align & align - 1:
-        raise error(f"an alignment is a power of two, not {align}")
+    if align > 0 and (align & align - 1 or align > most):
+        raise error(f"an alignment here is a power of two up to {most}, not {align}")
     return max(align if align > 0 else default, dtype.bytes)
 
 
@@ -60,13 +61,19 @@ def alloc_buffer(
             raise error(f"{kind} memory cannot be empty")
     data = Var(name, Pointer(element, kind))
     view = make_view(name, data, element, [as_integer(extent, "an extent") for extent in given])
-    default = _WORKSPACE_ALIGNMENT if kind == "global" else _DEFAULT_ALIGNMENT
-    count = build.product(view.ir.shape)
     if kind == "global":
+        align = _alignment(align, _WORKSPACE_ALIGNMENT, element, most=_WORKSPACE_ALIGNMENT)
         for extent in view.ir.shape:
             valid = build.binary(ops.GREATER_EQUAL, extent, build.integer(0))
             builder.require(valid, "argument", f"an extent of `{name}` is negative: ", extent)
-    builder.emit(Allocate(data, count, _alignment(align, default, element), builder.span))
+    builder.emit(
+        Allocate(
+            data,
+            build.product(view.ir.shape),
+            _alignment(align, _DEFAULT_ALIGNMENT, element),
+            builder.span,
+        )
+    )
     return view
 
 
@@ -148,8 +155,6 @@ def decl_buffer(
 class SMEMPool:
     """Carves buffers out of a kernel's dynamic shared memory. Call `commit` after the last."""
 
-    _ALIGNMENT = 1024
-
     def __init__(self) -> None:
         builder = require_device("T.SMEMPool")
         self._data = Var(builder.name_hint or "pool", Pointer(UINT8, "shared.dyn"))
@@ -163,7 +168,7 @@ class SMEMPool:
     def _reserve(self) -> None:
         """Keep the allocation, which precedes every view, as large as all of them."""
         builder, before = current(), self._frame.inserted[self._position]
-        size = Allocate(self._data, values.as_expr(self.max_offset), self._ALIGNMENT, builder.span)
+        size = Allocate(self._data, values.as_expr(self.max_offset), _MAX_ALIGNMENT, builder.span)
         before[:] = [stmt for stmt in before if stmt is not self._inserted] + [size]
         self._inserted = size
 
@@ -173,8 +178,6 @@ class SMEMPool:
             raise error("the pool has been committed", "call commit() after the last alloc()")
         element = as_dtype(dtype)
         step = _alignment(align, 16, element)
-        if step > self._ALIGNMENT:
-            raise error(f"a pool aligns to at most {self._ALIGNMENT} bytes, not {step}")
         start = (self.offset + step - 1) // step * step
         view = decl_buffer(shape, dtype, Value(self._data), byte_offset=start)
         count = math.prod(extent_value(as_integer(x, "an extent")) for x in as_sequence(shape))

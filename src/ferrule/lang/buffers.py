@@ -225,6 +225,8 @@ class BufferView:
             raise error("only one extent of a view can be -1")
         if unknown in extents:
             others = build.product(tuple(extent for extent in extents if extent != unknown))
+            if build.known_int(build.binary(ops.FLOORMOD, size, others)):
+                raise error(f"the {self.size} elements of `{self.ir.name}` do not fill that shape")
             extents[extents.index(unknown)] = build.binary(ops.FLOORDIV, size, others)
         view = make_view(self._view_name(), self.ir.data, self.ir.dtype, extents)
         needed = build.product(view.ir.shape)

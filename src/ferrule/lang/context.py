@@ -15,6 +15,7 @@ from ferrule.ir.nodes import (
     Allocate,
     Block,
     Body,
+    Call,
     Const,
     Expr,
     Fail,
@@ -65,6 +66,7 @@ class Builder:
         self.from_literal: set[Var] = set()
         self.inline_depth = 0
         self._definitions: dict[Var, Expr] = {}
+        self._from_constants: set[Var] = set()
         self._used_as_constant: dict[Var, Span] = {}
         self._prologue: dict[Expr, Var] = {}
 
@@ -100,6 +102,8 @@ class Builder:
         var = Var(name, value.type)
         self.emit(Let(var, value, self.span))
         self._definitions[var] = value
+        if not self._varies(value):
+            self._from_constants.add(var)
         if mutable:
             self.mutable.add(var)
         return var
@@ -123,6 +127,20 @@ class Builder:
             for part in visit.subexpressions(expr)
         )
 
+    def _varies(self, expr: Expr) -> bool:
+        """Rules out a constant quickly, without following long chains of variables."""
+        return any(
+            part not in self._from_constants
+            if isinstance(part, Var)
+            else isinstance(part, Call) and not part.args
+            for part in visit.subexpressions(expr)
+        )
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether the place being parsed is inside a run-time branch or loop."""
+        return any(frame.kind in ("branch", "loop") for frame in self.frames)
+
     def is_changed_by(self, expr: Expr, statements: Iterable[Stmt]) -> bool:
         """Whether running the statements may give the expression another value."""
         return self.can_change(expr) and not all(
@@ -141,6 +159,8 @@ class Builder:
 
     def peek(self, expr: Expr) -> int | None:
         """The integer that an expression has been so far. Its variables may still change."""
+        if self._varies(expr):
+            return None
         return build.known_int(self._expand(expr, lambda part: isinstance(part, Const), {}))
 
     def _expand(
@@ -158,6 +178,8 @@ class Builder:
 
     def constant(self, expr: Expr) -> Const | None:
         """The expression's value, if its variables keep theirs. From now on they must."""
+        if self._varies(expr):
+            return None
         found = self.expand(expr, lambda part: isinstance(part, Const))
         return found if isinstance(found, Const) else None
 

@@ -6,32 +6,29 @@ import ast
 import builtins
 import inspect
 import operator
-import os
-import site
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
-from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
+from ferrule.errors import KernelError, Span
 from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math
-from ferrule.ir.nodes import Assign, Const, Expr, If, Let, Var
+from ferrule.ir.nodes import Assign, Body, Const, Expr, If, Let, Var
 from ferrule.ir.types import BOOL, DType
 from ferrule.lang import operations, promotion, values
 from ferrule.lang.context import current, error
+from ferrule.lang.diagnostics import (
+    explain_wrong_arguments,
+    located,
+    missing_attribute,
+    move_into_helper,
+    unsupported,
+)
 from ferrule.lang.source import Scope
 from ferrule.lang.values import Value, as_condition, computed
 
-# Ferrule's own files, Python's library and installed packages, and frozen modules.
-_NOT_USERS = (
-    os.path.dirname(os.path.dirname(__file__)),
-    os.path.dirname(os.__file__),
-    *site.getsitepackages(),
-    "<frozen",
-)
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -104,21 +101,6 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
     id(builtins.round): lambda value: _to_int(math.round(value)),
 }
-_CONSTRUCTS = {
-    "NamedExpr": "`:=`",
-    "ImportFrom": "`import`",
-    "ClassDef": "`class`",
-    "Delete": "`del`",
-    "AsyncFunctionDef": "`async def`",
-    "YieldFrom": "`yield`",
-}
-
-
-def unsupported(node: ast.AST, hint: str = "") -> FerruleError:
-    kind = type(node).__name__
-    what = _CONSTRUCTS.get(kind, f"`{kind.lower()}`")
-    hint = hint or "an undecorated Python function, called while parsing, can use all of Python"
-    return error(f"{what} is not supported in a kernel", hint)
 
 
 class Evaluator:
@@ -140,7 +122,7 @@ class Evaluator:
         except (KernelError, RecursionError):
             raise
         except Exception as failure:
-            raise _located(failure, span) from failure
+            raise located(failure, span) from failure
         finally:
             self.builder.span = outer
 
@@ -180,9 +162,7 @@ class Evaluator:
         except AttributeError as failure:
             if failure.name not in (node.attr, None):
                 raise
-            public = getattr(owner, "__all__", None) or [n for n in dir(owner) if n[0] != "_"]
-            problem = f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`"
-            raise error(problem, did_you_mean(node.attr, public)) from None
+            raise missing_attribute(owner, node) from None
 
     def _subscript(self, node: ast.Subscript) -> Any:
         return _read(self.evaluate(node.value)[self.evaluate(node.slice)])
@@ -267,30 +247,42 @@ class Evaluator:
             condition.expr, lambda: self.evaluate(if_true), lambda: self.evaluate(if_false)
         )
 
-    def _either(self, condition: Expr, *arms: Callable[[], Any]) -> Value:
-        """The value of one of two arms. Only that arm's loads and statements run."""
-        builder, results, bodies = self.builder, [], []
+    def _either(self, condition: Expr, *arms: Callable[[], Any]) -> Any:
+        """The value, or tuple of them, of one of two arms. Only that arm's statements run."""
+        builder, rows, bodies = self.builder, [], []
         for arm in arms:
             with builder.nested("branch") as frame:
-                results.append(values.operand(arm()))
+                is_tuple = isinstance(result := arm(), tuple)
+                rows.append([*map(values.operand, result if is_tuple else (result,))])
             bodies.append(frame.body)
-        first, second = promotion.unify(results)
+        if len(rows[0]) != len(rows[1]):
+            raise error(f"one choice has {len(rows[0])} values, and the other {len(rows[1])}")
+        pairs = [promotion.unify(pair) for pair in zip(*rows, strict=True)]
         if any(bodies):
-            if not isinstance(first.type, DType):
+            chosen: Sequence[Expr] = self._branch(condition, bodies, pairs)
+        else:
+            chosen = [_select(condition, *pair) for pair in pairs]
+        return tuple(map(computed, chosen)) if is_tuple else computed(chosen[0])
+
+    def _branch(self, condition: Expr, bodies: list[Body], pairs: list[list[Expr]]) -> list[Var]:
+        builder = self.builder
+        results = [Var(builder.name_hint or "chosen", first.type) for first, _ in pairs]
+        for var in results:
+            if not isinstance(var.type, DType):
                 raise error("cannot choose between pointers that need statements to compute")
-            var = Var(builder.name_hint or "chosen", first.type)
             builder.emit(Let(var, None, builder.span))
-            then, otherwise = (
-                (*body, Assign(var, result, builder.span))
-                for body, result in zip(bodies, (first, second), strict=True)
+        then, otherwise = (
+            (
+                *body,
+                *(
+                    Assign(var, pair[side], builder.span)
+                    for var, pair in zip(results, pairs, strict=True)
+                ),
             )
-            builder.emit(If(condition, then, otherwise, builder.span))
-            return computed(var)
-        if second == build.FALSE:
-            return computed(build.binary(ops.AND, condition, first))
-        if first == build.TRUE:
-            return computed(build.binary(ops.OR, condition, second))
-        return computed(build.call(ops.SELECT, (condition, first, second), first.type))
+            for side, body in enumerate(bodies)
+        )
+        builder.emit(If(condition, then, otherwise, builder.span))
+        return results
 
     def _call(self, node: ast.Call) -> Any:
         return self.call(self.evaluate(node.func), node)
@@ -313,8 +305,8 @@ class Evaluator:
             return function(*args, **options)
         except Exception as failure:
             if isinstance(failure, TypeError):
-                _explain_wrong_arguments(ast.unparse(node.func), function, args, options)
-            _move_into_helper(failure, self.builder.span)
+                explain_wrong_arguments(ast.unparse(node.func), function, args, options)
+            move_into_helper(failure, self.builder.span)
             raise
 
     def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
@@ -389,6 +381,14 @@ class Evaluator:
         return [x for pair in zip(targets, items, strict=True) for x in self.unpack(*pair)]
 
 
+def _select(condition: Expr, first: Expr, second: Expr) -> Expr:
+    if second == build.FALSE:
+        return build.binary(ops.AND, condition, first)
+    if first == build.TRUE:
+        return build.binary(ops.OR, condition, second)
+    return build.call(ops.SELECT, (condition, first, second), first.type)
+
+
 def _read(value: Any) -> Any:
     return value.read() if type(value) is Value else value
 
@@ -399,49 +399,3 @@ def operate(op: ast.AST, *operands: Any) -> Any:
             if hasattr(type(value), "misuse_as_value"):
                 raise value.misuse_as_value()
     return OPERATORS[type(op)](*operands)
-
-
-def _move_into_helper(failure: Exception, call: Span) -> None:
-    """Point at the line of the user's plain Python function in which a failure arose."""
-    is_placed = isinstance(failure, KernelError) and failure.span != call
-    if is_placed or isinstance(failure, RecursionError):
-        return
-    frames = traceback.extract_tb(failure.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS)]
-    if own:
-        frame = own[-1]
-        end = frame.end_colno if frame.end_lineno == frame.lineno else 0
-        located = _located(
-            failure, Span(frame.filename, frame.lineno or 0, frame.colno or 0, end or 0)
-        )
-        located.callers.append(call)
-        raise located from failure
-
-
-def _located(failure: Exception, span: Span) -> KernelError:
-    if isinstance(failure, KernelError):
-        return KernelError(span, failure.problem, failure.hint)
-    prefix = "" if isinstance(failure, FerruleError) else f"{type(failure).__name__}: "
-    return KernelError(span, f"{prefix}{failure}")
-
-
-def _explain_wrong_arguments(
-    name: str, function: Any, args: Sequence[Any], options: dict[str, Any]
-) -> None:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        return
-    bind_arguments(name, signature, args, options)
-
-
-def bind_arguments(
-    name: str, signature: inspect.Signature, args: Sequence[Any], options: dict[str, Any]
-) -> dict[str, Any]:
-    try:
-        bound = signature.bind(*args, **options)
-    except TypeError as failure:
-        names = ", ".join(name for name in signature.parameters if not name.startswith("_"))
-        raise error(f"wrong arguments for `{name}`: {failure}", f"it takes ({names})") from None
-    bound.apply_defaults()
-    return dict(bound.arguments)

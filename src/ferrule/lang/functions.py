@@ -20,9 +20,10 @@ from ferrule.lang.allocation import check_layout
 from ferrule.lang.annotations import BufferType, ConstexprType, HandleType, OptionalType
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import Builder, Frame, active, current, error, require_host
-from ferrule.lang.expressions import Evaluator, bind_arguments
+from ferrule.lang.diagnostics import bind_arguments
+from ferrule.lang.expressions import Evaluator
+from ferrule.lang.inlining import Interpreter
 from ferrule.lang.source import Source
-from ferrule.lang.statements import Interpreter
 from ferrule.lang.values import TypeName, Value
 
 

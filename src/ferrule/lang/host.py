@@ -6,17 +6,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ferrule.errors import Span
-from ferrule.ir.nodes import Buffer, Function, Jump, Stmt
+from ferrule.errors import KernelError, Span
+from ferrule.ir import build, visit
+from ferrule.ir.nodes import Allocate, Buffer, Function, Jump, Stmt
 from ferrule.lang import binding, values
 from ferrule.lang.allocation import workspace
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import current, error
-from ferrule.lang.expressions import bind_arguments
+from ferrule.lang.diagnostics import bind_arguments
 from ferrule.lang.functions import PrimFunc, checked, parsing
+from ferrule.lang.inlining import Inline, Interpreter
 from ferrule.lang.slots import SlotTensor
 from ferrule.lang.source import Source
-from ferrule.lang.statements import Inline, Interpreter
 
 __all__ = [
     "SlotTensor",
@@ -32,6 +33,10 @@ __all__ = [
 
 def launcher(kernel: PrimFunc) -> Function:
     """A function that binds parameter i from slot i, checks the shapes and runs the kernel."""
+    for stmt in visit.statements(kernel.ir.body):
+        if isinstance(stmt, Allocate) and build.pointer_of(stmt.var).scope == "global":
+            hint = "pass the memory as a parameter, or launch the kernel from a plugin"
+            raise KernelError(stmt.span, "only a plugin has workspace to allocate from", hint)
     with parsing(kernel.name, kernel.ir.span) as frame:
         binding.bind_slots(kernel.ir)
     return Function(kernel.name, (), frame.body + kernel.ir.body, kernel.ir.span)

@@ -16,6 +16,7 @@ from ferrule.ir.nodes import (
     Allocate,
     Body,
     Call,
+    Const,
     Expr,
     Launch,
     LaunchOptions,
@@ -63,6 +64,8 @@ class Kernel(Frame):
 
     def on_host(self, expr: Expr, what: str) -> Expr:
         """An expression from device code, in terms that the host can evaluate."""
+        if isinstance(expr, Const):
+            return expr
         builder = current()
         frames = builder.frames[builder.frames.index(self) :] if self in builder.frames else []
         inner = declared_variables(self.body).union(
@@ -288,6 +291,21 @@ def axis_id(kernel: Kernel, of_thread: bool, axis: int, extent: Any, dtype: str 
     return _index_as(index, dtype, None if of_thread else as_integer(extent, "an extent"))
 
 
+def parse_axis(tag: object) -> tuple[bool, int]:
+    """Whether a name like "threadIdx.y" is an axis of the block, and which axis it is."""
+    index, _, axis = str(tag).partition(".")
+    if index not in ("threadIdx", "blockIdx") or axis not in ("x", "y", "z"):
+        raise error(f"{tag!r} is not an axis", 'write one like "threadIdx.x" or "blockIdx.y"')
+    return index == "threadIdx", "xyz".index(axis)
+
+
+def launch_thread(thread: str, extent: Any) -> Any:
+    """The older spelling of an id: `tx = T.launch_thread("threadIdx.x", 256)`."""
+    if current().kernel_frame is None:
+        device_entry()
+    return axis_id(current_kernel("T.launch_thread"), *parse_axis(thread), extent, None)
+
+
 def _axis_ids(name: str, of_thread: bool, extents: Any, dtype: str | None) -> Any:
     kernel, given = current_kernel(name), as_sequence(extents)
     if not 1 <= len(given) <= 3:
@@ -419,3 +437,11 @@ def attr(attributes: Mapping[str, Any]) -> None:
             raise error(f"the attribute {key!r} is not supported", did_you_mean(key, known))
     if kernel.options.max_registers and kernel.options.min_blocks_per_multiprocessor:
         raise error("tirx.max_registers cannot be combined with launch bounds", "keep one of them")
+
+
+def func_attr(attributes: Mapping[str, Any]) -> None:
+    """Accept TVM's attributes of a function that change nothing here."""
+    known = ("global_symbol", "tir.noalias", "tirx.noalias")
+    for key in attributes:
+        if key not in known:
+            raise error(f"the attribute {key!r} is not supported", did_you_mean(key, known))

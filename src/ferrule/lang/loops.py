@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ferrule.lang.context import error
-from ferrule.lang.values import as_constant
+from ferrule.lang.operations import ceildiv
+from ferrule.lang.values import Value, as_constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,17 @@ class Range:
         """In a comprehension, every range is expanded while parsing."""
         return iter(range(*map(operator.index, (self.start, self.stop, self.step))))
 
+    def __reversed__(self) -> Any:
+        start, stop, step = map(_signed, (self.start, self.stop, self.step))
+        is_unit = isinstance(step, int) and step == 1
+        last = stop - 1 if is_unit else start + (ceildiv(stop - start, step) - 1) * step
+        return replace(self, start=last, stop=start - step, step=-step, dtype=None)
+
+
+def _signed(bound: Any) -> Any:
+    is_unsigned = isinstance(bound, Value) and bound.dtype.startswith("uint")
+    return bound.astype("int64") if is_unsigned else bound
+
 
 @dataclass(frozen=True, eq=False)
 class Grid:
@@ -32,8 +44,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class ThreadBinding:
-    of_thread: bool
-    axis: int
+    thread: str
     extent: Any
 
 
@@ -82,7 +93,4 @@ def grid(*extents: Any) -> Any:
 
 def thread_binding(extent: Any, thread: str) -> Any:
     """The older spelling of an id: `for tx in T.thread_binding(256, thread="threadIdx.x")`."""
-    index, _, axis = thread.partition(".")
-    if index not in ("threadIdx", "blockIdx") or axis not in ("x", "y", "z"):
-        raise error(f"{thread!r} is not an axis", 'write one like "threadIdx.x" or "blockIdx.y"')
-    return ThreadBinding(index == "threadIdx", "xyz".index(axis), extent)
+    return ThreadBinding(thread, extent)

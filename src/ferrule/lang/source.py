@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import FrameType
 from typing import Any, Literal
 
@@ -27,10 +26,10 @@ class Source:
         self.function = function
         self.file = function.__code__.co_filename
         self.signature = inspect.signature(function)
-        self._surroundings = _locals_of_definer(function)
+        self.node = self._read()
+        self._surroundings = _locals_of_definer(function, self.node)
 
-    @cached_property
-    def node(self) -> ast.FunctionDef:
+    def _read(self) -> ast.FunctionDef:
         where = Span(self.file, self.function.__code__.co_firstlineno)
         try:
             lines, first = inspect.getsourcelines(self.function)
@@ -48,7 +47,11 @@ class Source:
             node = ast.increment_lineno(module, first - 1 - len(header)).body[0]
         node = node.body[0] if isinstance(node, ast.If) else node
         if not isinstance(node, ast.FunctionDef):
-            raise KernelError(where, "only a function defined with a plain `def` can be parsed")
+            raise KernelError(where, "expected a function defined with a plain `def` here")
+        if node.name != self.function.__code__.co_name:
+            raise KernelError(
+                where, "the file has changed since it was imported", "import it again"
+            )
         return node
 
     @property
@@ -67,15 +70,16 @@ class Source:
         return Scope(None, outer, is_function=True)
 
 
-def _locals_of_definer(function: Any) -> dict[str, Any]:
+def _locals_of_definer(function: Any, node: ast.FunctionDef) -> dict[str, Any]:
     """Names that only postponed annotations use are not in the closure, but are found here."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not any(c is function.__code__ for c in frame.f_code.co_consts):
         frame = frame.f_back
     if frame is None or frame.f_locals is frame.f_globals:
         return {}
-    is_global = function.__code__.co_names
-    return {name: value for name, value in frame.f_locals.items() if name not in is_global}
+    used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    wanted = used.difference(function.__code__.co_names)
+    return {name: value for name, value in frame.f_locals.items() if name in wanted}
 
 
 @dataclass(slots=True)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from ferrule.errors import did_you_mean
-from ferrule.ir import build
+from ferrule.ir import build, visit
 from ferrule.ir.intrinsic import Intrinsic, Signature, op_of
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math
@@ -35,6 +36,8 @@ from ferrule.lang.promotion import (
     to_type,
     unify,
 )
+
+_LARGEST_EXPRESSION = 96
 
 
 def _operator(op: Intrinsic, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -125,13 +128,15 @@ class Value:
 
     def __index__(self) -> int:
         hint = "loop with T.unroll, or keep the data in a buffer from T.alloc_local"
-        known = self.known("Python", hint)
+        known = self.known("Python's own index or range", hint)
         if isinstance(known, float):
             raise error(f"expected an integer, found {self.type}")
         return int(known)
 
     def __float__(self) -> float:
-        return float(self.known("Python", "use the functions of T, such as T.exp or T.float32"))
+        return float(
+            self.known("this Python function", "use the functions of T, such as T.exp or T.float32")
+        )
 
     def __format__(self, spec: str) -> str:
         return format(self.known("a string", "print run-time values with T.cuda.printf"), spec)
@@ -202,12 +207,18 @@ class Value:
         return other // self, other % self
 
     def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, Value) and build.known_int(exponent.expr) is not None:
+            exponent = operator.index(exponent)
+        if isinstance(exponent, int) and exponent == 0:
+            return cast(1, self.dtype)
         if isinstance(exponent, int) and 1 <= exponent <= (2 if _is_float(self) else 64):
             base = Value(current().share(self.expr))
             return reduce(lambda a, b: a * b, [base] * exponent)
         return _power(self, exponent)
 
     def __rpow__(self, base: Any) -> Any:
+        if isinstance(base, int) and (known := build.known_int(self.expr)) is not None:
+            return base**known
         return _power(base, self)
 
 
@@ -218,7 +229,7 @@ def _is_float(value: object) -> bool:
 def _power(base: object, exponent: object) -> Any:
     if not _is_float(base) and not _is_float(exponent):
         raise error(
-            "an integer can only be raised to a constant power from 1 to 64",
+            "an integer can only be raised to a constant power from 0 to 64",
             "write 1 << n for a power of two, or convert the base to a float",
         )
     return apply(op_of(math.pow), base, exponent)
@@ -423,7 +434,13 @@ def apply(op: Intrinsic, *values: object) -> Value:
                 verdict = op.reference(*((-1, 0), (0, -1))[side])
                 is_negative = apply(ops.LESS, values[side], 0)
                 return choose(is_negative, verdict, Value(result))
-    return computed(result)
+    return _bounded(result)
+
+
+def _bounded(expr: Expr) -> Value:
+    """A loop in plain Python can build an expression too deep for any later stage."""
+    is_large = next(islice(visit.subexpressions(expr), _LARGEST_EXPRESSION, None), None)
+    return computed(current().share(expr) if is_large else expr)
 
 
 def choose(condition: object, if_true: object, if_false: object) -> Value:
@@ -431,7 +448,7 @@ def choose(condition: object, if_true: object, if_false: object) -> Value:
     first, second = unify([operand(if_true), operand(if_false)])
     lanes = natural_type(operand(condition)).lanes
     if lanes == 1:
-        return computed(
+        return _bounded(
             build.call(ops.SELECT, (as_condition(condition), first, second), first.type)
         )
     result = natural_type(first).with_lanes(lanes)
