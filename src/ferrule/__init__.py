@@ -20,12 +20,27 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import ferrule` and `--help` quick.
 _HOMES = {
+    "Array": "plugins.declaration",
+    "Input": "plugins.declaration",
+    "ShapeInput": "plugins.declaration",
+    "field": "plugins.declaration",
+    "prepare": "plugins.declaration",
+    "tactic": "plugins.declaration",
+    "target": "plugins.host_values",
+    "Creator": "plugins.library",
+    "Plugin": "plugins.library",
+    "load": "plugins.registry",
+    "plugin": "plugins.registry",
+    "TensorSpec": "plugins.shapes",
+    "require": "plugins.shapes",
+    "size_tensor": "plugins.shapes",
+    "workspace": "lang.host",
     "Executable": "runtime.executable",
     "Tensor": "runtime.tensor",
     "compile": "runtime.executable",
     "synchronize": "runtime.devices",
 }
-_MODULES = ("lang", "ops", "tvm")
+_MODULES = {"lang": "lang", "ops": "ops", "registry": "plugins.registry", "tvm": "tvm"}
 
 __all__ = [
     "ArgumentError",
@@ -41,6 +56,22 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ferrule.lang.host import workspace as workspace
+    from ferrule.plugins import registry as registry
+    from ferrule.plugins.declaration import Array as Array
+    from ferrule.plugins.declaration import Input as Input
+    from ferrule.plugins.declaration import ShapeInput as ShapeInput
+    from ferrule.plugins.declaration import field as field
+    from ferrule.plugins.declaration import prepare as prepare
+    from ferrule.plugins.declaration import tactic as tactic
+    from ferrule.plugins.host_values import target as target
+    from ferrule.plugins.library import Creator as Creator
+    from ferrule.plugins.library import Plugin as Plugin
+    from ferrule.plugins.registry import load as load
+    from ferrule.plugins.registry import plugin as plugin
+    from ferrule.plugins.shapes import TensorSpec as TensorSpec
+    from ferrule.plugins.shapes import require as require
+    from ferrule.plugins.shapes import size_tensor as size_tensor
     from ferrule.runtime.devices import synchronize as synchronize
     from ferrule.runtime.executable import Executable as Executable
     from ferrule.runtime.executable import compile as compile
@@ -49,7 +80,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:
-            return importlib.import_module(f"{__name__}.{name}")
+            return importlib.import_module(f"ferrule.{_MODULES[name]}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"ferrule.{_HOMES[name]}"), name)

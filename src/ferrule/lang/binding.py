@@ -209,11 +209,11 @@ def launch(kernel: Function, arguments: Sequence[object]) -> None:
             binder.scalar(param, argument)
     binder.tensors(pairs, exact_rank=False)
     with builder.leavable(end := Label(kernel.name)):
-        for stmt in _returning_to(end, copy.body):
+        for stmt in returning_to(end, copy.body):
             builder.emit(stmt)
 
 
-def _returning_to(end: Label, body: Body) -> Body:
+def returning_to(end: Label, body: Body) -> Body:
     """A `return` in a kernel's host part ends only that kernel, unless it follows a failure."""
     changed: list[Stmt] = []
     for stmt in body:
@@ -221,7 +221,7 @@ def _returning_to(end: Label, body: Body) -> Body:
         if isinstance(stmt, Jump) and stmt.to == "return" and not has_failed:
             stmt = Jump(end, stmt.span)
         elif not isinstance(stmt, Launch):
-            stmt = visit.map_bodies(stmt, lambda inner: _returning_to(end, inner))
+            stmt = visit.map_bodies(stmt, lambda inner: returning_to(end, inner))
         changed.append(stmt)
     return tuple(changed)
 

@@ -27,6 +27,9 @@ def _binary(op: Intrinsic, a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         assert op.reference is not None
         return op.reference(a, b)
+    for operand in (a, b):
+        if hasattr(type(operand), "shape_operation"):  # An extent in a plugin's shape rule.
+            return operand.shape_operation(op.name, a, b)
     return values.apply(op, a, b)
 
 

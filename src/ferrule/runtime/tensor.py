@@ -101,6 +101,15 @@ class Tensor:
         )
         return tensor
 
+    def prefix(self, shape: Sequence[int]) -> Tensor:
+        """A tensor of no more elements that shares the start of this one's memory."""
+        if min(shape, default=0) < 0 or math.prod(shape) > math.prod(self.shape):
+            raise ArgumentError(f"a tensor of shape {self.shape} cannot hold one of shape {shape}")
+        view = object.__new__(Tensor)
+        layout = abi.tensor(self._layout.type, shape, self._layout.data)
+        vars(view).update(vars(self), shape=tuple(shape), _layout=layout, _base=self)
+        return view
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * SCALARS[self.dtype].bytes

@@ -30,8 +30,8 @@ int load_driver() {
     return fail(FERRULE_DEVICE_FAILED,
                 "cuda needs NVIDIA's driver, but libcuda.so.1 is not installed. Install the driver "
                 "(in a container, pass the GPU through), or use the cpu device");
-#define FR_LOAD(name, symbol, parameters)                                                       \
-  if (!(driver.name = (decltype(driver.name))dlsym(library, #symbol)))                          \
+#define FR_LOAD(name, symbol, parameters)                                                        \
+  if (!(driver.name = (decltype(driver.name))dlsym(library, #symbol)))                           \
     return fail(FERRULE_DEVICE_FAILED, "NVIDIA's driver lacks %s. Install version 525 or later", \
                 #symbol);
   FR_DRIVER_FUNCTIONS(FR_LOAD)
@@ -90,7 +90,8 @@ int start_driver(int* gpu_count) {
 int find_gpu(int index, const Gpu** gpu) {
   FR_TRY(start_driver());
   if (index < 0 || index >= count)
-    return fail(FERRULE_DEVICE_FAILED, "there is no cuda:%d; the driver sees %d GPUs", index, count);
+    return fail(FERRULE_DEVICE_FAILED, "there is no cuda:%d; the driver sees %d GPUs", index,
+                count);
   *gpu = &gpus[index];
   return FERRULE_OK;
 }

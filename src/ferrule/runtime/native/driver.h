@@ -8,39 +8,39 @@ namespace fr {
 using Handle = void*;
 
 // Each entry: our name, the driver's symbol, its parameters.
-#define FR_DRIVER_FUNCTIONS(X)                                                                   \
-  X(init, cuInit, (unsigned))                                                                    \
-  X(version, cuDriverGetVersion, (int*))                                                         \
-  X(error_string, cuGetErrorString, (int, const char**))                                         \
-  X(device_count, cuDeviceGetCount, (int*))                                                      \
-  X(device, cuDeviceGet, (int*, int))                                                            \
-  X(device_name, cuDeviceGetName, (char*, int, int))                                             \
-  X(device_attribute, cuDeviceGetAttribute, (int*, int, int))                                    \
-  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                            \
-  X(current_context, cuCtxGetCurrent, (Handle*))                                                 \
-  X(context_device, cuCtxGetDevice, (int*))                                                      \
-  X(push_context, cuCtxPushCurrent_v2, (Handle))                                                 \
-  X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                                  \
-  X(synchronize_context, cuCtxSynchronize, ())                                                   \
-  X(memory_info, cuMemGetInfo_v2, (uint64_t*, uint64_t*))                                        \
-  X(allocate, cuMemAlloc_v2, (void**, uint64_t))                                                 \
-  X(release, cuMemFree_v2, (void*))                                                              \
-  X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                                 \
-  X(release_host, cuMemFreeHost, (void*))                                                        \
-  X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                                 \
-  X(create_stream, cuStreamCreate, (Handle*, unsigned))                                          \
-  X(destroy_stream, cuStreamDestroy_v2, (Handle))                                                \
-  X(synchronize_stream, cuStreamSynchronize, (Handle))                                           \
-  X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                           \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                            \
-  X(load_library, cuLibraryLoadData,                                                             \
-    (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))                      \
-  X(unload_library, cuLibraryUnload, (Handle))                                                   \
-  X(library_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                          \
-  X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                                     \
-  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                            \
-  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                         \
-  X(launch, cuLaunchKernel,                                                                      \
+#define FR_DRIVER_FUNCTIONS(X)                                                                     \
+  X(init, cuInit, (unsigned))                                                                      \
+  X(version, cuDriverGetVersion, (int*))                                                           \
+  X(error_string, cuGetErrorString, (int, const char**))                                           \
+  X(device_count, cuDeviceGetCount, (int*))                                                        \
+  X(device, cuDeviceGet, (int*, int))                                                              \
+  X(device_name, cuDeviceGetName, (char*, int, int))                                               \
+  X(device_attribute, cuDeviceGetAttribute, (int*, int, int))                                      \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                              \
+  X(current_context, cuCtxGetCurrent, (Handle*))                                                   \
+  X(context_device, cuCtxGetDevice, (int*))                                                        \
+  X(push_context, cuCtxPushCurrent_v2, (Handle))                                                   \
+  X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                                    \
+  X(synchronize_context, cuCtxSynchronize, ())                                                     \
+  X(memory_info, cuMemGetInfo_v2, (uint64_t*, uint64_t*))                                          \
+  X(allocate, cuMemAlloc_v2, (void**, uint64_t))                                                   \
+  X(release, cuMemFree_v2, (void*))                                                                \
+  X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                                   \
+  X(release_host, cuMemFreeHost, (void*))                                                          \
+  X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                                   \
+  X(create_stream, cuStreamCreate, (Handle*, unsigned))                                            \
+  X(destroy_stream, cuStreamDestroy_v2, (Handle))                                                  \
+  X(synchronize_stream, cuStreamSynchronize, (Handle))                                             \
+  X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                             \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                              \
+  X(load_library, cuLibraryLoadData,                                                               \
+    (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))                        \
+  X(unload_library, cuLibraryUnload, (Handle))                                                     \
+  X(library_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                            \
+  X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                                       \
+  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                              \
+  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                           \
+  X(launch, cuLaunchKernel,                                                                        \
     (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, \
      void**))
 

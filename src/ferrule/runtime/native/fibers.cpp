@@ -115,7 +115,8 @@ struct Block {
     if (present & ~warp.waiting) return;
     Fiber* lanes = &member - member.thread.lane();
     for (uint32_t rest = present; rest; rest &= rest - 1)
-      if (lanes[ctz(rest)].action != member.action || (lanes[ctz(rest)].mask & warp.live) != present)
+      if (lanes[ctz(rest)].action != member.action ||
+          (lanes[ctz(rest)].mask & warp.live) != present)
         return;
     member.action(warp.payloads, present);
     warp.waiting &= ~present;
@@ -186,8 +187,8 @@ int64_t fiber_memory_bytes(const LaunchShape& shape, const CpuKernel& kernel) {
   return thread_count(shape) * (stack_bytes(kernel) + sizeof(Fiber));
 }
 
-bool run_block_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index, char* shared,
-                         char* memory) {
+bool run_block_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index,
+                         char* shared, char* memory) {
   const int threads = thread_count(shape), width = shape.block[0], height = shape.block[1];
   Block block{kernel, (Fiber*)(memory + threads * stack_bytes(kernel)), threads};
   for (int flat = 0; flat < threads; ++flat) {

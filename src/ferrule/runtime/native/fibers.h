@@ -9,6 +9,7 @@ namespace fr {
 int64_t fiber_memory_bytes(const LaunchShape&, const CpuKernel&);
 
 // False, with an error text, when the block's threads wait for each other for ever.
-bool run_block_as_fibers(const LaunchShape&, const CpuKernel&, Dim3 block, char* shared, char* memory);
+bool run_block_as_fibers(const LaunchShape&, const CpuKernel&, Dim3 block, char* shared,
+                         char* memory);
 
 }  // namespace fr

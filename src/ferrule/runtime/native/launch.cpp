@@ -93,9 +93,11 @@ struct CpuLaunch {
   void work() {
     bool has_fibers = kernel.run_thread;
     bool has_shared = has_fibers || shape.static_shared_bytes || shape.dynamic_shared_bytes;
-    Scratch scratch(has_shared * shared_region_bytes + has_fibers * fiber_memory_bytes(shape, kernel));
+    Scratch scratch(has_shared * shared_region_bytes +
+                    has_fibers * fiber_memory_bytes(shape, kernel));
     if (has_shared && !scratch.data())
-      return stop(fail(FERRULE_OUT_OF_MEMORY, "%s: no memory for the threads' stacks", shape.kernel));
+      return stop(
+          fail(FERRULE_OUT_OF_MEMORY, "%s: no memory for the threads' stacks", shape.kernel));
     while (!__atomic_load_n(&status, __ATOMIC_RELAXED)) {
       int64_t first = __atomic_fetch_add(&next_block, blocks_at_once, __ATOMIC_RELAXED);
       if (first >= blocks) return;
@@ -119,12 +121,16 @@ bool launch_cpu(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel)
   int64_t blocks = volume(shape.grid);
   if (!blocks || !volume(shape.block)) return true;
   double work = double(blocks) * volume(shape.block) * kernel.cost * (kernel.run_thread ? 16 : 1);
-  int workers = int(min(min<double>(frame.multiprocessors, blocks), 1 + work / least_work_per_core));
-  int64_t at_once = kernel.run_thread ? 1 : workers == 1 ? blocks : ceildiv<int64_t>(blocks, workers * 16);
+  int workers =
+      int(min(min<double>(frame.multiprocessors, blocks), 1 + work / least_work_per_core));
+  int64_t at_once = kernel.run_thread ? 1
+                    : workers == 1    ? blocks
+                                      : ceildiv<int64_t>(blocks, workers * 16);
   CpuLaunch launch{shape, kernel, blocks, at_once, error_text()};
   if (workers > 1 && frame.host && frame.host->parallel_for)
     frame.host->parallel_for(
-        frame.host->pool, workers, [](void* data, int64_t) { ((CpuLaunch*)data)->work(); }, &launch);
+        frame.host->pool, workers, [](void* data, int64_t) { ((CpuLaunch*)data)->work(); },
+        &launch);
   else
     run_on_pool(workers, [](void* data) { ((CpuLaunch*)data)->work(); }, &launch);
   // A failed assert comes first: the threads that it ends may be what left the others waiting.
@@ -169,21 +175,23 @@ int load_program(const Program* program, const DeviceScope& scope, LoadedProgram
   *loaded = {program};
   if (!program->image) return FERRULE_OK;
   OutsideCapture relaxed(scope);
-  int status = checked(
-      driver.load_library(&loaded->library, program->image, nullptr, nullptr, 0, nullptr, nullptr, 0),
-      "loading kernels");
+  int status = checked(driver.load_library(&loaded->library, program->image, nullptr, nullptr, 0,
+                                           nullptr, nullptr, 0),
+                       "loading kernels");
   if (!status && !(loaded->kernels = (Handle*)calloc(program->kernel_count, sizeof(Handle))))
     status = fail(FERRULE_OUT_OF_MEMORY, "out of memory");
   for (int index = 0; index < program->kernel_count && !status; ++index)
-    status = load_kernel(program->kernels[index], *scope.gpu, loaded->library, loaded->kernels + index);
+    status =
+        load_kernel(program->kernels[index], *scope.gpu, loaded->library, loaded->kernels + index);
   if (!status) return FERRULE_OK;
   unload_program(loaded);
   int version = 0;
   driver.version(&version);
-  return fail(status,
-              "%s. The GPU is sm_%d and its driver supports CUDA %d.%d; the code must be compiled for "
-              "that arch, by an NVRTC of no later major version",
-              error_text(), scope.gpu->compute_capability, version / 1000, version % 1000 / 10);
+  return fail(
+      status,
+      "%s. The GPU is sm_%d and its driver supports CUDA %d.%d; the code must be compiled for "
+      "that arch, by an NVRTC of no later major version",
+      error_text(), scope.gpu->compute_capability, version / 1000, version % 1000 / 10);
 }
 
 void unload_program(LoadedProgram* loaded) {
@@ -200,7 +208,7 @@ int run_program(const LoadedProgram& loaded, const DeviceScope& scope, Frame& fr
     frame.multiprocessors = scope.gpu->multiprocessors;
   } else {
     bool is_lent = frame.host && frame.host->parallel_for && frame.host->threads > 0;
-    frame.multiprocessors = is_lent ? min(frame.host->threads, 1 << 16) : pool_size();
+    frame.multiprocessors = is_lent ? min(frame.host->threads, max_cpu_threads) : pool_size();
     frame.fault = &cpu_fault;
   }
   loaded.program->run(frame);

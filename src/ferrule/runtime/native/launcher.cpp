@@ -13,7 +13,8 @@ struct Parameter {
 };
 
 struct Launcher {
-  // (signature, parameters, the device for a call with no tensors, find_program). It owns the texts.
+  // (signature, parameters, the device for a call with no tensors, find_program). It owns the
+  // texts.
   PyObject* description;
   const char* signature;
   FerruleDevice default_device;
@@ -24,7 +25,8 @@ struct Launcher {
   Parameter parameters[];
 };
 
-template <class T> bool store(T value, uint64_t* storage) {
+template <class T>
+bool store(T value, uint64_t* storage) {
   __builtin_memcpy(storage, &value, sizeof value);
   return true;
 }
@@ -33,12 +35,18 @@ bool read_float(PyObject* object, int type, uint64_t* storage) {
   double value = PyFloat_AsDouble(object);
   if (PyErr_Occurred()) return false;
   switch (type) {
-    case FERRULE_FLOAT16: return store(cast<float16>(value), storage);
-    case FERRULE_BFLOAT16: return store(cast<bfloat16>(value), storage);
-    case FERRULE_FLOAT32: return store(float(value), storage);
-    case FERRULE_FLOAT64: return store(value, storage);
-    case FERRULE_FLOAT8_E4M3FN: return store(cast<float8_e4m3fn>(value), storage);
-    default: return store(cast<float8_e5m2>(value), storage);
+    case FERRULE_FLOAT16:
+      return store(cast<float16>(value), storage);
+    case FERRULE_BFLOAT16:
+      return store(cast<bfloat16>(value), storage);
+    case FERRULE_FLOAT32:
+      return store(float(value), storage);
+    case FERRULE_FLOAT64:
+      return store(value, storage);
+    case FERRULE_FLOAT8_E4M3FN:
+      return store(cast<float8_e4m3fn>(value), storage);
+    default:
+      return store(cast<float8_e5m2>(value), storage);
   }
 }
 
@@ -96,8 +104,8 @@ int call(Launcher& launcher, PyObject* const* arguments, Py_ssize_t count) {
     }
     FR_TRY(reader.read(arguments[index], parameter.name, &slots[index], parameter.is_written));
     if (slots[index].type != parameter.type)
-      return fail(FERRULE_BAD_ARGUMENT, "`%s` must be %s, but is %s. Convert it first", parameter.name,
-                  type_name(parameter.type), type_name(slots[index].type));
+      return fail(FERRULE_BAD_ARGUMENT, "`%s` must be %s, but is %s. Convert it first",
+                  parameter.name, type_name(parameter.type), type_name(slots[index].type));
   }
 
   Frame frame{};
@@ -144,8 +152,8 @@ extern "C" FR_API PyObject* fr_make_launcher(PyObject* description) {
   const char* signature;
   PyObject *parameters, *find_program;
   FerruleDevice device;
-  if (!PyArg_ParseTuple(description, "sO(ii)O", &signature, &parameters, &device.kind, &device.index,
-                        &find_program))
+  if (!PyArg_ParseTuple(description, "sO(ii)O", &signature, &parameters, &device.kind,
+                        &device.index, &find_program))
     return nullptr;
   int count = int(PyTuple_Size(parameters));
   auto* launcher = (Launcher*)calloc(1, sizeof(Launcher) + count * sizeof(Parameter));
@@ -158,8 +166,8 @@ extern "C" FR_API PyObject* fr_make_launcher(PyObject* description) {
   Reference capsule = PyCapsule_New(launcher, nullptr, destroy);
   for (int index = 0; index < count; ++index) {
     Parameter& parameter = launcher->parameters[index];
-    if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, index), "sipp", &parameter.name, &parameter.type,
-                          &parameter.is_scalar, &parameter.is_written))
+    if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, index), "sipp", &parameter.name,
+                          &parameter.type, &parameter.is_scalar, &parameter.is_written))
       return nullptr;
   }
   static PyMethodDef method{"launch", call_from_python, METH_FASTCALL, nullptr};

@@ -12,7 +12,6 @@
 namespace fr {
 namespace {
 
-constexpr int max_workers = 256;
 // Long enough to bridge the gap between two layers, and short enough to leave idle cores idle.
 constexpr int64_t spin_nanoseconds = 100'000;
 
@@ -23,7 +22,7 @@ struct Pool {
   void (*work)(void*);
   void* data;
   int started;
-  pthread_t threads[max_workers];
+  pthread_t threads[max_cpu_threads];
 } pool;
 
 int load(int& word) { return __atomic_load_n(&word, __ATOMIC_SEQ_CST); }
@@ -73,7 +72,8 @@ void start_workers(int wanted) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);  // Signals belong to the host's threads.
-  while (pool.started < wanted && !pthread_create(&pool.threads[pool.started], nullptr, serve, nullptr))
+  while (pool.started < wanted &&
+         !pthread_create(&pool.threads[pool.started], nullptr, serve, nullptr))
     ++pool.started;
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
@@ -86,7 +86,7 @@ __attribute__((constructor)) void forget_workers_after_fork() {
 __attribute__((destructor)) void stop_workers() {
   if (exchange(pool.is_busy, 1)) return;  // The process is exiting in the middle of a launch.
   exchange(pool.is_stopping, 1);
-  announce(max_workers);
+  announce(max_cpu_threads);
   while (pool.started) pthread_join(pool.threads[--pool.started], nullptr);
 }
 
@@ -111,7 +111,7 @@ int usable_cores() {
 
 int pool_size() {
   static int size;
-  if (!load(size)) exchange(size, max(1, min(usable_cores(), max_workers)));
+  if (!load(size)) exchange(size, max(1, min(usable_cores(), max_cpu_threads)));
   return load(size);
 }
 
@@ -128,8 +128,10 @@ void run_on_pool(int workers, void (*work)(void*), void* data) {
   work(data);
   int joined = helpers - exchange(pool.seats, 0);
   for (int spins = 0; load(pool.finished) < joined; spins = min(spins + 1, 4096))
-    if (spins < 4096) cpu_relax();
-    else sched_yield();
+    if (spins < 4096)
+      cpu_relax();
+    else
+      sched_yield();
   exchange(pool.is_busy, 0);
 }
 

@@ -97,7 +97,8 @@ inline PyObject* share(PyObject* object) {
   return object;
 }
 
-template <class Function> int without_gil(Function run) {
+template <class Function>
+int without_gil(Function run) {
   void* state = PyEval_SaveThread();
   int status = run();
   PyEval_RestoreThread(state);

@@ -51,7 +51,8 @@ ShortText shape_text(const int64_t* shape, int rank) {
 
 ShortText device_text(FerruleDevice device) {
   ShortText result{"cpu"};
-  if (device.kind != FERRULE_CPU) snprintf(result.text, sizeof result.text, "cuda:%d", device.index);
+  if (device.kind != FERRULE_CPU)
+    snprintf(result.text, sizeof result.text, "cuda:%d", device.index);
   return result;
 }
 

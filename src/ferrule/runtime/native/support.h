@@ -11,7 +11,8 @@
 namespace fr {
 
 FR_API char* error_text();
-// Sets the calling thread's error text, and returns `status`. The arguments may include the old text.
+// Sets the calling thread's error text, and returns `status`. The arguments may include the old
+// text.
 FR_API int fail(int status, const char* format, ...) __attribute__((cold, format(printf, 2, 3)));
 
 struct ShortText {
@@ -22,6 +23,7 @@ FR_API int type_bytes(int type);  // 0 for an unknown type.
 FR_API ShortText shape_text(const int64_t* shape, int rank);
 FR_API ShortText device_text(FerruleDevice);
 
+constexpr int max_cpu_threads = 256;
 constexpr int64_t max_elements = int64_t(1) << 48;
 // -1 when an extent is negative, or the tensor is larger than any can be.
 FR_API int64_t element_count(const FerruleTensor&);
@@ -45,7 +47,7 @@ class Lock {
 
 }  // namespace fr
 
-#define FR_TRY(call)                           \
-  do {                                         \
+#define FR_TRY(call)                              \
+  do {                                            \
     if (int fr_status = (call)) return fr_status; \
   } while (0)

@@ -21,7 +21,8 @@ const dlpack::ExchangeApi* exchange_api(PyObject* object) {
   for (auto& known : known_types)
     if (known.type == type) return known.api;
   Reference capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
-  auto* api = capsule ? (dlpack::ExchangeApi*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : nullptr;
+  auto* api = capsule ? (dlpack::ExchangeApi*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+                      : nullptr;
   PyErr_Clear();
   while (api && api->major != 1) api = api->previous;
   if (api && !api->view_of_object) api = nullptr;
@@ -39,11 +40,16 @@ int buffer_type(const Py_buffer& buffer) {
   if (strchr("bhilq", *format)) return FERRULE_INT8 + size_class;
   if (strchr("BHILQ", *format)) return FERRULE_UINT8 + size_class;
   switch (*format) {
-    case '?': return FERRULE_BOOL;
-    case 'e': return FERRULE_FLOAT16;
-    case 'f': return FERRULE_FLOAT32;
-    case 'd': return FERRULE_FLOAT64;
-    default: return 0;
+    case '?':
+      return FERRULE_BOOL;
+    case 'e':
+      return FERRULE_FLOAT16;
+    case 'f':
+      return FERRULE_FLOAT32;
+    case 'd':
+      return FERRULE_FLOAT64;
+    default:
+      return 0;
   }
 }
 
@@ -51,8 +57,8 @@ int buffer_type(const Py_buffer& buffer) {
 int read_layout(int rank, const int64_t* shape, const int64_t* strides, int64_t unit,
                 const char* name, FerruleTensor* tensor) {
   if (rank > FERRULE_MAX_RANK)
-    return fail(FERRULE_BAD_ARGUMENT, "`%s` has %d axes, and the most is %d. Reshape it first", name,
-                rank, FERRULE_MAX_RANK);
+    return fail(FERRULE_BAD_ARGUMENT, "`%s` has %d axes, and the most is %d. Reshape it first",
+                name, rank, FERRULE_MAX_RANK);
   tensor->rank = rank;
   tensor->version = 0;
   for (int axis = 0; axis < rank; ++axis) tensor->shape[axis] = shape[axis];
@@ -74,7 +80,8 @@ int read_layout(int rank, const int64_t* shape, const int64_t* strides, int64_t 
   return FERRULE_OK;
 }
 
-template <class Managed> struct Export {
+template <class Managed>
+struct Export {
   Managed managed;
   FerruleTensor layout;
   int64_t strides[FERRULE_MAX_RANK];
@@ -88,7 +95,8 @@ template <class Managed> struct Export {
     self->layout = tensor;
     for (int64_t axis = tensor.rank - 1, dense = 1; axis >= 0; dense *= tensor.shape[axis--])
       self->strides[axis] = dense;
-    self->managed.tensor = {tensor.data,        device,       tensor.rank, dlpack::types[tensor.type - 1],
+    self->managed.tensor = {tensor.data,        device,
+                            tensor.rank,        dlpack::types[tensor.type - 1],
                             self->layout.shape, self->strides};
     if constexpr (is_same<Managed, dlpack::Versioned>) self->managed.major = 1;
     self->managed.context = share(owner);
@@ -177,16 +185,17 @@ int TensorReader::read_dlpack(const dlpack::Tensor& view, const char* name, Ferr
   for (const dlpack::Type& type : dlpack::types)
     if (!memcmp(&type, &view.type, sizeof type)) tensor->type = int(&type - dlpack::types) + 1;
   if (!tensor->type)
-    return fail(FERRULE_BAD_ARGUMENT,
-                "`%s` must hold booleans, integers or real floats, but has DLPack type %d of %d bits",
-                name, view.type.code, view.type.bits);
+    return fail(
+        FERRULE_BAD_ARGUMENT,
+        "`%s` must hold booleans, integers or real floats, but has DLPack type %d of %d bits", name,
+        view.type.code, view.type.bits);
   FR_TRY(read_layout(view.rank, view.shape, view.strides, 1, name, tensor));
   int kind = view.device.kind;
   if (kind == dlpack::cpu || kind == dlpack::cuda_host) return join_device({FERRULE_CPU, 0}, name);
   if (kind == dlpack::cuda || kind == dlpack::cuda_managed)
     return join_device({FERRULE_CUDA, view.device.index}, name);
-  return fail(FERRULE_BAD_ARGUMENT, "`%s` must be on the CPU or a CUDA GPU, but is on DLPack device %d",
-              name, kind);
+  return fail(FERRULE_BAD_ARGUMENT,
+              "`%s` must be on the CPU or a CUDA GPU, but is on DLPack device %d", name, kind);
 }
 
 int TensorReader::read_through_python(PyObject* object, const char* name, FerruleTensor* tensor,
@@ -203,7 +212,8 @@ int TensorReader::read_through_python(PyObject* object, const char* name, Ferrul
   } else if (PyCapsule_IsValid(capsule, "dltensor")) {
     FR_TRY(read_dlpack(*(dlpack::Tensor*)PyCapsule_GetPointer(capsule, "dltensor"), name, tensor));
   } else {
-    return fail(FERRULE_BAD_ARGUMENT, "the __dlpack__ method of `%s` did not return a tensor", name);
+    return fail(FERRULE_BAD_ARGUMENT, "the __dlpack__ method of `%s` did not return a tensor",
+                name);
   }
   if (type) tensor->type = type;
   return current == python_none ? FERRULE_OK : join_stream(PyLong_AsVoidPtr(current), name);
@@ -238,7 +248,8 @@ int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
     OutsideCapture relaxed(scope);
     FaultSlot* fresh;
     FR_TRY(acquire_fault_slot(&fresh));
-    if (__atomic_compare_exchange_n(&fault_slot, slot, fresh, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    if (__atomic_compare_exchange_n(&fault_slot, slot, fresh, false, __ATOMIC_ACQ_REL,
+                                    __ATOMIC_ACQUIRE))
       *slot = fresh;
     else
       release_fault_slot(fresh);

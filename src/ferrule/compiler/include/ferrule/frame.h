@@ -88,7 +88,10 @@ struct Frame {
   uint32_t written[2];  // The outputs that each half writes.
   int status;
 
-  template <class Pointer> Pointer data(int slot) const { return (Pointer)slots[slot].data; }
+  template <class Pointer>
+  Pointer data(int slot) const {
+    return (Pointer)slots[slot].data;
+  }
   int rank(int slot) const { return slots[slot].rank; }
   int64_t extent(int slot, int64_t axis) const {
     if (axis < 0) axis += rank(slot);
@@ -102,11 +105,16 @@ struct Frame {
     for (int64_t axis = clamp(start); axis < clamp(stop); ++axis) total *= slots[slot].shape[axis];
     return total;
   }
+  int64_t bytes(int slot) const {
+    constexpr char sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};  // By FerruleType.
+    return product(slot, 0, FERRULE_MAX_RANK) * sizes[slots[slot].type];
+  }
   bool equals(int slot, const void* text) const {
     return __builtin_strcmp(data<const char*>(slot), (const char*)text) == 0;
   }
 
-  template <class T> T* allocate(int64_t count) {
+  template <class T>
+  T* allocate(int64_t count) {
     if (count < 0 || count > highest<int64_t> / 1024) {
       fail(FERRULE_BAD_ARGUMENT, "a workspace buffer cannot have ", count, " elements");
       return nullptr;
@@ -119,7 +127,8 @@ struct Frame {
            " bytes, but this call needs at least ", workspace_used);
     return (T*)(uint64_t(workspace) + workspace_used - bytes);
   }
-  template <class... Extents> void keep(int result, void* data, Extents... extents) {
+  template <class... Extents>
+  void keep(int result, void* data, Extents... extents) {
     const int64_t shape[] = {int64_t(extents)..., 0};
     keeper->keep(result, data, shape, sizeof...(extents));
   }
@@ -138,7 +147,8 @@ struct Frame {
     return services->launch_cuda(*this, shape, kernel, addresses);
   }
 
-  template <class... Parts> __attribute__((cold, noinline)) void fail(int why, const Parts&... parts) {
+  template <class... Parts>
+  __attribute__((cold, noinline)) void fail(int why, const Parts&... parts) {
     if (status) return;
     status = why;
     services->message()[0] = 0;
@@ -146,7 +156,8 @@ struct Frame {
   }
 
  private:
-  template <class T> void append(const char* format, T value) {
+  template <class T>
+  void append(const char* format, T value) {
     char* text = services->message();
     int used = __builtin_strlen(text);
     __builtin_snprintf(text + used, message_bytes - used, format, value);
@@ -158,10 +169,14 @@ struct Frame {
       append(axis ? ", %lld" : "%lld", (long long)tensor.shape[axis]);
     append(tensor.rank == 1 ? ",)" : ")");
   }
-  template <class T> void append(T number) {
-    if constexpr (is_float<T> || is_narrow_float<T>) append("%g", cast<double>(number));
-    else if constexpr (is_signed<T>) append("%lld", (long long)number);
-    else append("%llu", (unsigned long long)number);
+  template <class T>
+  void append(T number) {
+    if constexpr (is_float<T> || is_narrow_float<T>)
+      append("%g", cast<double>(number));
+    else if constexpr (is_signed<T>)
+      append("%lld", (long long)number);
+    else
+      append("%llu", (unsigned long long)number);
   }
 };
 

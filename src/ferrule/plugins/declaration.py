@@ -1,0 +1,117 @@
+"""What an author writes in a plugin class, besides its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from ferrule.errors import ArgumentError
+from ferrule.ir.types import MAX_RANK, SCALARS
+from ferrule.runtime.tensor import dtype_name
+
+Element = TypeVar("Element")
+Method = Callable[..., Any]
+REQUIRED: Any = object()
+
+
+class Input:
+    """The types that an input accepts: those listed, those of the input it is `like`, or else all.
+
+    With `ndim`, only that rank is accepted. An input is optional when its parameter in `outputs`
+    defaults to None.
+    """
+
+    shape_length = 0
+
+    def __init__(self, *dtypes: object, like: str | None = None, ndim: int | None = None) -> None:
+        if dtypes and like:
+            raise ArgumentError("an Input lists its types or is `like` another, but not both")
+        if ndim is not None and ndim not in range(MAX_RANK + 1):
+            raise ArgumentError(f"an Input's ndim is from 0 to {MAX_RANK}, not {ndim!r}")
+        self.dtypes = tuple(dict.fromkeys(map(dtype_name, dtypes or SCALARS)))
+        self.like = like
+        self.ndim = ndim
+
+
+class ShapeInput(Input):
+    """`length` integers that the host knows before the call.
+
+    `outputs` gets them as a tuple. `enqueue` does not, and reads its outputs' shapes instead.
+    """
+
+    def __init__(self, length: int) -> None:
+        if length not in range(1, MAX_RANK + 1):
+            raise ArgumentError(f"a ShapeInput holds 1 to {MAX_RANK} integers, not {length!r}")
+        super().__init__("int32", "int64")
+        self.shape_length = length
+
+
+class Array(Generic[Element]):
+    """The annotation of a constant array, as in `weight: ferrule.Array[np.int8]`.
+
+    It is flat. Kernels read it on their device, and `.size` is its length.
+    """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class FieldOptions:
+    default: Any
+    name: str | None
+
+
+def field(*, default: Any = REQUIRED, name: str | None = None) -> Any:
+    """A field that models and other hosts know by another `name`."""
+    return FieldOptions(default, name)
+
+
+@dataclass(frozen=True)
+class Tactic:
+    id: int
+    method: Method
+    _: KW_ONLY
+    device: str | None = None
+    compute_capability: tuple[int, int] = (0, 1 << 16)
+    when: Method | None = None
+
+
+def tactic(
+    id: int,
+    *,
+    device: Literal["cpu", "cuda"] | None = None,
+    compute_capability: int | tuple[int, int] = 0,
+    when: Method | None = None,
+) -> Callable[[Method], Tactic]:
+    """Mark another way to do what `enqueue` does, for a builder to time.
+
+    Plans store `id`, so never give an old one a new meaning. `compute_capability` is the lowest
+    that the tactic runs on, or the lowest and highest. `when` takes the arguments of `outputs`, and
+    can depend on fields, types and ranks, but not on extents.
+    """
+    if not isinstance(id, int) or not 0 < id < 1 << 31:
+        raise ArgumentError(f"a tactic's id is a positive int32 (`enqueue` is 0), not {id!r}")
+    if device not in (None, "cpu", "cuda"):
+        raise ArgumentError(f"a tactic's device is 'cpu', 'cuda' or None, not {device!r}")
+    span = (
+        (compute_capability, 1 << 16) if isinstance(compute_capability, int) else compute_capability
+    )
+    return lambda method: Tactic(id, method, device=device, compute_capability=span, when=when)
+
+
+@dataclass(frozen=True)
+class PrepareStep:
+    method: Method
+
+
+def prepare(method: Method) -> Any:
+    """Mark compiled host code that runs once for each device, and whose result clones share.
+
+    It reads fields, launches kernels, and returns one or more buffers from `ferrule.workspace`.
+    `enqueue` reads the result as an attribute of the same name.
+    """
+    return PrepareStep(method)

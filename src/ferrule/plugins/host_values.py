@@ -1,0 +1,98 @@
+"""Tensors and fields as a plugin's compiled host code sees them."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from ferrule.compiler.target import Target
+from ferrule.errors import FerruleError
+from ferrule.ir import build
+from ferrule.ir.intrinsic import Intrinsic
+from ferrule.ir.intrinsics import host
+from ferrule.ir.nodes import Call, Expr
+from ferrule.ir.types import BOOL, INT32, INT64, SCALARS, TYPE_CODES, UINT8, DType
+from ferrule.lang import values
+from ferrule.lang.buffers import make_view
+from ferrule.lang.context import current, error
+from ferrule.lang.host import SlotTensor
+from ferrule.lang.values import Value
+from ferrule.plugins.fields import FieldInfo
+
+_SLOT_TYPE = Intrinsic("slot_type", *("frame.slots[$0].type",) * 2, where="host")
+_SLOT_BYTES = Intrinsic("slot_bytes", *("frame.bytes($0)",) * 2, where="host")
+active_target: ContextVar[Target] = ContextVar("active_target")
+
+
+def target() -> Target:
+    """What a plugin's host code is being compiled for. Branches on it cost nothing at run time."""
+    if (found := active_target.get(None)) is None:
+        raise FerruleError("ferrule.target() can only be used in a plugin's compiled host code")
+    return found
+
+
+class PluginTensor(SlotTensor):
+    """An input or an output. Code that uses only `raw` and `has_dtype` serves all its types."""
+
+    @property
+    def raw(self) -> Any:
+        """Its bytes, as a flat uint8 buffer."""
+        return make_view(self.name, self.pointer(UINT8), UINT8, [self.ask(_SLOT_BYTES)])
+
+    def has_dtype(self, dtype: str) -> Any:
+        """Whether it holds `dtype`, as a value that is read at run time."""
+        return (
+            Value(self.ask(_SLOT_TYPE, result=INT32))
+            == TYPE_CODES[values.as_dtype(dtype).element_name]
+        )
+
+
+class _ListField(SlotTensor):
+    def __getitem__(self, key: Any) -> Any:
+        given = Value(current().share(build.cast(values.as_integer(key, "an index"), INT64)))
+        index = values.choose(given < 0, given + self.size, given)
+        message = (
+            f"the field `{self.name}` has ",
+            self.size.expr,
+            " numbers, so it has no index ",
+            given.expr,
+        )
+        current().require(((index >= 0) & (index < self.size)).expr, "argument", *message)
+        return Value(self.ask(host.SLOT_ELEMENT, index.expr, result=self.element))
+
+    def pointer(self, dtype: DType | None = None) -> Expr:
+        raise error(
+            f"`{self.name}` is a list, which only host code can read",
+            "pass its elements one by one, or declare it as a ferrule.Array",
+        )
+
+
+class _TextField:
+    def __init__(self, slot: int) -> None:
+        self._slot = slot
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, str):
+            raise error("a str field can only be compared with a string")
+        return Value(
+            Call(host.SLOT_EQUALS_TEXT, (build.integer(self._slot), build.text(other)), BOOL)
+        )
+
+    def __ne__(self, other: object) -> Any:
+        return Value(build.negation((self == other).expr))
+
+    def __bool__(self) -> bool:
+        raise error("a str field can only be compared with a string", 'write `!= ""`')
+
+    __hash__ = object.__hash__
+
+
+def field_value(info: FieldInfo, name: str, slot: int) -> object:
+    """A field that is read at run time."""
+    if info.dtype == "text":
+        return _TextField(slot)
+    dtype = SCALARS[info.dtype]
+    if info.kind == "scalar":
+        element = Call(host.SLOT_ELEMENT, (build.integer(slot), build.integer(0)), dtype)
+        return Value(current().let_on_entry(name, element))
+    return (SlotTensor if info.kind == "array" else _ListField)(name, slot, dtype, 1)

@@ -1,0 +1,163 @@
+// A plugin class as data. `plugins/encoding.py` writes what this reads.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "runtime/native/launch.h"
+
+namespace fr {
+
+// Thrown inside the library, once the error text is set. The ABI's entries catch it.
+struct Failure {
+  int status;
+};
+inline void check(int status) {
+  if (status) throw Failure{status};
+}
+
+class Words {
+ public:
+  explicit Words(const int64_t* start) : next_(start) {}
+  int64_t number() { return *next_++; }
+  std::string text() {
+    int64_t bytes = number();
+    std::string result((const char*)next_, bytes);
+    next_ += (bytes + 7) / 8;
+    return result;
+  }
+  template <class Read>
+  auto list(Read read) {
+    std::vector<decltype(read())> items;
+    for (int64_t count = number(); count > 0; --count) items.push_back(read());
+    return items;
+  }
+  std::vector<int> numbers() {
+    return list([&] { return int(number()); });
+  }
+
+ private:
+  const int64_t* next_;
+};
+
+// These continue FerruleOperation. A slot is an input, an output or a field, counted in that order.
+enum Operation {
+  op_select = FERRULE_SIZE + 1,  // Node b if node a, else node c.
+  op_unknown,                    // Anything from the number a to the number b.
+  op_bound,                      // The most that node a can be, whatever the size tensors hold.
+  // The rest are gone once the fields and the inputs' types and ranks are known.
+  op_extent,         // Of slot a, along the axis in node b. If c, a missing axis has extent 1.
+  op_product,        // Of slot a's extents, from the axis in node b up to that in node c.
+  op_rank,           // Of slot a.
+  op_type,           // Of slot a.
+  op_field,          // The element of slot a whose index is in node b.
+  op_choice,         // The position of slot a's value among its choices.
+  op_compare_float,  // -1, 0 or 1 as slot a is below, at or above the float64 with bits b; else 2.
+  op_equals_text,    // Whether slot a holds text b.
+  op_multiprocessors,
+  op_require,  // Fails with message b unless node a holds.
+};
+
+struct Node {
+  int64_t operation, a, b, c;
+};
+
+struct MessagePart {
+  enum Kind { literal, node, slot } kind;
+  int index;
+  std::string text;
+};
+using Message = std::vector<MessagePart>;
+
+struct Formula {
+  std::vector<Node> nodes;
+  std::vector<Message> messages;
+};
+
+struct OutputFormula {
+  int type, upper, optimum;
+  struct Axes {
+    int slot, start, stop;  // A slice of a slot's shape; or with slot -1, the extent in `start`.
+  };
+  std::vector<Axes> shape;
+};
+
+// The last node of the formula picks a branch. A tree with no branches gives the outputs.
+struct Decision {
+  Formula formula;
+  std::vector<int64_t> cases;
+  std::vector<Decision> branches;  // One for each case, and then one for all other values.
+  std::vector<OutputFormula> outputs;
+};
+
+struct Tactic {
+  int id;
+  int device_kind;  // 0 for any.
+  int lowest_capability, highest_capability;
+  Decision applies;
+};
+
+// Compiled host code: `enqueue`, or a prepare step.
+struct Routine {
+  std::string key;  // Equal for steps that compute the same thing.
+  LoadedProgram loaded{};
+  std::vector<int> fields;  // Those that it reads, or that its steps do.
+  std::vector<int> arrays;  // The fields that its own kernels read.
+  std::vector<int> result_types;
+  std::vector<Routine> steps;  // Their results fill the slots after the fields.
+};
+
+// What the compiler made of one variant for one target.
+struct CompiledVariant {
+  const int64_t* words;
+  const Program* const* programs;
+};
+
+// A variant's key is its tactic, each declared input's and each output's type, and the choice of
+// each compile-time field. What this finds must last as long as the definition.
+using FindVariant = int (*)(void* context, const int64_t* key, int key_length, FerruleDevice,
+                            CompiledVariant* found);
+
+struct Variant {
+  std::vector<int64_t> key;
+  FerruleDevice device;
+  Formula workspace;
+  Routine enqueue;
+  ~Variant();
+};
+
+class Definition : public FerruleCreator {
+ public:
+  FR_API Definition(const int64_t* words, FindVariant, void* context);
+  FR_API ~Definition();
+  Definition(const Definition&) = delete;
+
+  int first_field_slot() const { return input_count + output_count; }
+  // Loaded on the device, and kept.
+  const Variant& variant(const std::vector<int64_t>& key, FerruleDevice) const;
+
+  Decision validation, shapes;
+  std::vector<Tactic> tactics;
+
+ private:
+  const char* keep(std::string text) { return texts_.emplace_back(std::move(text)).c_str(); }
+
+  std::deque<std::string> texts_;
+  std::deque<std::vector<FerruleField>> choices_;
+  std::vector<FerruleFieldInfo> fields_;
+  std::vector<FerruleInputInfo> inputs_;
+  std::vector<FerruleOutputInfo> outputs_;
+  FindVariant find_variant_;
+  void* context_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Variant>> variants_;
+};
+
+// The ABI's entries, which serve any Definition.
+FR_API FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
+                                   const char* build_info);
+
+}  // namespace fr

@@ -1,0 +1,215 @@
+// Calls a plugin on Python's tensors, allocating its outputs exactly. It uses only the C ABI.
+#include <string.h>
+
+#include "runtime/native/tensors.h"
+
+namespace fr {
+namespace {
+
+struct Callee {
+  const FerruleLibrary* library;
+  const FerruleCreator* creator;
+  FerrulePlugin* plugin;
+  PyObject *empty, *shrink;  // See `runtime/arrays.py`.
+};
+
+PyObject* shape_tuple(const FerruleTensor& tensor) {
+  PyObject* shape = PyTuple_New(tensor.rank);
+  for (int axis = 0; shape && axis < tensor.rank; ++axis)
+    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
+  return shape;
+}
+
+class DirectCall {
+ public:
+  explicit DirectCall(const Callee& callee)
+      : callee_(callee), library_(*callee.library), creator_(*callee.creator) {}
+  ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
+
+  // `versions` has an entry for each constant input.
+  int run(PyObject* inputs, int tactic, PyObject* versions) {
+    FR_TRY(read_inputs(inputs, versions));
+    call_.tactic = tactic;
+    DeviceScope scope(call_.device);
+    FR_TRY(scope.status);
+    if (scope.gpu) {
+      FR_TRY(take_python_fault());
+      FR_TRY(python_fault_slot(scope, &call_.fault));
+    }
+    FR_TRY(without_gil([&] {
+      FR_TRY(infer(nullptr));
+      FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
+      return passed(library_.workspace_size(callee_.plugin, call_.device, tactic, inputs_, inputs_,
+                                            call_.input_count, &call_.workspace_bytes));
+    }));
+    FR_TRY(allocate_workspace());
+    bool has_dependent_output = false;
+    for (int index = 0; index < call_.output_count; ++index) {
+      outputs_[index] = inferred_[index].tensor;
+      if (inferred_[index].dependent_axes)
+        has_dependent_output = true;
+      else
+        FR_TRY(allocate_output(index));
+    }
+    return has_dependent_output ? run_in_halves(scope) : enqueue(FERRULE_PHASE_ALL);
+  }
+
+  PyObject* results() {
+    if (call_.output_count == 1) return results_[0].release();
+    PyObject* tuple = PyTuple_New(call_.output_count);
+    for (int index = 0; tuple && index < call_.output_count; ++index)
+      PyTuple_SetItem(tuple, index, results_[index].release());
+    return tuple;
+  }
+
+ private:
+  // An exported library has an error text of its own.
+  int passed(int status) { return status ? fail(status, "%s", library_.error_text()) : FERRULE_OK; }
+
+  int read_inputs(PyObject* objects, PyObject* versions) {
+    const int count = int(PyTuple_Size(objects)), declared = count - int(PyTuple_Size(versions));
+    if (count > FERRULE_MAX_TENSORS || declared > creator_.input_count)
+      return fail(FERRULE_BAD_ARGUMENT, "%s takes %d inputs, but got %d", creator_.name,
+                  creator_.input_count, declared);
+    for (int index = 0; index < count; ++index) {
+      PyObject* object = PyTuple_GetItem(objects, index);
+      const FerruleInputInfo* info = index < declared ? &creator_.inputs[index] : nullptr;
+      inputs_[index] = {};
+      if (object == python_none) continue;
+      bool is_shape = info && info->shape_length;
+      if (int status = (is_shape ? shape_reader_ : reader_)
+                           .read(object, info ? info->name : "a constant input", &inputs_[index]))
+        return fail(status, "%s: %s", creator_.name, error_text());
+      if (!info)
+        inputs_[index].version = PyLong_AsLongLong(PyTuple_GetItem(versions, index - declared));
+      if (!is_shape && example_ == python_none) example_ = object;
+    }
+    call_.device = reader_.device.kind ? reader_.device : FerruleDevice{FERRULE_CPU, 0};
+    call_.stream = reader_.stream;
+    call_.inputs = inputs_, call_.input_count = count;
+    call_.outputs = outputs_, call_.output_count = creator_.output_count;
+    return FERRULE_OK;
+  }
+
+  int infer(const int64_t* sizes) {
+    return passed(library_.infer(callee_.plugin, inputs_, inputs_, call_.input_count, sizes,
+                                 inferred_, nullptr));
+  }
+
+  int enqueue(int phase) {
+    call_.phase = phase;
+    return without_gil([&] { return passed(library_.enqueue(callee_.plugin, &call_)); });
+  }
+
+  // From the caller's library, whose allocator knows about streams and graph capture.
+  int allocate_like_input(FerruleTensor& tensor, Reference& owner) {
+    owner.reset(
+        PyObject_CallFunction(callee_.empty, "ONi", example_, shape_tuple(tensor), tensor.type));
+    if (!owner) return FERRULE_OUT_OF_MEMORY;
+    return TensorReader().read(owner, "an output", &tensor);
+  }
+
+  int allocate_output(int index) {
+    return allocate_like_input(outputs_[index] = inferred_[index].tensor, results_[index]);
+  }
+
+  int allocate_workspace() {
+    if (!call_.workspace_bytes) return FERRULE_OK;
+    if (call_.device.kind == FERRULE_CPU) {
+      FR_TRY(allocate(nullptr, call_.device, call_.workspace_bytes, &cpu_workspace_));
+      call_.workspace = cpu_workspace_;
+      return FERRULE_OK;
+    }
+    FerruleTensor bytes{nullptr, FERRULE_UINT8, 1, {call_.workspace_bytes}};
+    FR_TRY(allocate_like_input(bytes, workspace_));
+    call_.workspace = bytes.data;
+    return FERRULE_OK;
+  }
+
+  int run_in_halves(const DeviceScope& scope) {
+    int is_capturing = 0;
+    if (scope.gpu && (driver.is_capturing(call_.stream, &is_capturing) || is_capturing))
+      return fail(FERRULE_BAD_ARGUMENT,
+                  "%s: a CUDA graph cannot hold a call whose output's shape depends on data. Use a "
+                  "fixed capacity",
+                  creator_.name);
+    FR_TRY(enqueue(FERRULE_PHASE_SIZES));
+    uint32_t unsettled = 0;
+    for (int index = 0; index < call_.output_count; ++index) {
+      sizes_[index] = FERRULE_UNKNOWN;
+      unsettled |= uint32_t(creator_.outputs[index].is_size_tensor != 0) << index & ~call_.settled;
+    }
+    FR_TRY(read_sizes(call_.settled, scope));
+    for (int index = 0; index < call_.output_count; ++index)
+      if (inferred_[index].dependent_axes) FR_TRY(allocate_output(index));
+    FR_TRY(enqueue(FERRULE_PHASE_DATA));
+    if (!unsettled) return FERRULE_OK;
+    FR_TRY(read_sizes(unsettled, scope));
+    for (int index = 0; index < call_.output_count; ++index) {
+      const FerruleTensor& exact = inferred_[index].tensor;
+      if (!memcmp(exact.shape, outputs_[index].shape, exact.rank * sizeof(int64_t))) continue;
+      results_[index].reset(PyObject_CallFunction(callee_.shrink, "ON", (PyObject*)results_[index],
+                                                  shape_tuple(exact)));
+      if (!results_[index]) return FERRULE_OUT_OF_MEMORY;
+    }
+    return FERRULE_OK;
+  }
+
+  int read_sizes(uint32_t which, const DeviceScope& scope) {
+    if (!which) return FERRULE_OK;
+    return without_gil([&] {
+      for (uint32_t rest = which; rest; rest &= rest - 1) {
+        const FerruleTensor& size = outputs_[ctz(rest)];
+        int64_t& value = sizes_[ctz(rest)];
+        if (!scope.gpu)
+          memcpy(&value, size.data, type_bytes(size.type));
+        else
+          FR_TRY(checked(driver.copy(&value, size.data, type_bytes(size.type), call_.stream),
+                         "reading a size"));
+      }
+      if (scope.gpu) {
+        FR_TRY(checked(driver.synchronize_stream(call_.stream), "waiting for a size"));
+        FR_TRY(take_python_fault());
+      }
+      for (uint32_t rest = which; rest; rest &= rest - 1)
+        if (outputs_[ctz(rest)].type == FERRULE_INT32)
+          sizes_[ctz(rest)] = int32_t(sizes_[ctz(rest)]);
+      return infer(sizes_);
+    });
+  }
+
+  const Callee& callee_;
+  const FerruleLibrary& library_;
+  const FerruleCreator& creator_;
+  TensorReader reader_, shape_reader_;
+  PyObject* example_ = python_none;
+  FerruleCall call_{};
+  FerruleTensor inputs_[FERRULE_MAX_TENSORS], outputs_[FERRULE_MAX_TENSORS];
+  FerruleInferred inferred_[FERRULE_MAX_TENSORS];
+  int64_t sizes_[FERRULE_MAX_TENSORS];
+  Reference results_[FERRULE_MAX_TENSORS], workspace_;
+  void* cpu_workspace_ = nullptr;
+};
+
+// The arguments are the library, creator and plugin as addresses; the inputs; the tactic; the
+// versions.
+PyObject* call_plugin(PyObject* hooks, PyObject* const* arguments, Py_ssize_t) {
+  Callee callee{(const FerruleLibrary*)PyLong_AsVoidPtr(arguments[0]),
+                (const FerruleCreator*)PyLong_AsVoidPtr(arguments[1]),
+                (FerrulePlugin*)PyLong_AsVoidPtr(arguments[2]), PyTuple_GetItem(hooks, 0),
+                PyTuple_GetItem(hooks, 1)};
+  int tactic = int(PyLong_AsLongLong(arguments[4]));
+  if (PyErr_Occurred()) return nullptr;
+  DirectCall call(callee);
+  int status = call.run(arguments[3], tactic, arguments[5]);
+  return status ? raise(status) : call.results();
+}
+
+}  // namespace
+
+extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* hooks) {
+  static PyMethodDef method{"call_plugin", call_plugin, METH_FASTCALL, nullptr};
+  return PyCFunction_NewEx(&method, hooks, nullptr);
+}
+
+}  // namespace fr

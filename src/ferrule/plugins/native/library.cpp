@@ -1,0 +1,348 @@
+// The entries of the C ABI.
+#include <string.h>
+
+#include <algorithm>
+
+#include "constants.h"
+
+namespace fr {
+namespace {
+
+// A variant whose constants are on its device.
+struct Ready {
+  const Variant* variant;
+  Constants constants;
+};
+
+// A variant as it applies to inputs of one signature.
+struct Choice {
+  int tactic;
+  const Variant* variant;
+  Rules workspace;
+};
+
+// All that follows from the inputs' types and ranks.
+struct Signature {
+  Rules rules;
+  FerruleShapeRules shape_rules;
+  std::deque<Choice> choices;
+};
+
+// What clones with the same fields share. Nothing in it moves or goes until it does.
+struct State {
+  State(const Definition& definition, const FerruleField* given, int count, const State* base)
+      : definition(definition),
+        fields(definition, given, count, base ? &base->fields : nullptr),
+        family(base ? base->family : std::make_shared<Family>()) {
+    Rules::validate(definition, fields);
+  }
+
+  Signature& signature(const FerruleTensor* inputs, int count) {
+    std::lock_guard lock(mutex);
+    for (Signature& known : signatures)
+      if (known.rules.matches(inputs, count)) return known;
+    Signature& added = signatures.emplace_back(Signature{Rules(definition, fields, inputs, count)});
+    added.shape_rules = added.rules.shape_rules();
+    return added;
+  }
+
+  const Choice* loaded_choice(Signature& signature, FerruleDevice device, int tactic) {
+    std::lock_guard lock(mutex);
+    for (const Choice& known : signature.choices)
+      if (known.tactic == tactic && same_device(known.variant->device, device)) return &known;
+    return nullptr;
+  }
+
+  const Choice& choice(Signature& signature, FerruleDevice device, int tactic) {
+    if (const Choice* known = loaded_choice(signature, device, tactic)) return *known;
+    const Variant& variant = definition.variant(signature.rules.variant_key(tactic), device);
+    const Gpu* gpu = gpu_of(device);
+    Rules workspace =
+        signature.rules.with_workspace(variant.workspace, gpu ? gpu->multiprocessors : 0);
+    std::lock_guard lock(mutex);
+    return signature.choices.emplace_back(Choice{tactic, &variant, std::move(workspace)});
+  }
+
+  static const Gpu* gpu_of(FerruleDevice device) {
+    const Gpu* gpu = nullptr;
+    if (device.kind != FERRULE_CPU) check(find_gpu(device.index, &gpu));
+    return gpu;
+  }
+
+  const Definition& definition;
+  const Fields fields;
+  const std::shared_ptr<Family> family;
+  std::mutex mutex;
+  std::deque<Signature> signatures;
+};
+
+bool applies(const Tactic& tactic, FerruleDevice device) {
+  if (tactic.device_kind && tactic.device_kind != device.kind) return false;
+  const Gpu* gpu = State::gpu_of(device);
+  return !gpu || (tactic.lowest_capability <= gpu->compute_capability &&
+                  gpu->compute_capability <= tactic.highest_capability);
+}
+
+int usable_tactic(const Rules& rules, FerruleDevice device, int wanted) {
+  for (const Tactic* tactic : rules.tactics())
+    if (tactic->id == wanted && applies(*tactic, device)) return wanted;
+  return 0;
+}
+
+}  // namespace
+}  // namespace fr
+
+struct FerrulePlugin {
+  std::shared_ptr<fr::State> state;
+  mutable std::mutex mutex;
+  std::vector<std::shared_ptr<const fr::Ready>> ready;
+  // Of a clone with changed fields: the source's data, held until this has taken what it can use.
+  std::vector<std::shared_ptr<const fr::Ready>> inherited;
+  fr::FaultSlot* fault = nullptr;
+
+  ~FerrulePlugin() { fr::release_fault_slot(fault); }
+};
+
+namespace fr {
+namespace {
+
+template <class Run>
+int guarded(const FerruleCreator& creator, Run run) noexcept {
+  int status;
+  try {
+    run();
+    return FERRULE_OK;
+  } catch (const Failure& failure) {
+    status = failure.status;
+  } catch (...) {
+    status = fail(FERRULE_OUT_OF_MEMORY, "out of memory");
+  }
+  return fail(status, "%s: %s", creator.name, error_text());
+}
+
+// Null unless the variant has been prepared, with the constant inputs that this call has.
+std::shared_ptr<const Ready> find_ready(FerrulePlugin& plugin, const Rules& rules,
+                                        const Variant* variant, const FerruleCall& call) {
+  auto is_current = [&](const Ready& ready) {
+    for (int field : plugin.state->fields.constant_inputs) {
+      int slot = plugin.state->definition.first_field_slot() + field;
+      const FerruleTensor &old = ready.constants.slots[slot],
+                          now = flattened(call.inputs[rules.position_of(slot)]);
+      if (old.data != now.data || old.version != now.version || old.shape[0] != now.shape[0])
+        return false;
+    }
+    return true;
+  };
+  std::lock_guard lock(plugin.mutex);
+  for (const auto& ready : plugin.ready)
+    if (ready->variant == variant && is_current(*ready)) return ready;
+  return nullptr;
+}
+
+void require_memory(const FerruleTensor& tensor, const char* kind, int index) {
+  if (tensor.type && !tensor.data && element_count(tensor))
+    check(fail(FERRULE_BAD_ARGUMENT, "%s %d has the shape %s but no memory", kind, index,
+               shape_text(tensor.shape, tensor.rank).text));
+}
+
+void prepare(FerrulePlugin& plugin, const FerruleCall& call) {
+  State& state = *plugin.state;
+  Signature& signature = state.signature(call.inputs, call.input_count);
+  const Rules& rules = signature.rules;
+  const Variant* variant =
+      state.choice(signature, call.device, usable_tactic(rules, call.device, call.tactic)).variant;
+  if (call.device.kind == FERRULE_CUDA && !call.fault &&
+      !__atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE)) {
+    DeviceScope scope(call.device);
+    check(scope.status);
+    OutsideCapture relaxed(scope);
+    std::lock_guard lock(plugin.mutex);
+    if (!plugin.fault) check(acquire_fault_slot(&plugin.fault));
+  }
+  if (find_ready(plugin, rules, variant, call)) return;
+  for (int index = call.input_count - int(state.fields.constant_inputs.size());
+       index < call.input_count; ++index)
+    require_memory(call.inputs[index], "input", index);
+  auto fresh = std::make_shared<const Ready>(
+      Ready{variant,
+            state.family->prepare(state.definition, state.fields, rules, variant->enqueue, call)});
+  std::lock_guard lock(plugin.mutex);
+  auto& ready = plugin.ready;
+  ready.erase(std::remove_if(ready.begin(), ready.end(),
+                             [&](auto& old) { return old->variant == variant; }),
+              ready.end());
+  ready.push_back(fresh);
+  plugin.inherited.clear();
+}
+
+// Checks an output that the host passed, and returns the bytes that it has.
+int64_t output_capacity(const FerruleCall& call, int index, const FerruleInferred& wanted,
+                        const char* name) {
+  if (wanted.dependent_axes && call.phase == FERRULE_PHASE_SIZES) return 0;
+  const FerruleTensor &given = call.outputs[index], &bound = wanted.tensor;
+  bool fits = given.type == bound.type && given.rank == bound.rank;
+  for (int axis = 0; fits && axis < bound.rank; ++axis)
+    fits = wanted.dependent_axes >> axis & 1
+               ? given.shape[axis] >= 0 && given.shape[axis] <= bound.shape[axis]
+               : given.shape[axis] == bound.shape[axis];
+  if (!fits)
+    check(fail(FERRULE_BAD_ARGUMENT,
+               "the output `%s` must be %s of shape %s%s, but is %s of shape %s", name,
+               type_name(bound.type), wanted.dependent_axes ? "at most " : "",
+               shape_text(bound.shape, bound.rank).text, type_name(given.type),
+               shape_text(given.shape, given.rank).text));
+  require_memory(given, "output", index);
+  return byte_count(given);
+}
+
+void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
+  State& state = *plugin.state;
+  const Definition& definition = state.definition;
+  Signature& signature = state.signature(call.inputs, call.input_count);
+  const Rules& rules = signature.rules;
+  FerruleInferred inferred[FERRULE_MAX_TENSORS];
+  rules.infer({call.inputs, call.inputs, call.input_count}, nullptr, inferred, nullptr);
+  if (call.output_count != definition.output_count || !call.outputs)
+    check(fail(FERRULE_BAD_ARGUMENT, "it has %d outputs, but got %d", definition.output_count,
+               call.output_count));
+  if (!is_aligned(call.workspace, workspace_alignment) ||
+      (call.workspace_bytes > 0 && !call.workspace))
+    check(fail(FERRULE_BAD_ARGUMENT, "the workspace must exist, and be aligned to 256 bytes"));
+  const Choice* choice =
+      state.loaded_choice(signature, call.device, usable_tactic(rules, call.device, call.tactic));
+  auto ready = choice ? find_ready(plugin, rules, choice->variant, call) : nullptr;
+  FaultSlot* fault = call.fault ? call.fault : __atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE);
+  if (!ready || (!fault && call.device.kind == FERRULE_CUDA))
+    check(fail(FERRULE_NOT_PREPARED,
+               "call `prepare` first, for this device, tactic, types and constants"));
+
+  const std::vector<FerruleTensor>& constants = ready->constants.slots;
+  auto* slots = (FerruleTensor*)__builtin_alloca(constants.size() * sizeof(FerruleTensor));
+  std::copy(constants.begin(), constants.end(), slots);
+  int64_t capacities[2 * FERRULE_MAX_TENSORS], bounds[2 * FERRULE_MAX_TENSORS];
+  for (int slot = 0; slot < definition.input_count; ++slot)
+    if (rules.position_of(slot) >= 0)
+      require_memory(slots[slot] = call.inputs[slot], "input", slot);
+  uint32_t size_tensors = 0;
+  for (int index = 0, slot = definition.input_count; index < definition.output_count;
+       ++index, ++slot) {
+    capacities[slot] =
+        output_capacity(call, index, inferred[index], definition.outputs[index].name);
+    bounds[slot] = inferred[index].upper;
+    slots[slot] = inferred[index].tensor;
+    slots[slot].data = capacities[slot] ? call.outputs[index].data : nullptr;
+    size_tensors |= uint32_t(definition.outputs[index].is_size_tensor) << index;
+  }
+  // Without a size tensor, everything belongs to the first half.
+  if (!size_tensors && call.phase == FERRULE_PHASE_DATA) return;
+
+  DeviceScope scope(call.device);
+  check(scope.status);
+  Frame frame{};
+  frame.device = call.device;
+  frame.stream = call.stream;
+  frame.host = call.host;
+  frame.fault = fault;
+  frame.slots = slots;
+  frame.capacities = capacities;
+  frame.bounds = bounds;
+  frame.workspace = (char*)call.workspace;
+  frame.workspace_bytes = call.workspace_bytes;
+  frame.phase = call.phase;
+  check(run_program(ready->variant->enqueue.loaded, scope, frame));
+  call.settled = size_tensors & ~frame.written[1];
+}
+
+int64_t workspace_size(State& state, FerruleDevice device, int wanted, InputRange inputs) {
+  Signature& signature = state.signature(inputs.high, inputs.count);
+  int chosen = usable_tactic(signature.rules, device, wanted);
+  int64_t most = 0;
+  for (const Tactic* tactic : signature.rules.tactics())
+    if (wanted < 0 ? applies(*tactic, device) : tactic->id == chosen)
+      most =
+          max(most, state.choice(signature, device, tactic->id).workspace.most_workspace(inputs));
+  return most;
+}
+
+FerrulePlugin* clone(const FerrulePlugin& source, const FerruleField* changes, int count) {
+  auto plugin = std::make_unique<FerrulePlugin>();
+  State& base = *source.state;
+  plugin->state =
+      count ? std::make_shared<State>(base.definition, changes, count, &base) : source.state;
+  std::lock_guard lock(source.mutex);
+  plugin->inherited = source.inherited;
+  auto& taken = count ? plugin->inherited : plugin->ready;
+  taken.insert(taken.end(), source.ready.begin(), source.ready.end());
+  for (const auto& ready : plugin->ready) {
+    if (!source.fault || plugin->fault || ready->variant->device.kind != FERRULE_CUDA) continue;
+    DeviceScope scope(ready->variant->device);
+    check(scope.status);
+    OutsideCapture relaxed(scope);
+    check(acquire_fault_slot(&plugin->fault));
+  }
+  return plugin.release();
+}
+
+}  // namespace
+
+FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
+                            const char* build_info) {
+  FerruleLibrary library{FERRULE_ABI_VERSION, count, creators, build_info};
+  library.error_text = []() -> const char* { return error_text(); };
+  library.create = [](const FerruleCreator* creator, const FerruleField* fields, int32_t count,
+                      FerrulePlugin** made) {
+    return guarded(*creator, [&] {
+      *made = new FerrulePlugin{std::make_shared<State>(*static_cast<const Definition*>(creator),
+                                                        fields, count, nullptr)};
+    });
+  };
+  library.clone = [](const FerrulePlugin* source, const FerruleField* changes, int32_t count,
+                     FerrulePlugin** made) {
+    return guarded(source->state->definition, [&] { *made = clone(*source, changes, count); });
+  };
+  library.destroy = [](FerrulePlugin* plugin) { delete plugin; };
+  library.serialize = [](const FerrulePlugin* plugin, const FerruleField** fields, int32_t* count) {
+    *fields = plugin->state->fields.serialized.data();
+    *count = int32_t(plugin->state->fields.serialized.size());
+  };
+  library.shape_rules = [](FerrulePlugin* plugin, const FerruleTensor* inputs, int32_t count,
+                           const FerruleShapeRules** rules) {
+    return guarded(plugin->state->definition,
+                   [&] { *rules = &plugin->state->signature(inputs, count).shape_rules; });
+  };
+  library.infer = [](FerrulePlugin* plugin, const FerruleTensor* low, const FerruleTensor* high,
+                     int32_t count, const int64_t* sizes, FerruleInferred* outputs,
+                     FerruleTensor* least) {
+    return guarded(plugin->state->definition, [&] {
+      plugin->state->signature(high, count).rules.infer({low, high, count}, sizes, outputs, least);
+    });
+  };
+  library.tactics = [](FerrulePlugin* plugin, FerruleDevice device, const FerruleTensor* inputs,
+                       int32_t input_count, int32_t* ids, int32_t* count) {
+    return guarded(plugin->state->definition, [&] {
+      int found = 0;
+      for (const Tactic* tactic : plugin->state->signature(inputs, input_count).rules.tactics())
+        if (applies(*tactic, device) && found++ < *count) ids[found - 1] = tactic->id;
+      *count = found;
+    });
+  };
+  library.workspace_size = [](FerrulePlugin* plugin, FerruleDevice device, int32_t tactic,
+                              const FerruleTensor* low, const FerruleTensor* high, int32_t count,
+                              int64_t* bytes) {
+    return guarded(plugin->state->definition, [&] {
+      *bytes = workspace_size(*plugin->state, device, tactic, {low, high, count});
+    });
+  };
+  library.prepare = [](FerrulePlugin* plugin, const FerruleCall* call) {
+    return guarded(plugin->state->definition, [&] { prepare(*plugin, *call); });
+  };
+  library.enqueue = [](FerrulePlugin* plugin, FerruleCall* call) {
+    return guarded(plugin->state->definition, [&] { enqueue(*plugin, *call); });
+  };
+  library.take_fault = [](FerrulePlugin* plugin) {
+    return guarded(plugin->state->definition, [&] { check(take_fault(plugin->fault)); });
+  };
+  return library;
+}
+
+}  // namespace fr
