@@ -20,6 +20,10 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import ferrule` and `--help` quick.
 _HOMES = {
+    "Context": "engine.context",
+    "Engine": "engine.engine",
+    "build": "engine.engine",
+    "Network": "engine.network",
     "Array": "plugins.declaration",
     "Input": "plugins.declaration",
     "ShapeInput": "plugins.declaration",
@@ -56,6 +60,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ferrule.engine.context import Context as Context
+    from ferrule.engine.engine import Engine as Engine
+    from ferrule.engine.engine import build as build
+    from ferrule.engine.network import Network as Network
     from ferrule.lang.host import workspace as workspace
     from ferrule.plugins import registry as registry
     from ferrule.plugins.declaration import Array as Array

@@ -21,6 +21,12 @@ __all__ = ["main"]
 
 _COMMANDS: list[str] = [
     # In the order that `--help` lists them.
+    "init",
+    "run",
+    "build",
+    "inspect",
+    "bench",
+    "doctor",
 ]
 
 

@@ -20,3 +20,22 @@ Device = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for a script to read.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .plan file.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="An input: .npy, .npz, .safetensors, .pb, an image or a text matrix. Repeatable.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=MIN:OPT:MAX",
+        help="The range of an input (x=1x784:8x784:64x784) or of a named dimension "
+        "(batch=1:8:64). One value fixes it. Repeatable.",
+    ),
+]

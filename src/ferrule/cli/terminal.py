@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,6 +32,14 @@ def show(text: str = "") -> None:
 def note(text: str) -> None:
     """Prints a remark that is not part of the result."""
     _write(text, sys.stderr)
+
+
+def as_json(value: object) -> object:
+    """Numbers and arrays as JSON can hold them. It has no infinity or NaN, so those become text."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(plain, list | tuple):
+        return [as_json(item) for item in plain]
+    return str(plain) if isinstance(plain, float) and not math.isfinite(plain) else plain
 
 
 def show_json(value: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import KernelError, PluginError, Span, did_you_mean
-from ferrule.lang.statements import Inline
+from ferrule.lang.inlining import Inline
 from ferrule.plugins.declaration import REQUIRED, FieldOptions, Input, Method, PrepareStep, Tactic
 from ferrule.plugins.fields import FieldInfo, read_annotation
 from ferrule.runtime import abi

@@ -33,6 +33,19 @@ using Handle = void*;
   X(synchronize_stream, cuStreamSynchronize, (Handle))                                             \
   X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                             \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                              \
+  X(fill_words, cuMemsetD32Async, (void*, unsigned, uint64_t, Handle))                             \
+  X(create_event, cuEventCreate, (Handle*, unsigned))                                              \
+  X(destroy_event, cuEventDestroy_v2, (Handle))                                                    \
+  X(record_event, cuEventRecord, (Handle, Handle))                                                 \
+  X(synchronize_event, cuEventSynchronize, (Handle))                                               \
+  X(elapsed_time, cuEventElapsedTime, (float*, Handle, Handle))                                    \
+  X(wait_for_event, cuStreamWaitEvent, (Handle, Handle, unsigned))                                 \
+  X(begin_capture, cuStreamBeginCapture_v2, (Handle, int))                                         \
+  X(end_capture, cuStreamEndCapture, (Handle, Handle*))                                            \
+  X(instantiate_graph, cuGraphInstantiateWithFlags, (Handle*, Handle, uint64_t))                   \
+  X(launch_graph, cuGraphLaunch, (Handle, Handle))                                                 \
+  X(destroy_graph, cuGraphDestroy, (Handle))                                                       \
+  X(destroy_executable_graph, cuGraphExecDestroy, (Handle))                                        \
   X(load_library, cuLibraryLoadData,                                                               \
     (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))                        \
   X(unload_library, cuLibraryUnload, (Handle))                                                     \

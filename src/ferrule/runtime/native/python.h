@@ -44,6 +44,8 @@ void PyBuffer_Release(Py_buffer*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
 PyObject* PyCapsule_New(void*, const char* name, void (*destructor)(PyObject*));
 void* PyCapsule_GetPointer(PyObject*, const char* name);
+void* PyCapsule_GetContext(PyObject*);
+int PyCapsule_SetContext(PyObject*, void*);
 int PyCapsule_IsValid(PyObject*, const char* name);
 PyObject* PyTuple_New(Py_ssize_t);
 Py_ssize_t PyTuple_Size(PyObject*);

@@ -1,0 +1,93 @@
+"""A plugin file or a library: its creators, with their inputs, outputs and fields."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ferrule.cli import terminal
+from ferrule.cli.views.engines import plugin_title
+from ferrule.files import open_input
+from ferrule.plugins import registry
+from ferrule.plugins.library import Creator
+
+
+def holds_plugins(path: Path) -> bool:
+    with open_input(path) as file:
+        return file.read(4) == b"\x7fELF" or path.suffix in (".py", ".so")
+
+
+def _describe_creator(creator: Creator) -> dict[str, Any]:
+    return {
+        "plugin": creator.name,
+        "version": creator.version,
+        "namespace": creator.namespace,
+        "summary": creator.summary,
+        "inputs": [
+            {
+                "name": each.name,
+                "dtypes": each.dtypes,
+                "like": None if each.like is None else creator.inputs[each.like].name,
+                "ndim": each.ndim,
+                "optional": each.optional,
+                "shape_length": each.shape_length,
+            }
+            for each in creator.inputs
+        ],
+        "outputs": [
+            {"name": each.name, "is_size_tensor": each.is_size_tensor} for each in creator.outputs
+        ],
+        "fields": [
+            {
+                "name": each.name,
+                "dtype": each.dtype,
+                "kind": each.kind,
+                "required": each.default is None,
+                "default": terminal.as_json(each.default),
+                "choices": terminal.as_json(each.choices),
+            }
+            for each in creator.fields
+        ],
+    }
+
+
+def describe(path: Path) -> dict[str, Any]:
+    return {
+        "kind": "plugins",
+        "creators": [_describe_creator(each) for each in registry.load(path)],
+    }
+
+
+def _input_text(record: dict[str, Any]) -> str:
+    parts = (
+        f"the type of {record['like']}" if record["like"] else " | ".join(record["dtypes"]),
+        record["ndim"] is not None and f"rank {record['ndim']}",
+        record["shape_length"] and f"a shape of {record['shape_length']}",
+        record["optional"] and "optional",
+    )
+    return ", ".join(part for part in parts if part)
+
+
+def _field_text(record: dict[str, Any]) -> str:
+    parts = (
+        record["dtype"] if record["kind"] == "scalar" else f"{record['dtype']} {record['kind']}",
+        record["choices"] and f"one of {record['choices']}",
+        "required" if record["required"] else f"default {record['default']!r}",
+    )
+    return ", ".join(part for part in parts if part)
+
+
+def show(record: dict[str, Any]) -> None:
+    for number, creator in enumerate(record["creators"]):
+        summary = creator["summary"] and f": {creator['summary']}"
+        terminal.show("\n" * bool(number) + terminal.printable(plugin_title(creator) + summary))
+        terminal.show_table(
+            [
+                *(("input", each["name"], _input_text(each)) for each in creator["inputs"]),
+                *(
+                    ("output", each["name"], "size tensor" * each["is_size_tensor"])
+                    for each in creator["outputs"]
+                ),
+                *(("field", each["name"], _field_text(each)) for each in creator["fields"]),
+            ]
+        )

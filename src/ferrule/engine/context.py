@@ -1,0 +1,127 @@
+"""Running an engine."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from ferrule.engine import bindings
+from ferrule.engine.arrays import Array
+from ferrule.engine.schedule import Schedule
+from ferrule.errors import ArgumentError, DeviceError, did_you_mean
+from ferrule.runtime import devices
+from ferrule.runtime.arrays import empty_like_library, host_integers, shrink
+
+
+class Counters(NamedTuple):
+    """What a context has done on the GPU so far."""
+
+    graph_captures: int
+    graph_replays: int
+    waits: int
+
+
+def _stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 1 << 64:
+        raise ArgumentError(f"expected a PyTorch or CuPy stream, or its handle, but got {stream!r}")
+    return handle
+
+
+def _refuse_names(kind: str, given: object, known: Collection[str]) -> NoReturn:
+    listed = ", ".join(map(repr, known)) or "none"
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"{kind}s are a dict of tensors by name ({listed}), not a {type(given).__name__}"
+        )
+    for name in given:
+        if name not in known:
+            hint = did_you_mean(str(name), known) or f"it has {listed}"
+            raise ArgumentError(f"the engine has no {kind} {name!r}; {hint}")
+    missing = ", ".join(repr(name) for name in known if name not in given)
+    raise ArgumentError(f"the engine needs the {kind}s {listed}, but did not get {missing}")
+
+
+class Context:
+    """The memory and the CUDA graphs for running an engine. Make one for each thread.
+
+    Threads that do share a context take turns.
+    """
+
+    def __init__(self, schedule: Schedule, *, cuda_graphs: bool) -> None:
+        graph, tensors = schedule.analysis.graph, schedule.analysis.tensors
+        if schedule.arena_bytes > (total := devices.memory(schedule.device)[1]):
+            raise DeviceError(
+                f"a context needs {schedule.arena_bytes:,} bytes, but {schedule.device} has "
+                f"{total:,}. Build the engine for smaller shapes"
+            )
+        self._inputs, self._outputs = tuple(graph.inputs), tuple(graph.outputs)
+        self._layer_count = len(graph.layers)
+        self._shape_inputs = [
+            (index, tensors[name].dtype)
+            for index, name in enumerate(graph.inputs)
+            if tensors[name].values
+        ]
+        description = (
+            ctypes.addressof(schedule.native),
+            cuda_graphs,
+            empty_like_library,
+            shrink,
+            schedule,
+        )
+        self._run, self._synchronize = bindings.context_maker()(description)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        """Every output by name, as new tensors of the inputs' library and device.
+
+        `outputs` holds buffers to write instead. With inputs on the GPU the work is queued on
+        their library's current stream, or on `stream`, and may not have ended on return.
+        """
+        buffers = None
+        if outputs is not None:
+            if not isinstance(outputs, Mapping) or outputs.keys() - self._outputs:
+                _refuse_names("output", outputs, self._outputs)
+            buffers = tuple(map(outputs.get, self._outputs))
+        handle = None if stream is None else _stream_handle(stream)
+        results = self._run(self._in_order(inputs), buffers, handle)
+        return dict(zip(self._outputs, results))  # noqa: B905  Checking the lengths is slow.
+
+    def synchronize(self) -> Counters:
+        """Waits for the last run to end, and raises the failure of any of its kernels."""
+        return Counters(*self._synchronize())
+
+    def time_layers(self, inputs: Mapping[str, Any], *, samples: int = 15) -> list[float]:
+        """The median seconds that each layer takes in a run on `inputs`, launched by itself."""
+        if type(samples) is not int or not 0 < samples <= 1_000_000:
+            raise ArgumentError(f"samples must be a number from 1 to 1,000,000, not {samples!r}")
+        seconds: Array = np.zeros((self._layer_count, samples))
+        self._run(self._in_order(inputs), None, None, samples, seconds.ctypes.data)
+        self.synchronize()
+        return [float(median) for median in np.median(seconds, axis=1)]
+
+    def _in_order(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        try:
+            ordered = [inputs[name] for name in self._inputs]
+            is_complete = len(inputs) == len(ordered)
+        except (LookupError, TypeError, ValueError):
+            is_complete = False
+        if not is_complete:
+            _refuse_names("input", inputs, self._inputs)
+        for index, dtype in self._shape_inputs:
+            if getattr(ordered[index], "dtype", None) != dtype:
+                # Saturating keeps a value that is too large outside the profile.
+                bounds = np.iinfo(dtype)
+                clipped = host_integers(ordered[index]).clip(bounds.min, bounds.max)
+                ordered[index] = np.asarray(clipped, dtype)
+        return tuple(ordered)

@@ -1,0 +1,94 @@
+// The loop over a network's layers. It knows nothing of Python, and plugins only by the C ABI.
+//
+// A run is `start`, `bind_output` for the early outputs, `execute`, `bind_output` for the rest,
+// and `finish`. After a failure in any of them the next run starts afresh.
+#pragma once
+
+#include "graphs.h"
+#include "schedule.h"
+#include "stopwatch.h"
+
+namespace fr::engine {
+
+struct Run {
+  const FerruleTensor* inputs;
+  bool is_from_host;  // The inputs and outputs are in host memory, whatever the device.
+  Handle stream;
+  Handle inputs_stream;  // Whose earlier work the run must follow.
+  Stopwatch* stopwatch;
+};
+
+// Its device must be current in every call.
+class Context {
+ public:
+  Context(const Schedule& schedule, bool uses_graphs)
+      : schedule(schedule),
+        on_gpu_(schedule.device.kind == FERRULE_CUDA),
+        uses_graphs_(uses_graphs) {}
+  ~Context();
+
+  // Allocates all that runs will need, and prepares the layers.
+  int open();
+  void close_device();
+
+  int start(const Run&);
+  const FerruleTensor& output(int index) const { return live_[schedule.outputs[index].slot].exact; }
+  void bind_output(int index, void* data);
+  int execute();
+  int finish();
+  // Ends a run that failed with `status` after `execute`, or that has no more work to add.
+  int mark_end(int status);
+  // Waits for the last run, and reports its failure.
+  int synchronize();
+
+  const Schedule& schedule;
+  GraphCache graphs;
+  int64_t waits = 0;
+
+ private:
+  struct Live {
+    FerruleTensor exact;  // As later layers see it.
+    FerruleTensor bound;  // As its own layer sees it, before its sizes are known.
+    int64_t upper;        // Of a size tensor.
+    int64_t host_values[FERRULE_MAX_RANK];
+    bool is_borrowed;  // It lies in the caller's memory.
+  };
+
+  void* home(int slot) const;
+  bool can_borrow(const FerruleTensor&) const;
+  int check_input(int index, const FerruleTensor* given);
+  void note_shape(int64_t word);
+  int order_streams();
+  int copy(void* to, const FerruleTensor& from);
+
+  int segment_end(int first) const;
+  void gather_inputs(const Layer&, FerruleTensor* inputs) const;
+  int infer(const Layer&, const int64_t* sizes);
+  int infer_segment(int first);
+  int read_sizes(int first, int end);
+  int enqueue(int layer, Handle stream);
+  bool touches_borrowed(const Layer&) const;
+  int launch(int first, int end);
+  int run_segments();
+  int wait();
+  int take_faults(const char* when);
+
+  const bool on_gpu_, uses_graphs_;
+  char* arena_ = nullptr;
+  Live* live_ = nullptr;
+  void** results_ = nullptr;
+  Run run_{};
+  bool is_captured_ = false;  // By the caller, into a graph of its own.
+
+  // The inputs' extents and the sizes read so far, which together fix every shape. While they
+  // repeat those of the last run, the shapes of the first `inferred_layers_` layers still hold.
+  int64_t* shapes_ = nullptr;
+  int shape_words_ = 0, inferred_layers_ = 0, next_layer_ = 0;
+
+  Handle own_stream_ = nullptr, last_stream_ = nullptr;
+  Handle last_run_ = nullptr, inputs_ready_ = nullptr;  // Events.
+  FaultSlot* faults_ = nullptr;                         // Pinned, one for each layer,
+  int64_t* pinned_sizes_ = nullptr;                     // and then one for each slot.
+};
+
+}  // namespace fr::engine

@@ -1,0 +1,106 @@
+"""Which plugin an ONNX node stands for, by the rules of TensorRT's parser, and with what fields."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from ferrule.engine import limits
+from ferrule.engine.graph import FieldValue
+from ferrule.engine.onnx_data import read_tensor, text
+from ferrule.errors import FileError, PluginError
+from ferrule.plugins import registry
+from ferrule.plugins.library import Creator
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_ONNX_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft")
+_NOT_FIELDS = ("plugin_version", "plugin_namespace", "tensorrt_plugin_shape_input_indices")
+
+
+class Mismatch(NamedTuple):
+    """Why a node is no layer of the engine."""
+
+    reason: str
+    is_standard: bool
+    """Whether it is an operator that other hosts run without any plugin."""
+
+
+def node_name(node: onnx.NodeProto, position: int) -> str:
+    return text(node.name) or f"{text(node.op_type)}_{position}"
+
+
+def is_standard(node: onnx.NodeProto, op_type: str) -> bool:
+    return node.domain in _STANDARD_DOMAINS and node.op_type == op_type
+
+
+def _key_attribute(node: onnx.NodeProto, name: str) -> str | None:
+    for attribute in node.attribute:
+        if attribute.name == name:
+            if attribute.type != AttributeProto.STRING:
+                raise PluginError(f"its attribute {name} must be a string")
+            return text(attribute.s)
+    return None
+
+
+def _find(node: onnx.NodeProto) -> Creator:
+    name, domain = text(node.op_type), text(node.domain)
+    version = _key_attribute(node, "plugin_version") or "1"
+    namespace = _key_attribute(node, "plugin_namespace") or ""
+    try:
+        return registry.find(name, version, namespace)
+    except PluginError:
+        if domain in (namespace, *_STANDARD_DOMAINS):
+            raise
+    return registry.find(name, version, domain)
+
+
+def match_node(node: onnx.NodeProto) -> Creator | Mismatch:
+    if is_standard(node, "NonZero"):
+        return registry.find("NonZeroPlugin", "1", "ferrule")
+    is_marked = any(attribute.name in _NOT_FIELDS for attribute in node.attribute)
+    if node.domain in _STANDARD_DOMAINS and onnx.defs.has(text(node.op_type)) and not is_marked:
+        return Mismatch("a standard operator", True)
+    try:
+        return _find(node)
+    except PluginError as error:
+        if node.domain in _ONNX_RUNTIME_DOMAINS:
+            return Mismatch(f"an operator of {node.domain}", True)
+        return Mismatch(str(error), False)
+
+
+def _field(attribute: AttributeProto, folder: Path) -> FieldValue:
+    what = f"attribute {attribute.name!r}"
+    match attribute.type:
+        case AttributeProto.INT:
+            return int(attribute.i)
+        case AttributeProto.FLOAT:
+            return float(attribute.f)
+        case AttributeProto.STRING:
+            limits.check(f"the length of {what}", len(attribute.s), limits.TEXT_FIELD_CHARACTERS)
+            return text(attribute.s)
+        case AttributeProto.INTS:
+            return np.array(attribute.ints, np.int64)
+        case AttributeProto.FLOATS:
+            return np.array(attribute.floats, np.float32)
+        case AttributeProto.TENSOR:
+            return read_tensor(attribute.t, folder, what).reshape(-1)
+    kind = AttributeProto.AttributeType.Name(attribute.type)
+    raise FileError(f"{what} is of type {kind}; expected numbers, a string or a tensor")
+
+
+def node_fields(node: onnx.NodeProto, folder: Path) -> dict[str, FieldValue]:
+    """`folder` is the model's, where external data may be."""
+    if is_standard(node, "NonZero"):
+        return {"rowOrder": 0, "index_dtype": "int64"}
+    limits.check("the number of attributes", len(node.attribute), limits.FIELDS)
+    fields = {}
+    for attribute in node.attribute:
+        if (name := text(attribute.name)) in fields:
+            raise FileError(f"attribute {name!r} is given twice")
+        if name not in _NOT_FIELDS:
+            fields[name] = _field(attribute, folder)
+    return fields
