@@ -139,7 +139,7 @@ int find_choice(const FerruleFieldInfo& info, const FieldValue& value) {
   return -1;
 }
 
-int find_field(const Definition& definition, const char* name) {
+int find_field(const FerruleCreator& definition, const char* name) {
   std::string listed;
   for (int index = 0; index < definition.field_count; ++index) {
     if (name && !strcmp(name, definition.fields[index].name)) return index;
@@ -162,7 +162,7 @@ std::string FieldValue::shown() const {
   return length == 1 ? text : "[" + text + (length > 16 ? ", ...]" : "]");
 }
 
-Fields::Fields(const Definition& definition, const FerruleField* given, int count,
+Fields::Fields(const FerruleCreator& definition, const FerruleField* given, int count,
                const Fields* base)
     : constant_names_(base ? base->constant_names_ : FieldValue{FERRULE_TEXT, 0, ""}) {
   std::vector<const FerruleField*> supplied(definition.field_count);
@@ -197,7 +197,7 @@ Fields::Fields(const Definition& definition, const FerruleField* given, int coun
         {FERRULE_CONSTANT_INPUTS, constant_names_.data, constant_names_.length, FERRULE_TEXT});
 }
 
-void Fields::read_constant_inputs(const Definition& definition) {
+void Fields::read_constant_inputs(const FerruleCreator& definition) {
   std::string names = (const char*)constant_names_.data;
   for (size_t start = 0, end; start < names.size(); start = end + 1) {
     end = min(names.find(',', start), names.size());

@@ -35,7 +35,7 @@ struct FieldValue {
 
 struct Fields {
   // Makes the fields from `given`, taking the others from `base` or, without one, their defaults.
-  Fields(const Definition&, const FerruleField* given, int count, const Fields* base);
+  Fields(const FerruleCreator&, const FerruleField* given, int count, const Fields* base);
 
   std::vector<FieldValue> values;
   std::vector<int> constant_inputs;  // The fields that arrive as inputs instead.
@@ -45,7 +45,7 @@ struct Fields {
   int constant_position(int field) const;
 
  private:
-  void read_constant_inputs(const Definition&);
+  void read_constant_inputs(const FerruleCreator&);
   FieldValue constant_names_;
 };
 

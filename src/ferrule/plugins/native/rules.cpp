@@ -12,7 +12,7 @@ std::string type_list(uint64_t types) {
                         : rest & (rest - 1) ? ", "
                                             : " or ") +
             type_name(ctz(rest));
-  return text;
+  return types ? text : "left out";
 }
 
 }  // namespace

@@ -22,6 +22,9 @@ class Rules {
   // Runs the plugin's `validate` on its fields alone.
   static void validate(const Definition&, const Fields&);
 
+  // One of the nine operations that TensorRT has.
+  static Range apply(int64_t operation, Range a, Range b);
+
   bool matches(const FerruleTensor* inputs, int count) const;
   // The position among the inputs of a declared input or an array field; -1 when it is not there.
   int position_of(int slot) const;
@@ -64,7 +67,6 @@ class Rules {
   bool is_constant(int node) const { return nodes_[node].operation == FERRULE_CONSTANT; }
 
   // evaluate.cpp
-  static Range apply(int64_t operation, Range a, Range b);
   void evaluate(InputRange, const int64_t* sizes, Range* values) const;
   void check_extents(InputRange) const;
   [[noreturn]] void refuse(const Message&, InputRange, const Range* values) const;

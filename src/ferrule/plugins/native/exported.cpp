@@ -1,0 +1,131 @@
+// The library behind an export, whose variants were all compiled beforehand.
+#include "exported.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <algorithm>
+
+namespace fr {
+namespace {
+
+std::string cpu_features() {
+  std::string features;
+  FILE* lines = fopen("/proc/cpuinfo", "re");
+  if (!lines) return features;
+  char* line = nullptr;
+  for (size_t room = 0; features.empty() && getline(&line, &room, lines) > 0;)
+    if (!strncmp(line, "flags", 5)) features = line;
+  free(line);
+  fclose(lines);
+  std::replace(features.begin(), features.end(), '\n', ' ');
+  return features;
+}
+
+int best_cpu_target() {
+  const std::string present = cpu_features();
+  const char* chosen = getenv("FERRULE_CPU_ARCH");
+  for (int index = 0; index < manifest.target_count; ++index) {
+    const ExportedTarget& target = manifest.targets[index];
+    bool runs = target.device_kind == FERRULE_CPU;
+    runs &= !chosen || !*chosen || !strcmp(chosen, target.name);
+    for (const char *name = target.cpu_features, *end; (end = strchr(name, ' ')); name = end + 1)
+      runs &= present.find(' ' + std::string(name, end + 1)) != present.npos;
+    if (runs) return index;
+  }
+  return -1;
+}
+
+int find_target(FerruleDevice device, int* found) {
+  std::string wanted = "this CPU", held;
+  if (device.kind == FERRULE_CPU) {
+    static const int best = best_cpu_target();
+    if ((*found = best) >= 0) return FERRULE_OK;
+  } else {
+    const Gpu* gpu;
+    FR_TRY(find_gpu(device.index, &gpu));
+    for (*found = 0; *found < manifest.target_count; ++*found) {
+      const ExportedTarget& target = manifest.targets[*found];
+      if (target.lowest_capability <= gpu->compute_capability &&
+          gpu->compute_capability <= target.highest_capability)
+        return FERRULE_OK;
+    }
+    wanted =
+        device_text(device).text + (", which is sm_" + std::to_string(gpu->compute_capability));
+  }
+  for (int index = 0; index < manifest.target_count; ++index)
+    held += std::string(index ? ", " : "") + manifest.targets[index].name;
+  return fail(FERRULE_UNSUPPORTED,
+              "its library holds code for %s, and none for %s. Export it again with another "
+              "--device or --arch",
+              held.c_str(), wanted.c_str());
+}
+
+int find_variant(void* context, const int64_t* key, int key_length, FerruleDevice device,
+                 CompiledVariant* found) {
+  const auto& creator = *static_cast<const ExportedCreator*>(context);
+  int target;
+  FR_TRY(find_target(device, &target));
+  // A newer GPU than the target may qualify for a tactic that the target could not hold.
+  for (int64_t tactic : {key[0], int64_t{0}})
+    for (int index = 0; index < creator.variant_count; ++index) {
+      const ExportedVariant& variant = creator.variants[index];
+      if (variant.target != target || variant.key[0] != tactic ||
+          !std::equal(key + 1, key + key_length, variant.key + 1))
+        continue;
+      *found = variant.compiled;
+      return FERRULE_OK;
+    }
+  return fail(FERRULE_UNSUPPORTED,
+              "its library holds no code for this combination of types and compile-time fields. "
+              "It was exported for another model, or for a host that does not allow these types");
+}
+
+struct Contents {
+  std::deque<Definition> definitions;
+  std::vector<const FerruleCreator*> creators;
+  FerruleLibrary library;
+
+  Contents() {
+    for (int index = 0; index < manifest.creator_count; ++index) {
+      const ExportedCreator& exported = manifest.creators[index];
+      Definition& definition = definitions.emplace_back(exported.words, find_variant,
+                                                        const_cast<ExportedCreator*>(&exported));
+      for (int input = 0; input < definition.input_count; ++input)
+        const_cast<FerruleInputInfo&>(definition.inputs[input]).types = exported.input_types[input];
+      creators.push_back(&definition);
+    }
+    library = make_library(creators.data(), manifest.creator_count, manifest.build_info);
+  }
+}* contents;
+
+bool is_exiting;
+
+__attribute__((destructor)) void release_contents() {
+  if (is_unloading()) delete contents;
+}
+
+}  // namespace
+
+int check_exported_for(FerruleDevice device) {
+  int target;
+  return find_target(device, &target);
+}
+
+bool is_unloading() { return !is_exiting; }
+
+}  // namespace fr
+
+extern "C" FR_API const FerruleLibrary* ferrule_library() {
+  static const FerruleLibrary* const library = [] {
+#ifdef FERRULE_STAY_LOADED
+    fr::is_exiting = true;
+#else
+    // This runs before destructor functions when the process exits, and after them in `dlclose`.
+    atexit([] { fr::is_exiting = true; });
+#endif
+    return &(fr::contents = new fr::Contents)->library;
+  }();
+  return library;
+}
