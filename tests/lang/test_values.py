@@ -88,6 +88,19 @@ def test_mixed_comparisons_are_exact(device):
     assert out.tolist() == [True] * 9
 
 
+def test_no_negative_zero_comes_from_nowhere(device):
+    @T.prim_func
+    def kernel(out: T.Buffer((4,), "float32"), zero: T.int32):
+        T.device_entry()
+        T.thread_id([1])
+        out[0] = T.float32(zero ^ zero) - T.float32(zero)
+        out[1] = -T.float64(zero) + 0
+        out[2] = 0 - abs(T.float16(zero))
+        out[3] = T.int32(out[3] / -4)
+
+    assert run(kernel, device, np.ones(4, np.float32), 0)[0].tobytes() == bytes(16)
+
+
 def test_the_last_byte_of_a_tensor_past_two_gigabytes(device):
     @T.prim_func
     def kernel(x: T.Buffer(("rows", "columns"), "uint8"), row: T.int32, column: T.int32):

@@ -122,7 +122,7 @@ class _Lowering:
         if call.op is ops.CAST and _is_plain_conversion(call):
             return replace(call, op=ops.C_CAST), bounds
         if bounds is None or not args or not is_scalar_integer(args[0].type):
-            return call, bounds
+            return _keeping_sign_of_zero(call), bounds
         # An offset within its buffer fits by the choice of its type.
         cannot_wrap = is_offset or fits(self._ranges.exact(expr, operands), build.dtype_of(expr))
         return _integer_operation(call, operands, cannot_wrap), bounds
@@ -136,7 +136,20 @@ def _in_float32(call: Call) -> Expr:
     result = build.dtype_of(call)
     wide = FLOAT32.with_lanes(build.dtype_of(call.args[0]).lanes)
     args = tuple(build.cast(arg, wide) for arg in call.args)
-    return build.cast(Call(call.op, args, wide if result.is_float else result), result)
+    return build.cast(
+        _keeping_sign_of_zero(Call(call.op, args, wide if result.is_float else result)), result
+    )
+
+
+def _keeping_sign_of_zero(call: Call) -> Call:
+    """GCC turns `0.0f - float(i)` into a negation, which gives -0, unless a call hides the 0."""
+    if call.op not in (ops.ADD, ops.SUB) or not build.dtype_of(call).is_float:
+        return call
+    zero = build.const(0, build.dtype_of(call).element)
+    may_fold = all(isinstance(arg, Call) or arg == zero for arg in call.args)
+    tempting = (ops.C_CAST, ops.SELECT, ops.NEGATE)
+    is_tempted = any(isinstance(arg, Call) and arg.op in tempting for arg in call.args)
+    return replace(call, op=_WRAPPING[call.op]) if may_fold and is_tempted else call
 
 
 def _is_plain_conversion(call: Call) -> bool:

@@ -157,7 +157,8 @@ template <class To, class From> FR_INLINE To cast(From value) {
 #ifdef __CUDACC__
     if constexpr (is_same<From, float> && is_same<To, int>) return __float2int_rz(value);
 #endif
-    if (value != value) return 0;
+    // Fractions leave here too, or GCC would turn a cast there and back into one that gives -0.
+    if (!(value * value >= 1)) return 0;
     if (value >= From(highest<To>)) return highest<To>;
     return value <= From(lowest<To>) ? lowest<To> : To(value);
   } else {
@@ -165,8 +166,9 @@ template <class To, class From> FR_INLINE To cast(From value) {
   }
 }
 
-template <class T> FR_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
-template <class T> FR_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+template <class T> using Summand = If<is_float<T>, T, Wrapping<T>>;
+template <class T> FR_INLINE T add(T a, T b) { return T(Summand<T>(a) + Summand<T>(b)); }
+template <class T> FR_INLINE T sub(T a, T b) { return T(Summand<T>(a) - Summand<T>(b)); }
 template <class T> FR_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
 template <class T> FR_INLINE T negate(T a) { return sub(T(0), a); }
 
