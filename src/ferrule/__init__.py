@@ -20,6 +20,8 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import ferrule` and `--help` quick.
 _HOMES = {
+    "QuantizedWeight": "ops.matmul.weights",
+    "quantize": "ops.matmul.weights",
     "Context": "engine.context",
     "Engine": "engine.engine",
     "build": "engine.engine",
@@ -60,11 +62,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ferrule import lang as lang
+    from ferrule import ops as ops
     from ferrule.engine.context import Context as Context
     from ferrule.engine.engine import Engine as Engine
     from ferrule.engine.engine import build as build
     from ferrule.engine.network import Network as Network
     from ferrule.lang.host import workspace as workspace
+    from ferrule.ops.matmul.weights import QuantizedWeight as QuantizedWeight
+    from ferrule.ops.matmul.weights import quantize as quantize
     from ferrule.plugins import registry as registry
     from ferrule.plugins.declaration import Array as Array
     from ferrule.plugins.declaration import Input as Input

@@ -38,15 +38,17 @@ def free_variables(body: Body) -> list[Var]:
     return [var for var in dict.fromkeys(used) if var not in inner]
 
 
+def exposed_variables(body: Body) -> set[Var]:
+    """The variables whose address is taken."""
+    calls = (expr for expr in visit.all_expressions(body) if isinstance(expr, Call))
+    operands = (call.args[0] for call in calls if call.op is arithmetic.ADDRESS_OF)
+    return {var for var in operands if isinstance(var, Var)}
+
+
 def mutated_variables(body: Body) -> set[Var]:
     """The variables that may change after their declaration."""
-    written = {place for stmt in visit.statements(body) for place in visit.written_places(stmt)}
-    exposed = {
-        expr.args[0]
-        for expr in visit.all_expressions(body)
-        if isinstance(expr, Call) and expr.op is arithmetic.ADDRESS_OF
-    }
-    return {var for var in written | exposed if isinstance(var, Var)}
+    written = (place for stmt in visit.statements(body) for place in visit.written_places(stmt))
+    return {var for var in written if isinstance(var, Var)} | exposed_variables(body)
 
 
 @dataclass(frozen=True, slots=True)

@@ -266,12 +266,15 @@ def current_kernel(what: str) -> Kernel:
     return kernel
 
 
-def device_entry() -> None:
-    """Everything after this statement runs on the device, once in each thread."""
+def device_entry(name: str = "") -> None:
+    """Everything after this statement runs on the device, once in each thread.
+
+    Profilers show the kernel as `<name>_kernel`; the default is the name of the function.
+    """
     builder = current()
     if builder.kernel_frame is not None:
         raise error("this is already device code", "remove the second T.device_entry()")
-    builder.frames.append(Kernel())
+    builder.frames.append(Kernel(name=str(name)))
 
 
 def _index_as(index: Expr, dtype: str | None, extent: Expr | None = None) -> Any:

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import ferrule
-from ferrule.compiler import cache
+from ferrule.compiler import cache, programs
+from ferrule.compiler.host import Source
 from ferrule.compiler.target import Target
 from ferrule.errors import KernelError
+from ferrule.ir.nodes import Function
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.declaration import Tactic
 from ferrule.plugins.encoding import Words
@@ -108,15 +110,18 @@ class Definition:
             known = self._known(types, chosen)
             for output_types in dict.fromkeys(map(_type_codes, self._shapes.results(known))):
                 for tactic in self.interface.tactics:
-                    if _runs_on(tactic, target) and list(
-                        self._conditions[tactic.id].results(known)
-                    ):
+                    if runs_on(tactic, target) and list(self._conditions[tactic.id].results(known)):
                         yield VariantKey(tactic.id, types, output_types, chosen)
 
     def compile(self, key: VariantKey, target: Target) -> Variant:
         results = self._shapes.results(self._known(key.input_types, key.choices))
         possible = [outputs for outputs in results if _type_codes(outputs) == key.output_types]
-        return compile_variant(self.interface, key, target, possible)
+        return compile_variant(
+            self.interface, key, target, possible, lambda code: self.generate(code, target)
+        )
+
+    def generate(self, function: Function, target: Target) -> Source:
+        return programs.generate(function, target)
 
     def _known(self, types: tuple[int, ...], choices: tuple[int, ...]) -> dict[Term, int]:
         """The values that a key gives to the terms on which shape rules branch."""
@@ -135,7 +140,7 @@ def _type_codes(outputs: tuple[Output, ...]) -> tuple[int, ...]:
     return tuple(TYPE_CODES[output.dtype] for output in outputs)
 
 
-def _runs_on(tactic: Tactic, target: Target) -> bool:
+def runs_on(tactic: Tactic, target: Target) -> bool:
     lowest, highest = tactic.compute_capability
     is_supported = target.device == "cpu" or lowest <= target.compute_capability <= highest
     return tactic.device in (None, target.device) and is_supported

@@ -10,10 +10,10 @@ from ferrule.errors import FerruleError
 from ferrule.ir import build
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import host
-from ferrule.ir.nodes import Call, Expr
+from ferrule.ir.nodes import Buffer, Call, Const, Expr
 from ferrule.ir.types import BOOL, INT32, INT64, SCALARS, TYPE_CODES, UINT8, DType
 from ferrule.lang import values
-from ferrule.lang.buffers import make_view
+from ferrule.lang.buffers import BufferView, make_view
 from ferrule.lang.context import current, error
 from ferrule.lang.host import SlotTensor
 from ferrule.lang.values import Value
@@ -45,6 +45,15 @@ class PluginTensor(SlotTensor):
             Value(self.ask(_SLOT_TYPE, result=INT32))
             == TYPE_CODES[values.as_dtype(dtype).element_name]
         )
+
+
+def prepared(name: str, slot: int, result: Buffer) -> BufferView:
+    """What a prepare step kept. Its constant extents stay constants, which simplifies offsets."""
+    tensor = SlotTensor(name, slot, result.dtype, len(result.shape))
+    view = tensor.buffer().ir
+    extents = zip(result.shape, view.shape, strict=True)
+    shape = [made if isinstance(made, Const) else read for made, read in extents]
+    return make_view(name, view.data, result.dtype, shape)
 
 
 class _ListField(SlotTensor):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ferrule.compiler import cache, programs
+from ferrule.compiler import cache
 from ferrule.compiler.host import Source
 from ferrule.compiler.target import Target
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import host
-from ferrule.ir.nodes import Allocate, Call, Effect, Function, Var
-from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES, DType
+from ferrule.ir.nodes import Allocate, Buffer, Call, Effect, Function, Var
+from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES
 from ferrule.lang import host as language
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import error
@@ -63,7 +63,7 @@ class _Routine:
 
     name: str
     steps: dict[str, tuple[int, _Routine]] = field(default_factory=dict)  # With their first slots.
-    results: list[tuple[DType, int]] = field(default_factory=list)  # Types and ranks.
+    results: list[Buffer] = field(default_factory=list)
     returns_tuple: bool = False
     function: Function = field(init=False)
     formulas: HostFormulas = field(init=False)
@@ -74,20 +74,23 @@ def compile_variant(
     key: VariantKey,
     target: Target,
     possible_outputs: Sequence[tuple[Output, ...]],
+    generate: Callable[[Function], Source],
 ) -> Variant:
     """`possible_outputs` is what the shape rules can give for this key."""
     token = host_values.active_target.set(target)
     try:
-        return _Compilation(interface, key, target).run(possible_outputs)
+        return _Compilation(interface, key, generate).run(possible_outputs)
     finally:
         host_values.active_target.reset(token)
 
 
 class _Compilation:
-    def __init__(self, interface: Interface, key: VariantKey, target: Target) -> None:
+    def __init__(
+        self, interface: Interface, key: VariantKey, generate: Callable[[Function], Source]
+    ) -> None:
         self._interface = interface
         self._key = key
-        self._target = target
+        self._generate = generate
         self._first_result_slot = interface.first_field_slot + len(interface.fields)
         self._steps: dict[str, _Routine | None] = {}
         self._sources: list[Source] = []
@@ -171,7 +174,8 @@ class _Compilation:
         taken = sum(len(earlier.results) for _, earlier in user.steps.values())
         first, _ = user.steps.setdefault(name, (self._first_result_slot + taken, routine))
         results = tuple(
-            language.SlotTensor(name, first + i, *kind) for i, kind in enumerate(routine.results)
+            host_values.prepared(name, first + i, result)
+            for i, result in enumerate(routine.results)
         )
         return results if routine.returns_tuple else results[0]
 
@@ -190,7 +194,7 @@ class _Compilation:
                     raise error("a prepare step returns buffers of numbers from ferrule.workspace")
                 operands = (build.integer(index), buffer.ir.data, *buffer.ir.shape)
                 language.emit(Effect(host.KEEP_RESULT, (), operands, language.current_span()))
-                routine.results.append((buffer.ir.dtype, len(buffer.ir.shape)))
+                routine.results.append(buffer.ir)
 
         body = self._parse(routine, method, (), keep).function.body
         origins = analysis.Origins(body)
@@ -243,7 +247,7 @@ class _Compilation:
 
     def _write(self, routine: _Routine, words: Words) -> str:
         """Write a routine, and return a key that is equal for routines which do the same."""
-        source = programs.generate(routine.function, self._target)
+        source = self._generate(routine.function)
         number, steps, step_keys = len(self._sources), Words(), []
         self._sources.append(source)
         steps.each(
@@ -254,7 +258,7 @@ class _Compilation:
         words.numbers(number)
         for only_data in (False, True):
             words.each(sorted(set(self._fields_asked(routine, only_data=only_data))), words.numbers)
-        words.each([TYPE_CODES[str(dtype)] for dtype, _ in routine.results], words.numbers)
+        words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
         words.data += steps.data
         return key
 

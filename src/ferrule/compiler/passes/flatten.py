@@ -37,6 +37,8 @@ def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
 
 def _is_small(buffer: Buffer) -> bool:
     """Whether every offset is known to fit in an int32."""
+    if build.pointer_of(buffer.data).scope != "global":
+        return True
     is_flat = len(buffer.shape) == 1 and build.known_int(buffer.strides[0]) == 1
     if is_flat and buffer.shape[0].type == INT32:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,9 @@ from ferrule.ir.nodes import Address, Body, Const, Expr, Function, If, Jump, Let
 
 def propagate_copies(function: Function) -> Function:
     mutated = analysis.mutated_variables(function.body)
+    everything = visit.statements(function.body)
+    writes = Counter(place for stmt in everything for place in visit.written_places(stmt))
+    exposed = analysis.exposed_variables(function.body)
     known: dict[Var, Const | Var] = {}
 
     def substitute(expr: Expr) -> Expr:
@@ -21,7 +25,12 @@ def propagate_copies(function: Function) -> Function:
         return known.get(expr, expr) if isinstance(expr, Var) else expr
 
     def statements(body: Body) -> Iterator[Stmt]:
+        declared = {s.var for s in body if isinstance(s, Let) and s.value is None} - exposed
         for original in body:
+            # Such a variable is how an instruction returns its result. From here on it is fixed.
+            for place in visit.written_places(original):
+                if isinstance(place, Var) and place in declared and writes[place] == 1:
+                    mutated.discard(place)
             stmt = visit.map_expressions(original, lambda expr: visit.rewrite(expr, substitute))
             match stmt:
                 case Let(var, Const() | Var() as value) if not {var, value} & mutated:

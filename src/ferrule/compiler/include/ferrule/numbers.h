@@ -14,6 +14,8 @@ typedef unsigned long uint64_t;
 #else
 #include <stdint.h>
 #define FR_INLINE inline __attribute__((always_inline))
+// For what unrolled kernels use hundreds of times, where inlining would make compiling slow.
+#define FR_OUTLINE inline __attribute__((noinline))
 #endif
 
 // Narrow floats are only stored and converted: their arithmetic is done in float.

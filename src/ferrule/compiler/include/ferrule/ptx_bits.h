@@ -5,7 +5,7 @@
 
 namespace fr {
 
-FR_INLINE uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, int table) {
+FR_OUTLINE uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, int table) {
   uint32_t result = 0;
   for (int row = 0; row < 8; ++row)
     if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
@@ -13,7 +13,7 @@ FR_INLINE uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, int table) {
 }
 
 // Each nibble of the selector picks one of eight bytes. Its top bit asks for that byte's sign.
-FR_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+FR_OUTLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint64_t bytes = uint64_t(high) << 32 | low;
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {

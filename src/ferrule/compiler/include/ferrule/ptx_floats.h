@@ -29,7 +29,7 @@ template <class T, HalfOp Op> FR_INLINE T on_half(T first, T second = {}, T thir
 
 // Applies the operation to each 16-bit float in the words.
 template <class T, HalfOp Op, class Word, class... Words>
-FR_INLINE Word on_halves(Word first, Words... rest) {
+FR_OUTLINE Word on_halves(Word first, Words... rest) {
   Word result = 0;
   for (int at = 0; at < width<Word>; at += 16)
     result |= Word(on_half<T, Op>(T{uint16_t(first >> at)}, T{uint16_t(rest >> at)}...).bits) << at;

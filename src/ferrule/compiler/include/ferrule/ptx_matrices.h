@@ -73,7 +73,7 @@ template <int Count> struct MatrixRows {
 };
 
 template <bool Transposed, class... Words>
-FR_INLINE void load_matrices(Thread& thread, const void* row, Words&... words) {
+FR_OUTLINE void load_matrices(Thread& thread, const void* row, Words&... words) {
   using Rows = MatrixRows<sizeof...(Words)>;
   Rows mine{(uint16_t*)row};
   thread.converge(~0u, &mine, Rows::template move<Transposed, false>);
@@ -82,7 +82,7 @@ FR_INLINE void load_matrices(Thread& thread, const void* row, Words&... words) {
 }
 
 template <bool Transposed, class... Words>
-FR_INLINE void store_matrices(Thread& thread, void* row, Words... words) {
+FR_OUTLINE void store_matrices(Thread& thread, void* row, Words... words) {
   using Rows = MatrixRows<sizeof...(Words)>;
   Rows mine{(uint16_t*)row, {{uint16_t(words), uint16_t(words >> 16)}...}};
   thread.converge(~0u, &mine, Rows::template move<Transposed, true>);

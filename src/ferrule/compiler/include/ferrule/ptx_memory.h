@@ -44,7 +44,7 @@ template <class T, class Word> FR_INLINE Word atomic_add_halves(Word* address, W
 }
 
 // Copies the first `available` bytes, and fills the rest of `size` with zeros.
-FR_INLINE void copy_or_zero(void* to, const void* from, uint32_t size, uint32_t available) {
+FR_OUTLINE void copy_or_zero(void* to, const void* from, uint32_t size, uint32_t available) {
   if (available >= size) return (void)__builtin_memcpy(to, from, size);
   __builtin_memset(to, 0, size);
   if (available) __builtin_memcpy(to, from, available);

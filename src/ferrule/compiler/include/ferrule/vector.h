@@ -92,8 +92,8 @@ template <class To, class From, int N> FR_INLINE To cast(vec<From, N> from) {
   using T = typename To::Element;
 #if defined(__AVX2__) && !defined(__clang__)
   // GCC widens bytes in several steps where one instruction would do.
-  if constexpr (sizeof(From) == 1 && !is_narrow_float<From> && is_same<T, float> &&
-                (N == 8 || N * 32 == __BIGGEST_ALIGNMENT__ * 8)) {
+  if constexpr (sizeof(From) == 1 && !is_narrow_float<From> && !is_same<From, bool> &&
+                sizeof(T) == 4 && (N == 8 || N * 32 == __BIGGEST_ALIGNMENT__ * 8)) {
     typename Simd<int, N>::Type wide;
     if constexpr (N == 8) {
       auto bytes = bit_cast<double>(from);

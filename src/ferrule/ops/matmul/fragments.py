@@ -1,0 +1,206 @@
+"""The weights as a GPU keeps them, and their way into the tensor cores' registers.
+
+The product is taken as y^T = W x^T, so the weights are operand A. They lie in blocks of 16 channels
+by 64 of K, in the order in which a warp's lanes need them: a lane's 16-byte load holds its own part
+of several 16 x 16 fragments. Within a word, the two halves of each register are 16 bits apart, so
+one mask picks out both.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops.matmul.stored import StoredWeights
+
+TILE, STEP = 16, 64  # The channels and the K of a block.
+# Floats whose lowest mantissa bit is worth 1: the value, and two copies of its bits.
+_MAGIC = {"float16": (1024, 0x64006400), "bfloat16": (128, 0x43004300)}
+_ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
+_NEGATIVE_ZEROS = 0x80008000
+_A_AND_B_OR_C, _NOT_A_AND_B_OR_C = 0xEA, 0xAE
+_THREADS = 256
+
+
+def position_in_block(lane: Any, register: Any) -> tuple[Any, Any]:
+    """The channel and the first K of the two weights in one of a lane's 16 registers."""
+    return lane // 4 + register % 2 * 8, register // 2 * 8 + lane % 4 * 2
+
+
+@T.inline
+def pack_blocks(stored: StoredWeights) -> Any:
+    tiles, steps = T.ceildiv(stored.channels, TILE), T.ceildiv(stored.depth, STEP)
+    blocks = ferrule.workspace((tiles, steps, stored.bits // 4, 32, 4), "uint32")
+    _pack_blocks(stored, blocks)
+    return blocks
+
+
+@T.inline
+def _pack_blocks(stored: StoredWeights, blocks: Any) -> None:
+    tiles, steps, loads = blocks.shape[:3]
+    per_word = 16 // stored.bits
+    T.device_entry("pack_blocks")
+    tile, step = divmod(T.cta_id([tiles * steps]), steps)
+    part, lane, load = T.thread_id([4, 32, loads])
+    word = T.uint32(0)
+    for i, half in T.grid(per_word, 2):
+        row, column = position_in_block(lane, (load * 4 + part) * per_word + i)
+        channel, k = tile * TILE + row, step * STEP + column + half
+        if channel < stored.channels and k < stored.depth:
+            word |= stored.code(channel, k) << (i * stored.bits + half * 16)
+    blocks[tile, step, load, lane, part] = word
+
+
+@T.inline
+def span_shift(stored: StoredWeights) -> Any:
+    """The tables have an entry for each span of 2**this along K, which lies within one group."""
+    return T.min(T.ctz(stored.group_size), 30) if stored.groups > 1 else 30
+
+
+@T.inline
+def largest_scales(stored: StoredWeights) -> Any:
+    """Each channel's scale of greatest magnitude, which is applied in float32 to its sums."""
+    largest = ferrule.workspace((stored.channels,))
+    _find_largest_scales(stored, largest)
+    return largest
+
+
+@T.inline
+def _find_largest_scales(stored: StoredWeights, largest: Any) -> None:
+    T.device_entry("find_largest_scales")
+    channel = T.cta_id([T.ceildiv(stored.channels, _THREADS)]) * _THREADS + T.thread_id([_THREADS])
+    if channel < stored.channels:
+        found = stored.scale(channel, 0)
+        for group in range(1, stored.groups):
+            scale = stored.scale(channel, group)
+            if abs(scale) > abs(found) or T.isnan(scale):
+                found = scale
+        largest[channel] = found
+
+
+@T.inline
+def group_tables(stored: StoredWeights, largest: Any, dtype: str) -> Any:
+    """[tile, span, kind, 8] words, each for channels i and i + 8 of a tile.
+
+    Kind 0 is a group's scale over its channel's largest, which no 16-bit float can overflow on.
+    Kind 1, when there are zero points, is what `to_fragment` adds to take them away.
+    """
+    shift = span_shift(stored)
+    spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
+    tables = ferrule.workspace(
+        (T.ceildiv(stored.channels, TILE), spans, 1 + stored.has_zero_points, 8, 2), dtype
+    )
+    _fill_group_tables(stored, largest, tables, shift)
+    return tables.view("uint32").view(*tables.shape[:4])
+
+
+@T.inline
+def _fill_group_tables(stored: StoredWeights, largest: Any, tables: Any, shift: Any) -> None:
+    tiles, spans = tables.shape[:2]
+    T.device_entry("fill_group_tables")
+    tile, span = divmod(T.cta_id([tiles * spans]), spans)
+    half, row = T.thread_id([2, 8])
+    channel = T.min(tile * TILE + half * 8 + row, stored.channels - 1)
+    group = (span << shift) // stored.group_size
+    tables[tile, span, 0, row, half] = (
+        stored.scale(channel, group) / largest[channel] if largest[channel] != 0 else 0.0
+    )
+    if stored.has_zero_points:
+        point = stored.zero_point(channel, group)
+        assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"
+        tables[tile, span, 1, row, half] = -(point + _bias(stored.bits, tables.dtype))
+
+
+def _bias(bits: int, dtype: str) -> int:
+    """How much more than its code a weight is, as `_biased_pair` gives it."""
+    return -128 if (bits, dtype) == (8, "bfloat16") else _MAGIC[dtype][0]
+
+
+def symmetric_offsets(bits: int, dtype: str) -> Any:
+    """A word of kind 1 for weights that have no zero points."""
+    offset = T.cast(-((1 << bits - 1) + _bias(bits, dtype)), dtype)
+    return T.reinterpret("uint32", T.vector(offset, offset))
+
+
+@T.inline
+def _ptx(name: str, *operands: Any) -> Any:
+    result: T.uint32
+    T.ptx[name](result, *operands)  # noqa: F821
+    return result  # noqa: F821
+
+
+def _fma(a: Any, b: Any, c: Any, dtype: str) -> Any:
+    return _ptx("fma.rn.f16x2" if dtype == "float16" else "fma.rn.bf16x2", a, b, c)
+
+
+def _biased_pair(codes: Any, bits: int, dtype: str) -> Any:
+    """The codes at bits 0 and 16 as floats, made by writing them into a mantissa."""
+    magic = _MAGIC[dtype][1]
+    if (bits, dtype) != (8, "bfloat16"):
+        return _ptx("lop3.b32", codes, ((1 << bits) - 1) * 0x10001, magic, _A_AND_B_OR_C)
+    # A bfloat16 has room for 7 bits. The eighth chooses between taking away 128 and 256.
+    low = _ptx("lop3.b32", codes, 0x007F007F, magic, _A_AND_B_OR_C)
+    high = _ptx("lop3.b32", codes, 0x00800080, magic | _NEGATIVE_ZEROS, _NOT_A_AND_B_OR_C)
+    return _fma(low, _ONES[dtype], high, dtype)
+
+
+@T.inline
+def load_words(buffer: Any, indices: list[Any]) -> list[Any]:
+    """Four words, in one access."""
+    loaded = buffer.vload(indices, "uint32x4")
+    return [loaded[i] for i in range(4)]
+
+
+def both_halves(word: Any) -> list[Any]:
+    """From a table's word, the value for each of a lane's two channels, twice over."""
+    return [_ptx("prmt.b32", word, word, selector) for selector in (0x1010, 0x3232)]
+
+
+def to_fragment(
+    words: Any, part: int, bits: int, dtype: str, scales: Any = None, offsets: Any = None
+) -> list[Any]:
+    """The four registers of operand A for K from `16 * part`, out of a lane's words of a block.
+
+    `scales` and `offsets` hold a register for each of the lane's channels; plain weights have none.
+    """
+    registers = []
+    for register in range(4 * part, 4 * part + 4):
+        word, place = divmod(register, 16 // bits)
+        pair = _biased_pair(words[word] >> place * bits, bits, dtype)
+        if offsets is not None:
+            pair = _fma(pair, _ONES[dtype], offsets[register % 2], dtype)
+            pair = _fma(pair, scales[register % 2], _NEGATIVE_ZEROS, dtype)
+        elif (bits, dtype) != (8, "bfloat16"):
+            pair = _fma(pair, _ONES[dtype], symmetric_offsets(bits, dtype), dtype)
+        registers.append(pair)
+    return registers
+
+
+@T.meta_class
+class GroupFactors:
+    """A lane's scales and offsets for one tile, as it goes through a step."""
+
+    def __init__(self, problem: Any, is_plain: bool) -> None:
+        self._problem, self._is_plain = problem, is_plain
+        self._scales: Any = None if is_plain else T.alloc_local((2,), "uint32")
+        self._offsets: Any = None if is_plain else T.alloc_local((2,), "uint32")
+
+    @T.inline
+    def read(self, table: Any, span_words: Any, step: Any, part: Any, lane: Any) -> None:
+        """`table` holds the entries of `group_tables` for the step's spans, `span_words` apart."""
+        problem = self._problem
+        if not self._is_plain and (
+            part == 0 or (problem.span_shift < 6 and step * STEP + part * 16 < problem.depth)
+        ):
+            at = (part * 16 >> problem.span_shift) * span_words + lane // 4
+            symmetric = symmetric_offsets(problem.bits, problem.x.dtype)
+            offsets = table[at + 8] if problem.tables.shape[2] > 1 else symmetric
+            self._scales[0], self._scales[1] = both_halves(table[at])
+            self._offsets[0], self._offsets[1] = both_halves(offsets)
+
+    def fragment(self, words: Any, part: Any) -> list[Any]:
+        problem = self._problem
+        return to_fragment(
+            words, int(part), problem.bits, problem.x.dtype, self._scales, self._offsets
+        )

@@ -1,0 +1,154 @@
+"""The quantized matmul's fields, shapes and choice of kernel."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops.matmul import cpu, fragments
+from ferrule.ops.matmul.cuda_cores import multiply_in_float32
+from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
+from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.stored import StoredWeights
+from ferrule.ops.matmul.streaming import Tiling, stream_weights
+from ferrule.ops.matmul.weights import SMALLEST_GROUP, unpack_codes
+
+_MOST_FEATURES = 1 << 30
+_FEW_TOKENS = Tiling(tiles=1, tokens=8, stages=4, warps_per_multiprocessor=28)
+_SOME_TOKENS = Tiling(tiles=2, tokens=16, stages=3, warps_per_multiprocessor=12)
+_MANY_TOKENS = Tiling(tiles=4, tokens=32, stages=3, warps_per_multiprocessor=8)
+
+
+@ferrule.plugin(namespace="ferrule")
+class QuantizedMatmulPlugin:
+    """alpha * x @ W^T + beta * c, for int8 or int4 weights W of shape [N, K]."""
+
+    x = ferrule.Input(*DTYPES)
+    c = ferrule.Input(*DTYPES)
+    weight: ferrule.Array[np.int8]  # Row by row. With 4 bits, each row starts on a byte.
+    scales: ferrule.Array[np.float32]  # [N, groups], or one for all.
+    zero_points: ferrule.Array[np.int8] = ferrule.field(
+        default=()
+    )  # Unsigned, and so are the codes then.
+    bits: Literal[8, 4] = 8
+    group_size: int = 0  # 0 makes a whole row one group.
+    in_features: int = 0  # K. With 0 it follows from N = len(scales).
+    alpha: float = 1.0
+    beta: float = 0.0
+    output_dtype: Literal["", "float32", "float16", "bfloat16"] = ""  # By default, that of x.
+
+    # These two serve shape rules and host code alike, so they select by multiplying.
+    @property
+    def depth(self) -> Any:
+        implied = self.weight.size // T.max(self.scales.size, 1) * (8 // self.bits)
+        return self.in_features + (self.in_features == 0) * implied
+
+    @property
+    def channels(self) -> Any:
+        row_bytes = T.max(T.ceildiv(self.in_features * self.bits, 8), 1)
+        return (self.in_features == 0) * self.scales.size + (self.in_features > 0) * (
+            self.weight.size // row_bytes
+        )
+
+    def validate(self) -> None:
+        n, k, group_size, scales = self.channels, self.depth, self.group_size, self.scales.size
+        ferrule.require(
+            (k >= 0) & (k <= _MOST_FEATURES) & (n <= _MOST_FEATURES),
+            f"N and K are from 0 to 2**30, not {n} and {k}",
+        )
+        ferrule.require(
+            (group_size == 0) | ((group_size >= SMALLEST_GROUP) & (self.in_features > 0)),
+            f"group_size is 0, or from {SMALLEST_GROUP} up together with in_features; not "
+            f"{group_size}",
+        )
+        ferrule.require(
+            self.weight.size == n * T.ceildiv(k * self.bits, 8),
+            f"weight has {self.weight.size} bytes, which is not {n} rows of {k} {self.bits}-bit "
+            "weights",
+        )
+        groups = (group_size == 0) + (group_size > 0) * T.ceildiv(k, T.max(group_size, 1))
+        ferrule.require(
+            (scales == n * groups) | (scales == 1),
+            f"expected {n} x {groups} scales or one, but got {scales}",
+        )
+        ferrule.require(
+            (self.zero_points.size == 0) | (self.zero_points.size == scales),
+            f"there are {scales} scales, but {self.zero_points.size} zero points",
+        )
+
+    def outputs(self, x: Any, c: Any = None) -> Any:
+        ferrule.require(
+            x.shape[-1] == self.depth,
+            f"x has shape {x.shape}, but the weights take a last axis of {self.depth}",
+        )
+        if c is None:
+            ferrule.require(self.beta == 0, f"beta is {self.beta}, but there is no c")
+        else:
+            problem = f"c {c.shape} does not broadcast to x {x.shape} with N = {self.channels}"
+            ferrule.require(c.ndim <= x.ndim, problem)
+            for axis in range(-c.ndim, 0):
+                extent = self.channels if axis == -1 else x.shape[axis]
+                ferrule.require((c.shape[axis] == 1) | (c.shape[axis] == extent), problem)
+        return ferrule.TensorSpec(x.shape[:-1] + (self.channels,), self.output_dtype or x.dtype)  # noqa: RUF005
+
+    @ferrule.prepare
+    def panels(self) -> Any:
+        return cpu.pack_panels(StoredWeights(self))
+
+    @ferrule.prepare
+    def blocks(self) -> Any:
+        return fragments.pack_blocks(StoredWeights(self))
+
+    @ferrule.prepare
+    def largest_scales(self) -> Any:
+        return fragments.largest_scales(StoredWeights(self))
+
+    @ferrule.prepare
+    def float16_tables(self) -> Any:
+        return fragments.group_tables(StoredWeights(self), self.largest_scales, "float16")
+
+    @ferrule.prepare
+    def bfloat16_tables(self) -> Any:
+        return fragments.group_tables(StoredWeights(self), self.largest_scales, "bfloat16")
+
+    def enqueue(self, x: Any, c: Any, y: Any) -> None:
+        stored, epilogue = StoredWeights(self), Epilogue(self, c, y)
+        rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
+        tokens, has_whole_groups = rows.shape[0], fragments.span_shift(stored) >= 4
+        if ferrule.target().device == "cpu":
+            cpu.multiply_on_cpu(rows, self.panels, stored, epilogue)
+            return
+        if has_whole_groups and T.is_aligned(x, 16):
+            if x.dtype != "float32" and ferrule.target().compute_capability >= 80:
+                problem = GpuProblem(self, rows, epilogue)
+                for tiling in (_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS):
+                    if tokens <= tiling.tokens or tiling is _MANY_TOKENS:
+                        if tiling is _FEW_TOKENS and stored.is_plain:
+                            stream_weights(problem, tiling, True)
+                        else:
+                            stream_weights(problem, tiling, False)
+                        return
+            elif x.dtype == "float32" and stored.depth % 16 == 0:
+                for tile in (1, 4, 16):
+                    if tokens <= tile or tile == 16:
+                        multiply_in_float32(rows, self.blocks, stored, epilogue, tile, True)
+                        return
+        multiply_in_float32(rows, self.blocks, stored, epilogue, 4, False)
+
+    def reference(self, x: Any, c: Any = None) -> Any:
+        n, k, has_points = self.channels, self.depth, self.zero_points.size > 0
+        stored = self.weight.view(np.uint8).reshape(n, -(-k * self.bits // 8))
+        weights = unpack_codes(stored, k, self.bits, signed=not has_points).astype(np.float64)
+        groups = np.arange(k) // (self.group_size or max(k, 1))
+        positions = (np.arange(n)[:, None] * (groups.max(initial=0) + 1) + groups) % max(
+            self.scales.size, 1
+        )
+        if has_points:
+            weights -= self.zero_points.view(np.uint8)[positions]
+        result = self.alpha * (x.astype(np.float64) @ (weights * self.scales[positions]).T)
+        if self.beta:
+            result += self.beta * c.astype(np.float64)
+        return result.astype(self.output_dtype or x.dtype)

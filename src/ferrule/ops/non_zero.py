@@ -1,0 +1,124 @@
+"""The indices of the non-zero elements."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ir.types import MAX_RANK
+from ferrule.primitives import compact
+from ferrule.runtime.tensor import dtype_name
+
+
+@ferrule.plugin(namespace="ferrule")
+class NonZeroPlugin:
+    """The indices of the non-zero elements in row-major order, and their number."""
+
+    x = ferrule.Input()
+    row_order: bool = ferrule.field(default=True, name="rowOrder")
+    index_dtype: Literal["int32", "int64"] = "int32"
+    capacity: int = -1  # When not -1, the indices are cut or padded to this many.
+    fill: int = -1
+
+    def validate(self) -> None:
+        ferrule.require(self.capacity >= -1, f"capacity cannot be {self.capacity}; -1 turns it off")
+        if self.index_dtype == "int32":
+            fits = (self.fill >= -(2**31)) & (self.fill < 2**31)
+            ferrule.require(fits, f"fill is {self.fill}, which does not fit int32 indices")
+
+    def outputs(self, x: Any) -> Any:
+        count = ferrule.size_tensor(upper=x.size, opt=x.size // 2, dtype=self.index_dtype)
+        length = count if self.capacity < 0 else self.capacity
+        shape = (length, x.ndim) if self.row_order else (x.ndim, length)
+        return ferrule.TensorSpec(shape, self.index_dtype), count
+
+    def enqueue(self, x: Any, indices: Any, count: Any) -> None:
+        elements, results, total = x.view(-1), indices.view(-1), count.view(1)
+        rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
+        extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
+        is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
+
+        def write_coordinates(index: Any, last: Any, step: Any) -> None:
+            rest = index
+            for axis in T.unroll(MAX_RANK):
+                if axis == rank - 1:
+                    results[last - axis * step] = rest
+                    return
+                quotient = rest // T.max(T.cast(extents[axis], rest.dtype), 1)
+                results[last - axis * step] = rest - quotient * T.cast(extents[axis], rest.dtype)
+                rest = quotient
+
+        def write(position: Any, index: Any) -> None:
+            if rank > 0 and (capacity < 0 or position < capacity):
+                step = 1 if row_order else total[0] if capacity < 0 else capacity
+                last = (position * rank if row_order else position) + (rank - 1) * step
+                if is_small:
+                    write_coordinates(T.uint32(index), last, step)
+                else:
+                    write_coordinates(index, last, step)
+
+        compact(x.size, lambda index: T.bool(elements[index]), write, count)
+        if capacity > 0:
+            pad_indices(results, count, capacity, rank, row_order, fill)
+
+    def reference(self, x: Any) -> Any:
+        found = np.argwhere(x != 0).astype(self.index_dtype)
+        count = np.array(len(found), self.index_dtype)
+        if self.capacity >= 0:
+            missing = max(self.capacity - len(found), 0)
+            found = np.concatenate(
+                [found[: self.capacity], np.full((missing, x.ndim), self.fill, found.dtype)]
+            )
+        return found if self.row_order else found.T, count
+
+
+@T.jit
+def pad_indices(
+    results: T.Buffer,
+    count: T.Buffer[(), None],
+    capacity: T.int64,
+    rank: T.int32,
+    row_order: T.bool,
+    fill: T.int64,
+) -> None:
+    T.device_entry()
+    position = T.cta_id([T.ceildiv(capacity, 256)]) * 256 + T.thread_id([256])
+    if count[()] <= position < capacity:
+        for axis in range(rank):
+            results[position * rank + axis if row_order else axis * capacity + position] = fill
+
+
+@lru_cache(maxsize=64)
+def _plugin(
+    creator: ferrule.Creator, row_order: bool, index_dtype: object, capacity: int, fill: int
+) -> ferrule.Plugin:
+    return creator(
+        rowOrder=row_order, index_dtype=dtype_name(index_dtype), capacity=capacity, fill=fill
+    )
+
+
+def nonzero(x: Any, row_order: bool = True, index_dtype: object = "int64") -> Any:
+    """The indices of the non-zero elements of `x`, as K x rank, or rank x K without `row_order`.
+
+    NaN is non-zero and -0.0 is zero. On a GPU the call waits for K, to allocate the result.
+    """
+    creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
+    return _plugin(creator, row_order, index_dtype, -1, -1)(x)[0]
+
+
+def nonzero_padded(
+    x: Any, capacity: int, *, fill: int = -1, row_order: bool = True, index_dtype: object = "int64"
+) -> tuple[Any, Any]:
+    """The first `capacity` results of `nonzero`, padded with `fill`, and the true count.
+
+    It never waits, so a CUDA graph can capture it.
+    """
+    if not isinstance(capacity, int | np.integer) or capacity < 0:
+        raise ferrule.ArgumentError(f"capacity must be an integer from 0 up, not {capacity!r}")
+    creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
+    indices, count = _plugin(creator, row_order, index_dtype, capacity, fill)(x)
+    return indices, count
