@@ -39,10 +39,10 @@ using Bits = If<sizeof(T) == 1, uint8_t,
 template <class T> using Wrapping = If<sizeof(T) <= 4, uint32_t, uint64_t>;
 
 template <class T> constexpr int mantissa_bits = 0;
-template <> constexpr int mantissa_bits<float16> = 10;
-template <> constexpr int mantissa_bits<bfloat16> = 7;
-template <> constexpr int mantissa_bits<float8_e4m3fn> = 3;
-template <> constexpr int mantissa_bits<float8_e5m2> = 2;
+template <> inline constexpr int mantissa_bits<float16> = 10;
+template <> inline constexpr int mantissa_bits<bfloat16> = 7;
+template <> inline constexpr int mantissa_bits<float8_e4m3fn> = 3;
+template <> inline constexpr int mantissa_bits<float8_e5m2> = 2;
 template <class T> constexpr bool is_narrow_float = mantissa_bits<T> > 0;
 template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, double>;
 template <class T>
