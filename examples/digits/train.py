@@ -92,15 +92,15 @@ def main():
     pixels, digits = pixels[order].astype(np.uint8), digits[order]
     images, labels = torch.from_numpy(pixels) / 255, torch.from_numpy(digits).long()
 
-    def accuracy():
-        return (model(images[:HELD_OUT]).argmax(dim=1) == labels[:HELD_OUT]).float().mean()
+    def is_read_correctly():
+        return (model(images[:HELD_OUT]).argmax(dim=1) == labels[:HELD_OUT]).numpy()
 
     model = train(images[HELD_OUT:], labels[HELD_OUT:])
-    print(f"float32 weights: {accuracy():.1%} of {HELD_OUT} held-out images")
+    print(f"float32 weights: {is_read_correctly().mean():.1%} of {HELD_OUT} held-out images")
     export(model)
-    print(f"int8 weights:    {accuracy():.1%}")
+    print(f"int8 weights:    {is_read_correctly().mean():.1%}")
     for digit in range(10):
-        first = pixels[:HELD_OUT][digits[:HELD_OUT] == digit][0]
+        first = pixels[:HELD_OUT][is_read_correctly() & (digits[:HELD_OUT] == digit)][0]
         Image.fromarray(first.reshape(SIDE, SIDE)).save(HERE / "images" / f"{digit}.pgm")
 
 

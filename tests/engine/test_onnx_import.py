@@ -1,8 +1,10 @@
+import numpy as np
 import onnx
 import pytest
 from networks import B, branching_model, branching_results, model_of, node, rows, saved, tensor
 from numpy.testing import assert_equal
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import ferrule
 from ferrule import ArgumentError, FileError, Network, PluginError
@@ -24,6 +26,16 @@ def test_plugin_nodes_initializers_and_symbolic_dimensions(path, device):
     assert_equal(
         run(saved(branching_model(), path), rows(5), ROWS, device=device),
         branching_results(rows(5)),
+    )
+
+
+def test_standard_nonzero_agrees_with_onnx(path, device):
+    nodes = [helper.make_node("NonZero", ["x"], ["y"])]
+    model = model_of(nodes, [tensor("x", ["rows", 3])], [tensor("y", [2, "k"], TensorProto.INT64)])
+    x = rows(8).clip(0)
+    (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
+    np.testing.assert_array_equal(
+        run(saved(model, path), x, ROWS, device=device)["y"], expected, strict=True
     )
 
 

@@ -16,6 +16,8 @@ from sample_plugins import Affine, Fill
 import ferrule
 from ferrule import Engine, FileError
 from ferrule.engine import tensor_file
+from ferrule.plugins.export import Adapter, Use, export_library
+from ferrule.plugins.platforms import choose_platform
 
 TESTS = Path(__file__).parents[1]
 # Written by the first release. Never write it again: it proves that old plans still open.
@@ -135,3 +137,19 @@ def test_a_bad_file_is_refused(path, damage, message):
     path.write_bytes(damage(FORMAT_1.read_bytes()))
     with pytest.raises(FileError, match=f"test.plan cannot be loaded as a plan: .*{message}"):
         Engine.load(path, device="cpu")
+
+
+def test_a_plan_runs_against_an_exported_library(path, tmp_path, device):
+    plugin = Affine(a=0.5, b=B)
+    ferrule.build(network_of(plugin, x=("float32", [3])), device="cpu").save(path)
+    platform = choose_platform([device], ["compute_75"] if device == "cuda" else [])
+    library = export_library(
+        [Use(plugin, ("float32",))], tmp_path / "affine.so", Adapter("Plain"), platform
+    )
+    done = python(f"""
+import ferrule, numpy as np
+(creator,) = ferrule.load({str(library.path)!r})
+context = ferrule.Engine.load({str(path)!r}, device={device!r}).context()
+print(creator.definition, context.run({{"x": np.float32([2, 2, 2])}})["y"].tolist())
+""")
+    assert done.stdout == "None [2.0, 3.0, 4.0]\n", done.stderr
