@@ -113,7 +113,8 @@ def scaling():
         for count in (100, 300, 1000):
             build, save, load = per_layer(count)
             print(
-                f"scaling: {count:4} layers, us a layer: build {build:.0f}, save {save:.0f}, load {load:.0f}"
+                f"scaling: {count:4} layers, us a layer: build {build:.0f}, "
+                f"save {save:.0f}, load {load:.0f}"
             )
 
 
@@ -143,7 +144,8 @@ def loading():
         size = path.stat().st_size
     np.testing.assert_array_equal(y, expected)
     print(
-        f"loading: {size / MIB:.0f} MiB in {seconds:.1f} s, peak {peak / MIB:.0f} MiB, {peak / size:.2f}x"
+        f"loading: {size / MIB:.0f} MiB in {seconds:.1f} s, "
+        f"peak {peak / MIB:.0f} MiB, {peak / size:.2f}x"
     )
 
 
@@ -226,7 +228,8 @@ def chain():
     )
     ours, floor = medians(lambda: (run(), wait()), lambda: (graph.replay(), wait()), calls=200)
     print(
-        f"chain: waiting for each, {ours * 1e6:.1f} us against {floor * 1e6:.1f} us, {ours / floor:.3f}x"
+        f"chain: waiting for each, {ours * 1e6:.1f} us against {floor * 1e6:.1f} us, "
+        f"{ours / floor:.3f}x"
     )
     print(f"chain: {context.synchronize()}")
 
@@ -239,9 +242,8 @@ def main():
     names = parser.parse_args().names or [n for n in known if n != "chain" or device.kind == "cuda"]
     if unknown := set(names) - known.keys():
         parser.error(f"there is no benchmark {', '.join(unknown)}")
-    print(
-        f"{devices.describe(device).name}; {devices.describe(devices.CPU).multiprocessors} CPU threads"
-    )
+    threads = devices.describe(devices.CPU).multiprocessors
+    print(f"{devices.describe(device).name}; {threads} CPU threads")
     for name in names:
         known[name]()
 
