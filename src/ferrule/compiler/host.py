@@ -159,4 +159,5 @@ class _HostPrinter(StatementPrinter):
             for group in (stmt.grid, stmt.block, (stmt.dynamic_shared_bytes,))
         )
         name = string_literal(f"{stmt.name} ({stmt.span})")
-        return extents(name, extents(*grid), extents(*block), kernel.static_shared_bytes, dynamic)
+        shared = (kernel.static_shared_bytes, dynamic)
+        return extents(name, extents(*grid), extents(*block), *shared, int(kernel.starts_early))

@@ -11,6 +11,7 @@ from ferrule.compiler.target import Target
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import threads
+from ferrule.ir.intrinsics.ptx.dependent_launch import GRID_WAIT
 from ferrule.ir.nodes import Allocate, Body, Effect, Fail, For, Launch, Text, Var, While
 from ferrule.ir.types import Pointer
 
@@ -30,6 +31,7 @@ class KernelPrinter(StatementPrinter):
         self._effects = {stmt.op for stmt in inner if isinstance(stmt, Effect)}
         self._shared_offsets: dict[Var, int] = {}
         self.waits = any(op.waits for op in self._effects)
+        self.starts_early = GRID_WAIT in self._effects and target.compute_capability >= 90
         self.can_fail = any(isinstance(stmt, Fail) for stmt in inner)
         self.local_bytes = self.static_shared_bytes = 0
         self._lay_out([stmt for stmt in inner if isinstance(stmt, Allocate)])
@@ -73,6 +75,9 @@ class KernelPrinter(StatementPrinter):
         written = {origin for origin, use in uses if use.writes}
         counts = Counter(origin for reached in pointers.values() for origin in reached)
         shared = {origin for origin, count in counts.items() if count > 1}
+        if self.starts_early:
+            # A load through a read-only pointer may be moved up, to before the wait.
+            return set()
         if self.waits or threads.FENCE in self._effects or any(op.accesses for op in self._effects):
             shared.update(origin for origin, use in uses if not use.writes)
         return {var for var, reached in pointers.items() if not reached & shared & written}

@@ -7,6 +7,18 @@ namespace fr {
 
 using Handle = void*;
 
+// The driver's CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  enum { cluster_extents = 4, programmatic_serialization = 6 } kind;
+  alignas(8) unsigned value[16];
+};
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 // Each entry: our name, the driver's symbol, its parameters.
 #define FR_DRIVER_FUNCTIONS(X)                                                                     \
   X(init, cuInit, (unsigned))                                                                      \
@@ -53,9 +65,7 @@ using Handle = void*;
   X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                                       \
   X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                              \
   X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                           \
-  X(launch, cuLaunchKernel,                                                                        \
-    (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, \
-     void**))
+  X(launch, cuLaunchKernelEx, (const LaunchConfig*, Handle, void**, void**))
 
 struct Driver {
 #define FR_DECLARE(name, symbol, parameters) int(*name) parameters;

@@ -144,9 +144,18 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
   if ((frame.status = find_gpu(frame.device.index, &gpu))) return false;
   if ((frame.status = check_shape(shape, gpu->max_shared_bytes))) return false;
   if (!volume(shape.grid) || !volume(shape.block)) return true;
-  int result = driver.launch(frame.kernels[kernel], shape.grid[0], shape.grid[1], shape.grid[2],
-                             shape.block[0], shape.block[1], shape.block[2],
-                             shape.dynamic_shared_bytes, frame.stream, arguments, nullptr);
+  LaunchAttribute attributes[2];
+  LaunchConfig config{{}, {}, unsigned(shape.dynamic_shared_bytes), frame.stream, attributes};
+  for (int axis = 0; axis < 3; ++axis) {
+    config.grid[axis] = shape.grid[axis];
+    config.block[axis] = shape.block[axis];
+  }
+  if (shape.starts_early)
+    attributes[config.attribute_count++] = {LaunchAttribute::programmatic_serialization, {1}};
+  if (shape.cluster_size > 1 && gpu->compute_capability >= 90)
+    attributes[config.attribute_count++] = {LaunchAttribute::cluster_extents,
+                                            {unsigned(shape.cluster_size), 1, 1}};
+  int result = driver.launch(&config, frame.kernels[kernel], arguments, nullptr);
   if (!result) return true;
   frame.status = checked(result, "launching");
   fail(frame.status, "%s: %s", shape.kernel, error_text());

@@ -7,3 +7,9 @@
 #include "ferrule/utilities.h"
 #include "ferrule/vector.h"
 #include "ferrule/warp.h"
+
+#if __CUDA_ARCH__ >= 900
+#define FR_FROM_SM_90(text) asm volatile(text ::: "memory")
+#else
+#define FR_FROM_SM_90(text)
+#endif

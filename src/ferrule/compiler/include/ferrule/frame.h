@@ -18,6 +18,8 @@ struct LaunchShape {
   const char* kernel;
   int64_t grid[3], block[3];
   int64_t static_shared_bytes, dynamic_shared_bytes;
+  bool starts_early = false;  // The kernel itself waits for the one before it in the stream.
+  int64_t cluster_size = 1;
 
   FR_INLINE Dim3 block_at(int64_t n) const {
     return {int(n % grid[0]), int(n / grid[0] % grid[1]), int(n / grid[0] / grid[1])};
