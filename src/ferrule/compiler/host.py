@@ -27,6 +27,7 @@ class Source:
     raw_calls: tuple[Effect, ...] = ()
     # What the host's translation unit needs before that namespace, besides the header.
     prelude: str = ""
+    is_checked: bool = False  # Whether it calls the checker's library.
 
     @property
     def header(self) -> str:

@@ -72,7 +72,8 @@ def _compile(
     suffix: str,
 ) -> Path:
     is_cpu = source.target.device == "cpu"
-    tuning = ("-O3", *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
+    level = "-O2" if source.is_checked else "-O3"
+    tuning = (level, *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
     text = _translation_unit(
         source, symbol, has_image=image is not None, is_exported=suffix == "so"

@@ -15,6 +15,17 @@ from ferrule.ir.types import DType, Kind, Number, Type
 
 Bounds: TypeAlias = tuple[int, int]
 P = ParamSpec("P")
+Order: TypeAlias = Literal["relaxed", "acquire", "release", "acq_rel"]
+# What an effect means to the checker, besides its accesses.
+Sync: TypeAlias = Literal[
+    "block_barrier",  # The whole block must reach this very statement.
+    "warp_aligned",  # Each warp must reach this very statement, with all its lanes.
+    "warp_barrier",  # Orders memory among the lanes that meet.
+    "fence",
+    "block_fence",
+    "commit_copies",
+    "wait_copies",  # For all but as many groups as its operand says, or for every copy.
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +55,13 @@ class Access:
     bytes: int | None = None  # The size of the pointee when None.
     # The operand, if there is one, that says how many of those bytes are really touched.
     limit_operand: int | None = None
+    # Makes a read or a write atomic too. An atomic update without one is relaxed.
+    order: Order | None = None
+    is_block_scoped: bool = False
+    # A write that is not complete until the thread has waited for it.
+    is_asynchronous: bool = False
+    # The operand is ignored in the lanes from this one on.
+    lanes: int = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +89,7 @@ class Intrinsic:
     waits: bool = False
     where: Literal["anywhere", "device", "host"] = "anywhere"
     min_arch: int = field(default=0, kw_only=True)
+    sync: Sync | None = field(default=None, kw_only=True)
     # A user's own CUDA C++ that the templates need, to be put before the kernels.
     user_source: str = field(default="", kw_only=True)
 

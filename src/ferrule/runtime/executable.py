@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable
 from functools import cache, cached_property
 
-from ferrule.compiler import programs
+from ferrule.compiler import checking, programs
 from ferrule.compiler.host import Source
 from ferrule.compiler.target import Target
 from ferrule.errors import ArgumentError
@@ -15,7 +15,7 @@ from ferrule.ir.nodes import Const, Function, TensorParam, Var
 from ferrule.ir.types import TYPE_CODES
 from ferrule.lang.functions import JitFunc, PrimFunc
 from ferrule.lang.host import launcher
-from ferrule.runtime import bridge, devices
+from ferrule.runtime import bridge, checker, devices
 from ferrule.runtime.devices import Device
 
 
@@ -26,6 +26,9 @@ def compile(
 
     `target` is "cuda", "cpu", or "auto" to run wherever each call's tensors are. An `arch` such as
     "sm_90a" compiles for that GPU, whether or not this machine has one.
+
+    With `check`, the kernel runs on the CPU under the checker, and a call raises ExecutionError at
+    the first race, bad access or deadlock.
     """
     if isinstance(kernel, JitFunc):
         raise ArgumentError("a @T.jit kernel is a template: compile kernel.specialize(...) instead")
@@ -34,19 +37,26 @@ def compile(
     if target not in ("auto", "cpu", "cuda"):
         raise ArgumentError(f"target is 'auto', 'cpu' or 'cuda', not {target!r}")
     if check:
-        raise ArgumentError("check=True is not available yet")
+        if target == "cuda" or str(arch).startswith("sm"):
+            raise ArgumentError(
+                "check=True runs a GPU kernel on the CPU: leave out target and arch, and pass "
+                "tensors that are in host memory"
+            )
+        target = "cpu"
     if arch is None:
         chosen = devices.target_of(devices.resolve(target))
     else:
         is_cuda = target == "cuda" or (target == "auto" and str(arch).startswith("sm"))
         chosen = Target("cuda" if is_cuda else "cpu", arch)
     return Executable(
-        kernel, chosen, is_pinned=arch is not None, any_device=target == "auto" and not arch
+        kernel, chosen, is_pinned=arch is not None, any_device=target == "auto" and not arch, check=check
     )
 
 
 def load_program(source: Source) -> int:
     """The address of the compiled program. Its library stays loaded."""
+    if source.is_checked:
+        checker.load()
     library = bridge.open_library(programs.build_loadable(source))
     return ctypes.addressof(ctypes.c_char.in_dll(library, programs.PROGRAM_SYMBOL))
 
@@ -59,17 +69,25 @@ class Executable:
     """
 
     def __init__(
-        self, kernel: PrimFunc, target: Target, *, is_pinned: bool, any_device: bool
+        self, kernel: PrimFunc, target: Target, *, is_pinned: bool, any_device: bool, check: bool = False
     ) -> None:
         function, name = launcher(kernel), kernel.name
 
         @cache
         def program(chosen: Target, may_alias: bool) -> tuple[Source, int]:
-            source = programs.generate(function, chosen, may_alias=may_alias)
+            if check:
+                source = checking.generate(function, chosen)
+            else:
+                source = programs.generate(function, chosen, may_alias=may_alias)
             return source, load_program(source)
 
         def find_program(kind: int, index: int, may_alias: int) -> int:
             device = Device.from_native(kind, index)
+            if check and device.kind != "cpu":
+                raise ArgumentError(
+                    f"{name} was compiled with check=True, which runs on the CPU, but its tensors "
+                    f"are on {device}. Pass copies that are in host memory"
+                )
             if device.kind != target.device and not any_device:
                 raise ArgumentError(
                     f"{name} was compiled for {target.device}, but its tensors are on {device}. "

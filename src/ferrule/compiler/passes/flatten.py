@@ -28,11 +28,18 @@ def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     """The position of an element, counted in elements from the buffer's pointer."""
     dtype = INT32 if _is_small(buffer) else INT64
     terms = []
-    for index, extent, stride in zip(indices, buffer.shape, buffer.strides, strict=True):
-        position = _widen(index) if extent.type == INT64 and dtype == INT64 else index
+    for position, stride in zip(positions(buffer, indices), buffer.strides, strict=True):
         terms.append(build.binary(ops.MUL, build.cast(position, dtype), build.cast(stride, dtype)))
     start: Expr = build.const(0, dtype)
     return reduce(lambda total, term: build.binary(ops.ADD, total, term), terms, start)
+
+
+def positions(buffer: Buffer, indices: tuple[Expr, ...]) -> list[Expr]:
+    """The indices as they are computed: in 64 bits along an axis that may need them."""
+    return [
+        _widen(index) if extent.type == INT64 and not _is_small(buffer) else index
+        for index, extent in zip(indices, buffer.shape, strict=True)
+    ]
 
 
 def _is_small(buffer: Buffer) -> bool:

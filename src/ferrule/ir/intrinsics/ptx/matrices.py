@@ -53,6 +53,7 @@ def _matrix_multiply(match: Match[str]) -> Instruction | None:
         cpu,
         syntax=", ".join(registers(*group, braced=True) for group in groups),
         waits=True,
+        sync="warp_aligned",
         min_arch=0 if is_on_turing else 89 if match[3].startswith("e") else 80,
     )
 
@@ -69,7 +70,8 @@ def _load_matrices(match: Match[str]) -> Instruction:
         ("shared",),
         f"fr::load_matrices<{int(bool(match[2]))}>(thread, ${count}, {placeholders(0, count)})",
         syntax=f"{registers(0, count, braced=True)}, [%{count}]",
-        accesses=(Access(0, "read", 16),),
+        accesses=(Access(0, "read", 16, lanes=8 * count),),
+        sync="warp_aligned",
         waits=True,
     )
 
@@ -83,7 +85,8 @@ def _store_matrices(match: Match[str]) -> Instruction:
         ("shared", *(UINT32,) * count),
         f"fr::store_matrices<{int(bool(match[2]))}>(thread, $*)",
         syntax=f"[%0], {registers(1, count, braced=True)}",
-        accesses=(Access(0, "write", 16),),
+        accesses=(Access(0, "write", 16, lanes=8 * count),),
+        sync="warp_aligned",
         waits=True,
         min_arch=90,
     )
@@ -92,4 +95,4 @@ def _store_matrices(match: Match[str]) -> Instruction:
 @family("movmatrix.sync.aligned.m8n8.trans.b16", r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16")
 def _transpose_matrix(match: Match[str]) -> Instruction:
     cpu = "$0 = fr::transpose_matrix(thread, $1)"
-    return instruction(match[0], (UINT32,), (UINT32,), cpu, waits=True)
+    return instruction(match[0], (UINT32,), (UINT32,), cpu, waits=True, sync="warp_aligned")

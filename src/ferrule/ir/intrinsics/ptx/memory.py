@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from re import Match
+from typing import get_args
 
-from ferrule.ir.intrinsic import Access
+from ferrule.ir.intrinsic import Access, Order, Sync
 from ferrule.ir.intrinsics.ptx.table import (
     FLOAT_NAMES,
     REGISTERS,
@@ -31,6 +32,13 @@ _DATA = r"(?:\.v(?P<count>[24]))?\.(?P<type>[bus](?:8|16|32|64)|f32|f64)"
 
 def _address(match: Match[str]) -> Operand:
     return "shared" if match["space"] == "shared" else "global" if match["space"] else "generic"
+
+
+def _ordered(access: Access, text: str) -> Access:
+    """The access with the ordering and the scope that an instruction names."""
+    modifiers = text.split(".")
+    order: Order = next((order for order in get_args(Order) if order in modifiers), "relaxed")
+    return replace(access, order=order, is_block_scoped="cta" in modifiers)
 
 
 def _transfer(match: Match[str], *, is_load: bool) -> Instruction | None:
@@ -62,7 +70,7 @@ def _transfer(match: Match[str], *, is_load: bool) -> Instruction | None:
         (_address(match), *(() if is_load else data), *policy),
         cpu,
         syntax=syntax + f", %{count + 1}" * len(policy),
-        accesses=(replace(access, mode="atomic") if match["order"] else access,),
+        accesses=(_ordered(access, match[0]) if match["order"] else access,),
         min_arch=80 if policy or parts.get("prefetch") == ".L2::256B" else 0,
     )
 
@@ -121,7 +129,7 @@ def _atomic(match: Match[str]) -> Instruction | None:
         (_address(match), *(word,) * count),
         f"{'$0 = ' * results}fr::{function}({address}, {placeholders(results + 1, count)})",
         syntax=", ".join(operands),
-        accesses=(Access(0, "atomic", word.bytes),),
+        accesses=(_ordered(Access(0, "atomic", word.bytes), match[0]),),
         min_arch=90 if kind.startswith("bf16") else 0,
     )
 
@@ -155,7 +163,7 @@ def _asynchronous_copy(match: Match[str]) -> Instruction:
             inputs,
             f"fr::copy_or_zero($0, $1, $2, ${2 + is_partial})",
             syntax=", ".join(("[%0]", "[%1]", *(f"%{i}" for i in range(2, len(inputs))))),
-            accesses=(Access(0, "write", size), source),
+            accesses=(Access(0, "write", size, is_asynchronous=True), source),
             min_arch=80,
         )
 
@@ -170,4 +178,5 @@ def _asynchronous_copy(match: Match[str]) -> Instruction:
 @family("cp.async.wait_group", r"cp\.async\.(commit_group|wait_group|wait_all)")
 def _copy_group(match: Match[str]) -> Instruction:
     pending = (Immediate(range(64)),) * (match[1] == "wait_group")
-    return instruction(match[0], (), pending, "(void)0", min_arch=80, orders_memory=True)
+    sync: Sync = "commit_copies" if match[1] == "commit_group" else "wait_copies"
+    return instruction(match[0], (), pending, "(void)0", min_arch=80, orders_memory=True, sync=sync)

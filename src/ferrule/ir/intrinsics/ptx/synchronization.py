@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from re import Match
 
+from ferrule.ir.intrinsic import Sync
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.intrinsics.ptx.table import REGISTERS, Instruction, family, instruction
 from ferrule.ir.types import UINT32
@@ -15,10 +16,11 @@ from ferrule.ir.types import UINT32
 )
 def _named_barrier(match: Match[str]) -> Instruction:
     waits = "sync" in match.groups()
+    sync: Sync | None = "warp_aligned" if match[1] or "aligned" in match[0] else None
 
     def form(count: int) -> Instruction:
         cpu = f"thread.barrier($0, {'$1' if count == 2 else 0}, {int(waits)})"
-        return instruction(match[0], (), (UINT32,) * count, cpu, waits=True, orders_memory=True)
+        return instruction(match[0], (), (UINT32,) * count, cpu, waits=True, orders_memory=True, sync=sync)
 
     counted, whole_block = form(2), form(1)
     return replace(
@@ -28,7 +30,8 @@ def _named_barrier(match: Match[str]) -> Instruction:
 
 @family("fence.acq_rel.gpu", r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.(?:cta|gl|sys)")
 def _fence(match: Match[str]) -> Instruction:
-    return instruction(match[0], (), (), threads.FENCE.cpu, orders_memory=True)
+    sync: Sync = "block_fence" if match[0].endswith(".cta") else "fence"
+    return instruction(match[0], (), (), threads.FENCE.cpu, orders_memory=True, sync=sync)
 
 
 @family("redux.sync.add.s32", r"redux\.sync\.(?:(add|min|max)\.([us]32)|(and|or|xor)\.(b32))")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, TypeAlias
 
-from ferrule.ir.intrinsic import Access, Intrinsic
+from ferrule.ir.intrinsic import Access, Intrinsic, Sync
 from ferrule.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT16, UINT32, UINT64, DType
 
 
@@ -123,6 +123,7 @@ def instruction(
     waits: bool = False,
     min_arch: int = 0,
     orders_memory: bool = False,
+    sync: Sync | None = None,
 ) -> Instruction:
     """`syntax` is the operands as PTX writes them; by default a plain list."""
     kinds, count = (*outputs, *inputs), len(outputs)
@@ -135,7 +136,7 @@ def instruction(
     operands = f"{', '.join(bound[:count])} : {', '.join(bound[count:])}{clobbers}"
     cuda = f'asm{volatile}("{f"{text} {syntax}".strip()};" : {operands})'
     op = Intrinsic(
-        text, cuda, cpu, accesses=accesses, waits=waits, where="device", min_arch=min_arch
+        text, cuda, cpu, accesses=accesses, waits=waits, where="device", min_arch=min_arch, sync=sync
     )
     return Instruction(op, outputs, inputs)
 

@@ -1,0 +1,40 @@
+"""Generates code that runs under the checker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ferrule.compiler import programs
+from ferrule.compiler.host import Source
+from ferrule.compiler.names import string_literal
+from ferrule.compiler.passes.instrument import Content, Site, instrument
+from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
+from ferrule.compiler.target import Target
+from ferrule.ir.nodes import Function
+
+# Two excerpts and their explanation must fit in the runtime's error text.
+_LONGEST_EXCERPT = 1000
+
+
+def generate(
+    function: Function, target: Target, outputs: Mapping[int, Content] | None = None
+) -> Source:
+    """Checked code for a CPU. `outputs` names the slots that arrive uninitialised."""
+    # Spin waits are recognised by their loads, which instrumenting turns into calls.
+    checked, sites = instrument(yield_in_spin_waits(function), outputs or {})
+    source = programs.generate(checked, target, may_alias=True)
+    table = "".join(f"  {{{_initialiser(site)}}},\n" for site in sites)
+    prelude = (
+        f'#include "ferrule/check.h"\n{source.prelude}'
+        f"static const fr::check::Site sites_[] = {{\n{table}  {{}}\n}};"
+    )
+    return replace(source, prelude=prelude, is_checked=True)
+
+
+def _initialiser(site: Site) -> str:
+    excerpt = site.span.excerpt()
+    texts = (str(site.span), excerpt * (len(excerpt) <= _LONGEST_EXCERPT), site.name)
+    traits = " | ".join(f"fr::check::{trait}" for trait in site.traits) or "0"
+    numbers = (site.origin, site.rank, site.element_bytes, site.bytes, site.width, site.lanes)
+    return ", ".join((*map(string_literal, texts), traits, *map(str, numbers)))
