@@ -6,7 +6,9 @@ from faulty_kernels.cases import Ints, N, X, faulty
 from ferrule import lang as T
 
 
-@faulty("out of bounds", "thread 32 of block 2 writes y[128], but the shape is (128,)", np.full(N, 7))
+@faulty(
+    "out of bounds", "thread 32 of block 2 writes y[128], but the shape is (128,)", np.full(N, 7)
+)
 def unguarded_tail(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
     i = T.cta_id([3]) * 48 + T.thread_id([48])

@@ -35,7 +35,9 @@ def runtime_path() -> Path:
     return path
 
 
-def open_library(path: Path, kind: type[ctypes.CDLL] = ctypes.CDLL, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+def open_library(
+    path: Path, kind: type[ctypes.CDLL] = ctypes.CDLL, mode: int = ctypes.RTLD_LOCAL
+) -> ctypes.CDLL:
     try:
         return kind(str(path), mode)
     except OSError as error:

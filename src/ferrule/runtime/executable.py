@@ -49,7 +49,11 @@ def compile(
         is_cuda = target == "cuda" or (target == "auto" and str(arch).startswith("sm"))
         chosen = Target("cuda" if is_cuda else "cpu", arch)
     return Executable(
-        kernel, chosen, is_pinned=arch is not None, any_device=target == "auto" and not arch, check=check
+        kernel,
+        chosen,
+        is_pinned=arch is not None,
+        any_device=target == "auto" and not arch,
+        check=check,
     )
 
 
@@ -69,7 +73,13 @@ class Executable:
     """
 
     def __init__(
-        self, kernel: PrimFunc, target: Target, *, is_pinned: bool, any_device: bool, check: bool = False
+        self,
+        kernel: PrimFunc,
+        target: Target,
+        *,
+        is_pinned: bool,
+        any_device: bool,
+        check: bool = False,
     ) -> None:
         function, name = launcher(kernel), kernel.name
 

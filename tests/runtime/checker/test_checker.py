@@ -16,7 +16,9 @@ def checked(kernel):
 def test_a_report_shows_both_lines():
     with pytest.raises(ferrule.ExecutionError) as raised:
         checked(races.read_before_barrier.specialize(FAULTY=True))(*arguments())
-    lines = [line.rpartition(".py:")[2].lstrip("0123456789") for line in str(raised.value).split("\n")]
+    lines = [
+        line.rpartition(".py:")[2].lstrip("0123456789") for line in str(raised.value).split("\n")
+    ]
     assert lines[:-1] == [
         ": data race: thread 1 of block 0 reads tile[0]",
         "    y[i - 1] = tile[i - 1]  # fault",
@@ -42,7 +44,9 @@ def test_tensors_on_a_gpu_are_refused():
 
 
 @T.prim_func
-def gather(x: T.Buffer(("n",), "int32"), at: T.Buffer(("m",), "int64"), y: T.Buffer(("m",), "int32")):
+def gather(
+    x: T.Buffer(("n",), "int32"), at: T.Buffer(("m",), "int64"), y: T.Buffer(("m",), "int32")
+):
     T.device_entry()
     i = T.cta_id([T.ceildiv(at.shape[0], 64)]) * 64 + T.thread_id([64])
     if i < at.shape[0]:
@@ -103,7 +107,9 @@ def test_host_code_is_kept_within_its_arrays():
     kernel, y = checked(pick), np.zeros(1, np.int32)
     with pytest.raises(ferrule.ExecutionError, match=r"host code writes sizes\[1073741824\]"):
         kernel(y, 1 << 30)
-    with pytest.raises(ferrule.ExecutionError, match=r"uninitialised read: host code reads sizes\[1"):
+    with pytest.raises(
+        ferrule.ExecutionError, match=r"uninitialised read: host code reads sizes\[1"
+    ):
         kernel(y, 0)
     assert y[0] == 0
     kernel(y, 1)
@@ -159,7 +165,9 @@ def test_patient_and_indirect_code_is_no_fault():
 
 def test_a_long_chain_of_blocks_is_followed():
     @T.prim_func
-    def total(x: T.Buffer(("n",), "int32"), sums: T.Buffer(("n",), "int32"), y: T.Buffer((2,), "int32")):
+    def total(
+        x: T.Buffer(("n",), "int32"), sums: T.Buffer(("n",), "int32"), y: T.Buffer((2,), "int32")
+    ):
         T.device_entry()
         block, lane = T.cta_id([x.shape[0]]), T.thread_id([2])
         if lane == 1:

@@ -48,7 +48,10 @@ def random_program(rng):
     program = np.zeros((BLOCKS, THREADS, STEPS, 2), np.int32)
     cast = rng.sample([0, 1, 17, 32, 33, 64, 95], rng.randint(2, 4))
     for block, step in itertools.product(range(rng.choice([1, 1, 1, BLOCKS])), range(STEPS)):
-        row, op = program[block, :, step], rng.choice([*range(1, 10), READ, *[WARP_SYNC, ARRIVE] * 4])
+        row, op = (
+            program[block, :, step],
+            rng.choice([*range(1, 10), READ, *[WARP_SYNC, ARRIVE] * 4]),
+        )
         first, second = (slice(32 * w, 32 * w + 32) for w in rng.sample(range(3), 2))
         if op <= ATOMIC:
             is_store = op in (WRITE, WRITE_BYTE)

@@ -208,8 +208,8 @@ class _Instrumenter:
         if self._in_kernel and isinstance(changed, Call) and changed.op in _DIVISIONS:
             dividend, divisor = changed.args
             if not build.known_int(divisor):
-                args = (self._site(Site(span)), divisor)  # type: ignore[assignment]
-                divisor = Call(_op("fr::check::divisor(thread, $*)"), args, divisor.type)
+                site = self._site(Site(span))
+                divisor = Call(_op("fr::check::divisor(thread, $*)"), (site, divisor), divisor.type)
             return replace(changed, args=(dividend, divisor))
         return changed
 
@@ -308,13 +308,15 @@ class _Instrumenter:
     def _watched(self, loop: While, original: While) -> Iterator[Stmt]:
         """Let the checker see when a turn of the loop is the same as the one before."""
         inner = visit.statements(original.body)
-        if any(isinstance(s, Effect) and (s.op is threads.CLOCK or s.op.user_source) for s in inner):
+        if any(
+            isinstance(s, Effect) and (s.op is threads.CLOCK or s.op.user_source) for s in inner
+        ):
             yield loop
             return
         history = (Var("last_state", UINT64), Var("idle_turns", UINT64))
         yield from (Let(var, build.const(0, UINT64), loop.span) for var in history)
         state = [var for var in _steering_variables(original) if var in self._mutated]
-        args = (self._site(Site(loop.span)), *state)
+        args: tuple[Expr, ...] = (self._site(Site(loop.span)), *state)
         turn = Effect(_op("fr::check::turn(thread, $*)"), history, args, loop.span)
         yield replace(loop, body=(turn, *loop.body))
 

@@ -23,11 +23,18 @@ def _collective(name: str, cuda: str, cpu: str, sync: Sync | None = None) -> Int
 
 
 BLOCK_BARRIER = _collective("cta_sync", "__syncthreads()", "thread.sync()", "block_barrier")
-BLOCK_ANY = _collective("syncthreads_or", "$0 = __syncthreads_or($1)", "$0 = thread.count($1) > 0", "block_barrier")
-BLOCK_ALL = _collective(
-    "syncthreads_and", "$0 = __syncthreads_and($1)", "$0 = thread.count(!($1)) == 0", "block_barrier"
+BLOCK_ANY = _collective(
+    "syncthreads_or", "$0 = __syncthreads_or($1)", "$0 = thread.count($1) > 0", "block_barrier"
 )
-WARP_BARRIER = _collective("warp_sync", "__syncwarp($0)", "fr::ballot(thread, $0, true)", "warp_barrier")
+BLOCK_ALL = _collective(
+    "syncthreads_and",
+    "$0 = __syncthreads_and($1)",
+    "$0 = thread.count(!($1)) == 0",
+    "block_barrier",
+)
+WARP_BARRIER = _collective(
+    "warp_sync", "__syncwarp($0)", "fr::ballot(thread, $0, true)", "warp_barrier"
+)
 BALLOT = _collective("ballot_sync", "$0 = __ballot_sync($1, $2)", "$0 = fr::ballot(thread, $1, $2)")
 SHUFFLES = {
     mode: _collective(
@@ -44,7 +51,11 @@ ACTIVE_MASK = _collective(
 YIELD = _collective("yield", "", "thread.yield()")
 
 FENCE = Intrinsic(
-    "thread_fence", "__threadfence()", "__atomic_thread_fence(__ATOMIC_SEQ_CST)", where="device", sync="fence"
+    "thread_fence",
+    "__threadfence()",
+    "__atomic_thread_fence(__ATOMIC_SEQ_CST)",
+    where="device",
+    sync="fence",
 )
 
 

@@ -66,8 +66,7 @@ FR_INLINE bool were_set(Checker& checker, const Access& access) {
 }
 
 FR_INLINE void check_is_set(Checker& checker, ThreadState& me, const Access& access) {
-  if (!were_set<false>(checker, access))
-    report_unset(checker, me, access);
+  if (!were_set<false>(checker, access)) report_unset(checker, me, access);
 }
 
 FR_INLINE void read(Checker& checker, ThreadState& me, const Access& access) {

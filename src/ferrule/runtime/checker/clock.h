@@ -47,7 +47,8 @@ class Clock {
   void raise(int height, uint64_t warp, uint32_t lanes, uint32_t time) {
     own(height);
     if (height) return child(warp).raise(height - 1, warp, lanes, time);
-    for (; lanes; lanes &= lanes - 1) leaf().times[ctz(lanes)] = max(leaf().times[ctz(lanes)], time);
+    for (; lanes; lanes &= lanes - 1)
+      leaf().times[ctz(lanes)] = max(leaf().times[ctz(lanes)], time);
   }
 
   void join(const Clock& other) {

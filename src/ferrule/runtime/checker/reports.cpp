@@ -10,7 +10,8 @@ using std::to_string;
 // Trailing axes of extent 1 are left out.
 string position_text(int64_t flat, const int64_t (&extents)[3]) {
   if (extents[1] == 1 && extents[2] == 1) return to_string(flat);
-  string text = "(" + to_string(flat % extents[0]) + ", " + to_string(flat / extents[0] % extents[1]);
+  string text =
+      "(" + to_string(flat % extents[0]) + ", " + to_string(flat / extents[0] % extents[1]);
   return text + (extents[2] == 1 ? "" : ", " + to_string(flat / extents[0] / extents[1])) + ")";
 }
 
@@ -62,7 +63,8 @@ const char* race_hint(const Checker& checker, const ThreadState& me, const Acces
   if (earlier.block != checker.block)
     return "blocks run in any order: give each its own elements, use atomics, or pass the data "
            "through an atomic flag with T.cuda.thread_fence() on both sides";
-  if (then & asynchronous) return "a wait covers only the thread's own copies: add a barrier after it";
+  if (then & asynchronous)
+    return "a wait covers only the thread's own copies: add a barrier after it";
   if (now & then & writes) return "let one thread write it, use atomics, or put a barrier between";
   return earlier.warp == me.warp() ? "put T.cuda.warp_sync() or T.cuda.cta_sync() between them"
                                    : "put T.cuda.cta_sync() between them";
@@ -96,23 +98,25 @@ void report_index(const Checker& checker, const ThreadState& me, const Access& a
 
 void report_outside(const Checker& checker, const ThreadState& me, const Access& access) {
   const Region* region = access.region;
-  report(checker, access.site, "out of bounds",
-         deed(checker, me, access) +
-             (region ? ", which starts at byte " + to_string(int64_t(access.address - region->start)) +
-                           " of memory that has " + to_string(region->bytes) + " bytes"
-                     : ", which is in none of the call's tensors or allocations"),
-         "a view or a pointer must stay within the memory that it was made from");
+  report(
+      checker, access.site, "out of bounds",
+      deed(checker, me, access) +
+          (region ? ", which starts at byte " + to_string(int64_t(access.address - region->start)) +
+                        " of memory that has " + to_string(region->bytes) + " bytes"
+                  : ", which is in none of the call's tensors or allocations"),
+      "a view or a pointer must stay within the memory that it was made from");
 }
 
 void report_misaligned(const Checker& checker, const ThreadState& me, const Access& access,
                        int needed) {
   const int excess = access.address % needed;
-  report(checker, access.site, "misaligned access",
-         deed(checker, me, access) + ", which must be aligned to " + to_string(needed) +
-             " bytes, but " +
-             (excess ? "is " + to_string(excess) + " past a multiple"
-                     : "its memory is aligned only to " + to_string(access.region->align)),
-         excess ? "pad the rows, or use a narrower access here" : "allocate it with a larger align=");
+  report(
+      checker, access.site, "misaligned access",
+      deed(checker, me, access) + ", which must be aligned to " + to_string(needed) +
+          " bytes, but " +
+          (excess ? "is " + to_string(excess) + " past a multiple"
+                  : "its memory is aligned only to " + to_string(access.region->align)),
+      excess ? "pad the rows, or use a narrower access here" : "allocate it with a larger align=");
 }
 
 void report_unset(const Checker& checker, const ThreadState& me, const Access& access) {
@@ -128,8 +132,8 @@ void report_unset(const Checker& checker, const ThreadState& me, const Access& a
 
 void report_race(const Checker& checker, const ThreadState& me, const Access& access,
                  Record earlier) {
-  const string other = thread_text(checker, earlier.warp * warp_size + ctz(earlier.lanes)) + " of " +
-                       block_text(checker, earlier.block);
+  const string other = thread_text(checker, earlier.warp * warp_size + ctz(earlier.lanes)) +
+                       " of " + block_text(checker, earlier.block);
   if (earlier.time == Record::unfinished)
     report(checker, access.site, "unfinished copy", deed(checker, me, access),
            "commit the copy's group, and wait for it with cp.async.wait_group first", earlier.site,

@@ -91,7 +91,8 @@ bool launch(Checker& checker, const LaunchShape& shape, const CpuKernel& kernel)
 bool launch_checked(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel) {
   if (frame.status) return false;
   try {
-    return launch(*const_cast<Checker*>(static_cast<const Checker*>(frame.services)), shape, kernel);
+    return launch(*const_cast<Checker*>(static_cast<const Checker*>(frame.services)), shape,
+                  kernel);
   } catch (...) {
     frame.status = fail(FERRULE_OUT_OF_MEMORY, "the checker is out of memory");
     return false;
@@ -145,8 +146,8 @@ void Session::tensor(int origin, int slot, Content content) {
   Region& region = checker_->regions[origin] = {Space::global, uint64_t(frame.slots[slot].data)};
   region.bytes = content == Content::given ? frame.bytes(slot) : frame.capacities[slot];
   // The host may have moved an output of the first half.
-  region.starts_set =
-      content == Content::given || (content == Content::output && frame.phase == FERRULE_PHASE_DATA);
+  region.starts_set = content == Content::given ||
+                      (content == Content::output && frame.phase == FERRULE_PHASE_DATA);
 }
 
 void Session::workspace(int origin, void* data, int64_t bytes) {

@@ -1,4 +1,5 @@
-// Barriers, warp operations and loops that wait: whether threads meet properly, and what they learn.
+// Barriers, warp operations and loops that wait: whether threads meet properly, and what they
+// learn.
 #include "checker.h"
 
 namespace fr::check {
@@ -66,7 +67,8 @@ void leave_block_barrier(Checker& checker, const ThreadState& me) {
     if (other.stage == Stage::at_end) report_skipped(checker, me, other.index);
     if (other.stage == Stage::returned) continue;
     if (previous && other.site != previous->site) {
-      const uint32_t traits = checker.sites[other.site].traits | checker.sites[previous->site].traits;
+      const uint32_t traits =
+          checker.sites[other.site].traits | checker.sites[previous->site].traits;
       if (traits & block_barrier || (traits & warp_aligned && other.warp() == previous->warp()))
         report_split(checker, other, previous->index, previous->site);
     }
@@ -96,7 +98,8 @@ std::shared_ptr<Gathering> arrive(Checker& checker, ThreadState& me) {
   std::shared_ptr<Gathering>& current = checker.gatherings[me.barrier];
   if (!current) current.reset(new Gathering{{}, 0, me.expected, me.index, me.site});
   std::shared_ptr<Gathering> gathering = current;
-  check_same_count(checker, me, gathering->first_thread, gathering->first_site, gathering->expected);
+  check_same_count(checker, me, gathering->first_thread, gathering->first_site,
+                   gathering->expected);
   if (!me.expected) return nullptr;
   ThreadState*& leader = gathering->leaders[me.warp()];
   int& site = gathering->leader_sites[me.warp()];
@@ -104,7 +107,8 @@ std::shared_ptr<Gathering> arrive(Checker& checker, ThreadState& me) {
   if (site != me.site && checker.sites[me.site].traits & warp_aligned)
     report_split(checker, me, leader->index, site);
   // Lanes mostly know the same, and comparing with a clock that keeps changing would be slow.
-  if (!me.knowledge.seen.is(gathering->last_seen)) gathering->knowledge.seen.join(me.knowledge.seen);
+  if (!me.knowledge.seen.is(gathering->last_seen))
+    gathering->knowledge.seen.join(me.knowledge.seen);
   gathering->last_seen = me.knowledge.seen;
   gathering->knowledge.fenced.join(me.knowledge.fenced);
   gathering->knowledge.observed.join(me.knowledge.observed);
@@ -144,7 +148,9 @@ void leave_warp_meeting(Checker& checker, const ThreadState& me) {
   const int first = me.warp() * warp_size;
   const int lanes = min<int>(warp_size, checker.threads.size() - first);
   const uint32_t traits = checker.sites[me.site].traits;
-  auto is_absent = [&](int lane) { return lane >= lanes || has_ended(checker.threads[first + lane]); };
+  auto is_absent = [&](int lane) {
+    return lane >= lanes || has_ended(checker.threads[first + lane]);
+  };
   auto report_absent = [&](const ThreadState& waiter, int lane) {
     report(checker, waiter.site, "divergent barrier",
            thread_and_block_text(checker, waiter.index) + " needs lane " + std::to_string(lane) +
@@ -195,8 +201,8 @@ void yield(Thread& thread) {
 void end_round(Checker& checker, const ThreadState& me, int site) {
   bool is_hopeless = true;
   for (const ThreadState& other : checker.threads)
-    is_hopeless &= has_ended(other) || other.active_round < checker.round ||
-                   other.idle_round == checker.round;
+    is_hopeless &=
+        has_ended(other) || other.active_round < checker.round || other.idle_round == checker.round;
   checker.hopeless_rounds = is_hopeless ? checker.hopeless_rounds + 1 : 0;
   ++checker.round;
   if (checker.hopeless_rounds >= rounds_until_endless)

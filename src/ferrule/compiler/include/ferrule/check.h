@@ -16,7 +16,7 @@ enum Trait : uint32_t {
   acquires = 1 << 4,
   releases = 1 << 5,
   asynchronous = 1 << 6,
-  unobserved = 1 << 7,   // An atomic whose result nothing uses.
+  unobserved = 1 << 7,  // An atomic whose result nothing uses.
   block_barrier = 1 << 8,
   warp_aligned = 1 << 9,
   warp_barrier = 1 << 10,

@@ -20,7 +20,9 @@ def _named_barrier(match: Match[str]) -> Instruction:
 
     def form(count: int) -> Instruction:
         cpu = f"thread.barrier($0, {'$1' if count == 2 else 0}, {int(waits)})"
-        return instruction(match[0], (), (UINT32,) * count, cpu, waits=True, orders_memory=True, sync=sync)
+        return instruction(
+            match[0], (), (UINT32,) * count, cpu, waits=True, orders_memory=True, sync=sync
+        )
 
     counted, whole_block = form(2), form(1)
     return replace(

@@ -136,7 +136,14 @@ def instruction(
     operands = f"{', '.join(bound[:count])} : {', '.join(bound[count:])}{clobbers}"
     cuda = f'asm{volatile}("{f"{text} {syntax}".strip()};" : {operands})'
     op = Intrinsic(
-        text, cuda, cpu, accesses=accesses, waits=waits, where="device", min_arch=min_arch, sync=sync
+        text,
+        cuda,
+        cpu,
+        accesses=accesses,
+        waits=waits,
+        where="device",
+        min_arch=min_arch,
+        sync=sync,
     )
     return Instruction(op, outputs, inputs)
 
