@@ -33,6 +33,7 @@ _HOMES = {
     "prepare": "plugins.declaration",
     "tactic": "plugins.declaration",
     "target": "plugins.host_values",
+    "emulated": "plugins.emulation",
     "Creator": "plugins.library",
     "Plugin": "plugins.library",
     "load": "plugins.registry",
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from ferrule.plugins.declaration import field as field
     from ferrule.plugins.declaration import prepare as prepare
     from ferrule.plugins.declaration import tactic as tactic
+    from ferrule.plugins.emulation import emulated as emulated
     from ferrule.plugins.host_values import target as target
     from ferrule.plugins.library import Creator as Creator
     from ferrule.plugins.library import Plugin as Plugin

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container
 from dataclasses import replace
 
 from ferrule.compiler import programs
 from ferrule.compiler.host import Source
 from ferrule.compiler.names import string_literal
-from ferrule.compiler.passes.instrument import Content, Site, instrument
+from ferrule.compiler.passes.instrument import Site, instrument
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
 from ferrule.compiler.target import Target
 from ferrule.ir.nodes import Function
@@ -17,12 +17,10 @@ from ferrule.ir.nodes import Function
 _LONGEST_EXCERPT = 1000
 
 
-def generate(
-    function: Function, target: Target, outputs: Mapping[int, Content] | None = None
-) -> Source:
+def generate(function: Function, target: Target, outputs: Container[int] = ()) -> Source:
     """Checked code for a CPU. `outputs` names the slots that arrive uninitialised."""
     # Spin waits are recognised by their loads, which instrumenting turns into calls.
-    checked, sites = instrument(yield_in_spin_waits(function), outputs or {})
+    checked, sites = instrument(yield_in_spin_waits(function), outputs)
     source = programs.generate(checked, target, may_alias=True)
     table = "".join(f"  {{{_initialiser(site)}}},\n" for site in sites)
     prelude = (

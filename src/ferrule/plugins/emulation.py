@@ -1,42 +1,68 @@
-"""Runs a plugin's GPU code on the CPU."""
+"""Runs a plugin's GPU code on the CPU, and any of its code under the checker."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
 
+from ferrule.compiler import checking
 from ferrule.compiler.host import Source
 from ferrule.compiler.target import Target, cpu_target
 from ferrule.errors import ArgumentError, PluginError
-from ferrule.ir.nodes import Function
+from ferrule.ir import build, visit
+from ferrule.ir.intrinsics import host
+from ferrule.ir.nodes import Call, Expr, Function
 from ferrule.plugins.definition import Definition, runs_on
 from ferrule.plugins.library import Creator
 from ferrule.plugins.variants import Variant, VariantKey
 
+# An H100's, so that launches are shaped as on a GPU, and alike on every machine.
+_MULTIPROCESSORS = 132
+
 
 class _Emulated(Definition):
-    def __init__(self, original: Definition, gpu: Target) -> None:
+    def __init__(self, original: Definition, pretended: Target, check: bool) -> None:
         super().__init__(
             original.interface.cls, original.name, original.version, original.namespace
         )
-        self._gpu = gpu
-        usable = (tactic for tactic in self.interface.tactics if runs_on(tactic, gpu))
+        self._pretended = pretended
+        self._check = check
+        usable = (tactic for tactic in self.interface.tactics if runs_on(tactic, pretended))
         self.interface.tactics = tuple(replace(tactic, device="cpu") for tactic in usable)
 
     def compile(self, key: VariantKey, target: Target) -> Variant:
         if target.device != "cpu":
-            raise ArgumentError(
-                f"this {self.name} emulates a GPU, so its tensors must be on the CPU"
-            )
-        return super().compile(key, self._gpu)
+            raise ArgumentError(f"this {self.name} is emulated, so its tensors must be on the CPU")
+        return super().compile(key, self._pretended)
 
     def generate(self, function: Function, target: Target) -> Source:
-        return super().generate(function, cpu_target())
+        if target.device == "cuda":
+            function = replace(function, body=visit.rewrite_expressions(function.body, _as_on_gpu))
+        if not self._check:
+            return super().generate(function, cpu_target())
+        outputs = range(len(self.interface.inputs), self.interface.first_field_slot)
+        return checking.generate(function, cpu_target(), outputs)
+
+
+def _as_on_gpu(expr: Expr) -> Expr:
+    if isinstance(expr, Call) and expr.op is host.MULTIPROCESSORS:
+        return build.const(_MULTIPROCESSORS, build.dtype_of(expr))
+    return expr
+
+
+def emulated(creator: Creator, arch: str = "sm_90a", *, check: bool = False) -> Creator:
+    """A twin whose plugins take CPU tensors, and run the tactics and kernels meant for a GPU.
+
+    With `check` they run under the checker, prepare steps included. The arch "cpu" stands for the
+    plugin's own CPU code.
+    """
+    if not isinstance(creator, Creator):
+        raise ArgumentError(f"expected a class decorated with @ferrule.plugin, not {creator!r:.80}")
+    if creator.definition is None:
+        raise PluginError(f"{creator.name} comes from a library, whose code cannot be emulated")
+    return _twin(creator.definition, cpu_target() if arch == "cpu" else Target("cuda", arch), check)
 
 
 @cache
-def emulated(creator: Creator, arch: str = "sm_90a") -> Creator:
-    """A twin whose plugins take CPU tensors, and run the tactics and kernels meant for a GPU."""
-    if creator.definition is None:
-        raise PluginError(f"{creator.name} comes from a library, whose GPU code cannot be emulated")
-    return Creator(_Emulated(creator.definition, Target("cuda", arch)))
+def _twin(definition: Definition, pretended: Target, check: bool) -> Creator:
+    return Creator(_Emulated(definition, pretended, check))

@@ -6,10 +6,9 @@ It runs before buffers are flattened, while an access still has its name and an 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, TypeAlias
 
 from ferrule.compiler.passes.flatten import positions
 from ferrule.errors import KernelError, Span
@@ -40,7 +39,6 @@ from ferrule.ir.nodes import (
 )
 from ferrule.ir.types import BOOL, INT64, UINT64, DType, Pointer
 
-Content: TypeAlias = Literal["given", "output", "dependent_output"]
 _UNKNOWN_ORIGIN = -1
 _DIVISIONS = (ops.FLOORDIV, ops.CEILDIV, ops.TRUNCDIV, ops.FLOORMOD, ops.TRUNCMOD)
 _SHUFFLE_MODES = {op: mode for mode, op in threads.SHUFFLES.items()}
@@ -78,22 +76,21 @@ def _hook(template: str, span: Span, *args: Expr | int) -> Effect:
     return Effect(_op(template), (), operands, span)
 
 
-def instrument(function: Function, outputs: Mapping[int, Content]) -> tuple[Function, list[Site]]:
+def instrument(function: Function, outputs: Container[int]) -> tuple[Function, list[Site]]:
     state = _Instrumenter(function.body)
     body, span = state.body(function.body), function.span
-    slots = {
-        expr.args[0]: state.number(expr.args[0])
-        for expr in visit.all_expressions(function.body)
-        if isinstance(expr, Call) and expr.op is host.SLOT_DATA
-    }
+    calls = [expr for expr in visit.all_expressions(function.body) if isinstance(expr, Call)]
+    slots = {x.args[0]: state.number(x.args[0]) for x in calls if x.op is host.SLOT_DATA}
+    # Writes are guarded by a capacity exactly where an output's shape depends on data.
+    dependent = {x.args[0] for x in calls if x.op is host.SLOT_CAPACITY}
     # No name that comes from a user ends with an underscore.
     opening = [
         _hook("fr::check::Session session_(frame, sites_, $*)", span, state.origin_count),
         _hook("fr::Thread& thread = session_.thread()", span),
     ]
     for slot, origin in slots.items():
-        assert isinstance(slot, Const)
-        content = outputs.get(int(slot.value), "given")
+        content = "output" if build.known_int(slot) in outputs else "given"
+        content = "dependent_output" if slot in dependent else content
         opening.append(
             _hook(f"session_.tensor($*, fr::check::Content::{content})", span, origin, slot)
         )
