@@ -1,15 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# NVIDIA's lean runtimes, which need no GPU. They share package names, so each has its own folder.
+TENSORRT := $(addprefix $(VENV)/tensorrt/,10.16.1.11 11.4.0.106)
+ifneq ($(shell uname -m),x86_64)
+TENSORRT :=
+endif
 
-.PHONY: demo test lint format
+.PHONY: demo test test-jetson lint format
 
 demo: $(VENV)/.run
 	$(BIN)/ferrule run examples/digits/digits.onnx --plugins examples/digits/plugins.py \
 		--input image=examples/digits/images/7.pgm
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(TENSORRT)
 	$(BIN)/pytest -q -n auto
+
+# Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
+test-jetson: $(VENV)/.dev
+	$(BIN)/pip install -q -e '.[cuda12]' ziglang
+	$(BIN)/pytest -q tests/hosts/tensorrt/jetson.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,3 +41,9 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.run
+
+$(VENV)/tensorrt/%: | $(BIN)/python
+	rm -rf $@.partial
+	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial \
+		tensorrt-lean-cu13-libs==$* tensorrt-lean-cu13-bindings==$*
+	mv $@.partial $@

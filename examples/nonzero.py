@@ -24,6 +24,7 @@ def parse_arguments():
     parser.add_argument("--columnOrder", action="store_true", help="give 2 x K, and not K x 2")
     parser.add_argument("--fp16", action="store_true", help="pass the image as float16")
     parser.add_argument("--device", default="auto", help="cpu, cuda or auto")
+    parser.add_argument("--tensorrt", action="store_true", help="build and run it with TensorRT")
     return parser.parse_args()
 
 
@@ -40,6 +41,25 @@ def run_in_engine(image, row_order, device):
     return results["indices"], int(results["count"])
 
 
+def run_in_tensorrt(image, row_order):
+    import with_tensorrt
+    from with_tensorrt import trt
+
+    from ferrule.hosts.tensorrt import add_plugin
+
+    network = with_tensorrt.new_network()
+    x = network.add_input("X", getattr(trt, image.dtype.name), image.shape)
+    creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
+    layer = add_plugin(network, creator.create({"rowOrder": int(row_order)}), [x])
+    for position, name in enumerate(("indices", "count")):
+        layer.get_output(position).name = name
+        network.mark_output(layer.get_output(position))
+    print(f"Running in TensorRT {trt.__version__}")
+    results = with_tensorrt.run(network, {"X": image})
+    count = int(results["count"][0])
+    return results["indices"][: 2 * count].reshape((count, 2) if row_order else (2, count)), count
+
+
 def main():
     arguments = parse_arguments()
     digit = random.randrange(10) if arguments.digit is None else arguments.digit
@@ -47,7 +67,10 @@ def main():
         with Image.open(arguments.datadir / f"{digit}.pgm") as file:
             image = np.asarray(file.convert("L")) / 255
         image = image.astype("float16" if arguments.fp16 else "float32")
-        indices, count = run_in_engine(image, not arguments.columnOrder, arguments.device)
+        if arguments.tensorrt:
+            indices, count = run_in_tensorrt(image, not arguments.columnOrder)
+        else:
+            indices, count = run_in_engine(image, not arguments.columnOrder, arguments.device)
     except (ferrule.FerruleError, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return False

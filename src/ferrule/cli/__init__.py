@@ -24,6 +24,7 @@ _COMMANDS: list[str] = [
     "init",
     "run",
     "build",
+    "export",
     "inspect",
     "bench",
     "doctor",

@@ -18,7 +18,12 @@ from ferrule.plugins.library import Creator
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _ONNX_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft")
-_NOT_FIELDS = ("plugin_version", "plugin_namespace", "tensorrt_plugin_shape_input_indices")
+_NOT_FIELDS = (
+    "plugin_version",
+    "plugin_namespace",
+    "tensorrt_plugin_shape_input_indices",
+    "tensorrt_input_types",
+)
 
 
 class Mismatch(NamedTuple):

@@ -133,10 +133,11 @@ class Site:
 
     def outputs(self, has_dependent_inputs: bool) -> Iterator[Facts]:
         count = len(self.layer.outputs)
-        is_size = [output.is_size_tensor for output in self.plugin.creator.outputs]
         least = (abi.Tensor * count)()
         most = self._infer(_MIN, _MAX, least=least)
         usual = self._infer(_OPT, _OPT)
+        # A hosted TensorRT plugin shows its size tensors only once its shapes have been asked for.
+        is_size = [output.is_size_tensor for output in self.plugin.creator.outputs]
         sizes = [
             min(max(each.optimum, 0), each.upper) if size else abi.UNKNOWN
             for each, size in zip(usual, is_size, strict=True)

@@ -83,7 +83,7 @@ def export_library(
     progress: Progress | None = None,
 ) -> Export:
     """`flags` apply to the fixed code and to the link, as a sanitizer's must."""
-    uses = _group(plugins)
+    uses = group_uses(plugins)
     notes: list[str] = []
     selected = {
         definition: _select(definition, found, adapter, platform, notes)
@@ -117,7 +117,7 @@ def export_library(
     return Export(Path(path), info, tuple(notes))
 
 
-def _group(plugins: Iterable[Creator | Plugin | Use]) -> dict[Definition, list[Use | None]]:
+def group_uses(plugins: Iterable[Creator | Plugin | Use]) -> dict[Definition, list[Use | None]]:
     """None stands for every use."""
     uses: dict[Definition, list[Use | None]] = {}
     for item in plugins:

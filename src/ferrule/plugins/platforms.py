@@ -56,7 +56,9 @@ def choose_platform(
             raise ArgumentError(f"a library is exported for 'cuda' or 'cpu', not {device!r}")
     chosen = list(map(_read_arch, archs))
     if [str(arch) for arch in chosen if arch.target.device == "cuda"] == [_JETSON_ORIN]:
-        machine, cuda = machine or "aarch64", cuda or 12
+        machine = machine or "aarch64"
+        # On the Jetson itself, the installed NVRTC is the one that suits its driver.
+        cuda = cuda or (None if machine == platform.machine() else 12)
     machine = machine or platform.machine()
     if machine not in _MACHINES:
         raise ArgumentError(f"a machine is {' or '.join(_MACHINES)}, not {machine!r}")

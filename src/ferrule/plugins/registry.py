@@ -7,6 +7,8 @@ import difflib
 import importlib
 import linecache
 import os
+import platform
+import struct
 import sys
 import threading
 import traceback
@@ -17,6 +19,7 @@ from typing import overload
 
 from ferrule.compiler import cache
 from ferrule.errors import FerruleError, FileError, KernelError, PluginError, Span
+from ferrule.files import open_input
 from ferrule.plugins.definition import Definition
 from ferrule.plugins.library import Creator, Library
 
@@ -24,6 +27,7 @@ __all__ = ["creators", "find", "load"]
 
 _Key = tuple[str, str, str]
 _BUILT_IN_NAMESPACE = "ferrule"
+_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _lock = threading.RLock()
 _classes: dict[_Key, Creator] = {}
 # These win over classes, so that a loaded library serves even where its source is imported.
@@ -146,15 +150,32 @@ def load(path: str | os.PathLike[str]) -> tuple[Creator, ...]:
 
 
 def open_library(file: Path) -> Library:
+    loaded = open_shared_object(file)
+    if hasattr(loaded, "ferrule_library"):
+        loaded.ferrule_library.restype = ctypes.c_void_p
+        return Library(loaded.ferrule_library(), str(file), loaded)
+    if hasattr(loaded, "getCreators"):
+        hosted: Library = importlib.import_module("ferrule.hosts.tensorrt").open_library(file)
+        return hosted
+    raise PluginError(
+        f"{file} is a library, but not one made by `ferrule export`, nor one of TensorRT V3 plugins"
+    )
+
+
+def open_shared_object(file: Path) -> ctypes.CDLL:
+    with open_input(file) as opened:
+        header, size = opened.read(64).ljust(64, b"\0"), os.fstat(opened.fileno()).st_size
+    if header.startswith(b"\x7fELF\2\1"):
+        # The loader calls the first a missing file, and crashes on the second.
+        machine, sections = struct.unpack_from("<H20xQ", header, 18)
+        if (built_for := _ELF_MACHINES.get(machine, "another machine")) != platform.machine():
+            raise PluginError(f"{file} was built for {built_for}, but this is {platform.machine()}")
+        if sections + int.from_bytes(header[60:62], "little") * 64 > size:
+            raise FileError(f"{file} is cut short. Copy or export it again")
     try:
-        loaded = ctypes.CDLL(str(file.absolute()))
-        entry = loaded.ferrule_library
+        return ctypes.CDLL(str(file.absolute()))
     except OSError as error:
         raise PluginError(f"cannot load the library {file}: {error}") from error
-    except AttributeError:
-        raise PluginError(f"{file} is a library, but not one made by `ferrule export`") from None
-    entry.restype = ctypes.c_void_p
-    return Library(entry(), str(file), loaded)
 
 
 def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:

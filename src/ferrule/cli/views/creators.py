@@ -52,15 +52,53 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    return {
-        "kind": "plugins",
-        "creators": [_describe_creator(each) for each in registry.load(path)],
+    creators = registry.load(path)
+    record = {"kind": "plugins", "creators": [_describe_creator(each) for each in creators]}
+    if not creators or creators[0].definition:
+        return record
+    build = creators[0].library.build_info
+    if build.get("is_foreign"):
+        record["creators"] = [_describe_foreign(each) for each in creators]
+    return record | {"build": build}
+
+
+def _describe_foreign(creator: Creator) -> dict[str, Any]:
+    """A TensorRT creator tells only the names and types of its fields."""
+    fields = [{"name": each.name, "dtype": each.dtype} for each in creator.fields]
+    return _describe_creator(creator) | {"inputs": [], "outputs": [], "fields": fields}
+
+
+def show_build(build: dict[str, Any]) -> None:
+    if build.get("is_foreign"):
+        others = len(build.get("other_creators", ()))
+        terminal.show(
+            "A library of TensorRT V3 plugins" + f", and of {others} others" * bool(others)
+        )
+        return
+    needs = build["needs"]
+    words = {
+        "driver": "NVIDIA driver {}",
+        "cuda_for_ptx": "for PTX, a driver with CUDA {}",
+        "glibc": "glibc {}",
+        "glibcxx": "libstdc++ with GLIBCXX_{}",
     }
+    terminal.show_table(
+        [
+            ("host", f"{build['host']}, on {build['machine']}; by Ferrule {build['ferrule']}"),
+            ("code for", ", ".join(build["architectures"])),
+            (
+                "needs at least",
+                "; ".join(text.format(needs[key]) for key, text in words.items() if key in needs),
+            ),
+        ]
+    )
 
 
 def _input_text(record: dict[str, Any]) -> str:
     parts = (
-        f"the type of {record['like']}" if record["like"] else " | ".join(record["dtypes"]),
+        f"the type of {record['like']}"
+        if record["like"]
+        else " | ".join(record["dtypes"]) or "no exported type",
         record["ndim"] is not None and f"rank {record['ndim']}",
         record["shape_length"] and f"a shape of {record['shape_length']}",
         record["optional"] and "optional",
@@ -69,6 +107,8 @@ def _input_text(record: dict[str, Any]) -> str:
 
 
 def _field_text(record: dict[str, Any]) -> str:
+    if "kind" not in record:
+        return str(record["dtype"])
     parts = (
         record["dtype"] if record["kind"] == "scalar" else f"{record['dtype']} {record['kind']}",
         record["choices"] and f"one of {record['choices']}",
@@ -78,6 +118,9 @@ def _field_text(record: dict[str, Any]) -> str:
 
 
 def show(record: dict[str, Any]) -> None:
+    if "build" in record:
+        show_build(record["build"])
+        terminal.show()
     for number, creator in enumerate(record["creators"]):
         summary = creator["summary"] and f": {creator['summary']}"
         terminal.show("\n" * bool(number) + terminal.printable(plugin_title(creator) + summary))

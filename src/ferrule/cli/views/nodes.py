@@ -14,6 +14,8 @@ from ferrule.engine.arrays import format_shape
 from ferrule.engine.onnx_data import text
 from ferrule.engine.onnx_nodes import Mismatch, match_node, node_fields, node_name
 from ferrule.errors import FerruleError, FileError
+from ferrule.hosts.tensorrt.nodes import parser_problems
+from ferrule.plugins import registry
 
 
 def _describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
@@ -24,6 +26,28 @@ def _describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
     return {"name": text(value.name), "dtype": dtype, "shape": shape}
 
 
+def _why_not(node: onnx.NodeProto, mismatch: Mismatch) -> str:
+    """The one part of the key that keeps a node from a plugin of its name, if there is one."""
+    given = {each.name: each for each in node.attribute if each.name.startswith("plugin_")}
+    namesakes = [each for each in registry.creators() if each.name == node.op_type]
+    if not namesakes or any(each.type != each.STRING for each in given.values()):
+        return mismatch.reason
+    if mismatch.is_standard:
+        return f"{mismatch.reason}, which wins over the plugin of the same name. Rename the plugin"
+    texts = {name: text(each.s) for name, each in given.items()}
+    version, namespace = texts.get("plugin_version") or "1", texts.get("plugin_namespace", "")
+    if near := [each.version for each in namesakes if each.namespace in (namespace, node.domain)]:
+        return f"it asks for version {version!r}, but the plugin has version {_either(near)}"
+    return (
+        f"its plugin_namespace is {namespace!r} and its domain is {text(node.domain)!r}, but the "
+        f"plugin's namespace is {_either([each.namespace for each in namesakes])}"
+    )
+
+
+def _either(texts: list[str]) -> str:
+    return " or ".join(map(repr, sorted(set(texts))))
+
+
 def _describe_node(node: onnx.NodeProto, position: int, folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = {
         "name": node_name(node, position),
@@ -31,12 +55,16 @@ def _describe_node(node: onnx.NodeProto, position: int, folder: Path) -> dict[st
         "domain": text(node.domain),
         "match": None,
         "problem": None,
+        "in_tensorrt": [],
     }
     if onnx_import.needs_no_layer(node):
         return record
     found = match_node(node)
     if isinstance(found, Mismatch):
-        return record | {"problem": found.reason}
+        return record | {"problem": _why_not(node, found)}
+    # ONNX's own NonZero is no plugin in TensorRT.
+    if node.op_type == found.name:
+        record["in_tensorrt"] = list(parser_problems(node, found))
     record["match"] = {"plugin": found.name, "version": found.version, "namespace": found.namespace}
     try:
         found.create(node_fields(node, folder))
@@ -83,3 +111,6 @@ def show(record: dict[str, Any]) -> None:
         ),
         header=("node", "operator", "plugin", ""),
     )
+    for node in record["nodes"]:
+        for problem in node["in_tensorrt"]:
+            terminal.show(terminal.printable(f"warning: {node['name']}: {problem}"))

@@ -1,5 +1,7 @@
 #include "fields.h"
 
+#include <locale.h>
+#include <stdlib.h>
 #include <string.h>
 
 namespace fr {
@@ -104,7 +106,42 @@ int64_t checked_length(const FerruleFieldInfo& info, const FerruleField& given) 
   return given.length;
 }
 
+// TensorRT's ONNX parser narrows numbers to 32 bits, so wider ones travel as text, between commas.
+bool travels_as_text(int type) {
+  return type == FERRULE_INT64 || type == FERRULE_UINT32 || type == FERRULE_UINT64 ||
+         type == FERRULE_FLOAT64;
+}
+
+// Of eight bytes each, and of the type that `*type` is set to. Empty if the text is not that.
+std::vector<uint64_t> parse_numbers(const std::string& text, int* type) {
+  if (*type == FERRULE_UINT32) *type = FERRULE_UINT64;
+  // The application's locale may use a decimal comma.
+  locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr);
+  if (!plain) throw std::bad_alloc();
+  std::unique_ptr<std::remove_pointer_t<locale_t>, void (*)(locale_t)> owner(plain, freelocale);
+  std::vector<uint64_t> numbers;
+  for (const char* start = text.c_str();;) {
+    char* end;
+    if (*type == FERRULE_FLOAT64) {
+      numbers.push_back(bit_cast<uint64_t>(strtod_l(start, &end, plain)));
+    } else if (!write_number(*type, &numbers.emplace_back(), 0, strtold_l(start, &end, plain),
+                             false)) {
+      return {};
+    }
+    if (end == start || (*end && *end != ',')) return {};
+    if (!*end) return numbers;
+    start = end + 1;
+  }
+}
+
 FieldValue convert(const FerruleFieldInfo& info, const FerruleField& given) {
+  if (given.type == FERRULE_TEXT && travels_as_text(info.type)) {
+    int type = info.type;
+    int64_t length = checked_length({info.name, FERRULE_TEXT}, given);
+    auto numbers = parse_numbers({length ? (const char*)given.data : "", size_t(length)}, &type);
+    if (!numbers.empty())
+      return convert(info, {given.name, numbers.data(), int64_t(numbers.size()), type});
+  }
   FieldValue value{info.type, checked_length(info, given), given.data};
   int from = given.type == FERRULE_TEXT && info.type == FERRULE_BOOL ? FERRULE_UINT8 : given.type;
   bool is_verbatim = (from == info.type || from == FERRULE_TEXT) && from != FERRULE_BOOL;

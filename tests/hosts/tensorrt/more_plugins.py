@@ -1,0 +1,79 @@
+"""Plugins for the parts of the adapter that `sample_plugins` does not reach."""
+
+import numpy as np
+
+import ferrule
+from ferrule import TensorSpec
+from ferrule import lang as T
+
+
+@ferrule.plugin(namespace="samples")
+class Requantize:
+    """INT8 in and out, with TensorRT's scales."""
+
+    x = ferrule.Input("int8", ndim=1)
+    x_scale: float = 1.0
+    y_scale: float = 1.0
+
+    def outputs(self, x):
+        return x
+
+    def enqueue(self, x, y):
+        for i in T.parallel(x.size):
+            y[i] = T.int8(T.float32(x[i]) * self.x_scale / self.y_scale)
+
+
+@ferrule.plugin(name="Wide_TRT", version="7")
+class Wide:
+    """A legacy key, and fields of the types that TensorRT's parser cannot deliver as they are."""
+
+    big: int = 0
+    exact: np.float64 = 0.0
+    flag: bool = False
+    codes: ferrule.Array[np.uint8] = (0,)
+    offsets: ferrule.Array[np.int64] = (0,)
+    sizes: list[int] = (1,)
+    label: str = ""
+
+    def outputs(self, x):
+        return TensorSpec((1,), "int64")
+
+    def enqueue(self, x, y):
+        for _ in T.parallel(1):
+            y[0] = self.big + self.codes[0] + self.offsets[0]
+
+
+@ferrule.plugin(namespace="samples")
+class Blend:
+    """Its last input can be there without the one before it."""
+
+    x = ferrule.Input("float32", ndim=1)
+
+    def outputs(self, x, plus=None, times=None):
+        return x
+
+    def enqueue(self, x, plus, times, y):
+        for i in T.parallel(x.size):
+            total = x[i] if plus is None else x[i] + plus.view(-1)[0]
+            y[i] = total if times is None else total * times.view(-1)[0]
+
+
+@ferrule.plugin(namespace="samples")
+class FirstPositive:
+    """A shape input that only an upper bound depends on."""
+
+    x = ferrule.Input("float32", ndim=1)
+    most = ferrule.ShapeInput(1)
+
+    def outputs(self, x, most):
+        count = ferrule.size_tensor(upper=most[0])
+        return TensorSpec((count,)), count
+
+    def enqueue(self, x, values, count):
+        for _ in T.parallel(1):
+            found = 0
+            for i in range(x.size):
+                if x[i] > 0:
+                    values[found] = x[i]
+                    found += 1
+            count[()] = found

@@ -1,0 +1,230 @@
+"""The exported vtables, called by slot number with what TensorRT may send."""
+
+import subprocess
+
+import numpy as np
+import pytest
+from hosts.tensorrt import slots
+from hosts.tensorrt.slots import dynamic, field
+
+B = field("b", np.float32([1, 2, 3]))
+PIN = "tensorrt_input_types"
+
+
+@pytest.fixture(scope="module")
+def library(exported):
+    return slots.Library(exported)
+
+
+def revived(library, name, plugin, **changes):
+    fields = (field(*item) for item in (plugin.serialized() | changes).items())
+    return library.create(name, *fields, phase=slots.RUNTIME, on_cpu=False).attach()
+
+
+def test_it_exports_only_the_entry_points_and_needs_only_system_libraries(exported):
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", exported], text=True)
+    assert sorted(symbols.split()) == ["ferrule_library", "getCreators", "setLoggerFinder"]
+    lines = subprocess.check_output(["readelf", "-d", exported], text=True).splitlines()
+    needed = {line.split("[")[1].split(".")[0] for line in lines if "NEEDED" in line}
+    system = {"libc", "libm", "libdl", "libpthread", "libstdc++", "libgcc_s"}
+    assert {name for name in needed if not name.startswith("ld-linux")} <= system
+
+
+def test_a_creator_lists_its_fields_and_the_reserved_ones(library):
+    assert library.field_names("Affine") == {
+        "a": slots.FLOAT32, "b": slots.FLOAT32, "constant_inputs": slots.CHAR, PIN: slots.CHAR,
+    }  # fmt: skip
+
+
+def test_fields_survive_an_engine_and_a_clone_its_source(library):
+    plugin = library.create("Affine", field("a", np.float32(0.5)), B).clone()
+    y = np.zeros(3, np.float32)
+    assert revived(library, "Affine", plugin).run([np.float32([2, 2, 2])], [y]) == 0
+    assert y.tolist() == [2, 3, 4]
+
+
+def test_fields_are_taken_as_the_onnx_parser_delivers_them(library):
+    delivered = [
+        field("big", str(2**62 + 1)),
+        field("exact", "0.1"),
+        field("flag", np.int32(1)),
+        field("codes", np.int16([255, 0])),
+        field("offsets", "\0".join(["-1", "5000000000"])),
+        field("sizes", np.int32([3, -4])),
+        field("label", "süß"),
+    ]
+    first = library.create("Wide_TRT", *delivered)
+    for plugin in (first, revived(library, "Wide_TRT", first)):
+        stored = plugin.serialized()
+        assert stored.pop("label").tobytes() == "süß\0".encode()
+        assert {name: stored[name].tolist() for name in list(stored)[:6]} == {
+            "big": [2**62 + 1],
+            "exact": [0.1],
+            "flag": [1],
+            "codes": [255, 0],
+            "offsets": [-1, 5_000_000_000],
+            "sizes": [3, -4],
+        }
+
+
+def unreadable(name, kind, length):
+    return slots.Field(name and name.encode(), 8, kind, length)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        # Reading any of these would crash.
+        (unreadable("codes", slots.FLOAT16, 1000), "an int64, uint8 or bool tensor"),
+        (unreadable("big", slots.INT32, 2), "must be one number, but has 2"),
+        (unreadable("big", slots.INT32, 0), "must be one number, but has 0"),
+        (unreadable("offsets", slots.INT32, -1), "claims -1 elements"),
+        (unreadable("offsets", 12, 4), "field type 12"),
+        (unreadable("offsets", slots.UNKNOWN, 12), "holds int64, but got 12 bytes"),
+        (unreadable("label", slots.INT32, 4), "holds text, but got numbers"),
+        (unreadable("sizes", slots.DIMS, 2), "one Dims"),
+        (unreadable("bgi", slots.INT32, 1), "no field `bgi`. The fields are: big, exact"),
+        (unreadable("codes", slots.CHAR, 4), "holds uint8, but got text"),
+        (unreadable(None, slots.INT32, 1), "a field has no name"),
+        (slots.Field(b"offsets", None, slots.INT32, 3), "claims 3 elements, but has none"),
+        (field("big", "12 monkeys"), "must be int64, but is text"),
+        (field("big", str(2**63)), "must be int64, but is text"),
+        (field("big", np.float32(1.5)), "cannot hold 1.5"),
+        (field("codes", np.int8([-1])), "cannot hold -1"),
+        (field("label", "two\0texts"), "one text, but got several"),
+        (field("sizes", np.int64([9, *[0] * 8]), slots.DIMS, 1), "rank from 0 to 8, but got 9"),
+        (field(PIN, "float16"), 'says "float16" for `x`, which takes float32'),
+        (field(PIN, "any,any"), "has 2 entries, but there are 1 inputs"),
+    ],
+)
+def test_a_malformed_field_is_refused_with_its_reason(library, capfd, given, message):
+    assert library.create("Wide_TRT", given) is None
+    logged = capfd.readouterr().err
+    assert logged.startswith('Wide_TRT (layer "layer 7"): ')
+    assert message in logged
+
+
+def test_output_types_need_no_ranks(library, capfd):
+    assert library.create("Affine", B).output_types("float16") == ["float16"]
+    assert library.create("TwoSides").output_types("float32") == [
+        "float32",
+        "int32",
+        "int64",
+        "int64",
+    ]
+    assert library.create("Affine", B).output_types("int32") is None
+    assert "takes float32 or float16, but got int32; add a Cast" in capfd.readouterr().err
+    assert library.create("Blend").output_types(*["float32"] * 4) is None
+    assert "x, plus (optional), times (optional), but the layer has 4" in capfd.readouterr().err
+
+
+def test_only_declared_and_pinned_formats_are_accepted(library):
+    def accepted(plugin):
+        return [
+            (x, y, layout)
+            for x in slots.TYPES
+            for y in slots.TYPES
+            for layout in (0, 3)
+            if plugin.supports([dynamic(x, (2, 3), format=layout)], [dynamic(y, (2, 3))])
+        ]
+
+    both = [("float32", "float32", 0), ("float16", "float16", 0)]
+    assert accepted(library.create("Affine", B)) == both
+    pinned = library.create("Affine", B, field(PIN, "float32"))
+    assert accepted(pinned) == accepted(revived(library, "Affine", pinned)) == both[:1]
+
+
+def test_a_variant_that_was_not_exported_is_not_offered(library):
+    table = field("table", np.float32([1]))
+    tensors = [dynamic("int32", (2,))], [dynamic("float32", (2,))]
+    assert library.create("Lookup", table).supports(*tensors)
+    assert not library.create("Lookup", table, field("sign", "minus")).supports(*tensors)
+
+
+def test_workspace_covers_the_profile_and_tactics_are_not_zero(library):
+    plugin = library.create("RowSums")
+    profile = [dynamic("float32", (1, 3), (8, 3))], [dynamic("float32", (1,), (8,))]
+    workspace, tactics = plugin.configure(*profile)
+    assert workspace == 1024 * 2 * 4  # Two rows need more than eight.
+    assert tactics == [2**31 - 1, 7]
+    context = revived(library, "RowSums", plugin)
+    for tactic in (*tactics, 12345):
+        context.set_tactic(tactic)
+        for rows in (1, 8, 2):
+            y = np.zeros(rows, np.float32)
+            assert context.run([np.ones((rows, 3), np.float32)], [y], workspace=workspace) == 0
+            assert y.tolist() == [3] * rows
+
+
+def test_an_engine_from_other_code_cannot_overrun_its_workspace(library, capfd):
+    plugin = library.create("RowSums")
+    older = {"ferrule_fingerprint": "older", "ferrule_workspace": np.int64([256])}
+    tensors = [np.ones((2, 3), np.float32)], [np.zeros(2, np.float32)]
+    assert revived(library, "RowSums", plugin, **older).run(*tensors, workspace=256) != 0
+    assert "the workspace has 256 bytes" in capfd.readouterr().err
+
+
+def test_a_profile_that_the_plugin_refuses_fails_when_it_is_configured(library, capfd):
+    wrong = [dynamic("float32", (2, 4))]
+    assert library.create("Affine", B).configure(wrong, wrong) is None
+    assert "x is (2, 4), but b has 3" in capfd.readouterr().err
+
+
+def test_the_timing_cache_id_ignores_only_the_values_of_weights(library):
+    def identity(*fields):
+        return library.create("Affine", *fields).timing_cache_id()
+
+    assert identity(B) == identity(field("b", np.float32([7, 8, 9])))
+    others = (
+        [B],
+        [field("b", np.float32([1]))],
+        [B, field("a", np.float32(2))],
+        [B, field(PIN, "float32")],
+    )
+    assert len({identity(*fields) for fields in others}) == 4
+
+
+def test_empty_input_with_null_pointers_and_then_rows_on_one_context(library):
+    context = library.create("Append").attach()
+    for x, expected in [(np.zeros((0, 5), "f4"), []), (np.eye(3, 5, dtype="f4") * 2, [2, 2, 2])]:
+        values, count = np.full(x.size, np.nan, np.float32), np.full((), -7, np.int32)
+        assert context.run([x], [values, count], shapes=[(-1,), ()]) == 0
+        assert values[:count].tolist() == expected
+        assert count == len(expected)
+
+
+def test_overflow_and_a_failed_assert_are_reported_and_nothing_is_overrun(library, capfd):
+    values, count = np.zeros(6, np.float32), np.zeros((), np.int32)
+    plugin = library.create("Append", field("most", np.int32(2)))
+    assert plugin.run([np.ones(6, np.float32)], [values, count], shapes=[(-1,), ()]) != 0
+    assert values[2:].tolist() == [0] * 4
+    lookup = library.create("Lookup", field("table", np.float32([3])))
+    assert lookup.run([np.int32([1])], [values[:1]]) != 0
+    assert "a position is outside the table" in capfd.readouterr().err
+    assert lookup.run([np.int32([0])], [values[:1]]) == 0
+    assert values[0] == 9
+
+
+def test_int8_tensors_get_their_scales_unless_the_node_has_its_own(library):
+    def run(plugin, *scales):
+        y = np.zeros(2, np.int8)
+        assert plugin.run([np.int8([8, -16])], [y], scales=scales) == 0
+        return y.tolist()
+
+    plugin = library.create("Requantize")
+    assert run(plugin, 0.5, 2.0) == [2, -4]
+    assert run(plugin, 2.0, -1.0) == [16, -32]
+    assert run(plugin, -1.0, 2.0) == [4, -8]
+    assert run(revived(library, "Requantize", plugin), -1.0, -1.0) == [8, -16]
+    assert run(library.create("Requantize", field("x_scale", np.float32(4))), 0.5, 2.0) == [16, -32]
+
+
+def test_weights_can_arrive_as_a_constant_input(library):
+    plugin = library.create("Lookup", field("constant_inputs", "table"))
+    assert plugin.output_types("int32", "float32") == ["float32"]
+    table, y = np.float32([2, 3]), np.zeros(1, np.float32)
+    # The builder times a plugin on whatever its memory holds.
+    for value in (3, 5):
+        table[1] = value
+        assert plugin.run([np.int32([1]), table], [y]) == 0
+        assert y[0] == value**2

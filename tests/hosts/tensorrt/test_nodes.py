@@ -1,0 +1,117 @@
+import numpy as np
+import onnx
+import pytest
+from hosts.tensorrt import slots
+from hosts.tensorrt.more_plugins import Blend, Wide
+from onnx import AttributeProto, TensorProto, helper
+from sample_plugins import Affine, Fill, Lookup
+
+import ferrule
+from ferrule.engine.onnx_nodes import match_node, node_fields
+from ferrule.hosts import tensorrt
+from ferrule.hosts.tensorrt.nodes import parser_problems
+
+WIDE = [
+    {},
+    {"big": -(2**63), "exact": 0.1, "codes": [255, 0], "offsets": [1, 2**40], "sizes": [2**31]},
+    {"big": 2**31 - 1, "exact": 0.5, "flag": True, "offsets": [], "sizes": [], "label": "a,é"},
+]
+
+
+def as_parsed(attribute):
+    """What TensorRT's ONNX parser makes of an attribute."""
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRING:
+        return slots.field(attribute.name, value.decode())
+    if attribute.type == AttributeProto.TENSOR:
+        value = onnx.numpy_helper.to_array(value)
+        is_garbled = value.dtype.name in ("int64", "uint8", "bool")
+        value = value.astype(np.float32) if value.dtype == np.float64 else value
+        return slots.field(attribute.name, value, slots.FLOAT16 if is_garbled else None)
+    is_integer = attribute.type in (AttributeProto.INT, AttributeProto.INTS)
+    return slots.field(
+        attribute.name, np.array(value).astype(np.int32 if is_integer else np.float32)
+    )
+
+
+def plain(fields):
+    return {name: np.ravel(value).tolist() for name, value in fields.items()}
+
+
+@pytest.mark.parametrize("fields", WIDE)
+def test_fields_pass_intact_through_tensorrts_parser_and_through_ours(exported, fields, tmp_path):
+    plugin = Wide(**fields)
+    node = tensorrt.make_node(plugin, ["x"], ["y"], input_types=[np.float32])
+    assert not list(parser_problems(node, Wide))
+    assert match_node(node) is Wide
+    assert plain(Wide.create(node_fields(node, tmp_path)).fields) == plain(plugin.fields)
+
+    library = slots.Library(exported)
+    names = library.field_names(node.op_type)
+    made = library.create(node.op_type, *(as_parsed(a) for a in node.attribute if a.name in names))
+    stored = made.serialized()
+    assert stored["tensorrt_input_types"].tobytes() == b"float32\0"
+    stored["label"] = stored["label"].tobytes()[:-1].decode()
+    assert plain({name: stored[name] for name in plugin.fields}) == plain(plugin.fields)
+
+
+def attributes(node):
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def test_a_node_has_its_key_and_passes_onnxs_checker():
+    for plugin, domain, namespace, version in [
+        (Affine(b=[1]), "samples", b"samples", b"1"),
+        (Wide(), "trt.plugins", b"", b"7"),
+    ]:
+        node = tensorrt.make_node(plugin, ["x"], ["y"], name="a layer")
+        found = attributes(node)
+        assert (node.domain, found["plugin_namespace"], found["plugin_version"]) == (
+            domain,
+            namespace,
+            version,
+        )
+        x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+        graph = helper.make_graph([node], "g", [x], [y])
+        onnx.checker.check_model(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid(domain, 1)])
+        )
+
+
+def test_shape_inputs_and_absent_inputs_are_marked():
+    node = tensorrt.make_node(Fill(), ["x", "extents"], ["y"])
+    assert attributes(node)["tensorrt_plugin_shape_input_indices"] == [1]
+    node = tensorrt.make_node(Blend(), ["x", None, "times"], ["y"])
+    assert (node.input, attributes(node)["tensorrt_input_types"]) == (
+        ["x", "", "times"],
+        b"any,absent",
+    )
+    node = tensorrt.make_node(Blend(), ["x", "", None], ["y"])
+    assert node.input == ["x"]
+    assert "tensorrt_input_types" not in attributes(node)
+    assert tensorrt.make_node(Lookup(constant_inputs="table"), ["x", "t"], ["y"]).input == [
+        "x",
+        "t",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((Affine, ["x"], ["y"]), {}, "made by calling its class"),
+        ((Blend(), [None, "plus"], ["y"]), {}, r"inputs x, plus \(optional\)"),
+        ((Blend(), "abc", ["y"]), {}, "a list of the inputs"),
+        ((Blend(), list("abcd"), ["y"]), {}, "a list of the inputs"),
+        ((Blend(), ["x"], ["y", "z"]), {}, "has the outputs y"),
+        ((Blend(), ["x"], ["y"]), {"input_types": ["int8"]}, "takes float32, not int8"),
+    ],
+)
+def test_a_wrong_node_is_refused(arguments, options, message):
+    with pytest.raises(ferrule.ArgumentError, match=message):
+        tensorrt.make_node(*arguments, **options)
+
+
+def test_a_plugin_named_like_a_standard_operator_gets_a_warning():
+    celu = ferrule.plugin(name="Celu", namespace="clash")(Blend.definition.interface.cls)
+    with pytest.warns(UserWarning, match="TensorRT's parser will prefer its own"):
+        tensorrt.make_node(celu(), ["x"], ["y"])
