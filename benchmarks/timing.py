@@ -1,0 +1,96 @@
+"""How every benchmark measures, so that their figures can be compared."""
+
+import math
+import statistics
+import time
+
+import ferrule
+from ferrule.runtime import devices
+
+CPU_WORKING_SET = 200 << 20
+
+
+def copies_to_overflow_l2(nbytes):
+    """How many copies of an input it takes to overflow the GPU's L2 cache four times."""
+    import torch
+
+    return max(math.ceil(4 * torch.cuda.get_device_properties(0).L2_cache_size / nbytes), 1)
+
+
+def graph_time(calls, *, least_calls=24, replays=15):
+    """Microseconds per call: the median replay of one CUDA graph that rotates through `calls`."""
+    import torch
+
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    sequence = list(calls) * math.ceil(least_calls / len(calls))
+    graph = torch.cuda.CUDAGraph()
+    # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator's cache.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for call in sequence:
+            call()
+        graph.capture_end()
+    graph.replay()
+    times = []
+    for _ in range(replays):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(sequence))
+    return statistics.median(times)
+
+
+def wall_times(peers, *, synchronize=lambda: None, batch_seconds=0.03, batches=7):
+    """Microseconds per call for each peer, given as a list of calls to rotate through.
+
+    The peers take turns, batch by batch, so that a noisy machine is unfair to none of them.
+    """
+
+    def batch(calls, rounds):
+        start = time.perf_counter()
+        for _ in range(rounds):
+            for call in calls:
+                call()
+        synchronize()
+        return time.perf_counter() - start
+
+    rounds = {}
+    for name, calls in peers.items():
+        batch(calls, 1)
+        rounds[name] = max(math.ceil(batch_seconds / batch(calls, 1)), 1)
+    times = {name: [] for name in peers}
+    for _ in range(batches):
+        for name, calls in peers.items():
+            times[name].append(batch(calls, rounds[name]) * 1e6 / rounds[name] / len(calls))
+            time.sleep(0.005)  # Lets this peer's worker threads stop spinning.
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def relative_error(result, expected):
+    """The RMS error over the RMS of what is expected, for PyTorch tensors."""
+    return ((result.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def describe_machine(device):
+    import torch
+
+    facts = devices.describe(devices.resolve(device))
+    threads = f", {facts.multiprocessors} threads" if device == "cpu" else ""
+    return f"{facts.name}{threads}; Ferrule {ferrule.__version__}, PyTorch {torch.__version__}"
+
+
+def print_table(header, rows):
+    """As Markdown, with three significant digits."""
+
+    def shown(cell):
+        if isinstance(cell, float):
+            return f"{cell:.0f}" if cell >= 100 else f"{cell:#.3g}"
+        return "" if cell is None else str(cell)
+
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(shown, row))} |", flush=True)
