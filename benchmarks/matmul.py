@@ -75,7 +75,7 @@ def measure(case, token_counts):
         for name, layers in peers.items():
             if name == "tinygemm" and m > 16:
                 continue
-            # Humming quantizes the matrix again by its own rule, so its error is that of the format.
+            # Humming quantizes the matrix again by its own rule, so it has the format's error.
             allowed = (
                 2.0 ** (2 - case.bits)
                 if name == "Humming"

@@ -221,6 +221,10 @@ class SelfView:
             return bind_method(member)
         return getattr(interface.cls, name)
 
+    def __dir__(self) -> list[str]:
+        interface = self._parts[0]
+        return [*interface.field_attributes, *interface.members]
+
     def __setattr__(self, name: str, _: object) -> None:
         raise AttributeError(
             f"`self.{name}` cannot be set: a plugin does not change once it is created"

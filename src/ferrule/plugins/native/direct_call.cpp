@@ -198,8 +198,11 @@ PyObject* call_plugin(PyObject* hooks, PyObject* const* arguments, Py_ssize_t) {
                 (const FerruleCreator*)PyLong_AsVoidPtr(arguments[1]),
                 (FerrulePlugin*)PyLong_AsVoidPtr(arguments[2]), PyTuple_GetItem(hooks, 0),
                 PyTuple_GetItem(hooks, 1)};
-  int tactic = int(PyLong_AsLongLong(arguments[4]));
-  if (PyErr_Occurred()) return nullptr;
+  long long tactic = PyLong_AsLongLong(arguments[4]);
+  if (tactic < 0 || tactic > highest<int>) {
+    PyErr_Clear();
+    return raise(fail(FERRULE_BAD_ARGUMENT, "a tactic is an integer from `plugin.tactics(...)`"));
+  }
   DirectCall call(callee);
   int status = call.run(arguments[3], tactic, arguments[5]);
   return status ? raise(status) : call.results();

@@ -1,0 +1,39 @@
+"""Running a plugin on the CPU, on an emulated GPU and on a real one, from one test body."""
+
+from dataclasses import dataclass
+
+import pytest
+from arrays import to_device, to_numpy
+
+from ferrule.plugins.emulation import emulated
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    def creator(self, creator):
+        return emulated(creator) if self.name == "emulated" else creator
+
+    def run(self, plugin, *inputs, tactic=0):
+        """From NumPy arrays to NumPy arrays."""
+        moved = (None if array is None else to_device(array, self.device) for array in inputs)
+        results = plugin(*moved, tactic=tactic)
+        return tuple(map(to_numpy, results)) if isinstance(results, tuple) else to_numpy(results)
+
+    def run_each_tactic(self, plugin, *inputs):
+        return [
+            self.run(plugin, *inputs, tactic=tactic)
+            for tactic in plugin.tactics(*inputs, device=self.device)
+        ]
+
+
+every_backend = pytest.mark.parametrize(
+    "backend",
+    [Backend("cpu"), Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu)],
+    ids=lambda backend: backend.name,
+)

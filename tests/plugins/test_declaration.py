@@ -1,0 +1,225 @@
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import ferrule
+from ferrule import TensorSpec
+from ferrule import lang as T
+
+X = np.float32([1, 2, 3])
+
+
+class Copying:
+    table: ferrule.Array[np.float32] = (1, 2, 3)
+
+    def outputs(self, x):
+        return x
+
+    def enqueue(self, x, y):
+        source, target = x.view(-1), y.view(-1)
+        for i in T.parallel(x.size):
+            target[i] = source[i]
+
+
+def declare(**members):
+    return ferrule.plugin(namespace="declarations")(type("Declared", (Copying,), members))
+
+
+def test_the_description_follows_the_class():
+    @ferrule.plugin(name="Legacy_TRT", version="3")
+    class Described:
+        """The first line.
+
+        More.
+        """
+
+        a = ferrule.Input("float16", np.int8, ndim=2)
+        b = ferrule.Input(like="a")
+        depth: np.int32
+        mode: Literal[2, 4] = ferrule.field(default=4, name="Mode")
+
+        def outputs(self, a, b=None):
+            return a, ferrule.size_tensor(upper=3)
+
+        def enqueue(self, a, b, y, count):
+            pass
+
+    assert (Described.name, Described.version, Described.namespace, Described.summary) == (
+        "Legacy_TRT",
+        "3",
+        "",
+        "The first line.",
+    )
+    assert [(f.name, f.dtype, f.default, f.choices) for f in Described.fields] == [
+        ("depth", "int32", None, ()),
+        ("Mode", "int64", 4, (2, 4)),
+    ]
+    assert [(i.dtypes, i.like, i.ndim, i.optional) for i in Described.inputs] == [
+        (("int8", "float16"), None, 2, False),
+        (("int8", "float16"), 0, None, True),
+    ]
+    assert [(o.name, o.is_size_tensor) for o in Described.outputs] == [
+        ("y", False),
+        ("count", True),
+    ]
+    with pytest.raises(ferrule.ArgumentError, match="`b` must be int8 like `a`, but is float16"):
+        Described(depth=1).infer(("int8", (1, 1)), ("float16", ()))
+
+
+def test_a_tactic_applies_only_when_its_condition_holds():
+    creator = declare(other=ferrule.tactic(5, when=lambda self, x: x.ndim == 2)(Copying.enqueue))
+    assert [creator().tactics(x, device="cpu") for x in (X, X[None])] == [(0,), (0, 5)]
+
+
+def test_steps_can_build_on_each_other_and_return_several_buffers(device):
+    from arrays import to_device
+
+    def doubled(self):
+        first, second = ferrule.workspace((self.table.size,)), ferrule.workspace((2, 5))
+        for i in T.parallel(self.table.size):
+            first[i], second[1, i] = 2 * self.table[i], 100
+        return first, second
+
+    def summed(self):
+        (first, second), total = self.doubled, ferrule.workspace((self.table.size,))
+        for i in T.parallel(self.table.size):
+            total[i] = first[i] + second[1, i]
+        return total
+
+    def enqueue(self, x, y):
+        summed, target = self.summed, y.view(-1)
+        scratch = ferrule.workspace((summed.size * 100,))
+        for i in T.parallel(x.size):
+            scratch[i] = summed[i]
+            target[i] = scratch[i]
+
+    plugin = declare(
+        doubled=ferrule.prepare(doubled), summed=ferrule.prepare(summed), enqueue=enqueue
+    )()
+    assert plugin.workspace_size(X, device=device) == 1280
+    assert plugin(to_device(X, device)).tolist() == [102, 104, 106]
+
+
+def sized_in_a_loop(self, x, y):
+    for turn in range(x.size):
+        scratch = ferrule.workspace((64 * (turn + 1),))
+        for i in T.parallel(1):
+            scratch[i] = 0.0
+
+
+def sized_by_an_early_return(self, x, y):
+    def size():
+        if x.size > 2:
+            return 64
+        return 6400
+
+    scratch = ferrule.workspace((size(),))
+    if x.size == 3:
+        return
+    more = ferrule.workspace((640,))
+    for i in T.parallel(1):
+        scratch[i], more[i] = 0.0, 0.0
+
+
+@pytest.mark.parametrize(
+    ("enqueue", "sizes"),
+    [(sized_in_a_loop, [768, 1024, 1280]), (sized_by_an_early_return, [28160, 256, 2816])],
+)
+def test_workspace_follows_control_flow(enqueue, sizes):
+    plugin = declare(enqueue=enqueue)()
+    for length, size in zip((2, 3, 4), sizes, strict=True):
+        assert plugin.workspace_size(("float32", (length,)), device="cpu") == size
+        assert plugin(np.ones(length, "f")).shape == (length,)
+
+
+def test_a_workspace_without_a_bound_is_refused():
+    def enqueue(self, x, y):
+        size = T.int64(1)
+        while size < x.size:
+            size *= 2
+        ferrule.workspace((size,))
+
+    with pytest.raises(ferrule.ArgumentError, match="workspace has no bound"):
+        declare(enqueue=enqueue)()(X)
+
+
+def writes_its_input(self, x, y):
+    flat = x.view(-1)
+    for i in T.parallel(1):
+        flat[i] = 0.0
+
+
+def writes_a_field(self, x, y):
+    table = self.table
+    for i in T.parallel(1):
+        table[i] = 0.0
+
+
+def misspells_a_field(self, x, y):
+    ferrule.workspace((self.tabel.size,))
+
+
+def uses_the_step(self, x, y):
+    ferrule.workspace((self.step.size,))
+
+
+def returns_a_field(self):
+    return self.table.view(-1)
+
+
+def needs_itself(self):
+    return self.step
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"enqueue": writes_its_input}, "read-only"),
+        ({"enqueue": writes_a_field}, "read-only"),
+        ({"enqueue": misspells_a_field}, "did you mean `table`"),
+        (
+            {"enqueue": uses_the_step, "step": ferrule.prepare(returns_a_field)},
+            "from ferrule.workspace",
+        ),
+        ({"enqueue": uses_the_step, "step": ferrule.prepare(needs_itself)}, "needs its own result"),
+        ({"enqueue": lambda self, y: None}, "takes the inputs and then"),
+        (
+            {"a": ferrule.tactic(1)(writes_a_field), "b": ferrule.tactic(1)(writes_its_input)},
+            "id 1 is taken",
+        ),
+    ],
+)
+def test_mistakes_in_methods_name_their_line(members, message):
+    with pytest.raises(ferrule.KernelError, match=message) as caught:
+        declare(**members)()(X)
+    assert caught.value.span.file == __file__
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"enqueue": None}, "needs a method `enqueue`"),
+        ({"z": ferrule.Input()}, "`z` is not a parameter of `outputs`"),
+        ({"x": ferrule.Input(like="x")}, "an earlier, required input"),
+        ({"__annotations__": {"options": dict}}, "`options` cannot be a"),
+        ({"__annotations__": {"size": int}, "size": 1.5}, "1.5 is not a value of the field `size`"),
+        ({"__annotations__": {"constant_inputs": str}}, "reserved"),
+    ],
+)
+def test_mistakes_in_the_class(members, message):
+    with pytest.raises(ferrule.PluginError, match=message):
+        declare(**members)
+
+
+def test_a_size_beyond_its_bound_is_reported():
+    def enqueue(self, x, y, count):
+        for _ in T.parallel(1):
+            count[()] = 4
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.size)
+        return TensorSpec((count,)), count
+
+    with pytest.raises(ferrule.ExecutionError, match="`count` is outside its bounds"):
+        declare(outputs=outputs, enqueue=enqueue)()(X)
