@@ -6,6 +6,8 @@ TENSORRT := $(addprefix $(VENV)/tensorrt/,10.16.1.11 11.4.0.106)
 ifneq ($(shell uname -m),x86_64)
 TENSORRT :=
 endif
+# The oldest supported release, beside the newest. It has wheels up to Python 3.12.
+ONNXRUNTIME := $(if $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info < (3, 13)))'),$(VENV)/onnxruntime/1.19.2)
 
 .PHONY: demo test test-jetson lint format
 
@@ -13,7 +15,7 @@ demo: $(VENV)/.run
 	$(BIN)/ferrule run examples/digits/digits.onnx --plugins examples/digits/plugins.py \
 		--input image=examples/digits/images/7.pgm
 
-test: $(VENV)/.dev $(TENSORRT)
+test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
 	$(BIN)/pytest -q -n auto
 
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
@@ -46,4 +48,9 @@ $(VENV)/tensorrt/%: | $(BIN)/python
 	rm -rf $@.partial
 	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial \
 		tensorrt-lean-cu13-libs==$* tensorrt-lean-cu13-bindings==$*
+	mv $@.partial $@
+
+$(VENV)/onnxruntime/%: | $(BIN)/python
+	rm -rf $@.partial
+	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial onnxruntime==$*
 	mv $@.partial $@

@@ -12,7 +12,7 @@ from ferrule.errors import ArgumentError, did_you_mean
 
 EXAMPLE = "ferrule export plugins.py --host tensorrt -o libplugins.so"
 # Each is a package in ferrule.hosts with a function `export`.
-_HOSTS = ("tensorrt",)
+_HOSTS = ("tensorrt", "onnxruntime")
 
 
 def _option(name: str, metavar: str, help: str, *short: str) -> Any:

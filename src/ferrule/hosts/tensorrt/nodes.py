@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 INPUT_TYPES = "tensorrt_input_types"
 SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
 # ONNX's checker refuses an unknown operator in the default domain.
-_DOMAIN_WITHOUT_NAMESPACE = "trt.plugins"
+DOMAIN_WITHOUT_NAMESPACE = "trt.plugins"
 _INTACT_TENSORS = ("float32", "float16", "bfloat16", "int8", "int16", "int32")
 
 
@@ -73,7 +73,7 @@ def make_node(
         attributes[INPUT_TYPES] = pins
     if shapes := shape_positions(plugin, given):
         attributes[SHAPE_INPUTS] = shapes
-    domain = creator.namespace or _DOMAIN_WITHOUT_NAMESPACE
+    domain = creator.namespace or DOMAIN_WITHOUT_NAMESPACE
     node = onnx.helper.make_node(
         creator.name, [each or "" for each in given], outputs, name, domain=domain, **attributes
     )

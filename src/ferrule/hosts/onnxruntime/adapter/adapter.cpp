@@ -1,0 +1,167 @@
+// Presents the library's plugins to ONNX Runtime as custom operators.
+#include <stdio.h>
+
+#include <map>
+
+#include "inference.h"
+#include "kernel.h"
+#include "signatures.h"
+
+namespace fr::ort {
+namespace {
+
+constexpr const char* domain_without_namespace = "trt.plugins";
+constexpr const char* extra_domains_key = "ferrule.extra_domains";
+
+// One operator's name, with one signature, on one kind of device.
+struct Operator : CustomOp {
+  Creators creators;
+  Signature signature;
+  int device_kind;
+  size_t input_places = 0, output_places = 0;
+  uint32_t host_inputs = 0;
+
+  Operator(const Creators& creators, const Signature& signature, int device_kind,
+           bool can_infer_with_gaps)
+      : CustomOp{api_version}, creators(creators), signature(signature), device_kind(device_kind) {
+    bool has_optional_input = false;
+    for (const FerruleCreator* creator : creators) {
+      size_t places = creator->input_count;
+      for (int index = 0; index < creator->field_count; ++index)
+        places += creator->fields[index].kind == FERRULE_FIELD_ARRAY;
+      input_places = max(input_places, min<size_t>(places, FERRULE_MAX_TENSORS));
+      output_places = max<size_t>(output_places, creator->output_count);
+      for (int index = 0; index < creator->input_count; ++index) {
+        has_optional_input |= creator->inputs[index].optional != 0;
+        host_inputs |= uint32_t(creator->inputs[index].shape_length > 0) << index;
+      }
+    }
+    describe();
+    create_kernel = [](const CustomOp* op, const Api*, const KernelInfo* info, void** kernel) {
+      return guarded([&] { *kernel = of(op).make_kernel(info); });
+    };
+    compute = [](void* kernel, KernelContext* context) {
+      return guarded([&] { Run(*static_cast<Kernel*>(kernel), context).compute(); });
+    };
+    destroy_kernel = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+    if (has_optional_input && !can_infer_with_gaps) return;
+    infer = [](const CustomOp* op, InferContext* context) -> Status* {
+      // ONNX Runtime drops what fails here. Making the kernel meets the same fault, and reports it.
+      succeeds(guarded([&] { ShapeInference(of(op).creators, context).run(); }));
+      return nullptr;
+    };
+  }
+
+  static const Operator& of(const CustomOp* op) { return *static_cast<const Operator*>(op); }
+
+  void describe() {
+    name = [](const CustomOp* op) { return of(op).creators[0]->name; };
+    provider = [](const CustomOp* op) {
+      return of(op).device_kind == FERRULE_CUDA ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+    };
+    input_count = [](const CustomOp* op) { return of(op).input_places; };
+    output_count = [](const CustomOp* op) { return of(op).output_places; };
+    input_type = [](const CustomOp* op, size_t i) {
+      return onnx_types[of(op).signature.inputs[i]];
+    };
+    output_type = [](const CustomOp* op, size_t i) {
+      return onnx_types[of(op).signature.outputs[i]];
+    };
+    // The plugin itself says which inputs it misses.
+    input_characteristic = output_characteristic = [](const CustomOp*, size_t) { return optional; };
+    input_memory = [](const CustomOp* op, size_t i) {
+      return of(op).device_kind == FERRULE_CUDA && of(op).host_inputs >> i & 1 ? host_input
+                                                                               : provider_memory;
+    };
+  }
+
+  Kernel* make_kernel(const KernelInfo* info) const {
+    try {
+      return new Kernel(creators, device_kind, host_inputs, info);
+    } catch (const Failure& failure) {
+      std::string node;
+      read_all(node, KernelInfo_GetNodeName, info);
+      throw Failure{fail(failure.status, "node '%.200s': %s", node.c_str(), error_text())};
+    }
+  }
+};
+
+struct Registration {
+  std::deque<Operator> operators;
+  Owned<Domain> domain;
+};
+
+// Sessions keep pointers into these. The key is a domain's name, and whether it has every plugin.
+std::mutex mutex;
+std::map<std::pair<std::string, bool>, Registration>* registrations;
+
+__attribute__((destructor)) void release_registrations() {
+  if (is_unloading()) delete registrations;
+}
+
+std::string domain_of(const FerruleCreator& creator) {
+  return *creator.name_space ? creator.name_space : domain_without_namespace;
+}
+
+bool holds_code_for(int device_kind) {
+  return std::any_of(
+      manifest.targets, manifest.targets + manifest.target_count,
+      [&](const ExportedTarget& target) { return target.device_kind == device_kind; });
+}
+
+void fill(Registration& registration, const std::string& domain, bool has_every_plugin,
+          bool can_infer_with_gaps) {
+  const FerruleLibrary& library = *ferrule_library();
+  std::map<std::string, Creators> by_name;
+  for (int index = 0; index < library.creator_count; ++index)
+    if (const FerruleCreator* creator = library.creators[index];
+        has_every_plugin || domain_of(*creator) == domain)
+      by_name[creator->name].push_back(creator);
+  Owned<Domain> made(get<Domain*>(CreateCustomOpDomain, domain == "ai.onnx" ? "" : domain.c_str()));
+  for (const auto& [name, creators] : by_name)
+    for (const Signature& signature : signatures_of(creators))
+      for (int device_kind : {FERRULE_CPU, FERRULE_CUDA})
+        if (holds_code_for(device_kind))
+          require(CustomOpDomain_Add(
+              made.get(), &registration.operators.emplace_back(creators, signature, device_kind,
+                                                               can_infer_with_gaps)));
+  registration.domain = std::move(made);
+}
+
+void register_domains(SessionOptions* options, const char* release) {
+  // Before 1.24, ONNX Runtime crashes on the way to shape inference if an input is left out.
+  int major = 0, minor = 0;
+  sscanf(release, "%d.%d", &major, &minor);
+  const bool can_infer_with_gaps = major > 1 || minor >= 24;
+
+  std::map<std::string, bool> domains;
+  for (int index = 0; index < manifest.creator_count; ++index)
+    domains[domain_of(*ferrule_library()->creators[index])] = false;
+  if (std::string names; read_all(names, GetSessionConfigEntry, options, extra_domains_key)) {
+    names.back() = ',';
+    for (size_t start = 0, end; (end = names.find(',', start)) != names.npos; start = end + 1)
+      if (end > start) domains[names.substr(start, end - start)] = true;
+  }
+  std::lock_guard lock(mutex);
+  if (!registrations) registrations = new std::remove_pointer_t<decltype(registrations)>;
+  for (const auto& [name, has_every_plugin] : domains) {
+    Registration& registration = (*registrations)[{name, has_every_plugin}];
+    if (!registration.domain) fill(registration, name, has_every_plugin, can_infer_with_gaps);
+    require(AddCustomOpDomain(options, registration.domain.get()));
+  }
+}
+
+}  // namespace
+
+extern "C" FR_API Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+  const Api* offered = base->get_api(api_version);
+  api = offered ? offered : base->get_api(1);
+  return guarded([&] {
+    if (!offered)
+      check(fail(FERRULE_UNSUPPORTED, "this library needs ONNX Runtime 1.%u or later, not %s",
+                 api_version, base->version_text()));
+    register_domains(options, base->version_text());
+  });
+}
+
+}  // namespace fr::ort

@@ -1,0 +1,73 @@
+"""Models of the sample plugins, and sessions that run them."""
+
+import numpy as np
+import onnx
+from hosts.tensorrt.more_plugins import Blend, Wide
+from onnx import helper, numpy_helper
+from sample_plugins import Affine, Append, Fill, Lookup, TwoSides
+
+import ferrule
+from ferrule import lang as T
+from ferrule.hosts import onnxruntime as host
+from ferrule.plugins.export import Use
+from ferrule.runtime import devices
+
+
+@ferrule.plugin(name="Blend", version="2", namespace="samples")
+class NegatingBlend:
+    """Shares its operator with another version."""
+
+    x = ferrule.Input("float32", ndim=1)
+
+    def outputs(self, x):
+        return x
+
+    def enqueue(self, x, y):
+        for i in T.parallel(x.size):
+            y[i] = -x[i]
+
+
+def export_samples(path, device):
+    non_zero = ferrule.ops.NonZeroPlugin
+    plugins = [
+        *(Affine, Append, Blend, NegatingBlend, Wide),
+        Lookup(table=[1]),
+        Use(Fill(), ("float32",)),
+        Use(TwoSides(), ("float32",)),
+        *(Use(non_zero(index_dtype=dtype), ("float32",)) for dtype in ("int32", "int64")),
+    ]
+    arch = devices.target_of(devices.resolve(device)).arch
+    return host.export(plugins, path, devices=[device], archs=[arch]).path
+
+
+def declare(name, dtype, shape):
+    return helper.make_tensor_value_info(
+        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+    )
+
+
+def model_of(nodes, inputs, outputs, constants=None):
+    """The outputs have no declared type, so ONNX Runtime must infer it."""
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        inputs,
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in (constants or {}).items()],
+    )
+    domains = {node.domain: 1 for node in nodes} | {"": 17}
+    opsets = [helper.make_opsetid(*pair) for pair in domains.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8)
+
+
+def open_session(model, library=None, threads=1, **entries):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    if library:
+        options.register_custom_ops_library(str(library))
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])

@@ -1,0 +1,163 @@
+"""The adapter in the real ONNX Runtime. `test_releases` runs this again in the oldest."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hosts.onnxruntime.support import declare, model_of, open_session
+from onnx import helper, numpy_helper
+
+onnxruntime = pytest.importorskip("onnxruntime")
+X = np.float32([[-3, 0, 2], [0.5, -1, 4]])
+B = np.float32([1, 2, 3])
+
+
+def node(name, inputs, outputs, domain="samples", **fields):
+    fields = {
+        k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()
+    }
+    return helper.make_node(name, inputs, outputs, "the node", domain=domain, **fields)
+
+
+@pytest.fixture
+def run(library):
+    def run(node, constants=None, **inputs):
+        declared = [declare(name, x.dtype, [None] * x.ndim) for name, x in inputs.items()]
+        model = model_of([node], declared, filter(None, node.output), constants)
+        return [y.tolist() for y in open_session(model, library).run(None, inputs)]
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [["batch", 3], None])
+def test_plugins_run_between_standard_operators(library, dtype, shape):
+    nodes = [
+        helper.make_node("Neg", ["x"], ["negated"]),
+        node("Affine", ["negated"], ["moved"], a=2.0, b=B),
+        helper.make_node("Shape", ["moved"], ["shape"]),
+        helper.make_node("Abs", ["moved"], ["y"]),
+    ]
+    session = open_session(model_of(nodes, [declare("x", dtype, shape)], ["y", "shape"]), library)
+    assert session.get_outputs()[0].shape == (shape or [])
+    for rows in (2, 0, 1):
+        y, extents = session.run(None, {"x": X[:rows].astype(dtype)})
+        assert (y.dtype, extents.tolist()) == (dtype, [rows, 3])
+        np.testing.assert_array_equal(y, abs(B - 2 * X[:rows]))
+
+
+@pytest.mark.parametrize("index_dtype", ["int32", "int64"])
+@pytest.mark.parametrize("shape", [[None, None], None])
+def test_a_field_sets_the_type_of_a_data_dependent_output(library, index_dtype, shape):
+    nodes = [
+        node("NonZeroPlugin", ["x"], ["found", "count"], "ferrule", index_dtype=index_dtype),
+        helper.make_node("Transpose", ["found"], ["columns"]),
+    ]
+    session = open_session(
+        model_of(nodes, [declare("x", "float32", shape)], ["columns", "count"]), library
+    )
+    for x in (X, X * 0, X[:0], np.ones((300, 70), np.float32)):
+        columns, count = session.run(None, {"x": x})
+        assert columns.dtype == count.dtype == index_dtype
+        assert count == np.count_nonzero(x)
+        np.testing.assert_array_equal(columns, np.nonzero(x))
+
+
+def test_several_size_tensors_with_and_without_an_optional_input(run):
+    outputs = ["values", "below", "pairs", "above"]
+    both = [[-3, -1], 2, [[2, 0], [5, 1]], 2]
+    assert run(node("TwoSides", ["x"], outputs, limit=0.75), x=X) == both
+    assert run(node("TwoSides", ["x", ""], outputs, limit=0.75), x=X) == both
+    assert run(node("TwoSides", ["x", "mask"], outputs, limit=0.75), x=X, mask=X != -3) == [
+        [-1],
+        1,
+        *both[2:],
+    ]
+    assert run(node("TwoSides", ["x"], ["", "", "pairs"], limit=0.75), x=X) == [both[2]]
+
+
+def test_an_input_in_the_middle_can_be_left_out(run):
+    assert run(node("Blend", ["x", "", "times"], ["y"]), x=B, times=B[1:]) == [[2, 4, 6]]
+    assert run(node("Blend", ["x", "plus"], ["y"]), x=B, plus=B[1:]) == [[3, 4, 5]]
+
+
+def test_an_output_that_is_written_with_its_size_is_cut_to_it(run):
+    assert run(node("Append", ["x"], ["values", "count"]), x=X) == [[2, 0.5, 4], 3]
+    with pytest.raises(Exception, match="beyond the end of the output `values`"):
+        run(node("Append", ["x"], ["values", "count"], most=2), x=X)
+
+
+@pytest.mark.parametrize("padding", [[1, 0], np.int32([1, 0]), [1.0, 0.0]])
+def test_shape_inputs_and_fields_of_every_form(run, padding):
+    fill = node("Fill", ["x", "extents"], ["y"], padding=padding, mode="count", negate=1)
+    assert run(fill, x=X, extents=np.int64([1, 2])) == [[[0, -1], [-2, -3]]]
+
+
+def test_versions_and_a_plugin_without_a_namespace(run):
+    assert run(node("Blend", ["x"], ["y"], plugin_version="2"), x=B) == [[-1, -2, -3]]
+    fields = {"big": str(1 << 40), "codes": np.int16([200]), "offsets": np.int64([1 << 50])}
+    wide = node("Wide_TRT", ["x"], ["y"], "trt.plugins", plugin_version="7", **fields)
+    assert run(wide, x=B) == [[(1 << 40) + 200 + (1 << 50)]]
+
+
+def test_other_domains_are_opt_in(library):
+    model = model_of(
+        [node("Blend", ["x"], ["y"], "", plugin_version="2")], [declare("x", "float32", [3])], ["y"]
+    )
+    with pytest.raises(Exception, match="Blend"):
+        open_session(model, library)
+    session = open_session(model, library, **{"ferrule.extra_domains": "ai.onnx,other"})
+    assert session.run(None, {"x": B})[0].tolist() == [-1, -2, -3]
+
+
+def test_a_constant_input_is_prepared_again_when_it_changes(library, run):
+    lookup, x = node("Lookup", ["x", "table"], ["y"], constant_inputs="table"), np.int32([2, 0])
+    assert run(lookup, {"table": B}, x=x) == [[9, 1]]
+    inputs = [declare("x", "int32", [2]), declare("table", "float32", [3])]
+    session = open_session(model_of([lookup], inputs, ["y"]), library)
+
+    def in_a_thread(scale):
+        table = B.copy()
+        for step in range(50):
+            table[:] = B * (scale + step)
+            (y,) = session.run(None, {"x": x, "table": table})
+            np.testing.assert_array_equal(y, table[x] ** 2)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(in_a_thread, range(3)))
+
+
+def test_the_sessions_threads_do_the_work(library):
+    x = np.ones((4096, 3), np.float32)
+    model = model_of([node("Affine", ["x"], ["y"], b=B)], [declare("x", "float32", x.shape)], ["y"])
+    session = open_session(model, library, threads=2)
+    before = set(os.listdir("/proc/self/task"))
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], x + B)
+    assert set(os.listdir("/proc/self/task")) <= before
+
+
+@pytest.mark.parametrize(
+    ("wrong", "x", "message"),
+    [
+        (node("Affine", ["x"], ["y"]), X, "'the node': Affine: the field `b` .* is missing"),
+        (node("Affine", ["x"], ["y"], b=B, a="two"), X, "the field `a`"),
+        (node("Affine", ["x"], ["y"], b=B, a=["1", "2"]), X, "`a` must be"),
+        (node("Affine", ["x"], ["y"], b=B), X.T.copy(), r"x is .*3, 2.*, but b has 3"),
+        (
+            node("Affine", ["x"], ["y"], b=B),
+            np.int8(X),
+            "`x` must be float16 or float32, but is int8",
+        ),
+        (node("Affine", ["x"], ["y"], b=B), np.ones((1,) * 9, np.float32), "at most 8 axes"),
+        (node("Affine", ["x"], ["y"], b=B, plugin_version="3"), X, "version '3' of Affine"),
+        (node("Affine", ["x"], ["y"], b=B, plugin_version=3), X, "must be a string"),
+        (node("Affine", ["x", "x"], ["y"], b=B), X, "takes 1 inputs"),
+        (node("Blend", ["", "x"], ["y"]), B, "`x` is missing"),
+        (node("Lookup", ["x"], ["y"], table=B), np.int32([3]), "outside the table"),
+        (node("Lookup", ["x"], ["y"], table=B, sign="minus"), np.int32([0]), "another model"),
+    ],
+)
+def test_a_mistake_is_explained(run, wrong, x, message):
+    with pytest.raises(Exception, match=message):
+        run(wrong, x=x)
