@@ -25,6 +25,7 @@ _COMMANDS: list[str] = [
     "run",
     "build",
     "export",
+    "quantize",
     "inspect",
     "bench",
     "doctor",

@@ -30,8 +30,9 @@ def _widened(array: Array) -> Array:
 
 
 def show_run(outcome: Outcome) -> None:
+    host = f"the {outcome.host}" if outcome.host.islower() else outcome.host
     terminal.show(
-        f"Ran on {environment.device_title(outcome.device)} with the {outcome.host}, "
+        f"Ran on {environment.device_title(outcome.device)} with {host}, "
         f"in {terminal.format_seconds(outcome.run_seconds)}."
     )
     for name, array in outcome.outputs.items():

@@ -27,9 +27,15 @@ def command(
 ) -> None:
     """Run a model or a plan on input files."""
     from ferrule.cli import models, records, running
+    from ferrule.engine.onnx_import import StandardOperatorsError
 
     models.load_plugins(plugins)
-    outcome = running.run_in_engine(model, inputs, device)
+    try:
+        outcome = running.run_in_engine(model, inputs, device)
+    except StandardOperatorsError as why:
+        from ferrule.cli.handover import run_in_onnxruntime
+
+        outcome = run_in_onnxruntime(model, inputs, device, why)
     sources = [model, *(plugins or ()), *outcome.files.values()]
     models.refuse_overwriting(report, sources)
     if output:

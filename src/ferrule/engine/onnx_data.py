@@ -49,7 +49,7 @@ def type_name(code: int, what: str) -> str:
     return _TYPE_NAMES[code]
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path, size: int, what: str) -> bytes:
+def read_external(tensor: onnx.TensorProto, folder: Path, size: int, what: str) -> bytes:
     entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
     location = entries.get("location", "")
     root = Path(os.path.realpath(folder))
@@ -80,7 +80,7 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path, what: str) -> Array:
     size = arrays.byte_size(dtype, shape)
     limits.check(f"the size in bytes of {what}", size, limits.ARRAY_BYTES)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raw = _read_external(tensor, folder, size, what)
+        raw = read_external(tensor, folder, size, what)
     elif tensor.HasField("raw_data"):
         raw = tensor.raw_data
     else:

@@ -1,0 +1,1 @@
+"""Rewrites the matmuls of an ONNX model as quantized plugins."""

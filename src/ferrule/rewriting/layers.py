@@ -1,0 +1,255 @@
+"""Recognises a node as a layer with constant weights, and reads those weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto
+
+from ferrule.engine.onnx_nodes import is_standard
+from ferrule.errors import FileError
+from ferrule.ops.matmul.weights import SMALLEST_GROUP, QuantizedWeight
+from ferrule.rewriting import storage
+from ferrule.rewriting.graphs import Scope, attribute, input_at
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_CODE_BITS: dict[int, int] = {
+    TensorProto.INT8: 8,
+    TensorProto.UINT8: 8,
+    TensorProto.INT4: 4,
+    TensorProto.UINT4: 4,
+}
+_LONGEST_CHAIN = 16
+
+
+class Unconvertible(Exception):
+    """A layer that stays as it is. The message says why."""
+
+
+@dataclass(slots=True)
+class Layer:
+    """y = alpha * x @ W^T + beta * c."""
+
+    node: NodeProto
+    source: TensorProto | NodeProto  # Floats, or the node whose inputs hold codes.
+    is_transposed: bool = False  # Whether the source is [K, N].
+    casts: tuple[int, ...] = ()  # The types that the weights pass through, in order.
+    names: list[str] = field(default_factory=list)  # Of the tensors that the weights come from.
+    transposes_x: bool = False
+    c: str = ""
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    values: NDArray[Any] | QuantizedWeight  # [N, K].
+    element_type: int  # Of the layer's input and output.
+    stored_bytes: int
+
+
+def _is_microsoft(node: NodeProto, op_type: str) -> bool:
+    return node.domain == "com.microsoft" and node.op_type == op_type
+
+
+def find_layer(node: NodeProto, scope: Scope) -> Layer | None:
+    """None unless the node multiplies by a constant."""
+    if len(node.output) != 1 or not input_at(node, 0):
+        return None
+    if _is_microsoft(node, "MatMulNBits"):
+        return Layer(
+            node, node, names=[input_at(node, i) for i in range(1, 5)], c=input_at(node, 5)
+        )
+    if not is_standard(node, "MatMul") and not is_standard(node, "Gemm"):
+        return None
+    layer = _follow(node, input_at(node, 1), scope)
+    if layer is None:
+        if input_at(node, 1) in scope.defaults:
+            raise Unconvertible("its weights are also an input of the model, so they can change")
+        if _follow(node, input_at(node, 0), scope):
+            raise Unconvertible("its constant is the left operand")
+        return None
+    layer.is_transposed ^= not attribute(node, "transB", 0)
+    layer.transposes_x, layer.c = bool(attribute(node, "transA", 0)), input_at(node, 2)
+    layer.alpha, layer.beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    return layer
+
+
+def _follow(node: NodeProto, name: str, scope: Scope) -> Layer | None:
+    """Goes back from an operand, through the nodes that exporters leave in front of a constant."""
+    layer = Layer(node, node)
+    for _ in range(_LONGEST_CHAIN):
+        layer.names.append(name)
+        source = scope.source(name)
+        if source is None:
+            return None
+        layer.source = source
+        if isinstance(source, TensorProto):
+            return layer
+        name = input_at(source, 0)
+        if is_standard(source, "DequantizeLinear") or _is_microsoft(source, "DequantizeLinear"):
+            layer.names += source.input
+            return layer if isinstance(scope.source(name), TensorProto) else None
+        if is_standard(source, "Transpose"):
+            layer.is_transposed ^= attribute(source, "perm", [1, 0]) != [0, 1]
+        elif is_standard(source, "Cast"):
+            layer.casts = (attribute(source, "to", 0), *layer.casts)
+        elif not is_standard(source, "Identity"):
+            return None
+    return None
+
+
+class WeightReader:
+    def __init__(self, scope: Scope, folder: Path) -> None:
+        self._scope, self._folder = scope, folder
+        self._bytes = 0
+
+    def read(self, layer: Layer) -> Weights:
+        values: NDArray[Any] | QuantizedWeight
+        if isinstance(layer.source, TensorProto):
+            types = (layer.source.data_type, *layer.casts)
+            _require_floats(types)
+            values = self._matrix(layer.source)
+            for code in layer.casts:
+                with np.errstate(over="ignore"):
+                    values = values.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
+            values = values.T if layer.is_transposed else values
+        else:
+            is_matmul = layer.source is layer.node
+            scales = self._constant(layer.source, 2 if is_matmul else 1)
+            output_type = attribute(layer.source, "output_dtype", 0) or scales.data_type
+            types = (scales.data_type, output_type, *layer.casts)
+            _require_floats(types)
+            read = self._matmul_n_bits if is_matmul else self._dequantize_linear
+            values = read(layer, self._values(scales))
+        return Weights(values, types[-1], self._bytes)
+
+    def _constant(self, node: NodeProto, position: int) -> TensorProto:
+        source = self._scope.source(input_at(node, position))
+        if not isinstance(source, TensorProto):
+            raise Unconvertible(
+                f"{node.op_type}'s input {input_at(node, position)!r} is not constant"
+            )
+        return source
+
+    def _values(self, tensor: TensorProto) -> NDArray[Any]:
+        self._bytes += storage.byte_size(tensor)
+        return storage.read_values(tensor, self._folder)
+
+    def _optional(self, node: NodeProto, position: int) -> NDArray[Any] | None:
+        return self._values(self._constant(node, position)) if input_at(node, position) else None
+
+    def _matrix(self, tensor: TensorProto) -> NDArray[Any]:
+        if len(tensor.dims) != 2 or 0 in tensor.dims:
+            raise Unconvertible(f"its weights have the shape {list(tensor.dims)}")
+        return self._values(tensor)
+
+    def _dequantize_linear(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
+        node = layer.source
+        assert isinstance(node, NodeProto)
+        stored = self._constant(node, 0)
+        if stored.data_type not in _CODE_BITS:
+            raise Unconvertible(f"its codes are {_type_name(stored.data_type)}")
+        codes, bits = self._matrix(stored), _CODE_BITS[stored.data_type]
+        points = self._optional(node, 2)
+        points = np.zeros(scales.shape, codes.dtype) if points is None else points
+        if points.size != scales.size or points.dtype != codes.dtype:
+            raise FileError("its zero points must be as many as its scales, and of the codes' type")
+        points, block = points.reshape(scales.shape), attribute(node, "block_size", 0)
+        is_along_k = attribute(node, "axis", 1) % 2 != layer.is_transposed
+        if layer.is_transposed:
+            codes, scales, points = codes.T, scales.T, points.T
+        if scales.size == 1:
+            scales, points, block = scales.reshape(()), points.reshape(()), 0
+        elif is_along_k != (block > 0):
+            raise Unconvertible(
+                "its blocks run across the output channels"
+                if block
+                else "it has a scale for each input channel"
+            )
+        if codes.dtype == np.int8:
+            codes, points = (_biased(each, bits) for each in (codes, points))
+        return _from_unsigned(codes, scales, points, bits, block)
+
+    def _matmul_n_bits(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
+        node = layer.node
+        depth, channels, block = (attribute(node, name, 0) for name in ("K", "N", "block_size"))
+        bits = attribute(node, "bits", 4)
+        if bits not in (2, 4, 8):
+            raise Unconvertible(f"its codes have {bits} bits")
+        if attribute(node, "weight_prepacked", 0):
+            raise Unconvertible("its weights are packed for one of ONNX Runtime's own kernels")
+        if min(depth, channels, block) <= 0:
+            raise FileError("its K, N and block_size must be positive")
+        groups = -(-depth // block)
+        packed, points = self._values(self._constant(node, 1)), self._optional(node, 3)
+        codes = _unpacked(packed, (channels, groups * block), bits, "B")[:, :depth]
+        order = self._optional(node, 4)
+        if order is not None and not np.array_equal(
+            order.ravel()[:depth], np.arange(depth) // block
+        ):
+            raise Unconvertible("its g_idx reorders the groups")
+        if points is None:
+            points = np.full((channels, groups), 1 << bits - 1, np.uint8)
+        elif points.dtype == np.uint8:
+            points = _unpacked(points, (channels, groups), bits, "zero_points")
+        elif np.isin(points := points.astype(np.float32), np.arange(1 << bits)).all():
+            points = points.astype(np.uint8)
+        else:
+            raise Unconvertible("its zero points are not whole codes")
+        if not scales.size == points.size == channels * groups:
+            raise FileError(
+                f"it needs {channels} x {groups} scales and zero points, but has {scales.size} and "
+                f"{points.size}"
+            )
+        shape = channels, groups
+        return _from_unsigned(
+            codes, scales.reshape(shape), points.reshape(shape), max(bits, 4), block
+        )
+
+
+def _type_name(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(code)).lower() if known else f"of type {code}"
+
+
+def _require_floats(types: tuple[int, ...]) -> None:
+    for code in types:
+        if code not in _FLOATS:
+            raise Unconvertible(f"its weights are {_type_name(code)}")
+
+
+def _biased(signed: NDArray[np.int8], bits: int) -> NDArray[np.uint8]:
+    return np.asarray(np.add(signed.view(np.uint8), np.uint8(1 << bits - 1)))
+
+
+def _unpacked(
+    packed: NDArray[Any], shape: tuple[int, int], bits: int, name: str
+) -> NDArray[np.uint8]:
+    """Each row starts on a byte, which is filled from its low bits."""
+    rows, columns = shape
+    if packed.dtype != np.uint8 or packed.size != rows * -(-columns * bits // 8):
+        raise FileError(
+            f"its {name} must be {rows} rows of {columns} {bits}-bit codes in uint8, but is "
+            f"{packed.size} of {packed.dtype}"
+        )
+    fields = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray(fields & np.uint8((1 << bits) - 1)).reshape(rows, -1)[:, :columns]
+
+
+def _from_unsigned(
+    codes: NDArray[np.uint8], scales: NDArray[Any], points: NDArray[np.uint8], bits: int, block: int
+) -> QuantizedWeight:
+    """Weights whose zero points are all in the middle become symmetric, which runs faster."""
+    group_size = block if 0 < block < codes.shape[1] else None
+    if group_size and group_size < SMALLEST_GROUP:
+        raise Unconvertible(f"its blocks hold {block} weights, and the least is {SMALLEST_GROUP}")
+    middle = np.uint8(1 << bits - 1)
+    if (points == middle).all():
+        return QuantizedWeight((codes - middle).view(np.int8), scales, None, bits, group_size)
+    return QuantizedWeight(codes, scales, points, bits, group_size)
