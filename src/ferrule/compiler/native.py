@@ -1,7 +1,8 @@
-"""Builds Ferrule's own C++ files, once for each user and compiler."""
+"""Builds Ferrule's own C++ files: for an installation, or else once for each user and compiler."""
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,9 @@ from pathlib import Path
 
 from ferrule.compiler import cache, toolchain
 
+# Filled when the package is built. A file's name holds a hash of its sources, so that after an edit
+# it is simply not found.
+PREBUILT = Path(__file__).with_name("prebuilt")
 _INCLUDE = re.compile(rb'^#include "([^"]+)"', re.MULTILINE)
 
 
@@ -40,24 +44,46 @@ def build_library(
     flags: Sequence[str] = (),
     link: Sequence[str | Path] = (),
 ) -> Path:
-    """A shared library. Libraries from here that it links must be loaded before it is."""
-    compiler = toolchain.host_compiler()
+    """A shared library: the installed one if these sources made it, else one from the cache.
+
+    Libraries from here that it links must be loaded before it is.
+    """
+    key = _library_key(sources, flags, link)
+    installed = PREBUILT / f"lib{name}-{key}.so"
+    if installed.is_file():
+        return installed
+    key = cache.digest((key, toolchain.host_compiler().identity))
+    return cache.fetch(f"lib{name}-{key}.so", lambda path: _link(path, sources, flags, link))
+
+
+def prebuild_library(
+    folder: Path, name: str, sources: Sequence[Path], *, link: Sequence[Path] = ()
+) -> Path:
+    """Writes the file that `build_library` looks for in `PREBUILT`."""
+    path = folder / f"lib{name}-{_library_key(sources, (), link)}.so"
+    _link(path, sources, (), link)
+    return path
+
+
+def _library_key(sources: Sequence[Path], flags: Sequence[str], link: Sequence[str | Path]) -> str:
     linked = [part.name if isinstance(part, Path) else part for part in link]
-    key = cache.digest((*_with_headers(sources), *flags, *linked, compiler.identity))
+    options = (*toolchain.COMMON_FLAGS, *flags, *linked, platform.machine())
+    return cache.digest((*sorted(_with_headers(sources)), *options))
 
-    def make(path: Path) -> None:
-        objects = build_objects(sources, flags=flags)
-        # With a soname, the loader finds a library that is already loaded wherever the cache is.
-        options = ("-shared", f"-Wl,-soname,{path.name}", "-pthread", *flags)
-        compiler.run([*options, *objects, "-o", path.name, *link, "-ldl"], path.parent)
 
-    return cache.fetch(f"lib{name}-{key}.so", make)
+def _link(
+    path: Path, sources: Sequence[Path], flags: Sequence[str], link: Sequence[str | Path]
+) -> None:
+    objects = build_objects(sources, flags=flags)
+    # With a soname, the loader finds a library that is already loaded wherever its file is.
+    options = ("-shared", f"-Wl,-soname,{path.name}", "-pthread", *flags)
+    toolchain.host_compiler().run([*options, *objects, "-o", path.name, *link, "-ldl"], path.parent)
 
 
 def _with_headers(sources: Sequence[Path]) -> list[bytes]:
     """The contents of the files, and of every header of ours that they reach."""
     found: dict[Path, bytes] = {}
-    pending = list(sources)
+    pending = [source.resolve() for source in sources]
     while pending:
         path = pending.pop()
         if path not in found:
