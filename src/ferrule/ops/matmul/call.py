@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 import ferrule
 from ferrule.ops.matmul.weights import QuantizedWeight
+from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
 
 _MOST_SETTINGS = 16
@@ -15,6 +19,7 @@ _MOST_SETTINGS = 16
 _plugins: WeakKeyDictionary[QuantizedWeight, dict[tuple[Any, ...], ferrule.Plugin]] = (
     WeakKeyDictionary()
 )
+_orders: WeakKeyDictionary[QuantizedWeight, dict[tuple[str, str], Any]] = WeakKeyDictionary()
 
 
 def quantized_matmul(
@@ -58,4 +63,19 @@ def quantized_matmul(
         if len(known) >= _MOST_SETTINGS:
             known.clear()
         known[key] = plugin
-    return plugin(x, c)
+    return plugin(x if w.input_order is None else _gathered(x, w), c)
+
+
+def _gathered(x: Any, w: QuantizedWeight) -> Any:
+    """`x` with its last axis in the order of the weight's columns."""
+    library, order = library_of(x), w.input_order
+    if library not in ("numpy", "cupy", "torch") or tuple(x.shape[-1:]) != w.shape[1:]:
+        raise ferrule.ArgumentError(
+            "a weight with an `input_order` takes a NumPy, CuPy or PyTorch array whose last axis "
+            f"is {w.shape[1]}, but x is a {type(x).__name__} of shape {getattr(x, 'shape', '?')}"
+        )
+    orders = _orders.setdefault(w, {})
+    if (place := (library, str(x.device))) not in orders:
+        on_device = {"device": x.device} if library == "torch" else {}
+        orders[place] = sys.modules[library].asarray(np.array(order), **on_device)
+    return x.index_select(-1, orders[place]) if library == "torch" else x.take(orders[place], -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
+from ferrule.files import PathLike
 from ferrule.runtime.tensor import to_numpy
 
 SMALLEST_GROUP = 16
@@ -27,7 +29,7 @@ def _as_array(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
     return array
 
 
-def _check_format(bits: int, group_size: int | None) -> None:
+def check_format(bits: int, group_size: int | None) -> None:
     if not isinstance(bits, int | np.integer) or bits not in (4, 8):
         raise ArgumentError(f"bits is 8 or 4, not {bits!r}")
     if group_size is not None and (
@@ -45,6 +47,11 @@ def _check_range(array: NDArray[Any], name: str, low: int, high: int, reason: st
             f"{reason}, `{name}` must be from {low} to {high}, but runs from {array.min()} to "
             f"{array.max()}"
         )
+
+
+def _check_span(start: int, stop: int, extent: int, name: str) -> None:
+    if not 0 <= start <= stop <= extent:
+        raise ArgumentError(f"the weight has {extent} {name}, so none from {start} to {stop}")
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:
@@ -68,7 +75,8 @@ class QuantizedWeight:
     """An [N, K] matrix whose weights are `(code - zero_point) * scale`. It never changes.
 
     `codes` are signed without zero points and unsigned with them. `scales` and `zero_points` are
-    [N], or [N, ceil(K / group_size)], or one number for the whole matrix.
+    [N], or [N, ceil(K / group_size)], or one number for the whole matrix. With an `input_order`,
+    as GPTQ's act-order needs, column k of `codes` meets `x[..., input_order[k]]`.
     """
 
     def __init__(
@@ -78,8 +86,10 @@ class QuantizedWeight:
         zero_points: Any = None,
         bits: int = 8,
         group_size: int | None = None,
+        *,
+        input_order: Any = None,
     ) -> None:
-        _check_format(bits, group_size)
+        check_format(bits, group_size)
         given = _as_array(codes, "codes", integers=True)
         if given.ndim != 2:
             raise ArgumentError(f"`codes` must be [N, K], but has shape {given.shape}")
@@ -117,6 +127,21 @@ class QuantizedWeight:
             stored = stored[:, ::2] & np.uint8(15)
             stored[:, : high.shape[1]] |= high
         self._stored = _frozen(stored)
+        self._input_order = None
+        if input_order is not None:
+            order = _as_array(input_order, "input_order", integers=True).astype(np.int64)
+            if order.ndim != 1 or not np.array_equal(np.sort(order), np.arange(given.shape[1])):
+                raise ArgumentError(
+                    f"`input_order` must hold each number below K = {given.shape[1]} once"
+                )
+            self._input_order = _frozen(order)
+
+    @staticmethod
+    def load(path: PathLike, layer: str) -> QuantizedWeight:
+        """A layer of a GPTQ, AWQ or compressed-tensors checkpoint, given as its folder or file."""
+        from ferrule.ops.matmul.checkpoints import Checkpoint
+
+        return Checkpoint(path).weight(layer)
 
     def _per_group(self, array: NDArray[Any], name: str) -> NDArray[Any]:
         rows, columns = self._shape
@@ -153,6 +178,10 @@ class QuantizedWeight:
         return self._zero_points
 
     @property
+    def input_order(self) -> NDArray[np.int64] | None:
+        return self._input_order
+
+    @property
     def codes(self) -> NDArray[Any]:
         """One integer for each weight."""
         return unpack_codes(
@@ -165,10 +194,40 @@ class QuantizedWeight:
         if self._zero_points is not None:
             weights -= _spread(self._zero_points, self._group_size, self._shape[1])
         weights *= _spread(self._scales, self._group_size, self._shape[1])
-        return weights
+        return weights if self._input_order is None else weights[:, np.argsort(self._input_order)]
+
+    def rows(self, start: int, stop: int) -> QuantizedWeight:
+        """These output features, without loss."""
+        _check_span(start, stop, self._shape[0], "rows")
+        scales, points = (
+            array if array is None or not array.ndim else array[start:stop]
+            for array in (self._scales, self._zero_points)
+        )
+        stored, signed = self._stored[start:stop], points is None
+        codes = unpack_codes(stored, self._shape[1], self._bits, signed=signed)
+        return QuantizedWeight(
+            codes, scales, points, self._bits, self._group_size, input_order=self._input_order
+        )
+
+    def columns(self, start: int, stop: int) -> QuantizedWeight:
+        """These columns of `codes`, without loss. A start inside a group makes groups smaller."""
+        _check_span(start, stop, self._shape[1], "columns")
+        scales, points, size = self._scales, self._zero_points, self._group_size
+        if self._group_size and (size := math.gcd(start, self._group_size)):
+            if size < SMALLEST_GROUP:
+                raise ArgumentError(
+                    f"groups of {self._group_size} cannot be split at column {start}, which would "
+                    f"leave groups of {size}; the smallest has {SMALLEST_GROUP}. Split elsewhere"
+                )
+            groups = np.arange(start, stop, size) // self._group_size
+            scales, points = scales[:, groups], None if points is None else points[:, groups]
+        return QuantizedWeight(self.codes[:, start:stop], scales, points, self._bits, size)
 
     def fields(self) -> dict[str, Any]:
-        """The fields that give a `QuantizedMatmulPlugin` these weights."""
+        """The fields that give a `QuantizedMatmulPlugin` these weights.
+
+        The plugin knows nothing of `input_order`: gather `x` by it first.
+        """
         scales, points, group_size = self._scales, self._zero_points, self._group_size
         if not self._shape[1]:  # With no weights, only the scales can say how many rows there are.
             scales, points, group_size = np.ones(self._shape[0], np.float32), None, None
@@ -204,7 +263,7 @@ def quantize(
     weight: Any, bits: int = 8, group_size: int | None = None, symmetric: bool = True
 ) -> QuantizedWeight:
     """Round an [N, K] matrix to the nearest codes, with a scale for each row or group along K."""
-    _check_format(bits, group_size)
+    check_format(bits, group_size)
     matrix = _as_array(weight, "weight", integers=False)
     if matrix.ndim != 2:
         raise ArgumentError(f"`weight` must be [N, K], but has shape {matrix.shape}")
