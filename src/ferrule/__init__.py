@@ -97,6 +97,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in _MODULES:
             return importlib.import_module(f"ferrule.{_MODULES[name]}")
+        if name == "torch":  # Not in `__all__`, so that `import *` works without PyTorch.
+            return importlib.import_module("ferrule.torch")
         if name not in _HOMES:
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"ferrule.{_HOMES[name]}"), name)

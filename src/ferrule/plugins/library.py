@@ -174,14 +174,19 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
 
 
-@cache
-def _native_call() -> Callable[..., Any]:
+def make_caller(empty: Callable[..., Any]) -> Callable[..., Any]:
+    """`call_plugin` of native/direct_call.cpp, whose outputs and GPU workspace `empty` makes."""
     source = Path(__file__).with_name("native") / "direct_call.cpp"
     path = build_library("ferrule_calls", [source], link=[bridge.runtime_path()])
     make = bridge.open_library(path, ctypes.PyDLL).fr_make_plugin_caller
     make.argtypes, make.restype = (ctypes.py_object,), ctypes.py_object
-    call: Callable[..., Any] = make((arrays.empty_like_library, arrays.shrink))
+    call: Callable[..., Any] = make((empty, arrays.shrink))
     return call
+
+
+@cache
+def _native_call() -> Callable[..., Any]:
+    return make_caller(arrays.empty_like_library)
 
 
 class Plugin:
@@ -196,7 +201,7 @@ class Plugin:
         self.handle = handle.value or 0
         self._entries = creator.library.entries
         self._borrowed = tuple(borrowed)
-        self._addresses = creator.library.address, creator.address, self.handle
+        self.addresses = creator.library.address, creator.address, self.handle
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
         self._constants = [_Version() for _ in str(names).split(",")] if names else []
@@ -230,7 +235,7 @@ class Plugin:
             inputs = self._with_shape_inputs(inputs)
         if self._constants:
             versions = tuple(map(_Version.of, self._constants, inputs[-len(self._constants) :]))
-        return _native_call()(*self._addresses, inputs, tactic, versions)
+        return _native_call()(*self.addresses, inputs, tactic, versions, 0)
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)

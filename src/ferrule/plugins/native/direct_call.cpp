@@ -27,8 +27,9 @@ class DirectCall {
   ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
 
   // `versions` has an entry for each constant input.
-  int run(PyObject* inputs, int tactic, PyObject* versions) {
+  int run(PyObject* inputs, int tactic, PyObject* versions, const FerruleHost* host) {
     FR_TRY(read_inputs(inputs, versions));
+    call_.host = host;
     call_.tactic = tactic;
     DeviceScope scope(call_.device);
     FR_TRY(scope.status);
@@ -192,7 +193,7 @@ class DirectCall {
 };
 
 // The arguments are the library, creator and plugin as addresses; the inputs; the tactic; the
-// versions.
+// versions; the address of what the host lends, or 0.
 PyObject* call_plugin(PyObject* hooks, PyObject* const* arguments, Py_ssize_t) {
   Callee callee{(const FerruleLibrary*)PyLong_AsVoidPtr(arguments[0]),
                 (const FerruleCreator*)PyLong_AsVoidPtr(arguments[1]),
@@ -203,8 +204,9 @@ PyObject* call_plugin(PyObject* hooks, PyObject* const* arguments, Py_ssize_t) {
     PyErr_Clear();
     return raise(fail(FERRULE_BAD_ARGUMENT, "a tactic is an integer from `plugin.tactics(...)`"));
   }
+  auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[6]);
   DirectCall call(callee);
-  int status = call.run(arguments[3], tactic, arguments[5]);
+  int status = call.run(arguments[3], tactic, arguments[5], host);
   return status ? raise(status) : call.results();
 }
 

@@ -1,0 +1,1 @@
+"""The PyTorch adapter. Users import it as `ferrule.torch`."""

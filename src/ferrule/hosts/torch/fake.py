@@ -1,0 +1,133 @@
+"""Replays a plugin's shape rules on PyTorch's symbolic sizes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.schema import DTYPES, Schema, type_code
+from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
+from ferrule.plugins.library import Creator, Plugin
+from ferrule.runtime import abi
+from ferrule.runtime.abi import Operation
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return 0 if isinstance(b, int) and b == 0 else a // b
+
+
+def _is_positive(a: Any) -> Any:
+    return torch.sym_min(torch.sym_max(a, 0), 1)
+
+
+# Comparisons are arithmetic, so that they put no guard on a size.
+_OPERATIONS: dict[int, Callable[[Any, Any], Any]] = {
+    Operation.SUM: lambda a, b: a + b,
+    Operation.PRODUCT: lambda a, b: a * b,
+    Operation.MAX: torch.sym_max,
+    Operation.MIN: torch.sym_min,
+    Operation.SUBTRACT: lambda a, b: a - b,
+    Operation.EQUAL: lambda a, b: 1 - _is_positive(torch.sym_max(a - b, b - a)),
+    Operation.LESS: lambda a, b: _is_positive(b - a),
+    Operation.FLOOR_DIVIDE: _floor_divide,
+    Operation.CEIL_DIVIDE: lambda a, b: (
+        _floor_divide(a + b - 1, b) if isinstance(b, int) and b > 0 else -_floor_divide(-a, b)
+    ),
+}
+
+
+def fake_outputs(creator: Creator, schema: Schema, arguments: Sequence[Any]) -> Any:
+    arrays = schema.given(schema.arrays, arguments)
+    declared = [arguments[i] for i in schema.inputs]
+    device = _device(creator, declared, list(arrays.values()))
+    settings = schema.given(schema.settings, arguments)
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    plugin = _plugin(creator, *fields.items(), (abi.CONSTANT_INPUTS, ",".join(arrays)))
+    inputs = [*declared, *arrays.values()]
+    rules = _checked_rules(plugin, inputs)
+
+    @cache
+    def depends_on_data(index: int) -> bool:
+        node = rules.nodes[index]
+        if node.operation in _OPERATIONS:
+            return depends_on_data(node.a) or depends_on_data(node.b)
+        return bool(node.operation == Operation.SIZE)
+
+    @cache
+    def extent(index: int) -> Any:
+        node = rules.nodes[index]
+        if depends_on_data(index):
+            # PyTorch must read each unbacked size straight from an output's shape, so an extent
+            # such as `count + 1` is a size of its own.
+            size = torch.library.get_ctx().new_dynamic_size()
+            if node.operation == Operation.SIZE:
+                torch._check(size <= torch.sym_max(extent(rules.outputs[node.a].upper), 0))
+            return size
+        if node.operation == Operation.INPUT_EXTENT:
+            return inputs[node.a].shape[node.b]
+        if node.operation == Operation.INPUT_VALUE:
+            return inputs[node.a][node.b]
+        if node.operation == Operation.CONSTANT:
+            return node.a
+        return _OPERATIONS[node.operation](extent(node.a), extent(node.b))
+
+    outputs = tuple(
+        torch.empty(
+            [extent(node) for node in rule.shape[: rule.rank]],
+            dtype=DTYPES[rule.type],
+            device=device,
+        )
+        for rule in rules.outputs[: len(creator.outputs)]
+    )
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+@lru_cache(maxsize=256)
+def _plugin(creator: Creator, *fields: tuple[str, Any]) -> Plugin:
+    return creator.create(dict(fields))
+
+
+def _device(creator: Creator, declared: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    devices = {each.device for each in declared if isinstance(each, torch.Tensor)}
+    devices |= {each.device for each in arrays if each.device.type != "cpu"}
+    if len(devices) > 1:
+        raise ArgumentError(
+            f"{creator.name}: all tensors must be on one device, but they are on "
+            f"{' and '.join(sorted(map(str, devices)))}. Move them, or load those on `meta`"
+        )
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
+    """The shape rules. A requirement on a size that is still symbolic waits for the real call."""
+    described: list[Any] = []
+    tensors, is_concrete = (abi.Tensor * len(inputs))(), True
+    for index, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            code = type_code(value, f"{plugin.creator.name}: input {index}")
+            sizes = tuple(value.shape)
+            described.append((TYPE_NAMES[code], sizes))
+            tensors[index] = abi.tensor(code, [n if isinstance(n, int) else 1 for n in sizes])
+        else:
+            sizes = value or ()
+            described.append(value)
+            if value is not None:
+                tensors[index] = abi.tensor(TYPE_CODES["int64"], [len(value)])
+                if len(value) != (wanted := plugin.creator.inputs[index]).shape_length:
+                    raise ArgumentError(
+                        f"{plugin.creator.name}: the shape input `{wanted.name}` must hold "
+                        f"{wanted.shape_length} integers, but has {len(value)}"
+                    )
+        is_concrete &= all(isinstance(n, int) for n in sizes)
+    if is_concrete:
+        plugin.infer(*described)
+    library, rules = plugin.creator.library, ctypes.POINTER(abi.ShapeRules)()
+    library.check(
+        library.entries.shape_rules(plugin.handle, tensors, len(inputs), ctypes.byref(rules))
+    )
+    return rules.contents

@@ -1,0 +1,187 @@
+"""A linear layer with int8 or int4 weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.modules import ArrayModule, to_tensor
+from ferrule.hosts.torch.operators import operator_for
+from ferrule.ops.matmul.weights import QuantizedWeight, check_format, quantize, unpack_codes
+
+
+class QuantizedLinear(ArrayModule):
+    """Stands in for `nn.Linear` at inference. Made directly, it is all zeros until it is loaded.
+
+    On a GPU the buffer `weight` stays in host memory, so that the GPU holds the codes only once,
+    packed for its kernels.
+    """
+
+    _key = "QuantizedMatmulPlugin", "1", "ferrule"
+    _array_names = "weight", "scales", "zero_points"
+    input_order: Any
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        bits: int = 8,
+        group_size: int | None = None,
+        symmetric: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        check_format(bits, group_size)
+        if in_features < 1 or out_features < 0:
+            raise ArgumentError(
+                f"a layer needs at least one input feature, and cannot be {out_features} x "
+                f"{in_features}"
+            )
+        operator_for(self._key)
+        self.in_features, self.out_features = in_features, out_features
+        self.bits, self.group_size = int(bits), group_size and int(group_size)
+        codes = out_features, -(-in_features * bits // 8)
+        groups = out_features, -(-in_features // (group_size or in_features))
+        with torch.inference_mode(False):
+            scales = torch.zeros(groups, dtype=torch.float32, device=device)
+            home = "cpu" if scales.is_cuda else scales.device
+            self.register_buffer("weight", torch.zeros(codes, dtype=torch.int8, device=home))
+            self.register_buffer("scales", scales)
+            points = None if symmetric else torch.zeros_like(scales, dtype=torch.int8)
+            self.register_buffer("zero_points", points)
+            self.register_buffer("input_order", None)
+            offsets = torch.zeros(out_features, dtype=dtype, device=device) if bias else None
+            self.register_buffer("bias", offsets)
+
+    @classmethod
+    def from_weight(
+        cls, weight: QuantizedWeight, bias: Any = None, *, device: Any = "cpu"
+    ) -> QuantizedLinear:
+        if not isinstance(weight, QuantizedWeight):
+            raise ArgumentError(
+                f"`weight` must be a QuantizedWeight, but is a {type(weight).__name__}. Make one "
+                "with ferrule.quantize"
+            )
+        rows, columns = weight.shape
+        layer = cls(
+            columns,
+            rows,
+            bias=False,
+            bits=weight.bits,
+            group_size=weight.group_size,
+            symmetric=weight.zero_points is None,
+            device="meta",
+        )
+        fields = weight.fields()
+        with torch.inference_mode(False):
+            for name in cls._array_names:
+                if (blank := getattr(layer, name)) is not None:
+                    array = to_tensor(fields[name])
+                    array = array.repeat(blank.numel()) if array.numel() == 1 else array
+                    setattr(layer, name, array.view(blank.shape))
+            if weight.input_order is not None:
+                layer.input_order = to_tensor(weight.input_order)
+            if bias is not None:
+                layer.bias = torch.as_tensor(bias).detach().clone()
+                if layer.bias.shape != (rows,):
+                    raise ArgumentError(
+                        f"`bias` must have shape ({rows},), but has {tuple(layer.bias.shape)}"
+                    )
+        moved: QuantizedLinear = layer.to(device)
+        return moved
+
+    @classmethod
+    def from_linear(
+        cls, linear: Any, bits: int = 8, group_size: int | None = None, symmetric: bool = True
+    ) -> QuantizedLinear:
+        """Rounds an `nn.Linear` as `ferrule.quantize` does. The result is on the same device."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise ArgumentError(f"expected an nn.Linear, but got a {type(linear).__name__}")
+        return cls._from_floats(linear.weight, linear.bias, bits, group_size, symmetric)
+
+    @classmethod
+    def _from_floats(
+        cls, matrix: Any, bias: Any, bits: int, group_size: int | None, symmetric: bool
+    ) -> QuantizedLinear:
+        if matrix.is_meta:  # Only the shapes, for a quantized `state_dict` to be assigned to.
+            return cls(
+                matrix.shape[1],
+                matrix.shape[0],
+                bias is not None,
+                bits=bits,
+                group_size=group_size,
+                symmetric=symmetric,
+                device="meta",
+                dtype=matrix.dtype,
+            )
+        weight = quantize(matrix.detach().cpu().contiguous(), bits, group_size, symmetric)
+        return cls.from_weight(weight, bias, device=matrix.device)
+
+    def quantized_weight(self) -> QuantizedWeight:
+        """A copy of the layer's weights."""
+        if self.weight.is_meta:
+            raise ArgumentError("the layer is on the `meta` device, and has no weights yet")
+        stored, points = (
+            None if array is None else array.cpu().view(torch.uint8).numpy()
+            for array in (self.weight, self.zero_points)
+        )
+        assert stored is not None
+        codes = unpack_codes(stored, self.in_features, self.bits, signed=points is None)
+        return QuantizedWeight(
+            codes,
+            self.scales.cpu(),
+            points,
+            self.bits,
+            self.group_size,
+            input_order=None if self.input_order is None else self.input_order.cpu(),
+        )
+
+    def forward(self, x: Any) -> Any:
+        return self._multiply(x, None)
+
+    def _multiply(self, x: Any, output_dtype: str | None) -> Any:
+        buffers = self._buffers  # Much quicker than attributes, which go through `__getattr__`.
+        bias, order = buffers["bias"], buffers["input_order"]
+        if order is not None:
+            if x.shape[-1] != self.in_features:
+                raise ArgumentError(
+                    f"x has shape {tuple(x.shape)}, but the weights take a last axis of "
+                    f"{self.in_features}"
+                )
+            x = x.index_select(-1, order)
+        return torch.ops.ferrule.QuantizedMatmulPlugin.default(
+            x,
+            buffers["weight"],
+            buffers["scales"],
+            bias,
+            buffers["zero_points"],
+            bits=self.bits,
+            group_size=self.group_size,
+            in_features=self.in_features,
+            beta=None if bias is None else 1.0,
+            output_dtype=output_dtype,
+        )
+
+    def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
+        if name == "weight" and move(self.scales.new_empty(0, dtype=torch.int8)).is_cuda:
+            weight = self.weight
+            return torch.empty_like(weight, device="cpu") if weight.is_meta else weight.cpu()
+        return super()._move_array(name, move)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + "input_order" in state and self.input_order is None:
+            self.input_order = torch.arange(self.in_features, device=self.scales.device)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, bits={self.bits}, group_size={self.group_size}, "
+            f"symmetric={self.zero_points is None}"
+        )

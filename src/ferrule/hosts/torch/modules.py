@@ -1,0 +1,117 @@
+"""Modules that keep a plugin's constant arrays as buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.operators import Key, operator_for, torch_name
+from ferrule.plugins.library import Plugin
+from ferrule.runtime import abi
+
+
+def to_tensor(array: Any) -> Any:
+    """A copy of a NumPy array, also of the narrow floats that `torch.from_numpy` does not know."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+        if array.size:
+            tensor.view(-1).view(torch.uint8).numpy()[:] = np.ravel(array).view(np.uint8)
+        return tensor
+
+
+class ArrayModule(torch.nn.Module):
+    """Its arrays keep their types, and count their changes even under `torch.inference_mode`."""
+
+    _key: Key
+    _array_names: tuple[str, ...]
+
+    def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
+        array = self._buffers[name]
+        moved = move(array)
+        return moved if moved.dtype == array.dtype else array.to(moved.device)
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        held = {name: self._buffers[name] for name in self._array_names}
+        with torch.inference_mode(False):
+            moved = {n: self._move_array(n, fn) for n, each in held.items() if each is not None}
+        try:
+            self._buffers.update(dict.fromkeys(moved))
+            super()._apply(fn, recurse)
+            held = moved
+        finally:
+            self._buffers.update(held)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in self._array_names:
+            mine, given = self._buffers[name], state.get(prefix + name)
+            if mine is not None and isinstance(given, torch.Tensor) and given.dtype != mine.dtype:
+                # PyTorch would convert it, and turn floats into meaningless codes.
+                rest[-1].append(
+                    f"{prefix}{name} must be {mine.dtype}, but is {given.dtype}. Load a float "
+                    "checkpoint before quantizing, and do not cast a quantized one"
+                )
+                return
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._track_changes()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        operator_for(self._key)
+        self._track_changes()
+
+    def _track_changes(self) -> None:
+        with torch.inference_mode(False):
+            for name in self._array_names:
+                array = self._buffers[name]
+                if array is not None and (array.is_inference() or not array.is_contiguous()):
+                    self._buffers[name] = array.clone(memory_format=torch.contiguous_format)
+
+
+class PluginModule(ArrayModule):
+    """A plugin with its fields set, as a module that is called with the plugin's inputs."""
+
+    def __init__(self, plugin: Plugin, *, tactic: int = 0) -> None:
+        super().__init__()
+        if not isinstance(plugin, Plugin) or plugin.fields.get(abi.CONSTANT_INPUTS):
+            raise ArgumentError(
+                "expected a plugin, made by calling its class with all its arrays and other "
+                f"fields, but got {plugin!r:.80}"
+            )
+        creator, fields = plugin.creator, plugin.fields
+        self._key = creator.name, creator.version, creator.namespace
+        self._namespace, self._name = torch_name(self._key)
+        schema = operator_for(self._key).schema
+        self._input_positions = schema.inputs
+        self._arguments = schema.complete(())
+        self._arguments[-1] = tactic or None
+        for name, position in schema.settings.items():
+            value = fields[name]
+            self._arguments[position] = value.tolist() if isinstance(value, np.ndarray) else value
+        self._array_positions = {}
+        for name, position in schema.arrays.items():
+            buffer = schema.names[position]
+            buffer += "_" * hasattr(self, buffer)
+            self.register_buffer(buffer, to_tensor(fields[name]))
+            self._array_positions[buffer] = position
+        self._array_names = tuple(self._array_positions)
+        self._description = repr(plugin)
+
+    def forward(self, *inputs: Any) -> Any:
+        if len(inputs) > len(self._input_positions):
+            raise ArgumentError(
+                f"{self._key[0]} takes {len(self._input_positions)} inputs, but got {len(inputs)}"
+            )
+        arguments = list(self._arguments)
+        for position, value in zip(self._input_positions, inputs, strict=False):
+            arguments[position] = value
+        for name, position in self._array_positions.items():
+            arguments[position] = getattr(self, name)
+        return getattr(getattr(torch.ops, self._namespace), self._name).default(*arguments)
+
+    def extra_repr(self) -> str:
+        return self._description

@@ -1,0 +1,95 @@
+"""How a plugin's inputs and fields become the arguments of an operator."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ferrule.errors import ArgumentError
+from ferrule.ir.types import TYPE_CODES
+from ferrule.plugins.fields import FieldInfo
+from ferrule.plugins.library import Creator
+
+DTYPES = {code: getattr(torch, name) for name, code in TYPE_CODES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+Role = Literal["input", "array", "setting", "tactic"]
+
+
+class Parameter(NamedTuple):
+    name: str  # As the plugin knows it.
+    role: Role
+    type: str  # In PyTorch's schema language.
+    required: bool
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+    return f"{name}_" if keyword.iskeyword(name) or not name else name
+
+
+def _field_type(info: FieldInfo) -> str:
+    if info.kind == "array":
+        return "Tensor"
+    number = "float" if "float" in info.dtype else "int"
+    return {"text": "str", "bool": "bool"}.get(info.dtype, number) + "[]" * (info.kind == "list")
+
+
+class Schema:
+    """Inputs, constant arrays and other fields: the required ones first, and the tactic last."""
+
+    def __init__(self, creator: Creator) -> None:
+        inputs = [
+            Parameter(
+                info.name, "input", "SymInt[]" if info.shape_length else "Tensor", not info.optional
+            )
+            for info in creator.inputs
+        ]
+        fields = [
+            Parameter(
+                info.name,
+                "array" if info.kind == "array" else "setting",
+                _field_type(info),
+                info.default is None,
+            )
+            for info in sorted(creator.fields, key=lambda info: info.kind != "array")
+        ]
+        declared = [*inputs, *fields, Parameter("tactic", "tactic", "int", False)]
+        self.parameters = sorted(declared, key=lambda each: not each.required)
+        self.inputs = [self.parameters.index(each) for each in inputs]
+        self.arrays, self.settings = (
+            {each.name: self.parameters.index(each) for each in fields if each.role == role}
+            for role in ("array", "setting")
+        )
+        self.array_types = {
+            info.name: getattr(torch, info.dtype) for info in creator.fields if info.kind == "array"
+        }
+        self.names: list[str] = []
+        for each in self.parameters:
+            name = identifier(each.name)
+            while name in (*self.names, "self"):
+                name += "_"
+            self.names.append(name)
+        arguments = ", ".join(
+            f"{each.type} {name}" if each.required else f"{each.type}? {name}=None"
+            for each, name in zip(self.parameters, self.names, strict=True)
+        )
+        results = ", ".join(["Tensor"] * len(creator.outputs))
+        self.text = f"({arguments}) -> {results if len(creator.outputs) == 1 else f'({results})'}"
+
+    def complete(self, arguments: Sequence[Any]) -> list[Any]:
+        """PyTorch leaves off the last arguments when they are None."""
+        return [*arguments, *[None] * (len(self.parameters) - len(arguments))]
+
+    def given(self, positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Any]:
+        """Those of `arrays` or `settings` that are not left to their defaults."""
+        return {name: arguments[i] for name, i in positions.items() if arguments[i] is not None}
+
+
+def type_code(tensor: Any, subject: str) -> int:
+    if tensor.dtype not in CODES:
+        raise ArgumentError(f"{subject} is {tensor.dtype}, which no plugin takes. Convert it first")
+    return CODES[tensor.dtype]

@@ -1,0 +1,26 @@
+"""Plugins as PyTorch operators, and quantized linear layers."""
+
+import importlib.util
+
+from ferrule.errors import ToolchainError
+
+if importlib.util.find_spec("torch") is None:
+    raise ToolchainError("`ferrule.torch` needs PyTorch. Run `pip install 'ferrule[torch]'`")
+
+from ferrule.hosts.torch.linear import QuantizedLinear
+from ferrule.hosts.torch.models import load_quantized, quantize_model
+from ferrule.hosts.torch.modules import PluginModule
+from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
+from ferrule.hosts.torch.operators import operator
+from ferrule.hosts.torch.sharding import ShardedLinear
+
+__all__ = [
+    "PluginModule",
+    "QuantizedLinear",
+    "ShardedLinear",
+    "export_onnx",
+    "load_quantized",
+    "onnx_translations",
+    "operator",
+    "quantize_model",
+]

@@ -1,0 +1,184 @@
+import copy
+import io
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import ferrule
+from ferrule.hosts.torch.instances import Instances
+from ferrule.hosts.torch.operators import registered
+from ferrule.torch import QuantizedLinear, operator, quantize_model
+
+FORMATS = [{}, {"bits": 4, "group_size": 32, "symmetric": False}]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def check(result, x, weight, bias):
+    bias = None if bias is None else bias.detach().cpu().double()
+    wanted = nn.functional.linear(x.cpu().double(), torch.from_numpy(weight).double(), bias)
+    tolerance = {torch.float32: 1e-5, torch.bfloat16: 2e-2}[result.dtype]
+    torch.testing.assert_close(result.cpu().double(), wanted, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_computes_with_the_rounded_weights(form, bias, device):
+    linear, x = nn.Linear(75, 20, bias), torch.randn(2, 3, 75, device=device)
+    rounded = ferrule.quantize(linear.weight.detach(), **form).dequantize()
+    layer = QuantizedLinear.from_linear(linear.to(device), **form)
+    for each in (x, x.transpose(0, 1), x[:0]):
+        check(layer(each), each, rounded, linear.bias)
+
+
+def test_the_matmul_passes_opcheck(device):
+    layer = QuantizedLinear.from_linear(nn.Linear(64, 8), **FORMATS[1]).to(device)
+    x = torch.ones(3, 64, device=device)
+    tensors = x, layer.weight, layer.scales, layer.bias, layer.zero_points
+    fields = {"bits": 4, "group_size": 32, "in_features": 64, "beta": 1.0}
+    torch.library.opcheck(operator("QuantizedMatmulPlugin"), tensors, fields)
+
+
+def test_casting_leaves_the_weights_exact(device):
+    layer = QuantizedLinear.from_linear(nn.Linear(64, 16))
+    before = layer.quantized_weight().dequantize()
+    layer.type(torch.float16).to(device, torch.bfloat16)
+    assert np.array_equal(layer.quantized_weight().dequantize(), before)
+    assert (layer.bias.dtype, layer.scales.device.type) == (torch.bfloat16, device)
+    x = torch.randn(3, 64, dtype=torch.bfloat16, device=device)
+    check(layer(x), x, before, layer.bias)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_layer_is_copied_saved_and_loaded(form, device):
+    layer = QuantizedLinear.from_linear(nn.Linear(64, 16), **form).to(device)
+    x = torch.randn(3, 64, device=device)
+    wanted, state = layer(x), safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+
+    blank = QuantizedLinear(64, 16, **form, device=device)
+    assert not blank(x).any()
+    blank.load_state_dict(state)
+    with torch.inference_mode():
+        assigned = QuantizedLinear(64, 16, **form, device="meta")
+        assigned.load_state_dict({k: v.clone() for k, v in state.items()}, assign=True)
+        assigned.to(device)
+    emptied = QuantizedLinear(64, 16, **form, device="meta").to_empty(device=device)
+    emptied.load_state_dict(state)
+    copied = copy.deepcopy(layer)
+    layer.scales.zero_()
+    for other in (blank, assigned, emptied, copied):
+        assert not other.weight.is_inference()
+        assert torch.equal(other(x), wanted)
+    assert torch.equal(layer(x), layer.bias.expand(3, 16))
+
+
+def test_a_checkpoint_of_another_kind_is_refused():
+    layer = QuantizedLinear(64, 16)
+    with pytest.raises(RuntimeError, match=r"weight must be torch\.int8, but is torch\.float32"):
+        layer.load_state_dict(nn.Linear(64, 16).state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        layer.load_state_dict(QuantizedLinear(64, 16, bits=4).state_dict())
+
+
+def test_one_scale_and_an_input_order_are_kept():
+    codes, order = np.arange(-6, 6).reshape(3, 4), [2, 0, 3, 1]
+    layer = QuantizedLinear.from_weight(ferrule.QuantizedWeight(codes, 0.5, input_order=order))
+    loaded, x = QuantizedLinear(4, 3, bias=False), torch.tensor([1.0, 10, 100, 1000])
+    loaded.load_state_dict(layer.state_dict())
+    assert loaded(x).tolist() == (codes @ [100, 1, 1000, 10] / 2).tolist()
+    with pytest.raises(ferrule.ArgumentError, match="last axis of 4"):
+        loaded(torch.ones(5))
+
+
+def small_model():
+    shared = nn.Linear(32, 32)
+    inner = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+    return nn.Sequential(shared, nn.ReLU(), shared, inner, nn.Linear(32, 5)).eval()
+
+
+def test_one_call_converts_a_model():
+    model, x = small_model(), torch.randn(4, 32)
+    wanted = model(x)
+    assert quantize_model(model, exclude="3") is model
+    kinds = [type(layer) for layer in (model[0], model[3][0], model[4])]
+    assert kinds == [QuantizedLinear, nn.Linear, QuantizedLinear]
+    assert model[0] is model[2]
+    assert not model[0].training
+    assert 0 < (model(x) - wanted).abs().max() < 0.01
+
+
+def test_a_model_on_meta_takes_a_quantized_state_dict():
+    model, x = quantize_model(small_model(), 4, 16), torch.randn(4, 32)
+    with torch.device("meta"):
+        blank = quantize_model(small_model(), 4, 16)
+    blank.load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(blank(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_fused_transformer_encoder_calls_its_converted_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 32), torch.tensor([[False] * 3, [False, False, True]])
+    with torch.no_grad():
+        wanted = model(x, src_key_padding_mask=padding)
+        result = quantize_model(model)(x, src_key_padding_mask=padding)
+    assert 0 < (result - wanted)[~padding].abs().max() < 0.02
+
+
+def test_a_refused_model_is_left_as_it_was():
+    model = small_model()
+    model[4].weight.data[0, 0] = float("nan")
+    for call, message in [
+        (lambda: quantize_model(model), "`4` is not finite"),
+        (lambda: quantize_model(model, exclude=["head"]), "matches no module"),
+        (lambda: quantize_model(model, bits=3), "bits is 8 or 4"),
+        (lambda: quantize_model(model[0]), "from_linear"),
+    ]:
+        with pytest.raises(ferrule.ArgumentError, match=message):
+            call()
+    assert type(model[0]) is nn.Linear
+
+
+def test_a_converted_model_compiles_and_exports(device):
+    model = quantize_model(small_model()).to(device)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    example, rows = (torch.ones(2, 32, device=device),), [{0: torch.export.Dim("rows")}]
+    program = torch.export.export(model, example, dynamic_shapes=rows)
+    torch.export.save(program, file := io.BytesIO())
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    for run in (compiled, torch.export.load(file).module()):
+        for rows in (2, 9):
+            x = torch.randn(rows, 32, device=device)
+            torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.gpu
+def test_compiling_with_cuda_graphs_captures_the_layers(monkeypatch):
+    torch.compiler.reset()
+    model = quantize_model(small_model()).cuda()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        for _ in range(3):
+            compiled(torch.randn(2, 32, device="cuda"))
+        x = torch.randn(2, 32, device="cuda")
+        wanted = model(x)
+        monkeypatch.delattr(Instances, "find")  # A replay runs no Python of ours.
+        torch.testing.assert_close(compiled(x), wanted)
+
+
+@pytest.mark.gpu
+def test_the_gpu_holds_the_codes_once_and_only_while_the_layer_is_there():
+    layer = QuantizedLinear(4096, 4096)
+    before = torch.cuda.memory_allocated()
+    layer.cuda()(torch.ones(1, 4096, device="cuda"))
+    assert torch.cuda.memory_allocated() - before < layer.weight.nbytes // 100
+    families = registered[layer._key]._instances._families
+    assert any(layer.weight.data_ptr() in place for place in families)
+    layer.cpu()
+    assert not any(layer.weight.data_ptr() in place for place in families)
