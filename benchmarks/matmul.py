@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,7 @@ class Case:
 
     def humming(self):
         from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
 
         config = {"dtype": f"int{self.bits}", "group_size": GROUP_SIZES[self.bits] or 0}
         layer = HummingLayer(
@@ -51,7 +53,18 @@ class Case:
         ).cuda()
         layer.load_from_unquantized(self.dense.to(self.dtype))
         layer.transform()
-        return [layer, *(copy.deepcopy(layer) for _ in range(self.copies - 1))]
+        layers = [layer, *(copy.deepcopy(layer) for _ in range(self.copies - 1))]
+        # Left alone it compiles its choice for every M, for a minute. This is that same choice.
+        choices = [
+            (most, json.dumps(c)) for _, most, c in get_heuristics_config(layer.humming_config)
+        ]
+
+        def call(layer, x):
+            return layer(
+                x, tuning_config=next(config for most, config in choices if len(x) <= most)
+            )
+
+        return [partial(call, layer) for layer in layers]
 
     def tinygemm(self):
         unsigned = (self.codes + 8).to(torch.uint8)

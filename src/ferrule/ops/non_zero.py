@@ -10,7 +10,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.primitives import compact
+from ferrule.primitives import select
+from ferrule.primitives.compaction_gpu import follow_previous_kernel
 from ferrule.runtime.tensor import dtype_name
 
 
@@ -40,7 +41,24 @@ class NonZeroPlugin:
         elements, results, total = x.view(-1), indices.view(-1), count.view(1)
         rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
         extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
+        room = capacity if capacity >= 0 else x.size
         is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
+
+        def write_flat(position: Any, index: Any) -> None:
+            if position < room:
+                results[position] = index
+
+        def write_pair(position: Any, index: Any) -> None:
+            if position < room:
+                pair = divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
+                if row_order:  # As one store, or each would fill only half of every sector.
+                    results.vstore(
+                        [2 * position], T.vector(*(T.cast(i, results.dtype) for i in pair))
+                    )
+                else:
+                    results[position], results[(total[0] if capacity < 0 else room) + position] = (
+                        pair
+                    )
 
         def write_coordinates(index: Any, last: Any, step: Any) -> None:
             rest = index
@@ -48,20 +66,26 @@ class NonZeroPlugin:
                 if axis == rank - 1:
                     results[last - axis * step] = rest
                     return
-                quotient = rest // T.max(T.cast(extents[axis], rest.dtype), 1)
-                results[last - axis * step] = rest - quotient * T.cast(extents[axis], rest.dtype)
-                rest = quotient
+                rest, results[last - axis * step] = divmod(
+                    rest, T.max(T.cast(extents[axis], rest.dtype), 1)
+                )
 
-        def write(position: Any, index: Any) -> None:
-            if rank > 0 and (capacity < 0 or position < capacity):
-                step = 1 if row_order else total[0] if capacity < 0 else capacity
+        def write_any(position: Any, index: Any) -> None:
+            if position < room:
+                step = 1 if row_order else total[0] if capacity < 0 else room
                 last = (position * rank if row_order else position) + (rank - 1) * step
                 if is_small:
                     write_coordinates(T.uint32(index), last, step)
                 else:
                     write_coordinates(index, last, step)
 
-        compact(x.size, lambda index: T.bool(elements[index]), write, count)
+        found = select(x.size, lambda index: T.bool(elements[index]), count)
+        if rank == 1:
+            found.for_each(write_flat)
+        elif rank == 2 and is_small and T.is_aligned(results, 16):
+            found.for_each(write_pair)
+        elif rank > 0:
+            found.for_each(write_any)
         if capacity > 0:
             pad_indices(results, count, capacity, rank, row_order, fill)
 
@@ -85,9 +109,11 @@ def pad_indices(
     row_order: T.bool,
     fill: T.int64,
 ) -> None:
+    blocks = T.min(T.ceildiv(capacity, 1024), 4 * T.multiprocessors())
     T.device_entry()
-    position = T.cta_id([T.ceildiv(capacity, 256)]) * 256 + T.thread_id([256])
-    if count[()] <= position < capacity:
+    first = T.cta_id([blocks]) * 256 + T.thread_id([256])
+    follow_previous_kernel()
+    for position in range(count[()] + first, capacity, blocks * 256):
         for axis in range(rank):
             results[position * rank + axis if row_order else axis * capacity + position] = fill
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +17,10 @@ from ferrule.ops.matmul.stored import StoredWeights
 from ferrule.ops.matmul.streaming import Tiling, stream_weights
 from ferrule.ops.matmul.weights import SMALLEST_GROUP, unpack_codes
 
-_MOST_FEATURES = 1 << 30
-_FEW_TOKENS = Tiling(tiles=1, tokens=8, stages=4, warps_per_multiprocessor=28)
-_SOME_TOKENS = Tiling(tiles=2, tokens=16, stages=3, warps_per_multiprocessor=12)
-_MANY_TOKENS = Tiling(tiles=4, tokens=32, stages=3, warps_per_multiprocessor=8)
+_MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
+_FEW_TOKENS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=64)
+_SOME_TOKENS = Tiling(tiles=2, tokens=16, run=2, stages=2, warps_per_multiprocessor=12, span=64)
+_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -57,7 +58,7 @@ class QuantizedMatmulPlugin:
         n, k, group_size, scales = self.channels, self.depth, self.group_size, self.scales.size
         ferrule.require(
             (k >= 0) & (k <= _MOST_FEATURES) & (n <= _MOST_FEATURES),
-            f"N and K are from 0 to 2**30, not {n} and {k}",
+            f"N and K are from 0 to 2**26, not {n} and {k}",
         )
         ferrule.require(
             (group_size == 0) | ((group_size >= SMALLEST_GROUP) & (self.in_features > 0)),
@@ -124,14 +125,13 @@ class QuantizedMatmulPlugin:
         if has_whole_groups and T.is_aligned(x, 16):
             if x.dtype != "float32" and ferrule.target().compute_capability >= 80:
                 problem = GpuProblem(self, rows, epilogue)
-                for tiling in (_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS):
-                    if tokens <= tiling.tokens or tiling is _MANY_TOKENS:
-                        if tiling is _FEW_TOKENS and stored.is_plain:
-                            stream_weights(problem, tiling, True)
-                        else:
-                            stream_weights(problem, tiling, False)
+                for tiling in (_FEW_TOKENS, replace(_FEW_TOKENS, span=16), _SOME_TOKENS):
+                    if tokens <= tiling.tokens and tiling.span <= T.int64(1) << problem.span_shift:
+                        stream_weights(problem, tiling)
                         return
-            elif x.dtype == "float32" and stored.depth % 16 == 0:
+                stream_weights(problem, _MANY_TOKENS)
+                return
+            if x.dtype == "float32" and stored.depth % 16 == 0:
                 for tile in (1, 4, 16):
                     if tokens <= tile or tile == 16:
                         multiply_in_float32(rows, self.blocks, stored, epilogue, tile, True)

@@ -2,10 +2,13 @@
 
 A block owns a few tiles of channels, and its warps share out K. Each warp streams its own weights
 and activations through a ring in shared memory, so no warp waits for another until the final sum.
+With int4, memory delivers a block of weights in the time of about 150 instructions, so a stage of
+the ring holds a run of blocks and its addresses are worked out once.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,145 +17,229 @@ from ferrule.ops.matmul import fragments
 from ferrule.ops.matmul.fragments import STEP, TILE
 from ferrule.ops.matmul.problem import GpuProblem
 
-# Rows of activations are padded by 16 bytes, which keeps `ldmatrix` free of bank conflicts.
-_ROW_WORDS = STEP // 2 + 4
-_TABLE_WORDS = 4 * 2 * 8  # Up to four spans in a step, of two kinds.
 _SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a block.
+_MOST_WARPS = 16
+_MMA = {
+    dtype: f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"
+    for dtype, name in (("float16", "f16"), ("bfloat16", "bf16"))
+}
 
 
 @dataclass(frozen=True)
 class Tiling:
-    tiles: int  # Of 16 channels, in a block.
-    tokens: int  # In a block: a multiple of 8.
+    tiles: int  # Of 16 channels, in a block of threads.
+    tokens: int  # In a block of threads: a multiple of 8.
+    run: int  # The blocks of weights along K in a stage: 1, 2 or 4.
     stages: int
-    warps_per_multiprocessor: int
+    warps_per_multiprocessor: Any
+    span: int  # The K that shares its scales: 64 or 16. With 0, the weights must be plain.
+    release: int = 1
+
+
+@T.meta_class
+class _Stage:
+    """Where things lie in a stage, in words: weights, then tables, then rows of activations."""
+
+    def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
+        self.depth = tiling.run * STEP
+        self.block_words = problem.bits * 32
+        self.tile_words = tiling.run * self.block_words
+        self.tables_at = tiling.tiles * self.tile_words
+        self.table_words = tiling.span and self.depth // tiling.span * 16
+        self.x_at = self.tables_at + tiling.tiles * self.table_words
+        self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
+        self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
+
+
+def _copy(target: Any, word: Any, source: Any, offset: Any, is_present: Any) -> None:
+    """Starts to copy the 16 bytes at a byte offset, or zeros for what is not present."""
+    size = T.Select(is_present, T.uint32(16), T.uint32(0))
+    T.ptx.cp.async_.cg.shared.global_(target.ptr_to([word]), T.ptx.addr(source, offset), 16, size)
 
 
 @T.inline
-def stream_weights(problem: GpuProblem, tiling: Tiling, is_plain: bool) -> None:
-    bits, dtype = problem.bits, problem.x.dtype
-    tiles, groups, loads = tiling.tiles, tiling.tokens // 8, bits // 4
-    steps = T.int32(problem.blocks.shape[1])
-    channel_blocks = T.int32(T.ceildiv(problem.blocks.shape[0], tiles))
-    token_blocks = T.ceildiv(problem.tokens, tiling.tokens)
-    rows = T.int32(T.min(problem.tokens, tiling.tokens))
-    tables_at = tiles * loads * 128
-    x_at = tables_at + (0 if is_plain else tiles * _TABLE_WORDS)
-    stage_words = x_at + rows * _ROW_WORDS
-    sums_words = tiling.tokens * (tiles * TILE + 4)
-    warp_words = T.max(tiling.stages * stage_words, sums_words)
-    wanted = (
-        T.multiprocessors()
-        * tiling.warps_per_multiprocessor
-        // T.max(channel_blocks * token_blocks, 1)
-    )
-    warps = T.int32(
-        T.max(T.min(T.min(T.max(wanted, 2), 16), T.min(steps, _SHARED_WORDS // warp_words)), 1)
-    )
+def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
+    layout, dtype = _Stage(problem, tiling), problem.x.dtype
+    steps, width = T.int32(problem.blocks.shape[1]), T.int32(problem.x.shape[1])
+    runs = T.ceildiv(steps, tiling.run)
+    channel_blocks = T.uint32(T.ceildiv(problem.blocks.shape[0], tiling.tiles))
+    blocks = channel_blocks * T.ceildiv(problem.tokens, tiling.tokens)
+    sums_words = tiling.tokens * (tiling.tiles * TILE + 4)
+    wanted = T.multiprocessors() * tiling.warps_per_multiprocessor // T.max(blocks, 1)
+    room = _SHARED_WORDS // T.max(tiling.stages * layout.words, sums_words)
+    most = T.int32(max(min(max(wanted, 2), _MOST_WARPS, room, runs), 1))
+    turns = T.max(T.ceildiv(runs, most), 1)
+    warps = T.max(T.ceildiv(runs, turns), 1)  # No more than it takes for that many turns.
+    warp_words = T.max(T.min(tiling.stages, turns) * layout.words, sums_words)
+    shift, span_words = problem.span_shift, T.int32(problem.tables.shape[2]) * 8
+    table_words = T.int32(problem.tables.shape[1]) * span_words
+    stage_table_words = T.max(layout.depth >> shift, 1) * span_words
 
     T.device_entry("stream_weights")
     token_block, channel_block = divmod(
-        T.cta_id([channel_blocks * token_blocks], dtype="uint32"), T.uint32(channel_blocks)
+        T.cta_id([blocks], dtype="uint32"), T.max(channel_blocks, 1)
     )
     lane, warp = T.thread_id([32, warps])
     shared = T.alloc_buffer((warps, warp_words), "uint32", scope="shared.dyn")
-    first_token = T.int64(token_block) * tiling.tokens
+    first_token, first_tile = (
+        T.int64(token_block) * tiling.tokens,
+        T.int32(channel_block) * tiling.tiles,
+    )
     tokens = T.int32(T.min(problem.tokens - first_token, tiling.tokens))
-    tile_ids = [T.min(channel_block * tiles + i, problem.blocks.shape[0] - 1) for i in range(tiles)]
+    tiles = [
+        T.min(first_tile + i, T.int32(problem.blocks.shape[0]) - 1) for i in range(tiling.tiles)
+    ]
+    weights = [problem.blocks.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
+    tables = [problem.tables.ptr_to([tile, 0, 0, 0]) for tile in tiles]
+    rows_at_once = 4 // tiling.run
+    first_row, piece = divmod(lane, 8 * tiling.run)
+    activations = problem.x.ptr_to([first_token + first_row, piece * 8])
 
-    def copy(stage: Any, word: Any, source: Any, *size: Any) -> None:
-        T.ptx.cp.async_.cg.shared.global_(
-            shared.ptr_to([warp, stage * stage_words + word]), source, 16, *size
+    def fetch_weights(run: Any, stage: Any) -> None:
+        target = stage[lane * 4 :]
+        for i, source in enumerate(weights):
+            start = T.ptx.addr(source, run * (layout.tile_words * 4))
+            for word in T.unroll(0, layout.tile_words, 128):
+                is_present = (
+                    word < layout.block_words
+                    or run * tiling.run + word // layout.block_words < steps
+                )
+                _copy(target, i * layout.tile_words + word, start, word * 4, is_present)
+        for word in T.unroll(0, layout.table_words, 128):
+            if word + lane * 4 < stage_table_words:
+                place = (run * layout.depth >> shift) * span_words + word + lane * 4
+                for i, source in enumerate(tables):
+                    _copy(
+                        target,
+                        layout.tables_at + i * layout.table_words + word,
+                        source,
+                        place * 4,
+                        place < table_words,
+                    )
+
+    def fetch_activations(run: Any, stage: Any) -> None:
+        target = stage[layout.x_at + first_row * layout.row_words + piece * 4 :]
+        source, is_present = (
+            T.ptx.addr(activations, run * (layout.depth * 2)),
+            run * layout.depth + piece * 8 < width,
         )
-
-    def fetch_weights(step: Any, stage: Any) -> None:
-        for i, tile in enumerate(tile_ids):
-            for load in T.unroll(loads):
-                copy(
-                    stage,
-                    (i * loads + load) * 128 + lane * 4,
-                    problem.blocks.ptr_to([tile, step, load, lane, 0]),
+        for row in T.unroll(0, tiling.tokens, rows_at_once):
+            if row >= tokens:
+                return
+            if rows_at_once == 1 or row + first_row < tokens:
+                _copy(
+                    target, row * layout.row_words, source, T.int64(width) * (row * 2), is_present
                 )
-            if not is_plain:
-                span, kind = (step * STEP >> problem.span_shift) + lane // 4, lane // 2 % 2
-                is_in_step = lane // 4 <= STEP - 1 >> problem.span_shift
-                if is_in_step and span < problem.tables.shape[1] and kind < problem.tables.shape[2]:
-                    copy(
-                        stage,
-                        tables_at + i * _TABLE_WORDS + lane * 4,
-                        problem.tables.ptr_to([tile, span, kind, lane % 2 * 4]),
-                    )
 
-    def fetch_activations(step: Any, stage: Any) -> None:
-        k = step * STEP + lane % 8 * 8
-        size = T.uint32(16 if k < problem.x.shape[1] else 0)  # The rest is filled with zeros.
-        for first_row in T.unroll(0, tiling.tokens, 4):
-            row = first_row + lane // 8
-            if row < tokens:
-                source = problem.x.ptr_to([first_token + row, k if size else 0])
-                copy(stage, x_at + row * _ROW_WORDS + lane % 8 * 4, source, size)
+    def load_activations(stage: Any, step: Any, group: Any) -> Any:
+        # Tokens that do not exist repeat the last one; their sums are never stored.
+        row = stage[
+            layout.x_at
+            + T.min(group * 8 + lane % 8, tokens - 1) * layout.row_words
+            + lane // 8 * 4 :
+        ]
+        b = T.alloc_local((8,), "uint32")
+        for half in T.unroll(2):
+            registers = [b[half * 4 + i].as_reference() for i in range(4)]
+            T.ptx.ldmatrix.sync.aligned.m8n8.x4.shared.b16(
+                *registers, row.ptr_to([step * 32 + half * 16])
+            )
+        return b
 
-    def multiply(step: Any, stage: Any) -> None:
-        start = stage * stage_words
-        b = T.alloc_local((groups, 8), "uint32")
-        for group in T.unroll(groups):
-            # Tokens that do not exist repeat the last one; their sums are never stored.
-            row = start + x_at + T.min(group * 8 + lane % 8, tokens - 1) * _ROW_WORDS
-            for half in T.unroll(2):
-                registers = [b[group, half * 4 + i].as_reference() for i in range(4)]
-                T.ptx.ldmatrix.sync.aligned.m8n8.x4.shared.b16(
-                    *registers, shared.ptr_to([warp, row + half * 16 + lane // 8 * 4])
-                )
-        for i in T.unroll(tiles):
-            places = [[warp, start + (i * loads + load) * 128 + lane * 4] for load in range(loads)]
-            words = [word for place in places for word in fragments.load_words(shared, place)]
-            factors = fragments.GroupFactors(problem, is_plain)
-            for part in T.unroll(4):
-                factors.read(
-                    shared[warp, start + tables_at + i * _TABLE_WORDS :], 16, step, part, lane
-                )
-                a = factors.fragment(words, part)
-                for group in T.unroll(groups):
-                    d = [sums[i, group, j].as_reference() for j in range(4)]
-                    kind = "f16" if dtype == "float16" else "bf16"
-                    T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"](
-                        *d, *a, b[group, 2 * part], b[group, 2 * part + 1], *d
-                    )
+    def read_factors(stage: Any, i: Any, k: Any) -> Any:
+        table = stage[(k >> shift) * span_words + lane // 4 :]
+        at = layout.tables_at + i * layout.table_words
+        offsets = (
+            table[at + 8] if span_words > 8 else fragments.symmetric_offsets(problem.bits, dtype)
+        )
+        return fragments.both_halves(table[at]), fragments.both_halves(offsets)
 
-    sums = T.alloc_local((tiles, groups, 4), "float32")
+    def multiply(stage: Any) -> None:
+        own = stage[lane * 4 :]
+        for step in tuple(range(tiling.run)):
+            b = [load_activations(stage, step, group) for group in range(tiling.tokens // 8)]
+            for i in tuple(range(tiling.tiles)):
+                places = [
+                    [i * layout.tile_words + step * layout.block_words + load * 128]
+                    for load in range(problem.bits // 4)
+                ]
+                words = [word for place in places for word in fragments.load_words(own, place)]
+                spans = [
+                    read_factors(stage, i, step * STEP + k)
+                    for k in range(0, STEP * bool(tiling.span), tiling.span or 1)
+                ]
+                for part in tuple(range(4)):
+                    factors = spans[part * 16 // tiling.span] if tiling.span else ()
+                    a = fragments.to_fragment(words, part, problem.bits, dtype, *factors)
+                    for group, operand in enumerate(b):
+                        d = [sums[i, group, j].as_reference() for j in range(4)]
+                        T.ptx[_MMA[dtype]](*d, *a, operand[2 * part], operand[2 * part + 1], *d)
+
+    sums = T.alloc_local((tiling.tiles, tiling.tokens // 8, 4), "float32")
     for j in T.unroll(sums.size):
         sums.view(-1)[j] = 0.0
-    for stage in T.unroll(tiling.stages - 1):
-        if warp + stage * warps < steps:
-            fetch_weights(warp + stage * warps, stage)
-            fetch_activations(warp + stage * warps, stage)
+    ring = shared[warp]
+    # No kernel writes the weights, so they are fetched while the one before is still running.
+    for turn in T.serial(T.min(tiling.stages, turns), unroll=False):
+        if warp + turn * warps < runs:
+            fetch_weights(warp + turn * warps, ring[turn * layout.words :])
+    channels = [
+        T.min(tile * TILE + lane // 4 + half * 8, problem.channels - 1)
+        for tile in tiles
+        for half in range(2)
+    ]
+    scales = [problem.largest_scales[channel] for channel in channels]
+    if tiling.release == 0:
+        T.ptx.griddepcontrol.launch_dependents()
+    T.ptx.griddepcontrol.wait()
+    if tiling.release == 1:
+        T.ptx.griddepcontrol.launch_dependents()
+    for turn in T.serial(tiling.stages, unroll=False):
+        if warp + turn * warps < runs:
+            fetch_activations(warp + turn * warps, ring[turn * layout.words :])
         T.ptx.cp.async_.commit_group()
-    current, free = 0, tiling.stages - 1
-    for step in T.serial(warp, steps, warps, unroll=False):
-        ahead = step + (tiling.stages - 1) * warps
-        if ahead < steps:
-            fetch_weights(ahead, free)
-            fetch_activations(ahead, free)
-        T.ptx.cp.async_.commit_group()
+    start = 0
+    for run in T.serial(warp, runs, warps, unroll=False):
+        stage, ahead = ring[start:], run + tiling.stages * warps
         T.ptx.cp.async_.wait_group(tiling.stages - 1)
         T.cuda.warp_sync()
-        multiply(step, current)
+        multiply(stage)
         T.cuda.warp_sync()
-        current, free = (0 if current == tiling.stages - 1 else current + 1), current
+        if ahead < runs:
+            fetch_weights(ahead, stage)
+            fetch_activations(ahead, stage)
+        T.ptx.cp.async_.commit_group()
+        start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
+    if tiling.release == 2:
+        T.ptx.griddepcontrol.launch_dependents()
+    _add_across_warps(
+        problem, shared.view("float32"), sums, scales, first_token, tokens, first_tile * TILE
+    )
 
-    # The warps' sums are added in a fixed order, so every run gives the same result.
-    partial, pitch = shared.view("float32"), tiles * TILE + 4
-    for i, group, j in [
-        (i, group, j) for i in range(tiles) for group in range(groups) for j in range(4)
-    ]:
+
+@T.inline
+def _add_across_warps(
+    problem: GpuProblem,
+    partial: Any,
+    sums: Any,
+    scales: Any,
+    first_token: Any,
+    tokens: Any,
+    first_channel: Any,
+) -> None:
+    """In a fixed order, so that every run gives the same result."""
+    warp, lane = divmod(T.thread_id(), 32)
+    warps, columns = T.int32(partial.shape[0]), sums.shape[0] * TILE
+    for i, group, j in itertools.product(*map(range, sums.shape)):
         row, column = group * 8 + lane % 4 * 2 + j % 2, i * TILE + lane // 4 + j // 2 * 8
-        partial[warp, row * pitch + column] = sums[i, group, j]
+        partial[warp, row * (columns + 4) + column] = sums[i, group, j] * scales[2 * i + j // 2]
     T.cuda.cta_sync()
-    for result in T.serial(warp * 32 + lane, tokens * tiles * TILE, warps * 32, unroll=False):
-        row, column = divmod(result, tiles * TILE)
-        channel = channel_block * tiles * TILE + column
-        if channel < problem.channels:
-            scale, total = problem.largest_scales[channel], 0.0
-            for other in range(warps):
-                total += partial[other, row * pitch + column]
-            problem.epilogue.store(first_token + row, channel, total * scale)
+    result = warp * 32 + lane
+    while result < tokens * columns:
+        row, column = divmod(result, columns)
+        if first_channel + column < problem.channels:
+            total = 0.0
+            for other in T.serial(warps, unroll=4):
+                total += partial[other, row * (columns + 4) + column]
+            problem.epilogue.store(first_token + row, first_channel + column, total)
+        result += warps * 32
