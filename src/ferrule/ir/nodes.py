@@ -188,6 +188,7 @@ class Jump:
 class LaunchOptions:
     min_blocks_per_multiprocessor: int | None = None
     max_registers: int | None = None
+    is_parallel_loop: bool = False  # Each block is one iteration, in one thread.
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,7 @@ class Kernel(Frame):
         self.least_threads = 0
         self.clusters: Expr | None = None
         self.cluster_size: int | None = None
-        self.options = LaunchOptions()
+        self.options = LaunchOptions(is_parallel_loop=is_parallel_loop)
         self.dynamic_shared_bytes: Expr | None = None
 
     def on_host(self, expr: Expr, what: str) -> Expr:
@@ -434,7 +434,8 @@ def attr(attributes: Mapping[str, Any]) -> None:
             option, least, most = _OPTIONS[key]
             if not least <= (number := as_constant(value, key)) <= most:
                 raise error(f"{key} is from {least} to {most}, not {number}")
-            kernel.options = replace(kernel.options, **{option: number})
+            change: dict[str, Any] = {option: number}
+            kernel.options = replace(kernel.options, **change)
         elif key != "tirx.required_block_size":  # Every launch has the declared block size.
             known = (*_OPTIONS, "tirx.dyn_smem_bytes", "tirx.required_block_size")
             raise error(f"the attribute {key!r} is not supported", did_you_mean(key, known))
