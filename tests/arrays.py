@@ -28,3 +28,7 @@ def to_numpy(tensor):
         return np.empty(tuple(tensor.shape), dtype)
     raw = tensor.contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
     return raw.view(dtype).reshape(tuple(tensor.shape))
+
+
+def assert_identical(found, expected):
+    np.testing.assert_array_equal(found, expected, strict=True)

@@ -25,6 +25,11 @@ class Backend:
         results = plugin(*moved, tactic=tactic)
         return tuple(map(to_numpy, results)) if isinstance(results, tuple) else to_numpy(results)
 
+    def run_checked(self, creator, *inputs, **fields):
+        """Like `run`, for a new plugin. The emulated GPU also looks for races and bad accesses."""
+        twin = emulated(creator, check=True) if self.name == "emulated" else creator
+        return self.run(twin(**fields), *inputs)
+
     def run_each_tactic(self, plugin, *inputs):
         return [
             self.run(plugin, *inputs, tactic=tactic)

@@ -1,6 +1,21 @@
 """Parallel building blocks for plugins, written in the kernel language."""
 
 from ferrule.primitives.compaction import compact, select
-from ferrule.primitives.scans import block_exclusive_sum, warp_inclusive_sum
+from ferrule.primitives.device_scans import reduce, scan
+from ferrule.primitives.scans import block_reduce, block_scan, warp_reduce, warp_scan
+from ferrule.primitives.sorting import Sorted, argsort, sort, top_k
 
-__all__ = ["block_exclusive_sum", "compact", "select", "warp_inclusive_sum"]
+__all__ = [
+    "Sorted",
+    "argsort",
+    "block_reduce",
+    "block_scan",
+    "compact",
+    "reduce",
+    "scan",
+    "select",
+    "sort",
+    "top_k",
+    "warp_reduce",
+    "warp_scan",
+]

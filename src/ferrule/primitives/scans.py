@@ -1,37 +1,72 @@
-"""Running sums over a warp and over a block."""
+"""Scans and reductions over a warp and over a block, for device code."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from ferrule import lang as T
+from ferrule.lang.context import error
 
 ALL_LANES = 0xFFFFFFFF
+# "sum", "min", "max", or an associative function of two values. It need not commute.
+Operation: TypeAlias = str | Callable[[Any, Any], Any]
+_NAMED: dict[str, Callable[[Any, Any], Any]] = {"sum": operator.add, "min": T.min, "max": T.max}
+
+
+def as_function(op: Operation) -> Callable[[Any, Any], Any]:
+    if callable(op):
+        return op
+    if op not in _NAMED:
+        raise error(f'expected "sum", "max", "min" or a function of two values, found {op!r}')
+    return _NAMED[op]
 
 
 @T.inline
-def warp_inclusive_sum(value: Any) -> Any:
-    """The sum of `value` over this lane and the lanes before it. The whole warp must call it."""
+def warp_scan(value: Any, op: Operation = "sum") -> Any:
+    """`value` combined over the lanes up to and including this one. The whole warp must call it."""
     lane = T.thread_id() % 32
     total = value
     for distance in (1, 2, 4, 8, 16):
         earlier = T.tvm_warp_shuffle_up(ALL_LANES, total, distance)
         if lane >= distance:
-            total += earlier
+            total = as_function(op)(earlier, total)
     return total
 
 
 @T.inline
-def block_exclusive_sum(value: Any, warps: int) -> tuple[Any, Any]:
-    """The sum of `value` over the threads before this one, and over all of the block's `warps`."""
+def warp_reduce(value: Any, op: Operation = "sum") -> Any:
+    """`value` combined over the warp, in every lane. The whole warp must call it."""
+    return T.tvm_warp_shuffle(ALL_LANES, warp_scan(value, op), 31)
+
+
+@T.inline
+def block_scan(value: Any, warps: int, op: Operation = "sum", identity: Any = 0) -> tuple[Any, Any]:
+    """`value` combined over the threads before this one, and over all of the block's `warps`.
+
+    The first thread gets `identity`, which must leave any value unchanged under `op`.
+    """
     warp, lane = divmod(T.thread_id(), 32)
+    nothing = T.cast(identity, value.dtype)
     warp_totals = T.alloc_shared((warps,), value.dtype)
-    inclusive = warp_inclusive_sum(value)
+    inclusive = warp_scan(value, op)
     if lane == 31:
         warp_totals[warp] = inclusive
     T.cuda.cta_sync()
-    mine = warp_totals[lane] if lane < warps else T.cast(0, value.dtype)
+    mine = warp_totals[lane] if lane < warps else nothing
     T.cuda.cta_sync()  # So that a loop can call this again.
-    through = warp_inclusive_sum(mine)
-    before = T.tvm_warp_shuffle(ALL_LANES, through - mine, warp)
-    return before + inclusive - value, T.tvm_warp_shuffle(ALL_LANES, through, 31)
+    through = warp_scan(mine, op)
+    earlier_warps = T.tvm_warp_shuffle(ALL_LANES, through, T.max(warp - 1, 0))
+    earlier_lanes = T.tvm_warp_shuffle_up(ALL_LANES, inclusive, 1)
+    before = as_function(op)(earlier_warps if warp else nothing, earlier_lanes if lane else nothing)
+    return T.cast(before, value.dtype), T.tvm_warp_shuffle(ALL_LANES, through, warps - 1)
+
+
+@T.inline
+def block_reduce(value: Any, warps: int, op: Operation = "sum") -> Any:
+    """`value` combined over all of the block's `warps`, in every thread."""
+    return block_scan(value, warps, op)[1]  # The total never meets the identity.
+
+
+block_exclusive_sum = block_scan
