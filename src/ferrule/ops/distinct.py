@@ -1,0 +1,100 @@
+"""The distinct values of a tensor."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+import ferrule
+from ferrule import TensorSpec
+from ferrule import lang as T
+from ferrule.ops.calls import built_in, checked_capacity, padded
+from ferrule.primitives import argsort, scan, sort
+
+
+@ferrule.plugin(namespace="ferrule")
+class UniquePlugin:
+    """The distinct values in ascending order, where and how often they occur, and their number."""
+
+    x = ferrule.Input("float32", "float16", "int32", "int64")
+    with_indices: Literal[True, False] = True  # Without it, `first` and `inverse` are empty.
+    capacity: int = -1  # When not -1, the results are cut or padded with zeros to this many.
+
+    def validate(self) -> None:
+        ferrule.require(self.capacity >= -1, f"capacity cannot be {self.capacity}; -1 turns it off")
+
+    def outputs(self, x: Any) -> Any:
+        count = ferrule.size_tensor(upper=x.size, dtype="int64")
+        length = count if self.capacity < 0 else self.capacity
+        first = TensorSpec((length if self.with_indices else 0,), "int64")
+        inverse = TensorSpec((x.size if self.with_indices else 0,), "int64")
+        return TensorSpec((length,), x.dtype), first, inverse, TensorSpec((length,), "int64"), count
+
+    def enqueue(
+        self, x: Any, values: Any, first: Any, inverse: Any, counts: Any, count: Any
+    ) -> None:
+        ordered = (argsort if self.with_indices else sort)(x.view(1, -1))
+        keys = ordered.keys[0]
+        starts = ferrule.workspace((x.size,), "int32")  # Of the runs of equal keys.
+
+        def starts_run(i: Any) -> Any:
+            previous, key = keys[T.max(i - 1, 0)], keys[i]
+            return (i == 0) | ((previous != key) & (previous == previous))  # All NaNs are one.
+
+        def note_run(i: Any, runs: Any) -> None:
+            if starts_run(i):
+                starts[runs - 1] = i
+            if self.with_indices:
+                inverse[ordered.values[0, i]] = runs - 1
+
+        scan(x.size, starts_run, note_run, identity=T.int32(0), total=count)
+        for run in T.parallel(x.size if self.capacity < 0 else self.capacity):
+            if run < count[()]:
+                values[run] = keys[starts[run]]
+                counts[run] = (starts[run + 1] if run + 1 < count[()] else x.size) - starts[run]
+                if self.with_indices:
+                    first[run] = ordered.values[0, starts[run]]
+            elif self.capacity >= 0:
+                values[run], counts[run] = 0, 0
+                if self.with_indices:
+                    first[run] = 0
+
+    def reference(self, x: Any) -> Any:
+        found = np.unique(x.ravel(), return_index=True, return_inverse=True, return_counts=True)
+        values, first, counts = (padded(found[i], self.capacity, 0) for i in (0, 1, 3))
+        indices = (first, found[2]) if self.with_indices else (first[:0], found[2][:0])
+        return values, *indices, counts, np.array(len(found[0]), np.int64)
+
+
+def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
+    results = built_in("UniquePlugin", with_indices=bool(index or inverse), capacity=capacity)(x)
+    wanted = (True, index, inverse, counts, True)
+    return tuple(result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted)
+
+
+def unique(
+    x: Any, *, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
+    """The distinct values of `x` in ascending order, as `numpy.unique` gives them for `x.ravel()`.
+
+    Each option adds an int64 result: where each value first occurs, each element's position among
+    the values, and how often each value occurs. On a GPU the call waits for their number.
+    """
+    results = _unique(x, return_index, return_inverse, return_counts, -1)
+    return results[0] if len(results) == 2 else results[:-1]
+
+
+def unique_padded(
+    x: Any,
+    capacity: int,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+) -> tuple[Any, ...]:
+    """The results of `unique` for the first `capacity` values, padded with 0, and the true count.
+
+    It never waits, so a CUDA graph can capture it.
+    """
+    return _unique(x, return_index, return_inverse, return_counts, checked_capacity(capacity))

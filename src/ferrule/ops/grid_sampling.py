@@ -1,0 +1,155 @@
+"""Samples images and volumes at the positions that a grid gives."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops.calls import built_in
+
+_PADDING_MODES = ("zeros", "border", "reflection")
+
+
+@ferrule.plugin(namespace="ferrule")
+class GridSamplePlugin:
+    """x [N, C, (D,) H, W] at the positions in grid [N, (d,) h, w, 2 or 3], from -1 to 1."""
+
+    x = ferrule.Input("float32", "float16")
+    grid = ferrule.Input("float32", "float16")
+    mode: Literal["linear", "nearest"] = "linear"
+    padding_mode: str = "zeros"
+    align_corners: bool = False
+
+    def validate(self) -> None:
+        ferrule.require(
+            self.padding_mode in _PADDING_MODES,
+            f"padding_mode must be zeros, border or reflection, not {self.padding_mode}",
+        )
+
+    def outputs(self, x: Any, grid: Any) -> Any:
+        ferrule.require(x.ndim in (4, 5), f"x must have 4 or 5 axes, but is {x.shape}")
+        ferrule.require(
+            (grid.ndim == x.ndim) & (grid.shape[0] == x.shape[0]) & (grid.shape[-1] == x.ndim - 2),
+            f"for x of {x.shape}, grid must have the same rank and batch, and a last axis of "
+            f"{x.ndim - 2}, but is {grid.shape}",
+        )
+        return ferrule.TensorSpec(x.shape[:2] + grid.shape[1:-1], x.dtype)
+
+    def enqueue(self, x: Any, grid: Any, y: Any) -> None:
+        batch, channels, points = x.shape[0], x.shape[1], T.prod(grid.shape[1:-1])
+        pixels = T.prod(x.shape[2:])
+        if y.size == 0:
+            return
+        assert 0 < pixels < 2**31, f"a channel of x must have 1 to 2^31 - 1 elements, not {pixels}"
+        for axes in (2, 3):
+            if x.ndim == axes + 2:
+                self.sample(
+                    x.view(batch, channels, pixels),
+                    grid.view(batch, points, axes),
+                    y.view(batch, channels, points),
+                    [T.int32(x.shape[-1 - axis]) for axis in range(axes)],
+                )
+
+    def sample(self, x: Any, grid: Any, y: Any, extents: list[Any]) -> None:
+        """A worker finds the taps of a run of points once, and uses them for several channels."""
+        batch, channels, points = y.shape
+        run = 1 if ferrule.target().device == "cuda" else 64
+        runs = T.ceildiv(points, run)
+        enough_workers = T.multiprocessors() * (4096 if run == 1 else 4)
+        share = T.ceildiv(channels, T.ceildiv(enough_workers, batch * runs) * 4) * 4
+        shares = T.ceildiv(channels, share)
+        corners = 2 ** len(extents) if self.mode == "linear" else 1
+        for worker in T.parallel(batch * shares * runs):
+            rest, first = worker // runs, worker % runs * run
+            image, channel = rest // shares, rest % shares * share
+            offsets = T.alloc_local((corners, run), "int32")  # Negative outside the image.
+            weights = T.alloc_local((corners, run), "float32")
+            length = 1 if run == 1 else T.int32(T.min(points - first, run))
+            for i in range(length):
+                taps = [self.taps(grid[image, first + i, a], n) for a, n in enumerate(extents)]
+                for corner, along in enumerate(itertools.product(*reversed(taps))):
+                    offset, is_inside = 0, True
+                    for (index, _), extent in zip(along, reversed(extents), strict=True):
+                        offset = offset * extent + index
+                        is_inside &= T.uint32(index) < T.uint32(extent)
+                    offsets[corner, i] = offset if is_inside else -1
+                    weights[corner, i] = math.prod(weight for _, weight in along)
+            for c in T.serial(
+                channel, T.min(channel + share, channels), unroll=4 if run == 1 else 1
+            ):
+                plane = x[image, c]
+                for i in range(length):
+                    total = 0.0
+                    for corner in T.unroll(corners):
+                        offset = offsets[corner, i]
+                        value = T.float32(plane[offset]) if offset >= 0 else 0.0
+                        total = T.fma(value, weights[corner, i], total)
+                    y[image, c, first + i] = total
+
+    def taps(self, coordinate: Any, extent: Any) -> Any:
+        """Along one axis: the indices that a coordinate touches, each with its weight."""
+        margin = 0.0 if self.align_corners else 0.5  # From the outer pixels' centres to -1 and 1.
+        span = T.float32(extent - 1) + 2 * margin
+        position = T.fma(T.float32(coordinate) + 1, span / 2, -margin)
+        if self.padding_mode == "reflection":
+            distance = abs(position + margin)
+            flips = T.floor(distance / span)
+            rest = T.fma(-flips, span, distance)
+            position = (span - rest if T.floor(flips / 2) * 2 != flips else rest) - margin
+        # With zeros, this only tames NaN and what would overflow an index.
+        beyond = 2.0 if self.padding_mode == "zeros" else 0.0
+        position = T.min(T.max(position, -beyond), T.float32(extent - 1) + beyond)
+        if self.mode == "nearest":
+            return [(T.int32(T.nearbyint(position)), 1.0)]
+        low = T.floor(position)
+        return [(T.int32(low), low + 1 - position), (T.int32(low) + 1, position - low)]
+
+    def reference(self, x: Any, grid: Any) -> Any:
+        margin, taps = 0 if self.align_corners else 0.5, []
+        for extent, coordinate in zip(x.shape[2:], np.moveaxis(grid, -1, 0)[::-1], strict=True):
+            span = extent - 1 + 2 * margin
+            position = ((coordinate.astype(np.float32) + 1) * np.float64(span / 2) - margin).astype(
+                np.float32
+            )
+            with np.errstate(invalid="ignore"):
+                if self.padding_mode == "reflection":
+                    position = span - abs((position + margin) % (2 * span) - span) - margin
+            beyond = 2 * (self.padding_mode == "zeros")
+            position = np.fmin(np.fmax(position, -beyond), extent - 1 + beyond)
+            low = np.floor(position)
+            linear = [(low, low + 1 - position), (low + 1, position - low)]
+            taps.append(linear if self.mode == "linear" else [(np.rint(position), low * 0 + 1)])
+        framed = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *[(3, 3)] * len(taps), (0, 0)])
+        images = np.arange(len(x)).reshape(-1, *[1] * len(taps))
+        total = sum(
+            framed[(images, *(index.astype(int) + 3 for index, _ in corner))]
+            * np.prod([weight for _, weight in corner], axis=0)[..., None]
+            for corner in itertools.product(*taps)
+        )
+        return np.moveaxis(np.asarray(total), -1, 1).astype(x.dtype)
+
+
+def grid_sample(
+    x: Any,
+    grid: Any,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: bool = False,
+) -> Any:
+    """As `torch.nn.functional.grid_sample`, for 4-D and 5-D tensors.
+
+    `mode` is "linear" (or "bilinear") or "nearest". `padding_mode` is "zeros", "border" or
+    "reflection". The grid may be float32 when `x` is float16.
+    """
+    return built_in(
+        "GridSamplePlugin",
+        mode="linear" if mode == "bilinear" else mode,
+        padding_mode=padding_mode,
+        align_corners=align_corners,
+    )(x, grid)

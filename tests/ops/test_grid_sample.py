@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from arrays import to_device, to_numpy
+from backends import every_backend
+
+import ferrule
+from ferrule.ops import GridSamplePlugin, grid_sample
+
+SETTINGS = list(itertools.product(["zeros", "border", "reflection"], [False, True]))
+
+
+def oracle(x, grid, mode="linear", **options):
+    x, grid = torch.from_numpy(x).float(), torch.from_numpy(grid).float()
+    mode = mode.replace("linear", "bilinear")
+    return torch.nn.functional.grid_sample(x, grid, mode, **options).numpy()
+
+
+def inputs(shape, points, dtype="float32"):
+    random = np.random.default_rng(0)
+    grid = random.uniform(-1, 1, (shape[0], *points, len(points))) * random.choice(
+        [1, 4], len(points)
+    )
+    return random.normal(size=shape).astype(dtype), grid.astype("float32")
+
+
+@every_backend
+@pytest.mark.parametrize(("mode", "dtype"), [("linear", "float32"), ("nearest", "float16")])
+def test_matches_pytorch(backend, mode, dtype):
+    cases = [((2, 5, 7, 9), (11, 13)), ((1, 2, 1, 1), (3, 2)), ((2, 9, 3, 4, 5), (4, 1, 6))]
+    for (shape, points), (padding_mode, align_corners) in itertools.product(cases, SETTINGS):
+        x, grid = inputs(shape, points, dtype)
+        fields = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+        expected = oracle(x, grid, **fields).astype(dtype)
+        found = backend.run_checked(GridSamplePlugin, x, grid, **fields)
+        for result in (found, GridSamplePlugin(**fields).reference(x, grid)):
+            np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
+
+
+@every_backend
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+def test_wild_coordinates_stay_in_bounds(backend, padding_mode):
+    x = np.ones((1, 1, 3, 4), np.float32)
+    grid = np.array([[np.nan, 0], [np.inf, -np.inf], [1e30, 0], [0, -3e9]], np.float32)[None, None]
+    found = backend.run_checked(GridSamplePlugin, x, grid, padding_mode=padding_mode)
+    np.testing.assert_allclose(found.ravel(), [padding_mode != "zeros"] * 4)
+
+
+def test_halves_are_summed_in_float32(device):
+    x, grid = inputs((1, 3, 8, 8), (9, 9), "float16")
+    grid = grid.astype("float16")
+    found = grid_sample(to_device(x, device), to_device(grid, device), mode="bilinear")
+    np.testing.assert_allclose(to_numpy(found), oracle(x, grid, align_corners=False), 2**-11, 1e-5)
+
+
+@pytest.mark.parametrize(("shape", "points"), [((0, 2, 3, 3), (2, 2)), ((1, 2, 3, 3), (0, 2))])
+def test_empty(device, shape, points):
+    found = grid_sample(*(to_device(array, device) for array in inputs(shape, points)))
+    assert tuple(found.shape) == (*shape[:2], *points)
+
+
+@pytest.mark.parametrize(
+    ("shape", "points", "options", "message"),
+    [
+        ((1, 2, 3), (2,), {}, "4 or 5 axes"),
+        ((1, 2, 3, 3), (2, 2, 2), {}, "a last axis of 2"),
+        ((1, 2, 0, 3), (2, 2), {}, "elements, not 0"),
+        ((1, 2, 3, 3), (2, 2), {"mode": "bicubic"}, "nearest"),
+        ((1, 2, 3, 3), (2, 2), {"padding_mode": "wrap"}, "border or reflection"),
+    ],
+)
+def test_refusals(shape, points, options, message):
+    with pytest.raises(ferrule.FerruleError, match=message):
+        grid_sample(*inputs(shape, points), **options)

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from arrays import assert_identical, to_device, to_numpy
+from backends import every_backend
+from oracles import detections, onnx_nms
+
+import ferrule
+from ferrule.ops import NmsPlugin, nms, nms_padded
+
+
+def check(backend, boxes, scores, expected, **fields):
+    found = backend.run_checked(NmsPlugin, boxes, scores, **fields)
+    for indices, count in (found, NmsPlugin(**fields).reference(boxes, scores)):
+        assert_identical(indices, expected)
+        assert count == len(expected)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("size", "iou"), [(1, 0.5), (128, 0.0), (700, 0.3), (700, 0.7), (300, 1.0)]
+)
+def test_one_class(backend, size, iou):
+    boxes, scores = detections(1, 1, size)
+    scores = scores.round(2)  # Ties go by index.
+    expected = onnx_nms()(boxes, scores, size, iou, -1)[:, 2]
+    check(backend, boxes[0], scores[0, 0], expected, iou_threshold=iou)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("box_format", "most", "least"),
+    [("corners", 0, 0), ("corners", 7, 0), ("any_corners", 70, 0.2), ("center", 999, 0.9)],
+)
+def test_batches_and_classes(backend, box_format, most, least):
+    boxes, scores = detections(2, 3, 300)
+    scores[1, 1] = 0
+    if box_format == "any_corners":
+        boxes[:, ::2] = boxes[:, ::2][..., [2, 1, 0, 3]]
+    expected = onnx_nms(center=box_format == "center")(boxes, scores, most, 0.5, least)
+    fields = {"score_threshold": least, "max_per_class": most, "box_format": box_format}
+    check(backend, boxes, scores, expected, **fields)
+
+
+@every_backend
+def test_a_chain_in_which_each_box_frees_the_next_but_one(backend):
+    left = np.arange(300, dtype=np.float32)
+    boxes = np.stack([left, 0 * left, left + 4, 0 * left + 1], axis=1)
+    check(backend, boxes, -left, np.arange(0, 300, 2))
+
+
+@every_backend
+def test_odd_boxes_and_scores(backend):
+    boxes = np.array(
+        [[0, 0, 0, 0], [0, 0, 0, 0], [2, 2, 0, 0], [0, 0, 2, 2], [0, 0, 2, np.nan]], "f4"
+    )
+    scores = np.array([-np.inf, 1, np.inf, np.nan, 1], "f4")
+    check(backend, boxes, scores, np.array([3, 2, 1, 4, 0]))
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(0, 2, 5), (2, 0, 5), (2, 2, 0)])
+def test_empty(backend, shape):
+    check(backend, *detections(*shape), np.zeros((0, 3), np.int64))
+
+
+def test_many_boxes_in_float16(device):
+    boxes, scores = (array.astype(np.float16) for array in detections(1, 2, 9000))
+    found = nms(to_device(boxes, device), to_device(scores, device), 0.6, score_threshold=0.25)
+    assert_identical(to_numpy(found), onnx_nms()(boxes, scores, 9000, 0.6, 0.25))
+
+
+@pytest.mark.parametrize("capacity", [0, 4, 200])
+def test_padded(device, capacity):
+    arrays = detections(2, 2, 30)
+    for boxes, scores in (arrays, (arrays[0][0], arrays[1][0, 0])):
+        expected = nms(boxes, scores, 0.5)
+        found, count = nms_padded(
+            to_device(boxes, device), to_device(scores, device), 0.5, capacity
+        )
+        assert (len(found), to_numpy(count)) == (capacity, len(expected))
+        assert_identical(to_numpy(found)[: len(expected)], expected[:capacity])
+        assert (to_numpy(found)[len(expected) :] == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("boxes", "scores", "options", "message"),
+    [
+        ((3, 5), (3,), {}, r"must be \[N, 4\] and \[N\]"),
+        ((3, 4), (1, 1, 3), {}, "but are"),
+        ((2, 3, 4), (1, 2, 3), {}, "but are"),
+        ((4,), (), {}, "but are"),
+        ((3, 4), (3,), {"iou_threshold": np.nan}, "from 0 to 1"),
+        ((3, 4), (3,), {"iou_threshold": [0.5, 0.6]}, "iou_threshold"),
+        ((3, 4), (3,), {"max_per_class": -2}, "cannot be -2"),
+        ((3, 4), (3,), {"box_format": "xywh"}, "any_corners or center"),
+    ],
+)
+def test_refusals(boxes, scores, options, message):
+    with pytest.raises(ferrule.FerruleError, match=message):
+        nms(np.zeros(boxes, "f4"), np.zeros(scores, "f4"), **{"iou_threshold": 0.5, **options})
