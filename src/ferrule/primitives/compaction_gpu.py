@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ferrule import lang as T
 from ferrule.lang.host import workspace
-from ferrule.primitives.scans import ALL_LANES, block_exclusive_sum, warp_inclusive_sum
+from ferrule.primitives.scans import ALL_LANES, block_scan, warp_scan
 
 _WARPS, _ROUND, _MOST_ROUNDS = 8, 1024, 4
 _SCAN_WARPS, _SCAN_SHARE = 16, 4
@@ -66,7 +66,7 @@ def _mark_blocks(size: Any, keep: Any, marks: Marks, count: Any) -> None:
                 column |= T.uint32(is_kept & (lane + row * 32 <= last)) << row
         marks.bits[block, warp, turn, lane] = _transpose_bits(column, lane)
         found += T.popcount(column)
-    before, total = block_exclusive_sum(found, _WARPS)
+    before, total = block_scan(found, _WARPS)
     if lane == 0:
         marks.warp_starts[block, warp] = before
     if lane == 0 and warp == 0:
@@ -102,7 +102,7 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
     for chunk in range(0, starts.size, _SCAN_SHARE * 32 * _SCAN_WARPS):
         places = [chunk + thread * _SCAN_SHARE + i for i in range(_SCAN_SHARE)]
         counts = [T.int32(starts[place]) if place < starts.size else 0 for place in places]
-        before, in_chunk = block_exclusive_sum(sum(counts), _SCAN_WARPS)
+        before, in_chunk = block_scan(sum(counts), _SCAN_WARPS)
         for place, own in zip(places, counts, strict=True):
             if place < starts.size:
                 starts[place] = total + before
@@ -126,7 +126,7 @@ def expand(marks: Marks, emit: Any) -> None:
     for turn in T.serial(rounds, unroll=False):
         word = upcoming
         upcoming = marks.bits[block, warp, T.min(turn + 1, rounds - 1), lane]
-        slot = warp_inclusive_sum(T.popcount(word))
+        slot = warp_scan(T.popcount(word))
         found = T.tvm_warp_shuffle(ALL_LANES, slot, 31)
         while word != 0:  # From the top, since the highest bit takes one instruction to find.
             bit = 31 - T.clz(word)

@@ -67,6 +67,3 @@ def block_scan(value: Any, warps: int, op: Operation = "sum", identity: Any = 0)
 def block_reduce(value: Any, warps: int, op: Operation = "sum") -> Any:
     """`value` combined over all of the block's `warps`, in every thread."""
     return block_scan(value, warps, op)[1]  # The total never meets the identity.
-
-
-block_exclusive_sum = block_scan
