@@ -1,15 +1,12 @@
-"""GPU time of the built-ins through an exported library's V3 vtables, against the direct call.
-
-Calls are captured in one CUDA graph, over enough copies to overflow L2 four times. Each figure is
-the median of 15 replays, which alternate between the two sides.
-"""
+"""GPU time of the built-ins through an exported library's V3 vtables, against the direct call."""
 
 import ctypes
-import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import timing
 import torch
 
 import ferrule
@@ -19,7 +16,6 @@ from ferrule.plugins.export import Use
 from ferrule.runtime import abi, devices
 
 GPU = devices.resolve("cuda")
-ROTATED_BYTES = 4 * torch.cuda.get_device_properties(0).L2_cache_size
 
 
 def described(*tensors):
@@ -32,47 +28,32 @@ def described(*tensors):
     )
 
 
-def captured(plugins, inputs):
-    """A graph of one `enqueue` for each pair, into outputs of the upper bound as in TensorRT."""
+def time_enqueue(creator, fields, inputs, check):
+    """With a plugin for each input, and outputs of the upper bound as in TensorRT."""
+    plugins, library = [creator.create(fields) for _ in inputs], creator.library
     specs = plugins[0].infer(inputs[0])
-    outputs = [
-        torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device="cuda") for spec in specs
-    ]
+    outputs = [torch.zeros(s.shape, dtype=getattr(torch, s.dtype), device="cuda") for s in specs]
     size = max(plugin.workspace_size(inputs[0], device=GPU) for plugin in plugins)
     workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
-    library, stream, graph = plugins[0].creator.library, torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
-    def call_all(entry):
-        for plugin, x in zip(plugins, inputs, strict=True):
-            call = abi.Call(GPU.native, stream.cuda_stream, 0, abi.Phase.ALL, 1, len(outputs))
-            call.inputs, call.outputs = described(x), described(*outputs)
-            call.workspace, call.workspace_bytes = workspace.data_ptr(), size
+    def enqueue(plugin, x):
+        stream = torch.cuda.current_stream().cuda_stream
+        call = abi.Call(GPU.native, stream, 0, abi.Phase.ALL, 1, len(outputs))
+        call.inputs, call.outputs = described(x), described(*outputs)
+        call.workspace, call.workspace_bytes = workspace.data_ptr(), size
+        for entry in (library.entries.prepare, library.entries.enqueue):
             library.check(entry(plugin.handle, ctypes.byref(call)))
 
-    call_all(library.entries.prepare)
-    with torch.cuda.graph(graph, stream=stream):
-        call_all(library.entries.enqueue)
-    graph.replay()
-    graph.memory = workspace, plugins
-    return graph, outputs
+    time = timing.graph_time(
+        [partial(enqueue, *pair) for pair in zip(plugins, inputs, strict=True)]
+    )
+    check(inputs[-1], *outputs)
+    return time
 
 
-def compare(title, creators, fields, inputs, check):
-    graphs, times = [], ([], [])
-    for creator in creators:
-        graph, outputs = captured([creator.create(fields) for _ in inputs], inputs)
-        check(inputs[-1], *outputs)
-        graphs.append((graph, outputs))
-    for _ in range(15):
-        for (graph, _), samples in zip(graphs, times, strict=True):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples.append(start.elapsed_time(end) * 1000 / len(inputs))
-    direct, hosted = map(statistics.median, times)
-    print(f"{title:<44}{direct:>9.2f}{hosted:>9.2f}{hosted / direct:>8.3f}", flush=True)
+def compare(title, creators, *arguments):
+    direct, hosted = (time_enqueue(creator, *arguments) for creator in creators)
+    return title, direct, hosted, hosted / direct
 
 
 def main():
@@ -87,36 +68,32 @@ def main():
         ).path
         hosted_nonzero, hosted_matmul = tensorrt.open_library(path).creators
 
-    print(
-        f"{torch.cuda.get_device_name() + ', float16, in us':<44}{'direct':>9}{'V3':>9}{'ratio':>8}"
-    )
-    images = [
-        (torch.rand(4096, 4096, device="cuda") < 0.01).half()
-        for _ in range(-(-ROTATED_BYTES // 2**25))
-    ]
+    print(timing.describe_machine("cuda"))
+    copies, rows = timing.copies_to_overflow_l2(2 * 4096 * 4096), []
+    images = [(torch.rand(4096, 4096, device="cuda") < 0.01).half() for _ in range(copies)]
     for order in (1, 0):
 
         def check_nonzero(x, indices, count, order=order):
             expected = x.nonzero().int() if order else x.nonzero().int().T
             assert torch.equal(indices.ravel()[: 2 * count.item()], expected.ravel())
 
-        title = f"NonZero 4096 x 4096, 1% set, rowOrder {order}"
-        compare(title, (nonzero, hosted_nonzero), {"rowOrder": order}, images, check_nonzero)
+        title = f"NonZero, 1% set, rowOrder {order}"
+        rows.append(
+            compare(title, (nonzero, hosted_nonzero), {"rowOrder": order}, images, check_nonzero)
+        )
 
     dense = torch.tensor(weight.dequantize(), device="cuda")
 
     def check_matmul(x, y):
-        torch.testing.assert_close(y.float(), x.float() @ dense.T, rtol=1e-2, atol=0.2)
+        assert timing.relative_error(y, x.float() @ dense.T) < 2e-3
 
-    for rows in (1, 16, 256):
-        inputs = [torch.randn(rows, 4096, device="cuda").half()] * -(-ROTATED_BYTES // 2**24)
-        compare(
-            f"int8 matmul 4096 x 4096, M = {rows}",
-            (matmul, hosted_matmul),
-            weights,
-            inputs,
-            check_matmul,
+    for m in (1, 16, 256):
+        inputs = [torch.randn(m, 4096, device="cuda").half()] * timing.copies_to_overflow_l2(
+            4096 * 4096
         )
+        title = f"int8 matmul, M = {m}"
+        rows.append(compare(title, (matmul, hosted_matmul), weights, inputs, check_matmul))
+    timing.print_table(("float16, 4096 x 4096", "Direct, µs", "Through V3, µs", "Ratio"), rows)
 
 
 if __name__ == "__main__":
