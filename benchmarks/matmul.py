@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import statistics
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -98,6 +99,7 @@ def measure(case, token_counts):
             assert error <= allowed, f"{name} is wrong at M = {m}: the error is {error}"
             calls = [lambda layer=layer, x=x: layer(x) for layer in layers]
             times[name] = graph_time(calls, least_calls=24 if m <= 256 else 4)
+        print(f"{case.n} x {case.k}, int{case.bits}, M = {m}: {times}", file=sys.stderr)
         yield {"n": case.n, "k": case.k, "bits": case.bits, "m": m, "times": times}
 
 

@@ -73,6 +73,12 @@ def from_file(tmp_path):
     return kernel
 
 
+def test_kernels_after_a_users_file_are_still_kernels(from_file):
+    cubin = compile_for_gpu(from_file).read_bytes()
+    assert b".text.launch_of_reverse_kernel" in cubin
+    assert b".text.launch_of_add_kernel" in cubin
+
+
 @pytest.mark.gpu
 def test_a_kernel_from_a_file_runs(from_file):
     _, y = run(from_file, "cuda", np.arange(8, dtype=np.float32), np.zeros(8, np.float32))

@@ -6,6 +6,7 @@ import pytest
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
+from ferrule.compiler.target import cpu_target
 
 X = np.float32([1, 2, 3])
 
@@ -99,6 +100,22 @@ def test_steps_can_build_on_each_other_and_return_several_buffers(device):
     )()
     assert plugin.workspace_size(X, device=device) == 1280
     assert plugin(to_device(X, device)).tolist() == [102, 104, 106]
+
+
+def test_variants_share_code_until_it_consults_what_differs():
+    def enqueue(self, x, y):
+        source, target, is_half = x.raw, y.raw, x.has_dtype("float16")
+        for i in T.parallel(source.size):
+            target[i] = source[i] if is_half or self.mode == "copy" else 0
+
+    members = {"__annotations__": {"mode": Literal["copy", "zero"]}, "mode": "copy"}
+    creator = declare(x=ferrule.Input("float16", "float32"), enqueue=enqueue, **members)
+    results = [creator(mode=mode)(x)[0] for mode in ("copy", "zero") for x in (X, np.float16(X))]
+    assert results == [1, 1, 0, 1]
+    definition, target = creator.definition, cpu_target()
+    assert (
+        len({id(definition.compile(key, target)) for key in definition.variant_keys(target)}) == 2
+    )
 
 
 def sized_in_a_loop(self, x, y):

@@ -21,17 +21,18 @@ from ferrule.lang.slots import SlotTensor
 _NAME = re.compile(r"((?:[A-Za-z_]\w*::)*([A-Za-z_]\w*))(<[\w\s,:*-]*>)?", re.ASCII)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 # The user's kernel becomes a device function, which a kernel of ours calls and nothing else.
+# The macros are written out again afterwards, because NVRTC ignores `push_macro`.
 _AS_DEVICE_FUNCTIONS = """\
-#pragma push_macro("__global__")
-#pragma push_macro("__launch_bounds__")
 #undef __global__
 #undef __launch_bounds__
 #define __global__ __device__ __forceinline__
 #define __launch_bounds__(...)
 #line 1 {file}
 {source}
-#pragma pop_macro("__global__")
-#pragma pop_macro("__launch_bounds__")
+#undef __global__
+#undef __launch_bounds__
+#define __global__ __attribute__((global))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 """
 
 

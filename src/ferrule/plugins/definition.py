@@ -20,7 +20,7 @@ from ferrule.plugins.fields import KINDS, FieldInfo
 from ferrule.plugins.formulas import Decision, Op, Output, Term, negated, term
 from ferrule.plugins.interface import InputInfo, Interface, span_of
 from ferrule.plugins.tracing import Tracer
-from ferrule.plugins.variants import Variant, VariantKey, compile_variant
+from ferrule.plugins.variants import Variant, VariantKey, compile_variant, output_forms
 from ferrule.runtime import abi
 
 
@@ -29,6 +29,7 @@ class Definition:
         self.interface = Interface(cls)
         self.name, self.version, self.namespace = name, version, namespace
         self.span = span_of(self.interface.outputs_method)
+        self._variants: dict[object, list[tuple[VariantKey, Variant]]] = {}
 
     # Tracing waits for first use, when the helpers that follow the class in its file exist too.
     @cached_property
@@ -116,9 +117,16 @@ class Definition:
     def compile(self, key: VariantKey, target: Target) -> Variant:
         results = self._shapes.results(self._known(key.input_types, key.choices))
         possible = [outputs for outputs in results if _type_codes(outputs) == key.output_types]
-        return compile_variant(
+        situation = target, tuple(map(bool, key.input_types)), output_forms(possible)
+        earlier = self._variants.setdefault(situation, [])
+        for other, variant in earlier:
+            if all(other.words[i] == key.words[i] for i in variant.consulted):
+                return variant
+        variant = compile_variant(
             self.interface, key, target, possible, lambda code: self.generate(code, target)
         )
+        earlier.append((key, variant))
+        return variant
 
     def generate(self, function: Function, target: Target) -> Source:
         return programs.generate(function, target)

@@ -34,6 +34,17 @@ def target() -> Target:
 class PluginTensor(SlotTensor):
     """An input or an output. Code that uses only `raw` and `has_dtype` serves all its types."""
 
+    is_type_consulted = False
+
+    @property
+    def element(self) -> DType:
+        self.is_type_consulted = True
+        return self._element
+
+    @element.setter
+    def element(self, dtype: DType) -> None:
+        self._element = dtype
+
     @property
     def raw(self) -> Any:
         """Its bytes, as a flat uint8 buffer."""

@@ -55,6 +55,8 @@ class Variant:
 
     words: bytes
     sources: tuple[Source, ...]
+    # The positions in the key's words that the code depends on. Keys that agree there can share it.
+    consulted: frozenset[int]
 
 
 @dataclass
@@ -94,6 +96,7 @@ class _Compilation:
         self._first_result_slot = interface.first_field_slot + len(interface.fields)
         self._steps: dict[str, _Routine | None] = {}
         self._sources: list[Source] = []
+        self._consulted = {0}
 
     def run(self, possible_outputs: Sequence[tuple[Output, ...]]) -> Variant:
         interface, outputs = self._interface, {}
@@ -109,14 +112,12 @@ class _Compilation:
                 len(interface.inputs) + position,
                 SCALARS[TYPE_NAMES[self._key.output_types[position]]],
             )
-            forms = [results[position] for results in possible_outputs]
-            tensors.append(PluginTensor(name, slot, dtype, _common_rank(forms)))
-            is_dependent = any(
-                isinstance(x, Term) and x.known_from == "data" for form in forms for x in form.shape
-            )
-            outputs[slot] = OutputSlot(
-                name, position, dtype, forms[0].upper is not None, is_dependent
-            )
+            rank, is_dependent = output_forms(possible_outputs)[position]
+            tensors.append(PluginTensor(name, slot, dtype, rank))
+            is_size = possible_outputs[0][position].upper is not None
+            outputs[slot] = OutputSlot(name, position, dtype, is_size, is_dependent)
+            if is_size:  # Its guards are of its type.
+                self._consulted.add(1 + slot)
         method = next(
             tactic.method for tactic in interface.tactics if tactic.id == self._key.tactic
         )
@@ -128,7 +129,8 @@ class _Compilation:
         words = Words()
         words.formula([routine.formulas.workspace_bytes])
         self._write(routine, words)
-        return Variant(bytes(words.data), tuple(self._sources))
+        self._consulted.update(1 + t.slot for t in tensors if t is not None and t.is_type_consulted)
+        return Variant(bytes(words.data), tuple(self._sources), frozenset(self._consulted))
 
     def _parse(
         self,
@@ -158,6 +160,7 @@ class _Compilation:
         fields = self._interface.fields
         if fields[index].choices:
             position = sum(1 for info in fields[:index] if info.choices)
+            self._consulted.add(1 + self._interface.first_field_slot + position)
             return fields[index].choices[self._key.choices[position]]
         name, slot = (
             self._interface.field_attributes[index],
@@ -261,6 +264,17 @@ class _Compilation:
         words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
         words.data += steps.data
         return key
+
+
+def output_forms(possible: Sequence[tuple[Output, ...]]) -> tuple[tuple[int | None, bool], ...]:
+    """Of each output: its rank if that is always the same, and whether it can depend on data."""
+    return tuple(
+        (
+            _common_rank(forms),
+            any(isinstance(x, Term) and x.known_from == "data" for f in forms for x in f.shape),
+        )
+        for forms in zip(*possible, strict=True)
+    )
 
 
 def _common_rank(forms: Sequence[Output]) -> int | None:

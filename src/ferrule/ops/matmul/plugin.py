@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,13 +13,10 @@ from ferrule.ops.matmul.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
 from ferrule.ops.matmul.stored import StoredWeights
-from ferrule.ops.matmul.streaming import Tiling, stream_weights
+from ferrule.ops.matmul.streaming import multiply_streaming
 from ferrule.ops.matmul.weights import SMALLEST_GROUP, unpack_codes
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
-_FEW_TOKENS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=64)
-_SOME_TOKENS = Tiling(tiles=2, tokens=16, run=2, stages=2, warps_per_multiprocessor=12, span=64)
-_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -124,12 +120,7 @@ class QuantizedMatmulPlugin:
             return
         if has_whole_groups and T.is_aligned(x, 16):
             if x.dtype != "float32" and ferrule.target().compute_capability >= 80:
-                problem = GpuProblem(self, rows, epilogue)
-                for tiling in (_FEW_TOKENS, replace(_FEW_TOKENS, span=16), _SOME_TOKENS):
-                    if tokens <= tiling.tokens and tiling.span <= T.int64(1) << problem.span_shift:
-                        stream_weights(problem, tiling)
-                        return
-                stream_weights(problem, _MANY_TOKENS)
+                multiply_streaming(GpuProblem(self, rows, epilogue))
                 return
             if x.dtype == "float32" and stored.depth % 16 == 0:
                 for tile in (1, 4, 16):

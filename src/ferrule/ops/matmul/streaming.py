@@ -31,9 +31,36 @@ class Tiling:
     tokens: int  # In a block of threads: a multiple of 8.
     run: int  # The blocks of weights along K in a stage: 1, 2 or 4.
     stages: int
-    warps_per_multiprocessor: Any
+    warps_per_multiprocessor: int
     span: int  # The K that shares its scales: 64 or 16. With 0, the weights must be plain.
-    release: int = 1
+
+
+# By the bits of a weight. For int8 the scales' arithmetic shows, so plain weights go without.
+_FEW_TOKENS = {
+    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_multiprocessor=48, span=0),
+    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_multiprocessor=24, span=64),
+}
+_FEW_TOKENS_ANY_GROUPS = Tiling(
+    tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16
+)
+_SOME_TOKENS = Tiling(tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, span=64)
+_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
+
+
+@T.inline
+def multiply_streaming(problem: GpuProblem, *, most_tokens: int | None = None) -> None:
+    """Launches the tiling that suits the problem, which has no more than `most_tokens`."""
+    few, is_coarse = _FEW_TOKENS[problem.bits], problem.span_shift >= 6
+    if problem.tokens <= 4 and (is_coarse if few.span else problem.is_plain):
+        stream_weights(problem, few)
+    elif problem.tokens <= 8:
+        stream_weights(problem, _FEW_TOKENS_ANY_GROUPS)
+    elif most_tokens is not None and most_tokens <= 8:
+        return
+    elif problem.tokens <= 16 and is_coarse:
+        stream_weights(problem, _SOME_TOKENS)
+    else:
+        stream_weights(problem, _MANY_TOKENS)
 
 
 @T.meta_class
@@ -189,11 +216,8 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         for half in range(2)
     ]
     scales = [problem.largest_scales[channel] for channel in channels]
-    if tiling.release == 0:
-        T.ptx.griddepcontrol.launch_dependents()
     T.ptx.griddepcontrol.wait()
-    if tiling.release == 1:
-        T.ptx.griddepcontrol.launch_dependents()
+    T.ptx.griddepcontrol.launch_dependents()
     for turn in T.serial(tiling.stages, unroll=False):
         if warp + turn * warps < runs:
             fetch_activations(warp + turn * warps, ring[turn * layout.words :])
@@ -210,8 +234,6 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
             fetch_activations(ahead, stage)
         T.ptx.cp.async_.commit_group()
         start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
-    if tiling.release == 2:
-        T.ptx.griddepcontrol.launch_dependents()
     _add_across_warps(
         problem, shared.view("float32"), sums, scales, first_token, tokens, first_tile * TILE
     )

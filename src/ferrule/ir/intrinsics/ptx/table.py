@@ -130,6 +130,9 @@ def instruction(
     if syntax is None:
         syntax = ", ".join(f"%{position}" for position in range(len(kinds)))
     bound = [_binding(kind, i, is_written=i < count) for i, kind in enumerate(kinds)]
+    if text.startswith("cp.async.c") and "cache_hint" in text:
+        # ptxas 13 emits an illegal instruction when it can fold a sum into this shared address.
+        bound[0] = bound[0].removesuffix(")") + " & 0x7fffffffu)"
     # An instruction that only computes may be moved or dropped like any arithmetic.
     volatile = " volatile" * bool(accesses or waits or orders_memory or not outputs)
     clobbers = ' : "memory"' * bool(accesses or orders_memory)
