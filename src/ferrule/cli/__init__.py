@@ -26,6 +26,7 @@ _COMMANDS: list[str] = [
     "build",
     "export",
     "quantize",
+    "rewrite",
     "inspect",
     "bench",
     "doctor",

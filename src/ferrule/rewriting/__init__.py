@@ -1,1 +1,1 @@
-"""Rewrites the matmuls of an ONNX model as quantized plugins."""
+"""Rewrites the nodes of an ONNX model as built-in plugins."""

@@ -38,7 +38,7 @@ def count_uses(graph: onnx.GraphProto) -> Counter[str]:
 def attribute(node: onnx.NodeProto, name: str, default: _Item) -> _Item:
     for each in node.attribute:
         if each.name == name:
-            kinds = {int: each.INT, float: each.FLOAT, list: each.INTS}
+            kinds = {int: each.INT, float: each.FLOAT, list: each.INTS, bytes: each.STRING}
             if each.type != kinds[type(default)]:
                 raise FileError(f"the attribute {name!r} must be of type {type(default).__name__}")
             value: _Item = onnx.helper.get_attribute_value(each)

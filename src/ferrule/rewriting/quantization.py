@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, helper
 
 from ferrule.engine import limits
 from ferrule.engine.onnx_import import read_model
@@ -85,7 +85,7 @@ def quantize_model(
     data_path = target.with_name(f"{target.name}.data")
     try:
         inputs = [source, *storage.data_files(model, source.parent)]
-        _refuse_overwriting([target, data_path], inputs)
+        storage.refuse_overwriting([target, data_path], inputs)
         rewriter = _Rewriter(model, source.parent, settings)
         rewriter.convert(progress)
     except FileError as error:
@@ -102,14 +102,6 @@ def quantize_model(
     return Report(rewriter.converted, rewriter.kept, written, before, after)
 
 
-def _refuse_overwriting(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
-    for target in filter(os.path.exists, targets):
-        if any(os.path.exists(each) and target.samefile(each) for each in inputs):
-            raise ArgumentError(
-                f"{target} is part of the model that is read. Choose another name for the result"
-            )
-
-
 class _Rewriter:
     def __init__(self, model: onnx.ModelProto, folder: Path, settings: Settings) -> None:
         self._model, self._folder, self._settings = model, folder, settings
@@ -123,7 +115,7 @@ class _Rewriter:
     def convert(self, progress: Callable[[int, int, str], None]) -> None:
         """Rewrites the nodes, all but their arrays."""
         sites = self._without_excluded(list(self._sites(self._model.graph, None)))
-        declared = _inferred_values(self._model)
+        declared = storage.inferred_values(self._model)
         for done, site in enumerate(sites):
             progress(done, len(sites), site.name)
             with self._noting(site.name, site.layer.node):
@@ -326,25 +318,3 @@ def _relative_error(weight: QuantizedWeight, original: NDArray[Any]) -> float:
         change += np.square(rounded[start : start + _ROWS_AT_ONCE] - rows).sum()
         total += np.square(rows).sum()
     return float(np.sqrt(change / total)) if total else 0.0
-
-
-def _inferred_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
-    """The types and shapes that ONNX can work out before the model holds any plugin."""
-    outline = onnx.ModelProto()
-    outline.CopyFrom(model)
-    for tensor, _ in storage.stored_tensors(outline):
-        if tensor.HasField("raw_data") and storage.byte_size(tensor) > storage.SMALL_TENSOR_BYTES:
-            tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
-    try:
-        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return {}
-    found = [value for graph in graphs.all_graphs(inferred.graph) for value in graph.value_info]
-    names = Counter(value.name for value in found)
-    # Two branches of an If may give one name to different tensors.
-    return {
-        value.name: value
-        for value in found
-        if names[value.name] == 1 and value.type.tensor_type.elem_type
-    }

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,9 +15,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ferrule.engine.onnx_data import read_external, read_tensor, text
-from ferrule.errors import FileError
+from ferrule.errors import ArgumentError, FileError
 from ferrule.ops.matmul.weights import unpack_codes
-from ferrule.rewriting.graphs import inner_graphs
+from ferrule.rewriting.graphs import all_graphs, inner_graphs
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 # Shape inference reads small tensors, such as a Reshape's extents, only from the model's file.
@@ -129,3 +131,33 @@ class Placer:
             self.place(tensor, data, may_leave=may_leave)
         elif self._file and may_leave and tensor.HasField("raw_data"):
             self.place(tensor, tensor.raw_data)
+
+
+def refuse_overwriting(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
+    for target in filter(os.path.exists, targets):
+        if any(os.path.exists(each) and target.samefile(each) for each in inputs):
+            raise ArgumentError(
+                f"{target} is part of the model that is read. Choose another name for the result"
+            )
+
+
+def inferred_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+    """The types and shapes that ONNX can work out before the model holds any plugin."""
+    outline = onnx.ModelProto()
+    outline.CopyFrom(model)
+    for tensor, _ in stored_tensors(outline):
+        if tensor.HasField("raw_data") and byte_size(tensor) > SMALL_TENSOR_BYTES:
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+    try:
+        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+    found = [value for graph in all_graphs(inferred.graph) for value in graph.value_info]
+    names = Counter(value.name for value in found)
+    # Two branches of an If may give one name to different tensors.
+    return {
+        value.name: value
+        for value in found
+        if names[value.name] == 1 and value.type.tensor_type.elem_type
+    }

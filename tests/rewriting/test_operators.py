@@ -1,0 +1,141 @@
+import importlib
+import json
+
+import numpy as np
+import onnx
+import pytest
+from command_line import ferrule_command
+from hosts.onnxruntime.support import declare, model_of, open_session
+from onnx import helper, numpy_helper
+from oracles import detections
+
+import ferrule
+from ferrule.rewriting.operators import rewrite_model
+
+# ONNX's cases that use what no plugin does, by a part of their names.
+UNSUPPORTED = {
+    "bicubic": "its mode is 'cubic'",
+    "scatter_elements_without_axis": "its reduction is 'none'",
+    "scatter_elements_with_axis": "its reduction is 'none'",
+    "scatter_elements_with_negative_indices": "its reduction is 'none'",
+    "mean_integer": "its x is int",
+    "unique_not_sorted": "it does not sort",
+    "unique_sorted_with_": "it compares slices",
+    "bfloat16": "its x is bfloat16",
+}
+
+
+def onnx_cases(module):
+    """Importing a module of ONNX's node tests makes its cases."""
+    importlib.import_module(f"onnx.backend.test.case.node.{module}")
+    cases = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
+    return [
+        case
+        for case in cases
+        if [node.op_type.lower() for node in case.model.graph.node] == [module]
+    ]
+
+
+@pytest.mark.parametrize(
+    "module", ["gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"]
+)
+def test_onnx_node_cases(module, device, tmp_path):
+    passed, source, target = 0, tmp_path / "in.onnx", tmp_path / "out.onnx"
+    for case in onnx_cases(module):
+        model, ((given, expected),) = onnx.ModelProto(), case.data_sets
+        model.CopyFrom(case.model)
+        inputs = dict(zip((each.name for each in model.graph.input), given, strict=True))
+        while module == "nonmaxsuppression" and len(inputs) > 2:  # Settings must be constants.
+            name = model.graph.input.pop().name
+            model.graph.initializer.append(
+                numpy_helper.from_array(np.array(inputs.pop(name)), name)
+            )
+        onnx.save(model, source)
+        if reason := next((why for part, why in UNSUPPORTED.items() if part in case.name), None):
+            with pytest.raises(ferrule.FileError, match=reason):
+                rewrite_model(source, target)
+            continue
+        rewrite_model(source, target)
+        context = ferrule.build(ferrule.Network.from_onnx(target), device=device).context()
+        for found, wanted in zip(context.run(inputs).values(), expected, strict=True):
+            np.testing.assert_allclose(
+                found, wanted, case.rtol, 1e-4, err_msg=case.name, strict=True
+            )
+        passed += 1
+    assert passed
+
+
+@pytest.fixture
+def detector(tmp_path):
+    """Every operator, one in a branch, with standard nodes between them and external data."""
+    branch = helper.make_graph(
+        [helper.make_node("NonZero", ["sums"], ["found"])], "b", [], [declare("found", "i8", None)]
+    )
+    nodes = [
+        helper.make_node("Constant", [], ["iou"], value_float=0.4),
+        helper.make_node("NonMaxSuppression", ["boxes", "scores", "most", "iou"], ["kept"], "nms"),
+        helper.make_node("Gather", ["kept", "one"], ["labels"], axis=1),
+        helper.make_node("Unique", ["labels"], ["present", "", "", "counts"]),
+        helper.make_node("Cast", ["counts"], ["amounts"], to=onnx.TensorProto.FLOAT),
+        helper.make_node(
+            "ScatterElements", ["zeros", "present", "amounts"], ["sums"], reduction="add"
+        ),
+        helper.make_node("If", ["yes"], ["where"], then_branch=branch, else_branch=branch),
+        helper.make_node("GridSample", ["image", "grid"], ["sampled"], padding_mode="border"),
+        helper.make_node("GridSample", ["image", "grid"], ["smooth"], "cubic", mode="bicubic"),
+    ]
+    random = np.random.default_rng(0)
+    constants = {
+        "most": np.array([2**63 - 1]),
+        "one": np.array(1),
+        "yes": np.array(True),
+        "zeros": np.zeros(5, np.float32),
+        "image": random.random((1, 2, 20, 20), np.float32),
+    }
+    inputs = [
+        declare("boxes", "f4", [1, "n", 4]),
+        declare("scores", "f4", [1, 3, "n"]),
+        declare("grid", "f4", [1, "h", 4, 2]),
+    ]
+    model = model_of(nodes, inputs, ["kept", "sums", "where", "sampled", "smooth"], constants)
+    onnx.save(model, tmp_path / "detector.onnx", save_as_external_data=True)
+    return tmp_path / "detector.onnx"
+
+
+def test_onnx_runtime_gives_the_same_results(detector, tmp_path):
+    target, library = tmp_path / "elsewhere" / "new.onnx", tmp_path / "lib.so"
+    report = json.loads(ferrule_command("rewrite", detector, "-o", target, "--json").out)
+    assert [each["name"] for each in report["nodes"] if not each["plugin"]] == ["cubic"]
+    assert report["files"] == [str(target), f"{target}.data"]
+    rewritten = onnx.load(target).graph
+    assert "most" not in [each.name for each in rewritten.initializer]
+    assert "Constant" not in [each.op_type for each in rewritten.node]
+
+    arguments = "--host", "onnxruntime", "--device", "cpu", "--arch", "x86-64", "-o", library
+    assert ferrule_command("export", "--model", target, *arguments).status == 0
+    ours, theirs = open_session(target, library), open_session(detector)
+    for size in (200, 1):
+        grid = np.random.default_rng(1).normal(size=(1, size, 4, 2)).astype(np.float32)
+        inputs = dict(zip(("boxes", "scores"), detections(1, 3, size), strict=True), grid=grid)
+        for found, wanted in zip(ours.run(None, inputs), theirs.run(None, inputs), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+def test_one_operator_can_be_chosen(detector, tmp_path):
+    out = ferrule_command("rewrite", detector, "-o", tmp_path / "b", "--operator", "GridSample").out
+    assert "kept: its mode is 'bicubic'" in out
+    assert "Nms" not in out
+
+
+def test_refusals(detector, tmp_path):
+    target = tmp_path / "new.onnx"
+    assert "another name" in ferrule_command("rewrite", detector, "-o", detector).err
+    assert (
+        "no plugin" in ferrule_command("rewrite", detector, "-o", target, "--operator", "Add").err
+    )
+    model = onnx.load(detector)
+    model.graph.input.append(declare("most", "i8", [1]))  # Now the initializer is only a default.
+    onnx.save(model, detector)
+    outcome = ferrule_command("rewrite", detector, "-o", target, "--operator", "NonMaxSuppression")
+    assert "'nms': its max_output_boxes_per_class is not a constant" in outcome.err
+    assert not target.exists()
