@@ -19,6 +19,7 @@ class UniquePlugin:
 
     x = ferrule.Input("float32", "float16", "int32", "int64")
     with_indices: Literal[True, False] = True  # Without it, `first` and `inverse` are empty.
+    with_counts: bool = True  # Without it, `counts` is empty.
     capacity: int = -1  # When not -1, the results are cut or padded with zeros to this many.
 
     def validate(self) -> None:
@@ -29,7 +30,8 @@ class UniquePlugin:
         length = count if self.capacity < 0 else self.capacity
         first = TensorSpec((length if self.with_indices else 0,), "int64")
         inverse = TensorSpec((x.size if self.with_indices else 0,), "int64")
-        return TensorSpec((length,), x.dtype), first, inverse, TensorSpec((length,), "int64"), count
+        counts = TensorSpec((length if self.with_counts else 0,), "int64")
+        return TensorSpec((length,), x.dtype), first, inverse, counts, count
 
     def enqueue(
         self, x: Any, values: Any, first: Any, inverse: Any, counts: Any, count: Any
@@ -50,25 +52,30 @@ class UniquePlugin:
 
         scan(x.size, starts_run, note_run, identity=T.int32(0), total=count)
         for run in T.parallel(x.size if self.capacity < 0 else self.capacity):
-            if run < count[()]:
-                values[run] = keys[starts[run]]
-                counts[run] = (starts[run + 1] if run + 1 < count[()] else x.size) - starts[run]
+            is_found = run < count[()]
+            if is_found or self.capacity >= 0:
+                values[run] = keys[starts[run]] if is_found else T.cast(0, x.dtype)
                 if self.with_indices:
-                    first[run] = ordered.values[0, starts[run]]
-            elif self.capacity >= 0:
-                values[run], counts[run] = 0, 0
-                if self.with_indices:
-                    first[run] = 0
+                    first[run] = ordered.values[0, starts[run]] if is_found else 0
+                if self.with_counts:
+                    stop = starts[run + 1] if run + 1 < count[()] else x.size
+                    counts[run] = stop - starts[run] if is_found else 0
 
     def reference(self, x: Any) -> Any:
         found = np.unique(x.ravel(), return_index=True, return_inverse=True, return_counts=True)
         values, first, counts = (padded(found[i], self.capacity, 0) for i in (0, 1, 3))
         indices = (first, found[2]) if self.with_indices else (first[:0], found[2][:0])
+        counts = counts if self.with_counts else counts[:0]
         return values, *indices, counts, np.array(len(found[0]), np.int64)
 
 
 def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
-    results = built_in("UniquePlugin", with_indices=bool(index or inverse), capacity=capacity)(x)
+    results = built_in(
+        "UniquePlugin",
+        with_indices=bool(index or inverse),
+        with_counts=bool(counts),
+        capacity=capacity,
+    )(x)
     wanted = (True, index, inverse, counts, True)
     return tuple(result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted)
 

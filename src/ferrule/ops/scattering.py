@@ -78,34 +78,39 @@ class ScatterReducePlugin:
         indices, sources = index.view(-1), src.view(-1)
         is_gpu = T.meta_var(ferrule.target().device == "cuda")
 
-        def combine(i: Any, base: Any) -> None:
-            at, value = (
-                T.int64(indices[i]),
-                T.float32(sources[i if is_whole else _relocated(i, index, src, -1)]),
-            )
-            assert -extent <= at < extent, "an index is outside x"
-            place = (base if is_whole else _relocated(i, index, x, dim)) + (
-                at + extent if at < 0 else at
-            ) * stride
+        def combine(i: Any, source: Any, base: Any) -> None:
+            at, value = T.int64(indices[i]), T.float32(sources[source])
+            at += extent if at < 0 else 0
+            assert T.uint64(at) < T.uint64(extent), "an index is outside x"
+            place = base + at * stride
             (_combine_atomically if is_gpu else _combine)(totals, place, value, name)
             if hits.size and is_gpu:
                 T.cuda.atomic_add(hits.ptr_to([place]), 1)
             elif hits.size:
                 hits[place] += 1
 
-        if is_gpu:
-            for i in T.parallel(index.size):
-                combine(i, i // (length * inner) * extent * stride + i % inner)
+        # On the CPU no two workers share a place, so each place gets its values in order.
+        if not is_whole:
+            share = 1 if is_gpu else T.max(length * inner, 1)
+            for first in T.parallel(0, index.size, share):
+                for i in range(first, first + share):
+                    combine(i, _relocated(i, index, src, -1), _relocated(i, index, x, dim))
+        elif is_gpu:
+            for i in T.parallel(T.uint64(index.size)):
+                row, column = i // T.uint64(length * inner), i % T.uint64(inner)
+                combine(i, i, T.int64(row * extent * stride + column))
+        elif inner == 1:
+            for row in T.parallel(outer):
+                for i in range(row * length, (row + 1) * length):
+                    combine(i, i, row * extent)
         else:
-            # Workers take different columns, so each place gets its values in order of index.
             width = T.ceildiv(inner, 16 * T.ceildiv(T.multiprocessors(), outer)) * 16
             for worker in T.parallel(outer * T.ceildiv(inner, width)):
                 row, part = divmod(worker, T.ceildiv(inner, width))
-                for step in range(length):
+                for step in range(row * length, (row + 1) * length):
                     for column in range(part * width, T.min((part + 1) * width, inner)):
-                        combine(
-                            (row * length + step) * inner + column, row * extent * stride + column
-                        )
+                        i = step * inner + column
+                        combine(i, i, row * extent * stride + column)
 
     def reference(self, x: Any, index: Any, src: Any) -> Any:
         name = "sum" if self.reduce == "mean" else self.reduce
@@ -139,8 +144,9 @@ def _combine(totals: Any, place: Any, value: Any, name: str) -> None:
     if name in ("sum", "prod"):
         totals[place] = old + value if name == "sum" else old * value
     else:
-        wins = (value > old if name == "amax" else value < old) | T.isnan(value)
-        totals[place] = T.Select(wins, value, old)
+        totals[place] = T.Select(value > old if name == "amax" else value < old, value, old)
+        if T.isnan(value):
+            totals[place] = value
 
 
 @T.inline

@@ -19,8 +19,10 @@ def sort_code(key: Any, descending: bool = False) -> Any:
     sign = T.cast(1 << (8 * kind.bytes - 1), unsigned)
     code = T.reinterpret(unsigned, key) if kind.is_float else T.cast(key, unsigned)
     if kind.is_float:
-        code = sign if key == 0 else ~code if code >= sign else code | sign
-        code = T.max_value(unsigned) if T.isnan(key) else code
+        # With no branch on the sign, which a CPU would often guess wrong.
+        negative = T.cast(-T.cast(code >> 8 * kind.bytes - 1, unsigned), unsigned)
+        code = (((code & ~sign) ^ negative) - negative) ^ sign
+        code |= -T.cast(T.isnan(key), unsigned)
     elif kind.lowest < 0:
         code ^= sign
     return T.cast(~code, unsigned) if descending else code

@@ -22,6 +22,7 @@ _WARPS = _DIGITS // 32
 _ITEMS = 8
 _TILE = _DIGITS * _ITEMS
 _CPU_TILE = 1 << 15
+_CPU_BATCH = 256
 _MOST_CHUNKS = 512  # In a row. About as many blocks as a large GPU holds.
 
 
@@ -201,14 +202,28 @@ class RadixSort:
                 self._store(side, row, shifts[self._digit(key, byte)] + i, key, value)
 
     @T.inline
-    def _each_key(self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any) -> None:
-        if byte == 0:
-            for index in range(start, stop):
-                if self.keep(row, index):
-                    use(0, index, self.keys[row, index])
-        else:
-            for index in range(start, stop):
-                use(byte, index, self.sides.keys[source, row, index])
+    def _each_key(self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any) -> Any:
+        """Calls `use(byte, index, key, digit)`, and gives the bits in which the keys vary."""
+        # Digits are found a batch at a time, in a loop that can be vectorised.
+        digits = T.alloc_local((_CPU_BATCH,), "int32")
+        sample = self.code(self.keys[0, 0])
+        varying = sample ^ sample
+        for first in range(T.int64(start), stop, _CPU_BATCH):
+            length = T.min(stop - first, _CPU_BATCH)
+            if byte == 0:
+                for i in range(length):
+                    code = self.code(self.keys[row, first + i])
+                    digits[i], varying = code & 255, varying | code ^ sample
+                for i in range(length):
+                    if self.keep(row, first + i):
+                        use(0, first + i, self.keys[row, first + i], digits[i])
+            else:
+                keys = self.sides.keys[source, row, first:]
+                for i in range(length):
+                    digits[i] = self._digit(keys[i], byte)
+                for i in T.serial(length, unroll=4):
+                    use(1, first + i, keys[i], digits[i])
+        return varying
 
     @T.inline
     def _pass_on_cpu(self, byte: Any) -> None:
@@ -232,14 +247,12 @@ class RadixSort:
         counts = T.alloc_local((4, _DIGITS), "int32")
         for copy, digit in T.grid(4, _DIGITS):
             counts[copy, digit] = 0
-        sample, varying = self.code(self.keys[0, 0]), T.uint64(0)
 
-        def count(byte: Any, index: Any, key: Any) -> None:
-            nonlocal varying
-            counts[index & 3, self._digit(key, byte)] += 1
-            varying |= self.code(key) ^ sample if byte == 0 else 0
+        def count(_: Any, index: Any, key: Any, digit: Any) -> None:
+            counts[index & 3, digit] += 1
 
-        self._each_key(byte, 1 - self._destination(byte) if byte else 0, row, start, stop, count)
+        source = 1 - self._destination(byte) if byte else 0
+        varying = self._each_key(byte, source, row, start, stop, count)
         for digit in range(_DIGITS):
             self.starts[row, digit, chunk] = sum(counts[copy, digit] for copy in range(4))
         if byte == 0:
@@ -251,8 +264,7 @@ class RadixSort:
         for digit in range(_DIGITS):
             places[digit] = self.starts[row, digit, chunk]
 
-        def move(byte: Any, index: Any, key: Any) -> None:
-            digit = self._digit(key, byte)
+        def move(byte: Any, index: Any, key: Any, digit: Any) -> None:
             place, value = places[digit], self._value(byte, 1 - side, row, index)
             places[digit] = place + 1
             self._store(side, row, place, key, value)

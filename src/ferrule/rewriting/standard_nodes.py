@@ -103,7 +103,11 @@ def _unique(node: StandardNode) -> Plugin:
         raise Unconvertible("it does not sort")
     if node.rank != 1 and any(each.name == "axis" for each in node.proto.attribute):
         raise Unconvertible("it compares slices along an axis")
-    return built_in("UniquePlugin", with_indices=any(node.proto.output[1:3]))
+    return built_in(
+        "UniquePlugin",
+        with_indices=any(node.proto.output[1:3]),
+        with_counts=any(node.proto.output[3:]),
+    )
 
 
 # A plugin takes the first of the node's inputs, and its first outputs are the node's.
