@@ -61,6 +61,7 @@ class Context:
                 f"{total:,}. Build the engine for smaller shapes"
             )
         self._inputs, self._outputs = tuple(graph.inputs), tuple(graph.outputs)
+        self._input_names = frozenset(graph.inputs)
         self._layer_count = len(graph.layers)
         self._shape_inputs = [
             (index, tensors[name].dtype)
@@ -111,13 +112,9 @@ class Context:
         return [float(median) for median in np.median(seconds, axis=1)]
 
     def _in_order(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        try:
-            ordered = [inputs[name] for name in self._inputs]
-            is_complete = len(inputs) == len(ordered)
-        except (LookupError, TypeError, ValueError):
-            is_complete = False
-        if not is_complete:
+        if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._input_names:
             _refuse_names("input", inputs, self._inputs)
+        ordered = [inputs[name] for name in self._inputs]
         for index, dtype in self._shape_inputs:
             if getattr(ordered[index], "dtype", None) != dtype:
                 # Saturating keeps a value that is too large outside the profile.
