@@ -142,6 +142,13 @@ def test_a_new_project_works_as_it_stands():
         ).stdout
     )
 
+    succeed("export project/plugins.py --host onnxruntime --device cpu -o plugins.so")
+    arguments = (
+        "run project/model.onnx --plugins plugins.so -i project/input.csv --device cpu --json"
+    )
+    exported = json.loads(child("-m", "ferrule.cli", *arguments.split()).stdout)
+    assert exported["outputs"] == record["outputs"]
+
     Path("project/plugins.py").write_text("mine")
     assert "already has" in ferrule_command("init", "project").err
     assert Path("project/plugins.py").read_text() == "mine"
