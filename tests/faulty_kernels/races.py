@@ -261,3 +261,17 @@ def matrix_loaded_before_it_is_stored(x: Ints, y: Ints, FAULTY: T.constexpr):
     if warp == 1:
         # Only the first eight lanes' addresses are used.
         T.ptx["ldmatrix.sync.aligned.m8n8.x1.shared.b16"](y[lane], tile.ptr_to([lane, 0]))  # fault
+
+
+@faulty("data race", "the kernel before this one may still be running", 2 * X)
+def read_before_the_grid_wait(x: Ints, y: Ints, FAULTY: T.constexpr):
+    for i in T.parallel(N):
+        y[i] = x[i]
+    T.device_entry()
+    i = T.thread_id([N])
+    constant = x[i]
+    if not FAULTY:
+        T.ptx.griddepcontrol.wait()
+    earlier = y[i]  # fault
+    T.ptx.griddepcontrol.wait()
+    y[i] = earlier + constant

@@ -8,7 +8,7 @@ from ferrule import lang as T
 FULL = 0xFFFFFFFF
 
 
-@faulty("divergent barrier", "which thread 100 skips", X[:100][::-1], may_hang=True)
+@faulty("divergent barrier", "which thread 100 skips", X[:100][::-1])
 def barrier_inside_the_guard(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
     i = T.thread_id([N])
@@ -21,7 +21,7 @@ def barrier_inside_the_guard(x: Ints, y: Ints, FAULTY: T.constexpr):
         y[i] = tile[99 - i]
 
 
-@faulty("divergent barrier", "waits at another", np.roll(X, 64), may_hang=True)
+@faulty("divergent barrier", "waits at another", np.roll(X, 64))
 def barrier_in_each_branch(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
     i = T.thread_id([N])
@@ -35,7 +35,7 @@ def barrier_in_each_branch(x: Ints, y: Ints, FAULTY: T.constexpr):
     y[i] = tile[i]
 
 
-@faulty("divergent barrier", "which thread 32 skips", X, may_hang=True)
+@faulty("divergent barrier", "which thread 32 skips", X)
 def barrier_in_a_ragged_loop(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
     i = T.thread_id([96])
@@ -45,7 +45,7 @@ def barrier_in_a_ragged_loop(x: Ints, y: Ints, FAULTY: T.constexpr):
         T.cuda.cta_sync()  # fault
 
 
-@faulty("divergent barrier", "needs lane 20", X[:20].sum(), may_hang=True)
+@faulty("divergent barrier", "needs lane 20", X[:20].sum())
 def warp_sum_after_lanes_return(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
     lane = T.thread_id([32])

@@ -22,6 +22,7 @@ __all__ = ["main"]
 _COMMANDS: list[str] = [
     # In the order that `--help` lists them.
     "init",
+    "check",
     "run",
     "build",
     "export",

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import replace
 
 from ferrule.compiler import programs
 from ferrule.compiler.host import Source
 from ferrule.compiler.names import string_literal
-from ferrule.compiler.passes.instrument import Site, instrument
+from ferrule.compiler.passes.instrument import HAS_RUN, Site, instrument
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
 from ferrule.compiler.target import Target
-from ferrule.ir.nodes import Function
+from ferrule.ir import visit
+from ferrule.ir.nodes import Function, Launch
 
 # Two excerpts and their explanation must fit in the runtime's error text.
 _LONGEST_EXCERPT = 1000
 
 
-def generate(function: Function, target: Target, outputs: Container[int] = ()) -> Source:
+def generate(function: Function, target: Target, outputs: range = range(0)) -> Source:
     """Checked code for a CPU. `outputs` names the slots that arrive uninitialised."""
     # Spin waits are recognised by their loads, which instrumenting turns into calls.
     checked, sites = instrument(yield_in_spin_waits(function), outputs)
@@ -25,9 +25,14 @@ def generate(function: Function, target: Target, outputs: Container[int] = ()) -
     table = "".join(f"  {{{_initialiser(site)}}},\n" for site in sites)
     prelude = (
         f'#include "ferrule/check.h"\n{source.prelude}'
+        f"FR_CHECK_API bool {HAS_RUN}[{len(launches(function)) + 1}];\n"
         f"static const fr::check::Site sites_[] = {{\n{table}  {{}}\n}};"
     )
     return replace(source, prelude=prelude, is_checked=True)
+
+
+def launches(function: Function) -> list[Launch]:
+    return [stmt for stmt in visit.statements(function.body) if isinstance(stmt, Launch)]
 
 
 def _initialiser(site: Site) -> str:

@@ -72,7 +72,8 @@ def _compile(
     suffix: str,
 ) -> Path:
     is_cpu = source.target.device == "cpu"
-    level = "-O2" if source.is_checked else "-O3"
+    # Checked code spends its time in the checker's library, so it is compiled for a quick start.
+    level = "-Og" if source.is_checked else "-O3"
     tuning = (level, *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
     text = _translation_unit(

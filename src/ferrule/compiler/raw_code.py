@@ -20,6 +20,10 @@ _CPU_PRELUDE = """\
 """
 
 
+class GpuOnlyError(KernelError):
+    """Raw CUDA that the CPU or the checker cannot run."""
+
+
 def raw_calls(function: Function) -> tuple[Effect, ...]:
     statements = visit.statements(function.body)
     return tuple(stmt for stmt in statements if isinstance(stmt, Effect) and stmt.op.user_source)
@@ -34,7 +38,7 @@ def cpu_prelude(calls: Sequence[Effect]) -> str:
     for call in calls:
         if not call.op.cpu:
             hint = "compile for 'cuda', or write the kernel in the language"
-            raise KernelError(call.span, f"`{call.op.name}` only runs on a GPU", hint)
+            raise GpuOnlyError(call.span, f"`{call.op.name}` only runs on a GPU", hint)
     includes = "".join(f"{line}\n" for line in _INCLUDE.findall(definitions(calls)))
     return f"{includes}{_CPU_PRELUDE}" if calls else ""
 
@@ -62,4 +66,4 @@ def blamed_for_errors(calls: Sequence[Effect], *, on_cpu: bool) -> Iterator[None
         what = "cannot run on the CPU" if on_cpu else "does not compile"
         hint = "only plain C++ can; compile for 'cuda', or write it in the language" * on_cpu
         problem = f"the raw CUDA for `{call.op.name}` {what}:\n{log.strip()}"
-        raise KernelError(call.span, problem, hint) from None
+        raise (GpuOnlyError if on_cpu else KernelError)(call.span, problem, hint) from None

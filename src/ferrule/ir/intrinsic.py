@@ -23,6 +23,7 @@ Sync: TypeAlias = Literal[
     "warp_barrier",  # Orders memory among the lanes that meet.
     "fence",
     "block_fence",
+    "grid_wait",  # For the kernel before this one to end.
     "commit_copies",
     "wait_copies",  # For all but as many groups as its operand says, or for every copy.
 ]

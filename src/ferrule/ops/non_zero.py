@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -88,6 +89,17 @@ class NonZeroPlugin:
             found.for_each(write_any)
         if capacity > 0:
             pad_indices(results, count, capacity, rank, row_order, fill)
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        def sparse(*shape: int) -> Any:
+            return (rng.standard_normal(shape) * (rng.random(shape) < 0.3)).astype(np.float32)
+
+        yield {}, (sparse(28, 28),)
+        yield {}, (np.array([0.0, -0.0, np.nan, -np.inf, 1e-45], np.float32),)
+        yield {}, (sparse(),)
+        yield {"rowOrder": False}, (sparse(3, 70, 101),)
+        yield {"capacity": 50, "fill": 7, "index_dtype": "int64"}, (sparse(9, 11),)
 
     def reference(self, x: Any) -> Any:
         found = np.argwhere(x != 0).astype(self.index_dtype)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
-from ferrule.compiler import checking
+from ferrule.compiler import checking, programs
 from ferrule.compiler.host import Source
+from ferrule.compiler.passes.instrument import HAS_RUN
 from ferrule.compiler.target import Target, cpu_target
-from ferrule.errors import ArgumentError, PluginError
+from ferrule.errors import ArgumentError, KernelError, PluginError
 from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import host
 from ferrule.ir.nodes import Call, Expr, Function
 from ferrule.plugins.definition import Definition, runs_on
 from ferrule.plugins.library import Creator
 from ferrule.plugins.variants import Variant, VariantKey
+from ferrule.runtime import bridge, checker
 
 # An H100's, so that launches are shaped as on a GPU, and alike on every machine.
 _MULTIPROCESSORS = 132
@@ -27,6 +31,7 @@ class _Emulated(Definition):
         )
         self._pretended = pretended
         self._check = check
+        self.kernels: dict[Source, list[str]] = {}  # Of each checked program.
         usable = (tactic for tactic in self.interface.tactics if runs_on(tactic, pretended))
         self.interface.tactics = tuple(replace(tactic, device="cpu") for tactic in usable)
 
@@ -41,7 +46,9 @@ class _Emulated(Definition):
         if not self._check:
             return super().generate(function, cpu_target())
         outputs = range(len(self.interface.inputs), self.interface.first_field_slot)
-        return checking.generate(function, cpu_target(), outputs)
+        source = checking.generate(function, cpu_target(), outputs)
+        self.kernels[source] = [f"{x.name} ({x.span})" for x in checking.launches(function)]
+        return source
 
 
 def _as_on_gpu(expr: Expr) -> Expr:
@@ -61,6 +68,26 @@ def emulated(creator: Creator, arch: str = "sm_90a", *, check: bool = False) -> 
     if creator.definition is None:
         raise PluginError(f"{creator.name} comes from a library, whose code cannot be emulated")
     return _twin(creator.definition, cpu_target() if arch == "cpu" else Target("cuda", arch), check)
+
+
+def kernels_never_run(twin: Creator) -> list[str]:
+    """The launches in a checked twin's compiled variants that no call has reached in any."""
+    assert isinstance(twin.definition, _Emulated)
+    checker.load()
+    has_run: dict[str, bool] = {}
+    for source, names in twin.definition.kernels.items():
+        try:
+            library = bridge.open_library(programs.build_loadable(source))
+        except KernelError:  # The call that needed this variant has raised it.
+            continue
+        seen: Counter[str] = Counter()
+        for name, flag in zip(
+            names, (ctypes.c_bool * len(names)).in_dll(library, HAS_RUN), strict=True
+        ):
+            seen[name] += 1
+            title = name if seen[name] == 1 else f"launch {seen[name]} of {name}"
+            has_run[title] = has_run.get(title, False) or flag
+    return [title for title, flag in has_run.items() if not flag]
 
 
 @cache

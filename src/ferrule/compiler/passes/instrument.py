@@ -6,12 +6,13 @@ It runs before buffers are flattened, while an access still has its name and an 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 from ferrule.compiler.passes.flatten import positions
-from ferrule.errors import KernelError, Span
+from ferrule.compiler.raw_code import GpuOnlyError
+from ferrule.errors import Span
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsic import Access, Intrinsic, pointee_bytes
 from ferrule.ir.intrinsics import arithmetic as ops
@@ -39,6 +40,8 @@ from ferrule.ir.nodes import (
 )
 from ferrule.ir.types import BOOL, INT64, UINT64, DType, Pointer
 
+# An array with a flag for each launch, in program order.
+HAS_RUN = "ferrule_has_run_"
 _UNKNOWN_ORIGIN = -1
 _DIVISIONS = (ops.FLOORDIV, ops.CEILDIV, ops.TRUNCDIV, ops.FLOORMOD, ops.TRUNCMOD)
 _SHUFFLE_MODES = {op: mode for mode, op in threads.SHUFFLES.items()}
@@ -46,6 +49,7 @@ _MODE_TRAITS = {"read": ("reads",), "write": ("writes",), "atomic": ("reads", "w
 _AFTER_SYNC = {
     "fence": "fence(thread, false)",
     "block_fence": "fence(thread, true)",
+    "grid_wait": "wait_for_grid(thread)",
     "commit_copies": "commit_copies(thread)",
     "wait_copies": "wait_copies(thread)",
 }
@@ -76,7 +80,8 @@ def _hook(template: str, span: Span, *args: Expr | int) -> Effect:
     return Effect(_op(template), (), operands, span)
 
 
-def instrument(function: Function, outputs: Container[int]) -> tuple[Function, list[Site]]:
+def instrument(function: Function, outputs: range) -> tuple[Function, list[Site]]:
+    """`outputs` are a plugin's output slots, which follow its inputs."""
     state = _Instrumenter(function.body)
     body, span = state.body(function.body), function.span
     calls = [expr for expr in visit.all_expressions(function.body) if isinstance(expr, Call)]
@@ -89,7 +94,10 @@ def instrument(function: Function, outputs: Container[int]) -> tuple[Function, l
         _hook("fr::Thread& thread = session_.thread()", span),
     ]
     for slot, origin in slots.items():
-        content = "output" if build.known_int(slot) in outputs else "given"
+        number = build.known_int(slot) or 0
+        content = (
+            "input" if number < outputs.start else "output" if number in outputs else "constant"
+        )
         content = "dependent_output" if slot in dependent else content
         opening.append(
             _hook(f"session_.tensor($*, fr::check::Content::{content})", span, origin, slot)
@@ -102,6 +110,7 @@ class _Instrumenter:
         self.sites: list[Site] = []
         self._numbers: dict[Expr, int] = {}
         self._in_kernel = False
+        self._launch_count = 0
         self._mutated = analysis.mutated_variables(body)
         # Without its definition, a pointer that changes is its own origin, which we call unknown.
         self._origins = analysis.Origins(
@@ -170,6 +179,15 @@ class _Instrumenter:
                 yield visit.map_bodies(changed, self.body)
 
     def _launch(self, launch: Launch) -> Iterator[Stmt]:
+        effects = (stmt for stmt in visit.statements(launch.body) if isinstance(stmt, Effect))
+        starts_early = any(stmt.op.sync == "grid_wait" for stmt in effects)
+        yield _hook(
+            f"session_.will_launch({HAS_RUN} + $0, $1)",
+            launch.span,
+            self._launch_count,
+            int(starts_early),
+        )
+        self._launch_count += 1
         for origin in sorted(set(map(self._known_number, self._origins.written(launch.body)))):
             yield _hook("session_.will_write($0)", launch.span, origin)
         self._in_kernel = True
@@ -246,7 +264,7 @@ class _Instrumenter:
     def _effect(self, stmt: Effect) -> Iterator[Stmt]:
         op, span = stmt.op, stmt.span
         if op.user_source and (not op.cpu or any(isinstance(a.type, Pointer) for a in stmt.args)):
-            raise KernelError(
+            raise GpuOnlyError(
                 span,
                 f"the checker cannot see what the raw CUDA `{op.name}` does to memory",
                 "pass it values rather than pointers, or write it in the language",

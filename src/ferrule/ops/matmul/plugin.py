@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,8 @@ from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
 from ferrule.ops.matmul.stored import StoredWeights
 from ferrule.ops.matmul.streaming import multiply_streaming
-from ferrule.ops.matmul.weights import SMALLEST_GROUP, unpack_codes
+from ferrule.ops.matmul.weights import SMALLEST_GROUP, quantize, unpack_codes
+from ferrule.runtime.tensor import numpy_dtype
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
 
@@ -128,6 +130,25 @@ class QuantizedMatmulPlugin:
                         multiply_in_float32(rows, self.blocks, stored, epilogue, tile, True)
                         return
         multiply_in_float32(rows, self.blocks, stored, epilogue, 4, False)
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        """Ragged sizes in each format. Other numbers of rows are generated from these."""
+        for dtype, bits, group_size, symmetric, n, x_shape, c_shape in (
+            ("float16", 8, None, True, 40, (13, 272), None),
+            ("float16", 8, None, False, 7, (2, 77), None),
+            ("float16", 8, 24, False, 7, (2, 77), None),
+            ("bfloat16", 4, 128, False, 72, (13, 400), (72,)),
+            ("bfloat16", 4, None, True, 17, (2, 3, 512), (2, 1, 17)),
+            ("float32", 4, 32, True, 40, (3, 272), None),
+            ("float32", 4, None, False, 9, (3, 33), None),
+        ):
+            fields = quantize(
+                rng.standard_normal((n, x_shape[-1])), bits, group_size, symmetric
+            ).fields()
+            shapes = (x_shape, c_shape) if c_shape else (x_shape,)
+            inputs = tuple(rng.standard_normal(s).astype(numpy_dtype(dtype)) for s in shapes)
+            yield fields | ({"alpha": 0.5, "beta": 2.0} if c_shape else {}), inputs
 
     def reference(self, x: Any, c: Any = None) -> Any:
         n, k, has_points = self.channels, self.depth, self.zero_points.size > 0

@@ -40,6 +40,9 @@ FR_INLINE Access locate(Checker& checker, ThreadState& me, int number, const voi
   const int needed = min(site.bytes, widest_access);
   if (access.address & (needed - 1) || access.region->align < needed)
     report_misaligned(checker, me, access, needed);
+  if (!me.knowledge.follows_grid && access.region->space == Space::global &&
+      !access.region->is_constant)
+    report_early(checker, me, access);
   return access;
 }
 
@@ -157,6 +160,10 @@ void close_accesses(Thread& thread) {
         me.copies.push_back({access, me.copy_group});
     }
   });
+}
+
+void wait_for_grid(Thread& thread) {
+  Checker::of(thread).state(thread).knowledge.follows_grid = true;
 }
 
 void commit_copies(Thread& thread) { ++Checker::of(thread).state(thread).copy_group; }

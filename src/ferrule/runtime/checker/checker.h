@@ -22,7 +22,8 @@ struct Region {
   uint64_t start = 0, bytes = 0;
   int align = 16;  // What a GPU promises. The CPU's address may be better aligned by chance.
   bool starts_set = false;
-  bool is_tracked = false;  // Whether the running launch can write it.
+  bool is_tracked = false;   // Whether the running launch can write it.
+  bool is_constant = false;  // So far, as no kernel can have written it.
 
   bool holds(uint64_t address, uint64_t count) const {
     return address - start <= bytes && count <= bytes - (address - start);
@@ -61,13 +62,10 @@ struct ScopedClocks {
 };
 
 struct Knowledge {
-  Clock seen;             // What happens before the thread's next access.
-  ScopedClocks fenced;    // What its next atomic write publishes.
-  ScopedClocks observed;  // What its atomic reads have found, and its next fence makes seen.
-
-  void join(const Knowledge& other) {
-    seen.join(other.seen), fenced.join(other.fenced), observed.join(other.observed);
-  }
+  Clock seen;                 // What happens before the thread's next access.
+  ScopedClocks fenced;        // What its next atomic write publishes.
+  ScopedClocks observed;      // What its atomic reads have found, and its next fence makes seen.
+  bool follows_grid = false;  // Whether it is known that the kernel before this one has ended.
 };
 
 // What the atomic writes to one address have published.
@@ -134,6 +132,8 @@ struct Checker : Scheduler, Services {
   // Of the running launch.
   const LaunchShape* shape = nullptr;
   const CpuKernel* kernel = nullptr;
+  bool* has_run = nullptr;
+  bool starts_early = false;
   const Scheduler* fibers = nullptr;
   int warps = 0, clock_height = 0;
   std::unordered_map<uint64_t, Publication> global_publications;
@@ -196,6 +196,7 @@ Scheduler checking_scheduler();
 [[noreturn]] void report_index(const Checker&, const ThreadState&, const Access&, int axis);
 [[noreturn]] void report_outside(const Checker&, const ThreadState&, const Access&);
 [[noreturn]] void report_misaligned(const Checker&, const ThreadState&, const Access&, int needed);
+[[noreturn]] void report_early(const Checker&, const ThreadState&, const Access&);
 [[noreturn]] void report_unset(const Checker&, const ThreadState&, const Access&);
 [[noreturn]] void report_race(const Checker&, const ThreadState&, const Access&, Record earlier);
 [[noreturn]] void report(const Checker&, int site, const char* kind, const std::string& problem,

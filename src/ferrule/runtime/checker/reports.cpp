@@ -119,6 +119,12 @@ void report_misaligned(const Checker& checker, const ThreadState& me, const Acce
       excess ? "pad the rows, or use a narrower access here" : "allocate it with a larger align=");
 }
 
+void report_early(const Checker& checker, const ThreadState& me, const Access& access) {
+  report(checker, access.site, "data race",
+         deed(checker, me, access) + ", while the kernel before this one may still be running",
+         "only constants can be read before T.ptx.griddepcontrol.wait()");
+}
+
 void report_unset(const Checker& checker, const ThreadState& me, const Access& access) {
   const Space space = access.region->space;
   report(checker, access.site, "uninitialised read",

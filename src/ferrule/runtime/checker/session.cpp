@@ -17,6 +17,7 @@ thread_local FirstHalf first_half;
 void begin_block(Checker& checker, Dim3 at) {
   const int64_t* grid = checker.shape->grid;
   checker.block = uint32_t((at.z * grid[1] + at.y) * grid[0] + at.x);
+  *checker.has_run = true;
   checker.floor = checker.hopeless_rounds = 0;
   checker.shared_shadow.reset();
   checker.shared_publications.clear();
@@ -25,6 +26,7 @@ void begin_block(Checker& checker, Dim3 at) {
     thread.stage = ThreadState::running;
     thread.time = 0;
     thread.knowledge = {};
+    thread.knowledge.follows_grid = !checker.starts_early;
     thread.copies.clear();
   }
 }
@@ -50,6 +52,7 @@ void choose_tracked_regions(Checker& checker) {
       region.is_tracked |= region.start - written.start < written.bytes ||
                            written.start - region.start < region.bytes;
     }
+    region.is_constant &= !region.is_tracked;
   }
   checker.written_origins.clear();
 }
@@ -139,15 +142,21 @@ Session::~Session() {
 
 Thread& Session::thread() { return checker_->host_thread; }
 
+void Session::will_launch(bool* has_run, bool starts_early) {
+  checker_->has_run = has_run;
+  checker_->starts_early = starts_early;
+}
+
 void Session::will_write(int origin) { checker_->written_origins.push_back(origin); }
 
 void Session::tensor(int origin, int slot, Content content) {
   const Frame& frame = checker_->frame;
   Region& region = checker_->regions[origin] = {Space::global, uint64_t(frame.slots[slot].data)};
-  region.bytes = content == Content::given ? frame.bytes(slot) : frame.capacities[slot];
+  const bool is_given = content == Content::constant || content == Content::input;
+  region.is_constant = content == Content::constant;
+  region.bytes = is_given ? frame.bytes(slot) : frame.capacities[slot];
   // The host may have moved an output of the first half.
-  region.starts_set = content == Content::given ||
-                      (content == Content::output && frame.phase == FERRULE_PHASE_DATA);
+  region.starts_set = is_given || (content == Content::output && frame.phase == FERRULE_PHASE_DATA);
 }
 
 void Session::workspace(int origin, void* data, int64_t bytes) {

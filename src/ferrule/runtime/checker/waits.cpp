@@ -45,6 +45,7 @@ void exchange(Checker& checker, int first_warp, int warps, uint32_t lanes, bool 
   uint32_t time = 0;
   for_each_member([&](ThreadState& member) {
     if (orders_memory) all.seen.join(member.knowledge.seen);
+    all.follows_grid |= member.knowledge.follows_grid;
     all.fenced.join(member.knowledge.fenced);
     all.observed.join(member.knowledge.observed);
     time = max(time, member.time + 1);
@@ -54,6 +55,7 @@ void exchange(Checker& checker, int first_warp, int warps, uint32_t lanes, bool 
   for_each_member([&](ThreadState& member) {
     if (has_ended(member)) return;
     member.stage = Stage::running;
+    member.knowledge.follows_grid = all.follows_grid;
     if (all.fenced.block) member.knowledge.fenced = all.fenced;
     if (all.observed.block || all.observed.device) member.knowledge.observed = all.observed;
     if (orders_memory) member.knowledge.seen = all.seen, member.time = time;
@@ -110,6 +112,7 @@ std::shared_ptr<Gathering> arrive(Checker& checker, ThreadState& me) {
   if (!me.knowledge.seen.is(gathering->last_seen))
     gathering->knowledge.seen.join(me.knowledge.seen);
   gathering->last_seen = me.knowledge.seen;
+  gathering->knowledge.follows_grid |= me.knowledge.follows_grid;
   gathering->knowledge.fenced.join(me.knowledge.fenced);
   gathering->knowledge.observed.join(me.knowledge.observed);
   checker.raise(gathering->knowledge.seen, me.warp(), me.lane_bit(), ++me.time);

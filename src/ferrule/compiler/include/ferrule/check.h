@@ -36,7 +36,8 @@ struct Site {
   int lanes;  // Later lanes skip the access.
 };
 
-enum class Content { given, output, dependent_output };
+// An input may come from the kernel before this call. A constant never does.
+enum class Content { constant, input, output, dependent_output };
 
 struct Checker;
 
@@ -49,7 +50,9 @@ class FR_CHECK_API Session {
 
   void tensor(int origin, int slot, Content);
   void workspace(int origin, void* data, int64_t bytes);
-  // Said before a launch. Memory that it cannot write needs no history of its readers.
+  // These two are said before a launch. `has_run` is set once it has a thread.
+  void will_launch(bool* has_run, bool starts_early);
+  // Memory that it cannot write needs no history of its readers.
   void will_write(int origin);
   // Stands for the host in accesses to its own arrays.
   Thread& thread();
@@ -74,6 +77,7 @@ FR_CHECK_API void close_accesses(Thread&);
 FR_CHECK_API void approach(Thread&, int site, int source_lane = -1);
 FR_CHECK_API void reach_end(Thread&);
 FR_CHECK_API void fence(Thread&, bool is_block_scoped);
+FR_CHECK_API void wait_for_grid(Thread&);
 FR_CHECK_API void commit_copies(Thread&);
 FR_CHECK_API void wait_copies(Thread&, int groups_left = -1);
 FR_CHECK_API void check_turn(Thread&, int site, uint64_t state, uint64_t& last_state,

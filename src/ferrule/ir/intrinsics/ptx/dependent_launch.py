@@ -7,17 +7,17 @@ from __future__ import annotations
 
 from re import Match
 
-from ferrule.ir.intrinsic import Intrinsic
+from ferrule.ir.intrinsic import Intrinsic, Sync
 from ferrule.ir.intrinsics.ptx.table import Instruction, family
 
 
-def _control(action: str) -> Intrinsic:
+def _control(action: str, sync: Sync | None = None) -> Intrinsic:
     name = f"griddepcontrol.{action}"
-    return Intrinsic(name, f'FR_FROM_SM_90("{name};")', "(void)0", where="device")
+    return Intrinsic(name, f'FR_FROM_SM_90("{name};")', "(void)0", where="device", sync=sync)
 
 
 # A kernel that has this instruction is launched with the attribute that lets it start early.
-GRID_WAIT = _control("wait")
+GRID_WAIT = _control("wait", "grid_wait")
 
 
 @family("griddepcontrol.wait", r"griddepcontrol\.(wait|launch_dependents)")

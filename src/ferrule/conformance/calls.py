@@ -1,0 +1,207 @@
+"""Calls a plugin through the C ABI, as a host would, on memory that shows every stray write."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule.conformance.cases import Array
+from ferrule.errors import FerruleError
+from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
+from ferrule.plugins.library import Plugin
+from ferrule.runtime import abi, bridge, devices
+from ferrule.runtime.devices import Device
+from ferrule.runtime.tensor import Tensor, numpy_dtype, view_of
+
+# A multiple of the 256 bytes that a workspace is aligned to.
+_GUARD_BYTES = 4096
+_GUARD = np.random.default_rng(0).integers(1, 255, _GUARD_BYTES, np.uint8)
+
+
+class Failure(Exception):
+    """A check that a plugin fails."""
+
+    def __init__(self, check: str, detail: str) -> None:
+        super().__init__(detail)
+        self.check = check
+
+
+class StatusError(Exception):
+    """An entry of the library has failed."""
+
+    def __init__(self, status: int, error: FerruleError) -> None:
+        super().__init__(str(error))
+        self.status = status
+
+
+class Guarded:
+    """Bytes on a device, between two guards."""
+
+    def __init__(self, contents: Array, device: Device) -> None:
+        self.size = contents.nbytes
+        self._memory = Tensor((self.size + 2 * _GUARD_BYTES,), "uint8", device)
+        self.address = view_of(self._memory, "memory").address + _GUARD_BYTES
+        self.write(contents)
+
+    def write(self, contents: Array) -> None:
+        whole = np.concatenate((_GUARD, as_bytes(contents), _GUARD))
+        copy, device = bridge.native("copy"), self._memory.device.native
+        bridge.check(copy(device, self.address - _GUARD_BYTES, whole.ctypes.data, whole.size, None))
+
+    def read(self, check: str, name: str) -> Array:
+        before, contents, after = np.split(self._memory.numpy(), (_GUARD_BYTES, -_GUARD_BYTES))
+        if (stray := np.flatnonzero(after != _GUARD)).size:
+            where = f"byte {self.size + stray[0]} of {name}, which has {self.size} bytes"
+            raise Failure(check, f"it writes {where}")
+        if (stray := np.flatnonzero(before != _GUARD)).size:
+            raise Failure(check, f"it writes {_GUARD_BYTES - stray[-1]} bytes before {name}")
+        return contents
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ravel(array).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Fills:
+    """The bytes that memory holds before a call. 0xFF is NaN as a float and -1 as an integer."""
+
+    outputs: int = 0xFF
+    workspace: int = 0xFF
+
+
+class Call:
+    """One tactic of a plugin, with memory for one set of inputs."""
+
+    def __init__(
+        self, plugin: Plugin, inputs: Sequence[Array | None], device: Device, tactic: int
+    ) -> None:
+        self._plugin, self._device, self._given = plugin, device, inputs
+        self._entries = plugin.creator.library.entries
+        self._inputs = (abi.Tensor * len(inputs))()
+        self._input_memory: dict[int, Guarded] = {}
+        for index, (info, x) in enumerate(zip(plugin.creator.inputs, inputs, strict=False)):
+            if x is not None:
+                memory = Guarded(x, devices.CPU if info.shape_length else device)
+                self._inputs[index] = abi.tensor(TYPE_CODES[x.dtype.name], x.shape, memory.address)
+                self._input_memory[index] = memory
+        self._bounds = self._infer(None)
+        self._infos = plugin.creator.outputs
+        self._outputs = (abi.Tensor * len(self._infos))()
+        self._output_memory: dict[int, Guarded] = {}
+        size, counts = ctypes.c_int64(), (len(inputs), len(self._infos))
+        ends = (self._inputs, self._inputs, len(inputs))
+        self._require(
+            self._entries.workspace_size(
+                plugin.handle, device.native, tactic, *ends, ctypes.byref(size)
+            )
+        )
+        self.workspace_bytes = size.value
+        self._call = abi.Call(device.native, None, tactic, 0, *counts, self._inputs, self._outputs)
+        self._require(self._entries.prepare(plugin.handle, ctypes.byref(self._call)))
+
+    @property
+    def has_size_tensors(self) -> bool:
+        return any(info.is_size_tensor for info in self._infos)
+
+    def _require(self, status: int) -> None:
+        try:
+            self._plugin.creator.library.check(status)
+        except FerruleError as error:
+            raise StatusError(status, error) from error
+
+    def _infer(self, sizes: Sequence[int] | None) -> Sequence[abi.Inferred]:
+        inferred = (abi.Inferred * abi.MAX_TENSORS)()
+        known = None if sizes is None else (ctypes.c_int64 * len(sizes))(*sizes)
+        ends = (self._inputs, self._inputs, len(self._inputs))
+        self._require(self._entries.infer(self._plugin.handle, *ends, known, inferred, None))
+        return list(inferred)
+
+    def _allocate_output(self, index: int, tensor: abi.Tensor, fill: int) -> None:
+        shape = tensor.shape[: tensor.rank]
+        size = math.prod(shape) * numpy_dtype(TYPE_NAMES[tensor.type]).itemsize
+        memory = self._output_memory[index] = Guarded(np.full(size, fill, np.uint8), self._device)
+        self._outputs[index] = abi.tensor(tensor.type, shape, memory.address)
+
+    def allocate(self, fills: Fills) -> None:
+        for index in range(len(self._infos)):
+            self._allocate_output(index, self._bounds[index].tensor, fills.outputs)
+        scratch = np.full(self.workspace_bytes, fills.workspace, np.uint8)
+        self._workspace = Guarded(scratch, self._device)
+        self._call.workspace, self._call.workspace_bytes = self._workspace.address, scratch.size
+
+    def refill(self, fills: Fills) -> None:
+        for memory in self._output_memory.values():
+            memory.write(np.full(memory.size, fills.outputs, np.uint8))
+        self._workspace.write(np.full(self._workspace.size, fills.workspace, np.uint8))
+
+    def enqueue(self, phase: abi.Phase = abi.Phase.ALL, stream: int | None = None) -> None:
+        self._call.phase, self._call.stream = phase, stream
+        self._require(self._entries.enqueue(self._plugin.handle, ctypes.byref(self._call)))
+
+    def _wait(self) -> None:
+        if self._device.kind == "cuda":
+            try:
+                devices.synchronize(self._device)
+            except FerruleError as error:
+                raise StatusError(abi.Status.DEVICE_FAILED, error) from error
+            self._require(self._entries.take_fault(self._plugin.handle))
+
+    def _output(self, index: int, tensor: abi.Tensor) -> Array:
+        shape, name = tensor.shape[: tensor.rank], f"the output `{self._infos[index].name}`"
+        values = self._output_memory[index].read("outputs", name)
+        typed = values.view(numpy_dtype(TYPE_NAMES[tensor.type]))
+        if typed.size < math.prod(shape):
+            raise Failure("sizes", f"{name} grows after its size was said to be settled")
+        return typed[: math.prod(shape)].reshape(shape)
+
+    def _sizes(self, wanted: int = -1) -> list[int]:
+        """The values of the size tensors in the mask `wanted`."""
+        sizes = [abi.UNKNOWN] * len(self._infos)
+        for index, (info, bound) in enumerate(zip(self._infos, self._bounds, strict=False)):
+            if info.is_size_tensor and wanted >> index & 1:
+                sizes[index] = int(self._output(index, bound.tensor).item())
+                if not 0 <= sizes[index] <= bound.upper:
+                    raise Failure(
+                        "sizes",
+                        f"the size tensor `{info.name}` holds {sizes[index]}, but its bounds are "
+                        f"0 and {bound.upper}",
+                    )
+        return sizes
+
+    def results(self) -> list[Array]:
+        """The outputs in their real shapes, once all the memory has been looked over."""
+        self._wait()
+        self._workspace.read("workspace", "the workspace")
+        for index, memory in self._input_memory.items():
+            name, given = (
+                f"the input `{self._plugin.creator.inputs[index].name}`",
+                self._given[index],
+            )
+            if given is not None and not np.array_equal(
+                memory.read("outputs", name), as_bytes(given)
+            ):
+                raise Failure("outputs", f"it changes {name}")
+        exact = self._infer(self._sizes()) if self.has_size_tensors else self._bounds
+        return [self._output(index, exact[index].tensor) for index in range(len(self._infos))]
+
+    def run(self, fills: Fills = Fills()) -> list[Array]:
+        """As TensorRT does: at once, into outputs of the largest size."""
+        self.allocate(fills)
+        self.enqueue()
+        return self.results()
+
+    def run_in_halves(self, fills: Fills = Fills()) -> list[Array]:
+        """As a host does that reads the sizes, and then allocates exactly."""
+        self.allocate(fills)
+        self.enqueue(abi.Phase.SIZES)
+        self._wait()
+        for index, exact in enumerate(self._infer(self._sizes(self._call.settled))):
+            if self._bounds[index].dependent_axes:
+                self._allocate_output(index, exact.tensor, fills.outputs)
+        self.enqueue(abi.Phase.DATA)
+        return self.results()

@@ -1,0 +1,170 @@
+"""The child process in which plugins are loaded and run.
+
+It reads a request and the results so far from standard input, and writes a line of JSON for each
+event to the descriptor that its argument names.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from ferrule.conformance.cases import CannotCheck, Case, Cases
+from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
+from ferrule.conformance.results import Request, Result
+from ferrule.errors import ArgumentError, FerruleError, did_you_mean
+from ferrule.files import open_input
+from ferrule.plugins import registry
+from ferrule.plugins.emulation import emulated, kernels_never_run
+from ferrule.plugins.library import Creator
+from ferrule.runtime import devices
+from ferrule.runtime.devices import CPU
+
+_NO_PLACE = "all"
+
+
+class Worker:
+    def __init__(self, request: Request, done: Sequence[Result], events: TextIO) -> None:
+        self._request, self._events = request, events
+        self._done = {(result.plugin, result.place, result.tactic): result for result in done}
+
+    def send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._events, flush=True)
+
+    def run(self) -> None:
+        self._device = devices.resolve(self._request.device)
+        for creator, source in self._load():
+            title = f"{creator.namespace}{'.' * bool(creator.namespace)}{creator.name}"
+            title += f", version {creator.version}" * (creator.version != "1")
+            if (title, _NO_PLACE, 0) not in self._done:
+                self._check_plugin(title, creator, source)
+
+    def _load(self) -> list[tuple[Creator, Creator | None]]:
+        """Each creator to check, with the class that has its examples and its reference."""
+        request = self._request
+        for source in request.sources:
+            registry.load(source)
+        classes = {(c.name, c.version, c.namespace): c for c in registry.creators() if c.definition}
+        path = Path(request.path)
+        with open_input(path) as file:
+            is_library = file.read(4) == b"\x7fELF"
+        creators = registry.open_library(path).creators if is_library else registry.load(path)
+        known = {
+            "plugin": (request.names, [creator.name for creator in creators]),
+            "field": (request.fields, [x.name for creator in creators for x in creator.fields]),
+            "input": (
+                {*request.shapes, *request.inputs},
+                [x.name for creator in creators for x in creator.inputs],
+            ),
+        }
+        for kind, (wanted, names) in known.items():
+            for name in set(wanted) - set(names):
+                hint = did_you_mean(name, names) or f"there are: {', '.join(names) or 'none'}"
+                raise ArgumentError(f"{path} has no {kind} {name!r}; {hint}")
+        return [
+            (c, c if c.definition else classes.get((c.name, c.version, c.namespace)))
+            for c in creators
+            if not request.names or c.name in request.names
+        ]
+
+    def _start(self, result: Result, check: str, case: str) -> None:
+        self.send(step=result.as_json(), check=check, case=case)
+
+    def _finish(self, result: Result) -> None:
+        self._done[result.plugin, result.place, result.tactic] = result
+        self.send(result=result.as_json())
+
+    def _check_plugin(self, title: str, creator: Creator, source: Creator | None) -> None:
+        whole = Result(title, _NO_PLACE, 0)
+        self._start(whole, "runs", "creating it and asking for its shapes")
+        try:
+            places = list(self._places(creator))
+            cls = source.definition.interface.cls if source and source.definition else None
+            cases = Cases(creator, cls, self._request.fields).generate(
+                self._request.shapes, self._request.inputs
+            )
+            plans = [(place, cases_by_tactic(place, cases)) for place in places]
+        except CannotCheck as error:
+            whole.record("runs", "unchecked", str(error))
+            return self._finish(whole)
+        except FerruleError as error:
+            whole.record("runs", "failed", str(error))
+            return self._finish(whole)
+        for place, plan in plans:
+            for tactic, chosen in plan.items():
+                if (title, place.name, tactic) not in self._done:
+                    result = Result(title, place.name, tactic)
+                    self._check_tactic(result, place, source, chosen, tactic == max(plan))
+
+    def _places(self, creator: Creator) -> Iterator[Place]:
+        """The checker comes first, so that code which it faults never reaches a device."""
+        has_gpu, wants_cpu = self._device.kind == "cuda", "cuda" not in self._request.device
+        if creator.definition is None:
+            built = creator.library.build_info.get("devices", ("cpu", "cuda"))
+            usable = [CPU] * wants_cpu + [self._device] * has_gpu
+            if not (found := [device for device in usable if device.kind in built]):
+                raise CannotCheck(f"the library has code only for {', '.join(built)}")
+            skips_gpu = "cuda" in built and not has_gpu
+            yield from (Place(str(x), creator, x, stands_for_gpu=skips_gpu) for x in found)
+            return
+        arch = self._request.arch or (devices.target_of(self._device).arch if has_gpu else "sm_90a")
+        twin = emulated(creator, arch, check=True)
+        as_gpu = Place(f"{arch}, emulated", twin, CPU, is_checked=True, stands_for_gpu=not has_gpu)
+        yield as_gpu
+        if has_gpu:
+            yield Place(str(self._device), creator, self._device, checked_by=as_gpu.name)
+        if wants_cpu:
+            yield Place("cpu, checked", emulated(creator, "cpu", check=True), CPU, is_checked=True)
+            yield Place("cpu", creator, CPU, checked_by="cpu, checked")
+
+    def _check_tactic(
+        self,
+        result: Result,
+        place: Place,
+        source: Creator | None,
+        cases: Sequence[Case],
+        is_last: bool,
+    ) -> None:
+        earlier = self._done.get((result.plugin, place.checked_by, result.tactic))
+        if earlier and any(
+            verdict.status == "failed" and check in ("checker", "runs")
+            for check, verdict in earlier.verdicts.items()
+        ):
+            result.record("runs", "unchecked", "it is not run until it passes the checker")
+            return self._finish(result)
+        try:
+            Trial(place, source, result, lambda *step: self._start(result, *step)).run(cases)
+        except DeviceLost:
+            self._finish(result)
+            raise
+        if place.creator.definition is None:
+            result.record("checker", "unchecked", "the checker needs the plugin's Python source")
+        if place.stands_for_gpu:
+            result.record("graph", "unchecked", "there is no GPU, so nothing has run on one")
+        if place.is_checked and is_last and not result.has_failed:
+            result.notes += [f"no case reaches {name}" for name in kernels_never_run(place.creator)]
+        self._finish(result)
+
+
+def main() -> None:
+    given = json.load(sys.stdin)
+    with os.fdopen(int(sys.argv[1]), "w") as events:
+        worker = Worker(
+            Request.from_json(given["request"]), list(map(Result.from_json, given["done"])), events
+        )
+        try:
+            worker.run()
+        except DeviceLost:
+            worker.send(restart=True)
+        except FerruleError as error:
+            worker.send(error=str(error))
+        else:
+            worker.send(finished=True)
+
+
+if __name__ == "__main__":
+    main()
