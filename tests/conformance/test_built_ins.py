@@ -7,22 +7,33 @@ from ferrule.conformance import Result
 from ferrule.conformance.cases import Cases
 from ferrule.conformance.checks import Place, Trial, cases_by_tactic
 from ferrule.plugins.emulation import kernels_never_run
-from ferrule.runtime.devices import CPU
+from ferrule.runtime.devices import CPU, Device
 
 BUILT_INS = [creator for creator in ferrule.registry.creators() if creator.namespace == "ferrule"]
+each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "cpu"])
-@pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
-def test_each_kernel_passes_the_checker(creator, arch):
+def require_passing(creator, place, wanted):
     generated = Cases(creator, creator.definition.interface.cls, {}).generate({}, {})
     # Other types run the same kernels, and each would have to be compiled.
     cases = [case for case in generated if case.is_wanted or case.parent] or generated
-    place = Place(arch, ferrule.emulated(creator, arch, check=True), CPU, is_checked=True)
     for tactic, chosen in cases_by_tactic(place, cases).items():
-        result = Result(creator.name, arch, tactic)
+        result = Result(creator.name, place.name, tactic)
         Trial(place, creator, result, lambda *_: None).run(chosen)
         for check, verdict in result.verdicts.items():
             assert verdict.status == "passed", f"tactic {tactic}, {check}: {verdict.detail}"
-        assert {"checker", "reference"} <= result.verdicts.keys()
-    assert kernels_never_run(place.creator) == []
+        assert {wanted, "reference"} <= result.verdicts.keys()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "cpu"])
+@each_built_in
+def test_each_kernel_passes_the_checker(creator, arch):
+    twin = ferrule.emulated(creator, arch, check=True)
+    require_passing(creator, Place(arch, twin, CPU, is_checked=True), "checker")
+    assert kernels_never_run(twin) == []
+
+
+@pytest.mark.gpu
+@each_built_in
+def test_each_tactic_conforms_on_a_gpu(creator):
+    require_passing(creator, Place("cuda", creator, Device("cuda")), "graph")

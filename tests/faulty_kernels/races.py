@@ -182,7 +182,7 @@ def block_scoped_atomic_between_blocks(x: Ints, y: Ints, FAULTY: T.constexpr):
 @faulty("data race", "reads y[0]", X[:32].sum())
 def lock_released_without_fence(x: Ints, y: Ints, FAULTY: T.constexpr):
     T.device_entry()
-    i = T.cta_id([8]) * 4 + T.thread_id([4])
+    i = T.cta_id([32]) + T.thread_id([1])
     while T.cuda.atomic_cas(y.ptr_to([1]), 0, 1) != 0:
         pass
     T.cuda.thread_fence()
