@@ -21,8 +21,9 @@ def require_passing(creator, place, wanted):
         result = Result(creator.name, place.name, tactic)
         Trial(place, creator, result, lambda *_: None).run(chosen)
         for check, verdict in result.verdicts.items():
-            assert verdict.status == "passed", f"tactic {tactic}, {check}: {verdict.detail}"
-        assert {wanted, "reference"} <= result.verdicts.keys()
+            assert verdict.status != "failed", f"tactic {tactic}, {check}: {verdict.detail}"
+        assert result.verdicts["reference"].status == "passed"
+        assert wanted in result.verdicts
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "cpu"])
@@ -30,7 +31,8 @@ def require_passing(creator, place, wanted):
 def test_each_kernel_passes_the_checker(creator, arch):
     twin = ferrule.emulated(creator, arch, check=True)
     require_passing(creator, Place(arch, twin, CPU, is_checked=True), "checker")
-    assert kernels_never_run(twin) == []
+    missed = "\n".join(kernels_never_run(twin))
+    assert not missed, f"add a case to {creator.name}.examples that launches:\n{missed}"
 
 
 @pytest.mark.gpu

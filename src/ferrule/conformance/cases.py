@@ -122,7 +122,7 @@ class Cases:
         ranks = [(2, 1, 3, 4, 0) if info.ndim is None else (info.ndim,) for info in infos]
         alike = ([options[i % len(options)] for options in ranks] for i in range(5))
         mixed = itertools.islice(itertools.product(*ranks), _MOST_GUESSES // 4)
-        for chosen, extent in itertools.product((*alike, *mixed), (6, 16, 3, 1)):
+        for chosen, extent in itertools.product((*alike, *mixed), (6, 16, 4, 3, 2, 1)):
             inputs = tuple(
                 np.full(info.shape_length, extent, dtype)
                 if info.shape_length

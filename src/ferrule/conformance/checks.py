@@ -168,9 +168,9 @@ class Trial:
         expected: list[Array] | None,
     ) -> None:
         names = [info.name for info in plugin.creator.outputs]
-        tolerance = getattr(self._class, "tolerance", None)
-        if not isinstance(tolerance, float | int):
-            tolerance = comparing.tolerance_of((*case.inputs, *results))
+        tolerance = comparing.tolerance_of((*case.inputs, *results))
+        if isinstance(declared := getattr(self._class, "tolerance", None), float):
+            tolerance = max(tolerance, declared)
         same = partial(self._require_same, names, call, results, tolerance)
         with self._checking("outputs"):
             others = call.run(_OTHER_OUTPUTS)

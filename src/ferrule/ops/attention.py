@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,14 @@ class DeformableAttentionPlugin:
             _attend(value, shapes, starts, locations, weights, y, lanes)
         else:
             _attend(value, shapes, starts, locations, weights, y, 1)
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        shapes, starts = np.array([[4, 5], [2, 3]]), np.array([0, 20])
+        for channels in (16, 7):
+            value = rng.standard_normal((1, 26, 3, channels), np.float32)
+            locations = rng.uniform(-0.2, 1.2, (1, 5, 3, 2, 4, 2)).astype(np.float32)
+            yield {}, (value, shapes, starts, locations, rng.random((1, 5, 3, 2, 4), np.float32))
 
     def reference(self, value: Any, shapes: Any, starts: Any, locations: Any, weights: Any) -> Any:
         (batch, _, heads, channels), queries = value.shape, weights.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -60,6 +61,11 @@ class UniquePlugin:
                 if self.with_counts:
                     stop = starts[run + 1] if run + 1 < count[()] else x.size
                     counts[run] = stop - starts[run] if is_found else 0
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        yield {}, (np.array([3, np.nan, 1, 3, -np.inf, np.nan, 0], np.float32),)
+        yield {"capacity": 600}, (rng.integers(0, 500, 20_000).astype(np.float32),)
 
     def reference(self, x: Any) -> Any:
         found = np.unique(x.ravel(), return_index=True, return_inverse=True, return_counts=True)

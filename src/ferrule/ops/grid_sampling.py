@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ class GridSamplePlugin:
     mode: Literal["linear", "nearest"] = "linear"
     padding_mode: str = "zeros"
     align_corners: bool = False
+    tolerance = 1e-3  # A float32 position in a long axis has few bits left for its fraction.
 
     def validate(self) -> None:
         ferrule.require(
@@ -108,6 +110,19 @@ class GridSamplePlugin:
             return [(T.int32(T.nearbyint(position)), 1.0)]
         low = T.floor(position)
         return [(T.int32(low), low + 1 - position), (T.int32(low) + 1, position - low)]
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        for fields, x_shape, grid_shape in (
+            ({}, (1, 3, 5, 7), (1, 4, 6, 2)),
+            (
+                {"padding_mode": "reflection", "align_corners": True},
+                (2, 1, 4, 5, 6),
+                (2, 1, 7, 8, 3),
+            ),
+        ):
+            grid = rng.uniform(-1.5, 1.5, grid_shape).astype(np.float32)
+            yield fields, (rng.standard_normal(x_shape, np.float32), grid)
 
     def reference(self, x: Any, grid: Any) -> Any:
         margin, taps = 0 if self.align_corners else 0.5, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,13 @@ class ScatterReducePlugin:
                     for column in range(part * width, T.min((part + 1) * width, inner)):
                         i = step * inner + column
                         combine(i, i, row * extent * stride + column)
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        for number, reduce in enumerate(("mean", *_IDENTITIES)):
+            x, src = (rng.uniform(0.5, 1.5, (rows, 5)).astype(np.float32) for rows in (4, 9))
+            fields = {"reduce": reduce, "include_self": number % 2 == 0}
+            yield fields, (x, rng.integers(-4, 4, src.shape), src)
 
     def reference(self, x: Any, index: Any, src: Any) -> Any:
         name = "sum" if self.reduce == "mean" else self.reduce

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,22 @@ class NmsPlugin:
         for i in T.parallel(self.capacity * (3 if is_batched else 1)):
             if i >= count[()] * (3 if is_batched else 1):
                 results[i] = -1
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        def boxes(*shape: int) -> Any:
+            corners = rng.random((*shape, 2), np.float32)
+            return np.concatenate([corners, corners + rng.random((*shape, 2), np.float32)], -1)
+
+        yield {}, (boxes(70), rng.random(70, np.float32))
+        fields = {
+            "score_threshold": 0.5,
+            "max_per_class": 5,
+            "capacity": 40,
+            "box_format": "center",
+        }
+        yield fields, (boxes(1, 9), rng.random((1, 2, 9), np.float32))
+        yield {"score_threshold": 0.99}, (boxes(9000), rng.random(9000, np.float32))
 
     def reference(self, boxes: Any, scores: Any) -> Any:
         low, high = np.split(boxes.astype(np.float32), 2, axis=-1)

@@ -136,7 +136,7 @@ class QuantizedMatmulPlugin:
         """Ragged sizes in each format. Other numbers of rows are generated from these."""
         for dtype, bits, group_size, symmetric, n, x_shape, c_shape in (
             ("float16", 8, None, True, 40, (13, 272), None),
-            ("float16", 8, None, False, 7, (2, 77), None),
+            ("float16", 8, 16, False, 7, (2, 77), None),
             ("float16", 8, 24, False, 7, (2, 77), None),
             ("bfloat16", 4, 128, False, 72, (13, 400), (72,)),
             ("bfloat16", 4, None, True, 17, (2, 3, 512), (2, 1, 17)),
