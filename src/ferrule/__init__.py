@@ -96,7 +96,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:
-            return importlib.import_module(f"ferrule.{_MODULES[name]}")
+            module = globals()[name] = importlib.import_module(f"ferrule.{_MODULES[name]}")
+            return module
         if name == "torch":  # Not in `__all__`, so that `import *` works without PyTorch.
             return importlib.import_module("ferrule.torch")
         if name not in _HOMES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import ferrule
 from ferrule.compiler import cache, programs
@@ -20,6 +20,7 @@ from ferrule.plugins.fields import KINDS, FieldInfo
 from ferrule.plugins.formulas import Decision, Op, Output, Term, negated, term
 from ferrule.plugins.interface import InputInfo, Interface, span_of
 from ferrule.plugins.tracing import Tracer
+from ferrule.plugins.variant_cache import remembered
 from ferrule.plugins.variants import Variant, VariantKey, compile_variant, output_forms
 from ferrule.runtime import abi
 
@@ -122,9 +123,10 @@ class Definition:
         for other, variant in earlier:
             if all(other.words[i] == key.words[i] for i in variant.consulted):
                 return variant
-        variant = compile_variant(
-            self.interface, key, target, possible, lambda code: self.generate(code, target)
-        )
+        generate = partial(self.generate, target=target)
+        make = partial(compile_variant, self.interface, key, target, possible, generate)
+        is_plain = type(self).generate is Definition.generate
+        variant = remembered(self.interface.cls, key, target, make) if is_plain else make()
         earlier.append((key, variant))
         return variant
 

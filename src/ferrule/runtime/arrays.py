@@ -40,7 +40,7 @@ def _maker(library: str, name: str) -> _Maker:
     if library == "torch":
         torch = sys.modules["torch"]
         empty, torch_dtype = torch.empty, getattr(torch, name)
-        return lambda example, shape: empty(shape, dtype=torch_dtype, device=example.device)
+        return lambda example, shape: empty(size=shape, dtype=torch_dtype, device=example.device)
     dtype = numpy_dtype(name)
 
     def in_cupy(example: Any, shape: tuple[int, ...]) -> Any:

@@ -24,7 +24,11 @@ class DirectCall {
  public:
   explicit DirectCall(const Callee& callee)
       : callee_(callee), library_(*callee.library), creator_(*callee.creator) {}
-  ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
+  ~DirectCall() {
+    release(nullptr, call_.device, cpu_workspace_);
+    if (lent_workspace_) lent_workspace_->deleter(lent_workspace_);
+    for (int index = 0; index < call_.output_count; ++index) release_fault_slot(pinned_[index]);
+  }
 
   // `versions` has an entry for each constant input.
   int run(PyObject* inputs, int tactic, PyObject* versions, const FerruleHost* host) {
@@ -121,6 +125,10 @@ class DirectCall {
       call_.workspace = cpu_workspace_;
       return FERRULE_OK;
     }
+    if ((lent_workspace_ = borrow_bytes(example_, call_.device, call_.workspace_bytes))) {
+      call_.workspace = lent_workspace_->tensor.data;
+      return FERRULE_OK;
+    }
     FerruleTensor bytes{nullptr, FERRULE_UINT8, 1, {call_.workspace_bytes}};
     FR_TRY(allocate_like_input(bytes, workspace_));
     call_.workspace = bytes.data;
@@ -159,22 +167,28 @@ class DirectCall {
   int read_sizes(uint32_t which, const DeviceScope& scope) {
     if (!which) return FERRULE_OK;
     return without_gil([&] {
+      const void* values[FERRULE_MAX_TENSORS];
       for (uint32_t rest = which; rest; rest &= rest - 1) {
-        const FerruleTensor& size = outputs_[ctz(rest)];
-        int64_t& value = sizes_[ctz(rest)];
-        if (!scope.gpu)
-          memcpy(&value, size.data, type_bytes(size.type));
-        else
-          FR_TRY(checked(driver.copy(&value, size.data, type_bytes(size.type), call_.stream),
-                         "reading a size"));
+        int index = ctz(rest);
+        const FerruleTensor& size = outputs_[index];
+        values[index] = size.data;
+        if (!scope.gpu) continue;
+        // The driver copies to pinned memory directly, and to any other through a buffer.
+        FR_TRY(acquire_fault_slot(&pinned_[index]));
+        values[index] = (const void*)pinned_[index];
+        FR_TRY(checked(
+            driver.copy((void*)pinned_[index], size.data, type_bytes(size.type), call_.stream),
+            "reading a size"));
       }
       if (scope.gpu) {
         FR_TRY(checked(driver.synchronize_stream(call_.stream), "waiting for a size"));
         FR_TRY(take_python_fault());
       }
-      for (uint32_t rest = which; rest; rest &= rest - 1)
-        if (outputs_[ctz(rest)].type == FERRULE_INT32)
-          sizes_[ctz(rest)] = int32_t(sizes_[ctz(rest)]);
+      for (uint32_t rest = which; rest; rest &= rest - 1) {
+        int index = ctz(rest);
+        bool is_narrow = outputs_[index].type == FERRULE_INT32;
+        sizes_[index] = is_narrow ? *(const int32_t*)values[index] : *(const int64_t*)values[index];
+      }
       return infer(sizes_);
     });
   }
@@ -190,6 +204,8 @@ class DirectCall {
   int64_t sizes_[FERRULE_MAX_TENSORS];
   Reference results_[FERRULE_MAX_TENSORS], workspace_;
   void* cpu_workspace_ = nullptr;
+  dlpack::Versioned* lent_workspace_ = nullptr;
+  FaultSlot* pinned_[FERRULE_MAX_TENSORS] = {};
 };
 
 // The arguments are the library, creator and plugin as addresses; the inputs; the tactic; the

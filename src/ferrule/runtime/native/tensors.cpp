@@ -243,6 +243,15 @@ int TensorReader::join_stream(void* current, const char* name) {
               stream_owner_, name);
 }
 
+dlpack::Versioned* borrow_bytes(PyObject* example, FerruleDevice device, int64_t bytes) {
+  const dlpack::ExchangeApi* api = exchange_api(example);
+  dlpack::Tensor wanted{nullptr, device, 1, dlpack::types[FERRULE_UINT8 - 1], &bytes};
+  dlpack::Versioned* made = nullptr;
+  if (!api || api->allocate(&wanted, &made, nullptr, [](void*, const char*, const char*) {}))
+    return nullptr;
+  return made;
+}
+
 int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
   if (!(*slot = __atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)) && scope.gpu) {
     OutsideCapture relaxed(scope);

@@ -37,6 +37,10 @@ class FR_API TensorReader {
   const char *device_owner_ = nullptr, *stream_owner_ = nullptr;
 };
 
+// Memory from the allocator of `example`'s library without running Python, or null if it has no
+// such way or no room.
+FR_API dlpack::Versioned* borrow_bytes(PyObject* example, FerruleDevice, int64_t bytes);
+
 // The slot in which kernels that Python launched directly report failures. A GPU must be current.
 FR_API int python_fault_slot(const DeviceScope&, FaultSlot** slot);
 // Reports, once, a failure of such a kernel.
