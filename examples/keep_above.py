@@ -1,0 +1,19 @@
+"""A complete plugin with a data-dependent output. Try `ferrule check examples/keep_above.py`."""
+
+import ferrule
+from ferrule.primitives import compact
+
+
+@ferrule.plugin(namespace="acme")
+class KeepAbove:
+    threshold: float = 0.0
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.size)
+        return ferrule.TensorSpec((count,), x.dtype), count
+
+    def enqueue(self, x, values, count):
+        def emit(position, i):
+            values[position] = x.view(-1)[i]
+
+        compact(x.size, lambda i: x.view(-1)[i] > self.threshold, emit, count)
