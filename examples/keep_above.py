@@ -1,5 +1,3 @@
-"""A complete plugin with a data-dependent output. Try `ferrule check examples/keep_above.py`."""
-
 import ferrule
 from ferrule.primitives import compact
 
@@ -17,3 +15,6 @@ class KeepAbove:
             values[position] = x.view(-1)[i]
 
         compact(x.size, lambda i: x.view(-1)[i] > self.threshold, emit, count)
+
+    def reference(self, x):
+        return x[x > self.threshold], (x > self.threshold).sum()

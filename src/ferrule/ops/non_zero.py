@@ -11,6 +11,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
+from ferrule.ops.calls import checked_capacity
 from ferrule.primitives import select
 from ferrule.primitives.compaction_gpu import follow_previous_kernel
 from ferrule.runtime.tensor import dtype_name
@@ -155,8 +156,7 @@ def nonzero_padded(
 
     It never waits, so a CUDA graph can capture it.
     """
-    if not isinstance(capacity, int | np.integer) or capacity < 0:
-        raise ferrule.ArgumentError(f"capacity must be an integer from 0 up, not {capacity!r}")
+    capacity = checked_capacity(capacity)
     creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
     indices, count = _plugin(creator, row_order, index_dtype, capacity, fill)(x)
     return indices, count
