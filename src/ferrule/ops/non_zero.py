@@ -13,7 +13,6 @@ from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
 from ferrule.ops.calls import checked_capacity
 from ferrule.primitives import select
-from ferrule.primitives.compaction_gpu import follow_previous_kernel
 from ferrule.runtime.tensor import dtype_name
 
 
@@ -43,53 +42,49 @@ class NonZeroPlugin:
         elements, results, total = x.view(-1), indices.view(-1), count.view(1)
         rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
         extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
-        room = capacity if capacity >= 0 else x.size
         is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
 
+        def place(position: Any, axis: Any) -> Any:
+            if row_order:
+                return position * rank + axis
+            return axis * (total[0] if capacity < 0 else capacity) + position
+
         def write_flat(position: Any, index: Any) -> None:
-            if position < room:
-                results[position] = index
+            results[position] = index
 
         def write_pair(position: Any, index: Any) -> None:
-            if position < room:
-                pair = divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
-                if row_order:  # As one store, or each would fill only half of every sector.
-                    results.vstore(
-                        [2 * position], T.vector(*(T.cast(i, results.dtype) for i in pair))
-                    )
-                else:
-                    results[position], results[(total[0] if capacity < 0 else room) + position] = (
-                        pair
-                    )
+            pair = divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
+            if row_order:  # As one store, or each would fill only half of every sector.
+                results.vstore([2 * position], T.vector(*(T.cast(i, results.dtype) for i in pair)))
+            else:
+                results[position], results[place(position, 1)] = pair
 
-        def write_coordinates(index: Any, last: Any, step: Any) -> None:
+        def write_coordinates(position: Any, index: Any) -> None:
             rest = index
-            for axis in T.unroll(MAX_RANK):
-                if axis == rank - 1:
-                    results[last - axis * step] = rest
+            for back in T.unroll(MAX_RANK):
+                if back == rank - 1:
+                    results[place(position, 0)] = rest
                     return
-                rest, results[last - axis * step] = divmod(
-                    rest, T.max(T.cast(extents[axis], rest.dtype), 1)
-                )
+                extent = T.max(T.cast(extents[back], rest.dtype), 1)
+                rest, results[place(position, rank - 1 - back)] = divmod(rest, extent)
 
         def write_any(position: Any, index: Any) -> None:
-            if position < room:
-                step = 1 if row_order else total[0] if capacity < 0 else room
-                last = (position * rank if row_order else position) + (rank - 1) * step
-                if is_small:
-                    write_coordinates(T.uint32(index), last, step)
-                else:
-                    write_coordinates(index, last, step)
+            if is_small:
+                write_coordinates(position, T.uint32(index))
+            else:
+                write_coordinates(position, index)
+
+        def pad(position: Any) -> None:
+            for axis in T.serial(rank, unroll=False):
+                results[place(position, axis)] = fill
 
         found = select(x.size, lambda index: T.bool(elements[index]), count)
         if rank == 1:
-            found.for_each(write_flat)
+            found.for_each(write_flat, capacity=capacity, pad=pad)
         elif rank == 2 and is_small and T.is_aligned(results, 16):
-            found.for_each(write_pair)
+            found.for_each(write_pair, capacity=capacity, pad=pad)
         elif rank > 0:
-            found.for_each(write_any)
-        if capacity > 0:
-            pad_indices(results, count, capacity, rank, row_order, fill)
+            found.for_each(write_any, capacity=capacity, pad=pad)
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
@@ -111,24 +106,6 @@ class NonZeroPlugin:
                 [found[: self.capacity], np.full((missing, x.ndim), self.fill, found.dtype)]
             )
         return found if self.row_order else found.T, count
-
-
-@T.jit
-def pad_indices(
-    results: T.Buffer,
-    count: T.Buffer[(), None],
-    capacity: T.int64,
-    rank: T.int32,
-    row_order: T.bool,
-    fill: T.int64,
-) -> None:
-    blocks = T.min(T.ceildiv(capacity, 1024), 4 * T.multiprocessors())
-    T.device_entry()
-    first = T.cta_id([blocks]) * 256 + T.thread_id([256])
-    follow_previous_kernel()
-    for position in range(count[()] + first, capacity, blocks * 256):
-        for axis in range(rank):
-            results[position * rank + axis if row_order else axis * capacity + position] = fill
 
 
 @lru_cache(maxsize=64)

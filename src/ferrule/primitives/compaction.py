@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ferrule import lang as T
 from ferrule.lang.host import workspace
@@ -17,35 +17,62 @@ from ferrule.primitives import compaction_gpu
 
 _WORDS = 256  # In a tile on the CPU.
 _TILE = 32 * _WORDS
+Emit = Callable[[Any, Any], None]
 
 
-class Selection(NamedTuple):
-    """`for_each(emit)` launches `emit(position, index)` for each index that was selected."""
+class Selection:
+    """The indices that `select` has found."""
 
-    for_each: Callable[[Callable[[Any, Any], None]], None]
+    def __init__(self, expand: Callable[..., None]) -> None:
+        self._expand = expand
+
+    def for_each(
+        self, emit: Emit, *, capacity: Any = -1, pad: Callable[[Any], None] | None = None
+    ) -> None:
+        """Launches `emit(position, index)` for each of them.
+
+        Unless `capacity` is negative, positions stop there, and `pad(position)` runs for those that
+        are left over.
+        """
+        self._expand(emit, T.int64(capacity), pad)
 
 
 @T.inline
 def select(size: Any, keep: Callable[[Any], Any], count: Any) -> Selection:
     """The first half of `compact`, for host code that picks its `emit` or uses several."""
+    total = count.view(1)
     if target().device == "cuda":
-        marks = compaction_gpu.mark(T.int64(size), keep, count.view(1))
-        return Selection(partial(compaction_gpu.expand, marks))
+        marks = compaction_gpu.mark(T.int64(size), keep, total)
+        return Selection(partial(compaction_gpu.expand, marks, total))
     tiles = T.ceildiv(T.int64(size), _TILE)
     bits, starts = workspace((tiles, _WORDS), "uint32"), workspace((tiles,), "int64")
-    _mark_on_cpu(T.int64(size), keep, bits, starts, count.view(1))
-    return Selection(partial(_expand_on_cpu, T.int64(size), bits, starts))
+    _mark_on_cpu(T.int64(size), keep, bits, starts, total)
+    expand = partial(_expand_on_cpu, T.int64(size), bits, starts)
+    return Selection(partial(_cut_and_pad_on_cpu, expand, total))
 
 
-def compact(
-    size: Any, keep: Callable[[Any], Any], emit: Callable[[Any, Any], None], count: Any
-) -> None:
+def compact(size: Any, keep: Callable[[Any], Any], emit: Emit, count: Any) -> None:
     """In host code: find the indices below `size` for which `keep(index)` holds.
 
     Their number goes to the scalar tensor `count`. Then `emit(position, index)` runs once for each,
     where `position` counts them in order of index. Both functions are device code.
     """
     select(size, keep, count).for_each(emit)
+
+
+@T.inline
+def _cut_and_pad_on_cpu(expand: Any, count: Any, emit: Emit, capacity: Any, pad: Any) -> None:
+    def emit_if_room(position: Any, index: Any) -> None:
+        if T.uint64(position) < T.uint64(capacity):
+            emit(position, index)
+
+    expand(emit_if_room)
+    if pad is not None:
+        for tile in T.parallel(T.ceildiv(T.max(capacity, 0), _TILE)):
+            for position in range(
+                T.max(tile * _TILE, count[0]), T.min((tile + 1) * _TILE, capacity)
+            ):
+                pad(position)
 
 
 @T.inline

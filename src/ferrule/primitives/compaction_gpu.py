@@ -22,7 +22,7 @@ class Marks(NamedTuple):
     warp_starts: Any  # Within the block.
 
 
-def follow_previous_kernel() -> None:
+def _follow_previous_kernel() -> None:
     """Each kernel is made ready while the one before it runs, which hides most of its launch."""
     T.ptx.griddepcontrol.wait()
     T.ptx.griddepcontrol.launch_dependents()
@@ -50,7 +50,7 @@ def _mark_blocks(size: Any, keep: Any, marks: Marks, count: Any) -> None:
     T.device_entry("mark")
     block = T.cta_id([blocks])
     lane, warp = T.thread_id([32, _WARPS])
-    follow_previous_kernel()
+    _follow_previous_kernel()
     found = 0
     for turn in T.serial(rounds, unroll=False):
         # A warp reads 32 rows of 32 elements, and exchanges bits only when all have arrived.
@@ -97,7 +97,7 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
     """Replaces each block's count by the sum of those before it."""
     T.device_entry()
     thread = T.thread_id([32 * _SCAN_WARPS])
-    follow_previous_kernel()
+    _follow_previous_kernel()
     total = T.int64(0)
     for chunk in range(0, starts.size, _SCAN_SHARE * 32 * _SCAN_WARPS):
         places = [chunk + thread * _SCAN_SHARE + i for i in range(_SCAN_SHARE)]
@@ -113,29 +113,47 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
 
 
 @T.inline
-def expand(marks: Marks, emit: Any) -> None:
+def expand(marks: Marks, count: Any, emit: Any, capacity: Any, pad: Any) -> None:
     blocks, _, rounds, _ = marks.bits.shape
+    room = capacity if capacity >= 0 else T.max_value("int64")
+    # A capacity far above the input's size gets blocks that do nothing but pad.
+    grid = T.max(blocks, 0 if pad is None else T.min(capacity // (_WARPS * _ROUND), 1024))
     T.device_entry("expand")
-    block = T.cta_id([blocks])
+    block = T.cta_id([grid])
     lane, warp = T.thread_id([32, _WARPS])
     # Going through shared memory lets adjacent lanes write adjacent results.
     offsets = T.alloc_shared((_WARPS, _ROUND), "uint16")[warp]
-    follow_previous_kernel()
-    start = marks.block_starts[block] + marks.warp_starts[block, warp]
-    upcoming = marks.bits[block, warp, 0, lane]
-    for turn in T.serial(rounds, unroll=False):
-        word = upcoming
-        upcoming = marks.bits[block, warp, T.min(turn + 1, rounds - 1), lane]
-        slot = warp_scan(T.popcount(word))
-        found = T.tvm_warp_shuffle(ALL_LANES, slot, 31)
-        while word != 0:  # From the top, since the highest bit takes one instruction to find.
-            bit = 31 - T.clz(word)
-            word ^= T.uint32(1) << (bit & 31)
-            slot -= 1
-            offsets[slot] = lane * 32 + bit
-        T.cuda.warp_sync()
-        first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
-        for hit in T.serial(lane, T.min(found, _ROUND), 32, unroll=2):
-            emit(start + hit, first + offsets[hit])
-        T.cuda.warp_sync()
-        start += found
+    _follow_previous_kernel()
+    total = count[0]
+    if block < blocks:
+        start = marks.block_starts[block] + marks.warp_starts[block, warp]
+        upcoming = marks.bits[block, warp, 0, lane]
+        for turn in T.serial(rounds, unroll=False):
+            word = upcoming
+            upcoming = marks.bits[block, warp, T.min(turn + 1, rounds - 1), lane]
+            found = _list_bits(word, lane, offsets)
+            first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
+            hits = T.int32(T.max(T.min(T.min(room - start, found), _ROUND), 0))
+            for hit in T.serial(lane, hits, 32, unroll=4):
+                emit(start + hit, first + offsets[hit])
+            T.cuda.warp_sync()
+            start += found
+    if pad is not None:
+        position = total + (block * _WARPS + warp) * 32 + lane
+        while position < capacity:
+            pad(position)
+            position += grid * _WARPS * 32
+
+
+@T.inline
+def _list_bits(word: Any, lane: Any, offsets: Any) -> Any:
+    """Writes the places of a warp's set bits in order, and gives their number."""
+    slot = warp_scan(T.popcount(word))
+    found, rest = T.tvm_warp_shuffle(ALL_LANES, slot, 31), word
+    while rest != 0:  # From the top, since the highest bit takes one instruction to find.
+        bit = 31 - T.clz(rest)
+        rest ^= T.uint32(1) << (bit & 31)
+        slot -= 1
+        offsets[slot] = lane * 32 + bit
+    T.cuda.warp_sync()
+    return found
