@@ -1,16 +1,19 @@
-"""Kernels on the CPU: the quantized matmul, and a barrier-free elementwise kernel."""
+"""Kernels on the CPU: the quantized matmul, NonZero, and a barrier-free elementwise kernel."""
 
 from functools import partial
 
 import numpy as np
+import onnxruntime
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from timing import CPU_WORKING_SET, describe_machine, print_table, relative_error, wall_times
 
 import ferrule
 from ferrule import lang as T
 from ferrule.runtime import devices
 
-SIDE = 4096
+SIDE, GROUP_SIZE = 4096, 128
+THREADS = devices.describe(devices.CPU).multiprocessors
 
 
 @T.prim_func
@@ -22,24 +25,88 @@ def add(a: T.Buffer(("n",)), b: T.Buffer(("n",)), out: T.Buffer(("n",))):
         out[i] = a[i] + b[i]
 
 
-def matmul():
-    weight = ferrule.quantize(torch.randn(SIDE, SIDE))
-    dense = torch.from_numpy(weight.dequantize())
-    plugins = [
-        ferrule.ops.QuantizedMatmulPlugin.create(weight.fields(), borrow=True)
-        for _ in range(CPU_WORKING_SET // SIDE**2)
+def open_session(nodes, constants=()):
+    """Its idle threads do not spin once a run is over, which would slow the next peer."""
+    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", SIDE])]
+    outputs = [helper.make_empty_tensor_value_info(node.output[0]) for node in nodes]
+    graph = helper.make_graph(nodes, "peer", inputs, outputs, constants)
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Optimising would merge the equal nodes that rotate the weights.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+
+
+def matmul_n_bits(weight, copies, accuracy_level):
+    """One run goes through all the copies."""
+    codes = np.uint8(weight.codes.astype(np.int16) + (1 << weight.bits - 1))
+    packed = codes if weight.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    arrays = {
+        "codes": packed.reshape(SIDE, SIDE // GROUP_SIZE, -1),
+        "scales": weight.scales.ravel(),
+    }
+    fields = {"K": SIDE, "N": SIDE, "bits": weight.bits, "block_size": GROUP_SIZE}
+    nodes = [
+        helper.make_node(
+            "MatMulNBits",
+            ["x", f"codes{i}", f"scales{i}"],
+            [f"y{i}"],
+            domain="com.microsoft",
+            accuracy_level=accuracy_level,
+            **fields,
+        )
+        for i in range(copies)
     ]
-    matrices = [dense.clone() for _ in range(CPU_WORKING_SET // dense.nbytes)]
+    constants = [
+        numpy_helper.from_array(array, f"{name}{i}")
+        for i in range(copies)
+        for name, array in arrays.items()
+    ]
+    return open_session(nodes, constants)
+
+
+def matmul(bits, rounds_x):
+    weight = ferrule.quantize(torch.randn(SIDE, SIDE), bits, GROUP_SIZE)
+    dense, copies = torch.from_numpy(weight.dequantize()), CPU_WORKING_SET * 8 // bits // SIDE**2
+    fields = weight.fields() | {"int8_activations": rounds_x}
+    plugins = [ferrule.ops.QuantizedMatmulPlugin.create(fields, borrow=True) for _ in range(copies)]
+    session = matmul_n_bits(weight, copies, 4 if rounds_x else 1)
+    matrices = [] if rounds_x else [dense.clone() for _ in range(CPU_WORKING_SET // dense.nbytes)]
     for m in (1, 16, 256):
         x = torch.randn(m, SIDE)
-        assert relative_error(plugins[0](x), x.double() @ dense.double().T) < 1e-5
-        ours, theirs = wall_times(
-            {
-                "Ferrule": [partial(plugin, x) for plugin in plugins],
-                "PyTorch": [partial(torch.nn.functional.linear, x, w) for w in matrices],
-            }
-        ).values()
-        yield m, ours / 1000, theirs / 1000, theirs / ours
+        if m == 256:  # The arithmetic sets the pace here, and two copies overflow the L2 cache.
+            plugins, session = plugins[:2], matmul_n_bits(weight, 2, 4 if rounds_x else 1)
+        run = partial(session.run, None, {"x": x.numpy()})
+        for result in (plugins[0](x), torch.from_numpy(run()[0])):
+            assert relative_error(result[:16], x[:16].double() @ dense.double().T) < (
+                0.01 if rounds_x else 1e-5
+            )
+        peers = {"Ferrule": [partial(plugin, x) for plugin in plugins], "ONNX Runtime": [run]}
+        if matrices:
+            peers["PyTorch"] = [partial(torch.nn.functional.linear, x, w) for w in matrices]
+        ours, theirs, *unquantized = (time / 1000 for time in wall_times(peers).values())
+        theirs /= len(plugins)
+        yield f"int{bits}", m, ours, theirs, *unquantized, min([theirs, *unquantized]) / ours
+
+
+def nonzero():
+    session = open_session([helper.make_node("NonZero", ["x"], ["indices"])])
+    for density in (0.01, 0.5):
+        x = torch.randn(SIDE, SIDE) * (torch.rand(SIDE, SIDE) < density)
+        assert torch.equal(ferrule.ops.nonzero(x), torch.nonzero(x))
+        peers = {
+            "Ferrule": [partial(ferrule.ops.nonzero, x)],
+            "NumPy": [partial(np.nonzero, x.numpy())],
+            "PyTorch": [partial(torch.nonzero, x)],
+            "ONNX Runtime": [partial(session.run, None, {"x": x.numpy()})],
+        }
+        ours, *theirs = (time / 1000 for time in wall_times(peers).values())
+        yield f"{density:.0%}", ours, *theirs, min(theirs) / ours
 
 
 def elementwise():
@@ -54,7 +121,18 @@ def elementwise():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(devices.describe(devices.CPU).multiprocessors)
-    print(describe_machine("cpu"))
-    print_table(("M", "Ferrule int8, ms", "PyTorch float32, ms", "Speed-up"), matmul())
+    torch.set_num_threads(THREADS)
+    print(f"{describe_machine('cpu')}, ONNX Runtime {onnxruntime.__version__}")
+    print_table(
+        ("Exact", "M", "Ferrule, ms", "MatMulNBits, ms", "PyTorch float32, ms", "Speed-up"),
+        (row for bits in (8, 4) for row in matmul(bits, False)),
+    )
+    print_table(
+        ("int8 activations", "M", "Ferrule, ms", "MatMulNBits, ms", "Speed-up"),
+        (row for bits in (8, 4) for row in matmul(bits, True)),
+    )
+    print_table(
+        ("NonZero", "Ferrule, ms", "NumPy, ms", "PyTorch, ms", "ONNX Runtime, ms", "Speed-up"),
+        nonzero(),
+    )
     print_table(("a + b", "Ferrule, ms", "NumPy, ms", "Speed-up"), elementwise())

@@ -84,9 +84,9 @@ def test_older_cpus(arch):
     import subprocess
     import sys
 
-    name = f"{__file__}::test_ragged_shapes_and_every_format[float32-4-cpu]"
+    name = os.path.join(os.path.dirname(__file__), "test_matmul_cpu.py")
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", name],
+        [sys.executable, "-m", "pytest", "-q", name, "-k", "span and 4"],
         env=os.environ | {"FERRULE_CPU_ARCH": arch},
         check=True,
     )

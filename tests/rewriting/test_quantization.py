@@ -88,6 +88,7 @@ def change_of_result(library):
     ("options", "form", "error"),
     [
         ([], (8, None), 0.006),
+        (["--int8-activations"], (8, None), 0.006),
         (["--bits", 4], (4, 128), 0.11),
         (["--bits", 4, "--group-size", 16, "--asymmetric"], (4, 16), 0.068),
     ],
@@ -105,7 +106,8 @@ def test_a_matmul_takes_its_bias_along(library, options, form, error):
         *form,
     )
     assert layer["error"] == pytest.approx(error, rel=0.15)
-    assert change_of_result(library) == pytest.approx(error, rel=0.3)
+    error *= 2**0.5 if "--int8-activations" in options else 1
+    assert change_of_result(library) == pytest.approx(error, rel=0.2)
     assert (
         layer["bytes_after"] < report["bytes_after"] == os.path.getsize("out.onnx") < W.nbytes / 2
     )

@@ -16,7 +16,13 @@ from ferrule.errors import ArgumentError, DeviceError
 _AVX2 = ("avx2", "fma", "f16c", "bmi2", "popcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Each level with the features that it needs, best first for each kind of machine.
-CPU_ARCHS = {"x86-64-v4": _AVX512, "x86-64-v3": _AVX2, "x86-64": (), "aarch64": ()}
+CPU_ARCHS = {
+    "x86-64-v4-vnni": (*_AVX512, "avx512_vnni"),
+    "x86-64-v4": _AVX512,
+    "x86-64-v3": _AVX2,
+    "x86-64": (),
+    "aarch64": (),
+}
 OLDEST_GPU = 75
 
 
@@ -48,7 +54,8 @@ class Target:
     @property
     def vector_bytes(self) -> int:
         """The width of a CPU's vector registers, or of a GPU's widest access."""
-        return {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.arch, 16)
+        features = CPU_ARCHS.get(self.arch, ())
+        return 64 if "avx512f" in features else 32 if "avx2" in features else 16
 
 
 def cuda_target(compute_capability: int) -> Target:

@@ -94,8 +94,8 @@ def arch_flags(arch: str | None = None) -> tuple[str, ...]:
     arch = arch or runnable_cpu_archs()[-1]
     if arch == "aarch64":
         return ()
-    widest = ("-mprefer-vector-width=512",) if arch == "x86-64-v4" else ()
-    return (*(f"-m{feature}" for feature in CPU_ARCHS[arch]), *widest)
+    widest = ("-mprefer-vector-width=512",) if "avx512f" in CPU_ARCHS[arch] else ()
+    return (*(f"-m{feature.replace('_', '')}" for feature in CPU_ARCHS[arch]), *widest)
 
 
 @cache

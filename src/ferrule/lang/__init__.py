@@ -67,6 +67,7 @@ from ferrule.lang.collectives import (
     tvm_warp_shuffle_up,
     tvm_warp_shuffle_xor,
 )
+from ferrule.lang.dot_products import dot4
 from ferrule.lang.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
 from ferrule.lang.inlining import inline, macro, meta_class, meta_var
 from ferrule.lang.instructions import Instructions as _Instructions
@@ -199,6 +200,7 @@ __all__ = [
     "cuda",
     "decl_buffer",
     "device_entry",
+    "dot4",
     "erf",
     "erfc",
     "evaluate",

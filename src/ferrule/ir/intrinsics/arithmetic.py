@@ -106,12 +106,14 @@ SHIFT_LEFT = _helper(
     "shift_left",
     INTEGERS,
     lambda a, by: a << by if 0 <= by < 64 else 0,
+    vector="fr::shift_left($*)",
     bounds=_shift_bounds(operator.lshift),
 )
 SHIFT_RIGHT = _helper(
     "shift_right",
     INTEGERS,
     lambda a, by: a >> (by if 0 <= by < 64 else 64),
+    vector="fr::shift_right($*)",
     bounds=_shift_bounds(operator.rshift),
 )
 

@@ -1,7 +1,8 @@
 """The kernel for CPUs.
 
-Weights lie in panels of a few vectors of channels, with K running down each panel. A lane owns a
-channel, so there are no sums across lanes, and each activation is broadcast.
+A task multiplies one panel by a run of tokens, a span at a time, so that the span's weights stay
+in the nearest cache while every tile of tokens uses them. A token's result does not depend on the
+other tokens, nor on the number of threads.
 """
 
 from __future__ import annotations
@@ -10,123 +11,212 @@ from typing import Any
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul.epilogue import Epilogue
+from ferrule.ops.matmul.cpu_activations import Activations
+from ferrule.ops.matmul.cpu_panels import LONGEST_SPAN, Spans, panel_shape
+from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.stored import StoredWeights
 
-_TOKEN_TILE = 6  # With the panel's width, as many sums as the registers hold.
-_TOKENS_PER_TASK = 16 * _TOKEN_TILE
-
-
-def _panel_shape() -> tuple[int, int]:
-    """The vectors in a panel's row, and the lanes in each."""
-    target = ferrule.target()
-    return 4 if target.arch in ("x86-64-v4", "aarch64") else 2, target.vector_bytes // 4
-
-
-@T.inline
-def pack_panels(stored: StoredWeights) -> tuple[Any, Any]:
-    """The signed codes, and for each group of each panel its scales and zero points.
-
-    With 4 bits, a byte's halves belong to the same lane of two adjacent vectors.
-    """
-    vectors, lanes = _panel_shape()
-    width, per_byte = vectors * lanes, 8 // stored.bits
-    panels = T.ceildiv(stored.channels, width)
-    codes = ferrule.workspace((panels, stored.depth, vectors // per_byte, lanes), "int8")
-    factors = ferrule.workspace((panels, stored.groups, 2, vectors, lanes), "float32")
-    for panel in T.parallel(panels):
-        # The last panel is padded with copies of the last channel.
-        for k, vector, lane in T.grid(stored.depth, vectors // per_byte, lanes):
-            first = panel * width + vector * per_byte * lanes + lane
-            parts = [
-                stored.code(T.min(first + i * lanes, stored.channels - 1), k)
-                for i in range(per_byte)
-            ]
-            codes[panel, k, vector, lane] = (
-                parts[0] - 128 if stored.bits == 8 else parts[0] | (parts[1] ^ 8) << 4
-            )
-        for group, vector, lane in T.grid(stored.groups, vectors, lanes):
-            channel = T.min(panel * width + vector * lanes + lane, stored.channels - 1)
-            # A byte's high half is used where it lies, so it counts 16 times.
-            is_high = per_byte == 2 and vector % 2 == 1
-            point = stored.zero_point(channel, group) - (128 if per_byte == 1 else 8 * is_high)
-            factors[panel, group, 0, vector, lane] = stored.scale(channel, group) / (
-                16.0 if is_high else 1.0
-            )
-            factors[panel, group, 1, vector, lane] = point * (16 if is_high else 1)
-    return codes, factors
+_TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
+_MOST_TOKENS_PER_TASK = 132
+_LINE_WORDS = 16
+# A float with this exponent counts in ones, so a code becomes a number by being set into it.
+_COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
 
 
 @T.inline
 def multiply_on_cpu(
-    x: Any, panels: tuple[Any, Any], stored: StoredWeights, epilogue: Epilogue
+    x: Any, panels: tuple[Any, Any, Any], stored: StoredWeights, epilogue: Epilogue, rounds_x: Any
 ) -> None:
-    codes, factors = panels
-    vectors, lanes = _panel_shape()
-    floats, width = f"float32x{lanes}", vectors * lanes
-    tokens, depth, group_size = x.shape[0], stored.depth, stored.group_size
-    activations = _as_float32(x)
-
-    def weights_at(panel: Any, k: Any) -> Any:
-        loaded = [
-            codes.vload([panel, k, i, 0], f"int8x{lanes}")
-            for i in range(vectors * stored.bits // 8)
-        ]
-        if stored.bits == 8:
-            return [T.cast(vector, floats) for vector in loaded]
-        wide = [T.cast(vector, f"int32x{lanes}") for vector in loaded]
-        return [T.cast(vector & mask, floats) for vector in wide for mask in (15, -16)]
-
-    def add_group(
-        results: Any, panel: Any, group: Any, first: Any, count: Any, has_offsets: Any
-    ) -> None:
-        sums = T.alloc_local((count, vectors), floats)
-        for j in T.unroll(sums.size):
-            sums.view(-1)[j] = 0.0
-        offsets = [factors.vload([panel, group, 1, i, 0], floats) for i in range(vectors)]
-        for k in range(group * group_size, T.min((group + 1) * group_size, depth)):
-            weights = [
-                w - offset if has_offsets else w
-                for w, offset in zip(weights_at(panel, k), offsets, strict=True)
-            ]
-            for token in T.unroll(count):
-                value = T.Broadcast(activations[first + token, k], lanes)
-                for i in T.unroll(vectors):
-                    sums[token, i] = T.fma(value, weights[i], sums[token, i])
-        for i in T.unroll(vectors):
-            scales = factors.vload([panel, group, 0, i, 0], floats)
-            for token in T.unroll(count):
-                results[token, i] = T.fma(sums[token, i], scales, results[token, i])
-
-    for task in T.parallel(codes.shape[0] * T.ceildiv(tokens, _TOKENS_PER_TASK)):
-        chunk, panel = divmod(task, codes.shape[0])
-        first, stop = chunk * _TOKENS_PER_TASK, T.min((chunk + 1) * _TOKENS_PER_TASK, tokens)
-        while first < stop:
-            left = stop - first
-            count = _TOKEN_TILE if left >= _TOKEN_TILE else 4 if left >= 4 else T.min(left, 2)
-            results = T.alloc_local((_TOKEN_TILE, vectors), floats)
-            for j in range(count * vectors):
-                results.view(-1)[j] = 0.0
-            for group in range(stored.groups):
-                for size in (_TOKEN_TILE, 4, 2, 1):
-                    if count == size:
-                        if stored.bits == 4 or stored.has_zero_points:
-                            add_group(results, panel, group, first, size, True)
-                        else:
-                            add_group(results, panel, group, first, size, False)
-            for token, column in T.grid(count, T.min(stored.channels - panel * width, width)):
-                epilogue.store(
-                    first + token, panel * width + column, results.view("float32")[token, column]
-                )
-            first += count
+    vectors, lanes = panel_shape()
+    width, tokens, panel_count = vectors * lanes, x.shape[0], panels[0].shape[0]
+    spans = Spans(stored)
+    activations = Activations(x, spans, rounds_x)
+    runs = T.ceildiv(tokens, _MOST_TOKENS_PER_TASK)
+    run_length = T.ceildiv(tokens, runs * _TILES[0]) * _TILES[0]
+    for task in T.parallel(panel_count * runs):
+        run, panel = divmod(task, panel_count)
+        first = run * run_length
+        count = T.min(tokens - first, run_length)
+        results = T.alloc_local((_MOST_TOKENS_PER_TASK, vectors), f"float32x{lanes}")
+        decoded = T.alloc_local((LONGEST_SPAN, vectors), f"float32x{lanes}")
+        for i in range(count * vectors):
+            results.view(-1)[i] = 0.0
+        for index in range(spans.count):
+            span = _Span(panels, panel, index, stored.bits, activations, first, results)
+            if rounds_x:
+                _in_tiles(count, span.add_rounded)
+            elif count == 1:
+                span.add_exact(0, 1, None)
+            else:
+                span.decode(decoded)
+                _in_tiles(count, lambda token, size: span.add_exact(token, size, decoded))  # noqa: B023
+        columns = T.min(stored.channels - panel * width, width)
+        for token in range(count):
+            _store_row(
+                epilogue, results.view("float32")[token], first + token, panel * width, columns
+            )
 
 
 @T.inline
-def _as_float32(x: Any) -> Any:
-    if x.dtype == "float32":
-        return x
-    wide = ferrule.workspace(x.shape)
-    for token in T.parallel(x.shape[0]):
-        for k in range(x.shape[1]):
-            wide[token, k] = x[token, k]
-    return wide
+def _in_tiles(count: Any, add: Any) -> None:
+    done = T.int64(0)
+    for size in _TILES:
+        tiles = (count - done) // size
+        for tile in T.serial(tiles, unroll=False):
+            add(done + tile * size, size)
+        done += tiles * size
+
+
+def _each(count: int) -> Any:
+    """A loop that the C++ compiler unrolls, which is quicker than parsing every turn."""
+    return T.serial(count, unroll=True)
+
+
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    # Without the instruction, a fused one is a call to the C library.
+    return a * b + c if ferrule.target().arch == "x86-64" else T.fma(a, b, c)
+
+
+@T.meta_class
+class _Span:
+    """One span of one panel. Its products are added to `results`, which start at token `first`."""
+
+    def __init__(
+        self,
+        panels: Any,
+        panel: Any,
+        index: Any,
+        bits: int,
+        x: Activations,
+        first: Any,
+        results: Any,
+    ) -> None:
+        self.vectors, self.lanes = panel_shape()
+        self.floats, self.per_word = f"float32x{self.lanes}", 32 // bits
+        self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
+        self.codes, self.scales, self.points = (each[panel, index] for each in panels)
+        self.words = self.codes.shape[0]
+        # In memory, the span after a panel's last is the next panel's first.
+        count, length = panels[0].shape[:2]
+        self.all_codes = panels[0].view(-1)
+        self.ahead = T.min(panel * length + index + 1, count * length - 1) * self.codes.size
+
+    def load(self, word: Any, i: Any) -> Any:
+        return self.codes.vload([word, i * self.lanes], f"uint32x{self.lanes}")
+
+    def scale(self, i: Any) -> Any:
+        return self.scales.vload([i * self.lanes], self.floats)
+
+    def point(self, i: Any) -> Any:
+        return T.cast(self.points.vload([i * self.lanes], f"uint8x{self.lanes}"), self.floats)
+
+    @T.inline
+    def offsets(self) -> Any:
+        offsets = T.alloc_local((self.vectors,), self.floats)
+        for i in _each(self.vectors):
+            offsets[i] = self.point(i) + _COUNTER
+        return offsets
+
+    def weights(self, word: Any, position: Any, i: Any, offsets: Any) -> Any:
+        """Codes less zero points, exactly."""
+        shift = T.uint32(position % 4 * 8 + position // 4 * 4)
+        codes = self.load(word, i) >> shift & (1 << self.bits) - 1
+        return T.reinterpret(self.floats, codes | _COUNTER_BITS) - offsets[i]
+
+    @T.inline
+    def prefetch(self, word: Any) -> None:
+        width = self.vectors * self.lanes
+        for line in _each(T.ceildiv(width, _LINE_WORDS)):
+            start = self.ahead + word * width + line * _LINE_WORDS
+            T.ptx["prefetch.global.L2"](self.all_codes.ptr_to([start]))
+
+    @T.inline
+    def decode(self, decoded: Any) -> None:
+        offsets = self.offsets()
+        for word in T.serial(self.words, unroll=False):
+            for i in _each(self.vectors):
+                for position in _each(self.per_word):
+                    decoded[word * self.per_word + position, i] = self.weights(
+                        word, position, i, offsets
+                    )
+
+    @T.inline
+    def add_exact(self, token: Any, size: int, decoded: Any) -> None:
+        """Without `decoded`, each weight goes straight from its code to its product."""
+        sums = T.alloc_local((size, self.vectors), self.floats)
+        for j in _each(sums.size):
+            sums.view(-1)[j] = 0.0
+        x, offsets = self.x.floats[self.index], self.offsets() if decoded is None else None
+        for word in T.serial(self.words, unroll=False):
+            self.prefetch(word)
+            for position in T.serial(self.per_word, unroll=decoded is None):
+                k = word * self.per_word + position
+                for j in _each(size):
+                    value = T.Broadcast(x[self.first + token + j, k], self.lanes)
+                    for i in _each(self.vectors):
+                        weights = (
+                            self.weights(word, position, i, offsets)
+                            if decoded is None
+                            else decoded[k, i]
+                        )
+                        sums[j, i] = _multiply_add(value, weights, sums[j, i])
+        for i in _each(self.vectors):
+            scale = self.scale(i)
+            for j in _each(size):
+                self.results[token + j, i] = _multiply_add(
+                    sums[j, i], scale, self.results[token + j, i]
+                )
+
+    @T.inline
+    def add_rounded(self, token: Any, size: int) -> None:
+        sums = T.alloc_local((size, self.vectors), f"int32x{self.lanes}")
+        for j in _each(sums.size):
+            sums.view(-1)[j] = 0
+        row, halves, bytes_ = self.first + token, 8 // self.bits, f"int8x{4 * self.lanes}"
+        x, codes = self.x.words[self.index], T.alloc_local((self.vectors,), f"u{bytes_}")
+        for word in T.serial(self.words, unroll=False):
+            self.prefetch(word)
+            for half in T.serial(halves, unroll=False):
+                for i in _each(self.vectors):
+                    words = self.load(word, i)
+                    codes[i] = T.reinterpret(
+                        f"u{bytes_}",
+                        words if halves == 1 else words >> T.uint32(4 * half) & 0x0F0F0F0F,
+                    )
+                for j in _each(size):
+                    four = T.Broadcast(x[row + j, word * halves + half], self.lanes)
+                    for i in _each(self.vectors):
+                        sums[j, i] = T.dot4(codes[i], T.reinterpret(bytes_, four), sums[j, i])
+        # These whole numbers are below 2 ** 24, so floats hold them exactly.
+        for i in _each(self.vectors):
+            scale, point = self.scale(i), self.point(i)
+            for j in _each(size):
+                negated_sum = T.Broadcast(-self.x.sums[self.index, row + j], self.lanes)
+                product = _multiply_add(point, negated_sum, T.cast(sums[j, i], self.floats))
+                self.results[token + j, i] = _multiply_add(
+                    product, scale * self.x.scales[self.index, row + j], self.results[token + j, i]
+                )
+
+
+@T.inline
+def _store_row(epilogue: Epilogue, row: Any, token: Any, channel: Any, columns: Any) -> None:
+    """As `epilogue.store`, with the choice of types outside the loops so that they vectorise."""
+    for i in range(row.size):
+        row[i] *= epilogue.alpha
+    if epilogue.c is not None and epilogue.beta != 0:
+        start = epilogue.start_of_c(token)
+        if epilogue.c_columns == 1:
+            addend = epilogue.beta * epilogue.c.load(start)
+            for i in range(row.size):
+                row[i] += addend
+        else:
+            for which, dtype in enumerate(DTYPES):
+                if epilogue.c.which == which:
+                    for i in T.serial(columns, unroll=False):
+                        row[i] += epilogue.beta * T.float32(
+                            epilogue.c.view(dtype)[start + channel + i]
+                        )
+    for which, dtype in enumerate(DTYPES):
+        if epilogue.y.which == which:
+            for i in T.serial(columns, unroll=False):
+                epilogue.y.view(dtype)[T.int64(token) * epilogue.channels + channel + i] = row[i]

@@ -64,13 +64,16 @@ class Epilogue:
             self.is_mapped = self.row_of_c.size > 0
 
     @T.inline
+    def start_of_c(self, token: Any) -> Any:
+        row = self.row_of_c[token] if self.is_mapped else token if self.c_rows > 1 else 0
+        return row * self.c_columns
+
+    @T.inline
     def finish(self, token: Any, channel: Any, product: Any) -> Any:
         result = self.alpha * product
         if self.c is not None and self.beta != 0:  # With beta = 0, even a NaN in c is ignored.
-            row = self.row_of_c[token] if self.is_mapped else token if self.c_rows > 1 else 0
-            result += self.beta * self.c.load(
-                row * self.c_columns + (channel if self.c_columns > 1 else 0)
-            )
+            column = channel if self.c_columns > 1 else 0
+            result += self.beta * self.c.load(self.start_of_c(token) + column)
         return result
 
     @T.inline

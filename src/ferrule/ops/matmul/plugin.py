@@ -9,7 +9,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul import cpu, fragments
+from ferrule.ops.matmul import cpu, cpu_panels, fragments
 from ferrule.ops.matmul.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
@@ -38,6 +38,7 @@ class QuantizedMatmulPlugin:
     alpha: float = 1.0
     beta: float = 0.0
     output_dtype: Literal["", "float32", "float16", "bfloat16"] = ""  # By default, that of x.
+    int8_activations: bool = False  # Lets a CPU round x to int8, in runs of up to 128 along K.
 
     # These two serve shape rules and host code alike, so they select by multiplying.
     @property
@@ -95,7 +96,7 @@ class QuantizedMatmulPlugin:
 
     @ferrule.prepare
     def panels(self) -> Any:
-        return cpu.pack_panels(StoredWeights(self))
+        return cpu_panels.pack_panels(StoredWeights(self), self.weight)
 
     @ferrule.prepare
     def blocks(self) -> Any:
@@ -118,7 +119,7 @@ class QuantizedMatmulPlugin:
         rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
         tokens, has_whole_groups = rows.shape[0], fragments.span_shift(stored) >= 4
         if ferrule.target().device == "cpu":
-            cpu.multiply_on_cpu(rows, self.panels, stored, epilogue)
+            cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.int8_activations)
             return
         if has_whole_groups and T.is_aligned(x, 16):
             if x.dtype != "float32" and ferrule.target().compute_capability >= 80:

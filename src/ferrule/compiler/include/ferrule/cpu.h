@@ -3,6 +3,7 @@
 
 #include "ferrule/atomics.h"
 #include "ferrule/frame.h"
+#include "ferrule/integer_vectors.h"
 #include "ferrule/ptx.h"
 #include "ferrule/vector.h"
 #include "ferrule/warp.h"

@@ -3,6 +3,7 @@
 
 #include "ferrule/atomics.h"
 #include "ferrule/faults.h"
+#include "ferrule/integer_vectors.h"
 #include "ferrule/numbers.h"
 #include "ferrule/utilities.h"
 #include "ferrule/vector.h"
