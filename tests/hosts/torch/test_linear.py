@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferrule
 from ferrule.hosts.torch.instances import Instances
@@ -43,6 +44,16 @@ def test_the_matmul_passes_opcheck(device):
     tensors = x, layer.weight, layer.scales, layer.bias, layer.zero_points
     fields = {"bits": 4, "group_size": 32, "in_features": 64, "beta": 1.0}
     torch.library.opcheck(operator("QuantizedMatmulPlugin"), tensors, fields)
+
+
+def test_tracers_and_the_profiler_see_the_operator():
+    layer, x = QuantizedLinear(32, 4), torch.ones(1, 32)
+    for graph in (make_fx(layer)(x), torch.fx.symbolic_trace(nn.Sequential(layer))):
+        assert "ferrule.QuantizedMatmulPlugin" in graph.code
+    with torch.autograd.profiler.profile() as profile:
+        layer(x)
+    assert "ferrule::QuantizedMatmulPlugin" in [event.name for event in profile.function_events]
+    assert layer(x.requires_grad_()).requires_grad
 
 
 def test_casting_leaves_the_weights_exact(device):

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch._inductor.config
 from sample_plugins import Affine, Append, Fill, Lookup, RowSums, TwoSides
 
 import ferrule
@@ -157,6 +158,21 @@ def test_an_array_at_a_reused_address_is_not_mistaken_for_the_old_one():
     lookup, x = operator(Lookup), torch.tensor([0], dtype=torch.int32)
     for value in range(20):
         assert lookup(x, torch.full((4,), float(value))).item() == value**2
+
+
+def test_arrays_that_a_compiled_graph_computes_are_told_apart(device):
+    lookup = operator(Lookup)
+
+    def chain(x, table):
+        first = lookup(x, table + 1)
+        return lookup(x, (table + first.sum()).view(2, 4))
+
+    x = torch.tensor([0, 1], dtype=torch.int32, device=device)
+    # These spare Inductor most of its start-up on the CPU.
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    with torch._inductor.config.patch(quick | {"force_disable_caches": True}):
+        y = torch.compile(chain, fullgraph=True)(x, torch.arange(8.0, device=device))
+    assert y.tolist() == [25, 36]
 
 
 def test_inference_tensors_are_never_stale():

@@ -9,7 +9,7 @@ import torch
 
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
-from ferrule.hosts.torch.operators import operator_for
+from ferrule.hosts.torch.operators import is_unobserved, operator_for, registered
 from ferrule.ops.matmul.weights import QuantizedWeight, check_format, quantize, unpack_codes
 
 
@@ -155,7 +155,11 @@ class QuantizedLinear(ArrayModule):
                     f"{self.in_features}"
                 )
             x = x.index_select(-1, order)
-        return torch.ops.ferrule.QuantizedMatmulPlugin.default(
+        if is_unobserved(x):
+            multiply = registered[self._key].run
+        else:
+            multiply = torch.ops.ferrule.QuantizedMatmulPlugin.default
+        return multiply(
             x,
             buffers["weight"],
             buffers["scales"],

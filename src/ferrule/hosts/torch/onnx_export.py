@@ -47,9 +47,7 @@ def export_onnx(model: Any, args: tuple[Any, ...], path: PathLike, **options: An
 def _translation(operator: Operator) -> Callable[..., Any]:
     def translate(*given: Any, **named: Any) -> Any:
         schema = operator.schema
-        arguments = schema.complete(given)
-        for name, value in named.items():
-            arguments[schema.names.index(name)] = value
+        arguments = schema.complete(given, named)
         arrays = schema.given(schema.arrays, arguments)
         fields = schema.given(schema.settings, arguments) | {abi.CONSTANT_INPUTS: ",".join(arrays)}
         plugin = registry.find(*operator.key).create(fields)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -57,6 +58,24 @@ def torch_name(key: Key) -> tuple[str, str]:
     return identifier(namespace or _DEFAULT_NAMESPACE), identifier(versioned)
 
 
+def is_unobserved(x: Any) -> bool:
+    """Whether PyTorch's dispatcher would do nothing with a call on `x` but pass it on.
+
+    It takes as long over that as a small layer takes to run.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or x.requires_grad
+        or x.is_meta
+        or torch.overrides.has_torch_function_unary(x)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
     if example is None:
         return torch.empty(shape, dtype=DTYPES[type_code], device="cpu")
@@ -102,8 +121,8 @@ class Operator:
             self._instances = Instances(creator, Schema(creator))
         return self._instances
 
-    def run(self, *given: Any) -> Any:
-        arguments = self.schema.complete(given)
+    def run(self, *given: Any, **named: Any) -> Any:
+        arguments = self.schema.complete(given, named)
         plugin, constants = self._current_instances().find(arguments)
         inputs = []
         for position in self.schema.inputs:
@@ -127,8 +146,23 @@ class Operator:
         return self._call(*call, 0)
 
     def _run_fake(self, *given: Any) -> Any:
+        self._keep_inductor_from_reusing_arrays()
         creator = self._current_instances().creator
         return fake_outputs(creator, self.schema, self.schema.complete(given))
+
+    def _keep_inductor_from_reusing_arrays(self) -> None:
+        """Inductor refills its own buffers without counting the change, so an array that the graph
+        computes could pass for an earlier one. It runs the fake operator as it lowers each call.
+        """
+        state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
+        node = state and state.current_node
+        if state is None or getattr(node, "target", None) is not self.overload:
+            return
+        arguments = self.schema.complete(node.args, node.kwargs)
+        for array in self.schema.given(self.schema.arrays, arguments).values():
+            lowered = state.graph.env[array]
+            lowered.realize()
+            state.graph.never_reuse_buffers.add(lowered.get_name())
 
     def _refuse_gradient(self, context: Any, *gradients: Any) -> tuple[Any, ...]:
         """Fails when it runs, not when it is traced: `torch.compile` traces it for any model."""

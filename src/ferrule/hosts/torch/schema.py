@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -80,9 +80,12 @@ class Schema:
         results = ", ".join(["Tensor"] * len(creator.outputs))
         self.text = f"({arguments}) -> {results if len(creator.outputs) == 1 else f'({results})'}"
 
-    def complete(self, arguments: Sequence[Any]) -> list[Any]:
-        """PyTorch leaves off the last arguments when they are None."""
-        return [*arguments, *[None] * (len(self.parameters) - len(arguments))]
+    def complete(self, given: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Any]:
+        """All the arguments, in order. PyTorch leaves off the last ones when they are None."""
+        arguments = [*given, *[None] * (len(self.parameters) - len(given))]
+        if named:
+            arguments[len(given) :] = map(named.get, self.names[len(given) :])
+        return arguments
 
     def given(self, positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Any]:
         """Those of `arrays` or `settings` that are not left to their defaults."""
