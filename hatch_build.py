@@ -12,14 +12,18 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-ABI = ("constants", "definition", "evaluate", "fields", "library", "rules")
+ABI = [
+    f"plugins/native/{name}.cpp"
+    for name in ("constants", "definition", "evaluate", "fields", "library", "rules")
+]
 # The name and the sources that each call of `build_library` has. The others link the runtime.
 RUNTIME = "ferrule"
 LIBRARIES = {
     RUNTIME: ["runtime/native/*.cpp"],
-    "ferrule_plugins": [f"plugins/native/{name}.cpp" for name in (*ABI, "on_demand")],
+    "ferrule_plugins": ["plugins/native/on_demand.cpp", *ABI],
     "ferrule_calls": ["plugins/native/direct_call.cpp"],
     "ferrule_checker": ["runtime/checker/*.cpp"],
+    "ferrule_tensorrt": ["hosts/tensorrt/host/*.cpp", *ABI],
     "ferrule_torch": ["hosts/torch/*.cpp"],
     "engine": ["engine/native/*.cpp"],
 }

@@ -33,11 +33,12 @@ def forbid(event, arguments):
 
 sys.addaudithook(forbid)
 import ferrule
+from ferrule.hosts.tensorrt import hosting
 from ferrule.runtime import checker
 
 assert ferrule.__file__.startswith(os.environ["PYTHONPATH"])
 ferrule.load(sys.argv[1])
-checker.load()
+checker.load(), hosting._host()
 weight = ferrule.QuantizedWeight(np.full((512, 512), 3), np.full(512, 0.5))
 x = np.ones((8, 512), np.float32)
 print("direct", ferrule.ops.quantized_matmul(x, weight).mean())

@@ -160,19 +160,21 @@ def test_an_array_at_a_reused_address_is_not_mistaken_for_the_old_one():
         assert lookup(x, torch.full((4,), float(value))).item() == value**2
 
 
+@pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit.script_method`")
 def test_arrays_that_a_compiled_graph_computes_are_told_apart(device):
     lookup = operator(Lookup)
 
     def chain(x, table):
         first = lookup(x, table + 1)
-        return lookup(x, (table + first.sum()).view(2, 4))
+        second = lookup(x, table + first.sum())
+        return first, second, lookup(x, (table + second.sum()).view(2, 4))
 
     x = torch.tensor([0, 1], dtype=torch.int32, device=device)
     # These spare Inductor most of its start-up on the CPU.
     quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
     with torch._inductor.config.patch(quick | {"force_disable_caches": True}):
         y = torch.compile(chain, fullgraph=True)(x, torch.arange(8.0, device=device))
-    assert y.tolist() == [25, 36]
+    assert lists(y) == ([1, 4], [25, 36], [61**2, 62**2])
 
 
 def test_inference_tensors_are_never_stale():

@@ -155,10 +155,9 @@ class Operator:
         computes could pass for an earlier one. It runs the fake operator as it lowers each call.
         """
         state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
-        node = state and state.current_node
-        if state is None or getattr(node, "target", None) is not self.overload:
+        if state is None or getattr(state.current_node, "target", None) is not self.overload:
             return
-        arguments = self.schema.complete(node.args, node.kwargs)
+        arguments = self.schema.complete(state.current_node.args, state.current_node.kwargs)
         for array in self.schema.given(self.schema.arrays, arguments).values():
             lowered = state.graph.env[array]
             lowered.realize()
