@@ -157,11 +157,14 @@ class Operator:
         state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
         if state is None or getattr(state.current_node, "target", None) is not self.overload:
             return
-        arguments = self.schema.complete(state.current_node.args, state.current_node.kwargs)
+        graph, node = state.graph, state.current_node
+        arguments = self.schema.complete(node.args, node.kwargs)
         for array in self.schema.given(self.schema.arrays, arguments).values():
-            lowered = state.graph.env[array]
-            lowered.realize()
-            state.graph.never_reuse_buffers.add(lowered.get_name())
+            if array.op not in ("placeholder", "get_attr"):
+                graph.env[array].realize()
+                # The call gets the array's own buffer, or one that was made just for the call.
+                copies = (each for each in graph.buffers if node in each.origins)
+                graph.never_reuse_buffers.update(x.get_name() for x in (graph.env[array], *copies))
 
     def _refuse_gradient(self, context: Any, *gradients: Any) -> tuple[Any, ...]:
         """Fails when it runs, not when it is traced: `torch.compile` traces it for any model."""
