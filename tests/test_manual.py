@@ -10,7 +10,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/runtime.md", "docs/plugins.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/runtime.md", "docs/plugins.md", "docs/pytorch.md"]
+)
 def test_the_examples_run_as_written(page, monkeypatch):
     registry.creators()
     built_in = {key: c for key, c in registry._classes.items() if c.namespace == "ferrule"}
