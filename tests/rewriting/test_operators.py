@@ -139,3 +139,16 @@ def test_refusals(detector, tmp_path):
     outcome = ferrule_command("rewrite", detector, "-o", target, "--operator", "NonMaxSuppression")
     assert "'nms': its max_output_boxes_per_class is not a constant" in outcome.err
     assert not target.exists()
+
+
+def test_a_damaged_model_is_rewritten_or_refused(detector, tmp_path):
+    intact, random, refused = detector.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(100):
+        damaged = bytearray(intact)
+        damaged[random.integers(len(damaged))] = random.integers(256)
+        detector.write_bytes(damaged)
+        try:
+            rewrite_model(detector, tmp_path / "new.onnx")
+        except ferrule.FileError:
+            refused += 1
+    assert 0 < refused < 100
