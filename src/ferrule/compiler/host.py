@@ -150,15 +150,15 @@ class _HostPrinter(StatementPrinter):
         def extents(*values: object) -> str:
             return f"{{{', '.join(map(str, values))}}}"
 
-        grid, block, (dynamic,) = (
+        grid, block, (dynamic, cluster) = (
             [
                 f"int64_t({self.expression(e)})"
                 if build.known_int(e) is None
                 else build.known_int(e)
                 for e in group
             ]
-            for group in (stmt.grid, stmt.block, (stmt.dynamic_shared_bytes,))
+            for group in (stmt.grid, stmt.block, (stmt.dynamic_shared_bytes, stmt.cluster_size))
         )
         name = string_literal(f"{stmt.name} ({stmt.span})")
-        shared = (kernel.static_shared_bytes, dynamic)
-        return extents(name, extents(*grid), extents(*block), *shared, int(kernel.starts_early))
+        rest = (kernel.static_shared_bytes, dynamic, int(kernel.starts_early), cluster)
+        return extents(name, extents(*grid), extents(*block), *rest)

@@ -13,7 +13,7 @@ from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.intrinsics.ptx.dependent_launch import GRID_WAIT
 from ferrule.ir.nodes import Allocate, Body, Effect, Fail, For, Launch, Text, Var, While
-from ferrule.ir.types import Pointer
+from ferrule.ir.types import Pointer, TensorMapType
 
 _DYNAMIC_SHARED_ALIGNMENT = 1024
 _UNKNOWN_TURNS = 1 << 12
@@ -52,11 +52,7 @@ class KernelPrinter(StatementPrinter):
         """Print the function. Without `origins`, any two pointers may overlap."""
         unaliased = self._unaliased(variables, origins) if origins else set()
         expression = self.expression
-        parameters = [
-            f"{expression.type(var.type)}{' __restrict__' * (var in unaliased)} "
-            + expression.declare(var)
-            for var in variables
-        ]
+        parameters = [self._parameter(var, is_unaliased=var in unaliased) for var in variables]
         if self.can_fail:
             parameters.append("fr::Faults faults")
         if expression.for_cuda:
@@ -67,6 +63,14 @@ class KernelPrinter(StatementPrinter):
         self.out.span = self._launch.span
         with self.out.braces(f"{qualifiers} {name}({', '.join(parameters)})"):
             self.body(self._launch.body)
+
+    def _parameter(self, var: Var, *, is_unaliased: bool) -> str:
+        kind, name = self.expression.type(var.type), self.expression.declare(var)
+        if not isinstance(var.type, TensorMapType):
+            return f"{kind}{' __restrict__' * is_unaliased} {name}"
+        # The copy engine reads a map where the launch has put it.
+        for_cuda = self.expression.for_cuda
+        return f"const __grid_constant__ {kind} {name}" if for_cuda else f"const {kind}& {name}"
 
     def _unaliased(self, variables: list[Var], origins: analysis.Origins) -> set[Var]:
         """The pointers through which nothing is read that another pointer or thread changes."""
@@ -124,6 +128,12 @@ class KernelPrinter(StatementPrinter):
                 f"{stmt.op.name} needs sm_{stmt.op.min_arch} or later, but the target is "
                 f"{self._target.arch}",
                 "compile for a later arch, or branch on ferrule.target().compute_capability",
+            )
+        if self.expression.for_cuda and stmt.op.only_arch not in ("", self._target.arch):
+            raise KernelError(
+                stmt.span,
+                f"{stmt.op.name} needs {stmt.op.only_arch}, but the target is {self._target.arch}",
+                "compile for that arch, or branch on ferrule.target().arch",
             )
         super().effect(stmt)
 

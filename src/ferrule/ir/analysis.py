@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ferrule.ir import visit
 from ferrule.ir.intrinsic import pointee_bytes
 from ferrule.ir.intrinsics import arithmetic, host
+from ferrule.ir.intrinsics.ptx import barriers, bulk_copies
 from ferrule.ir.nodes import (
     Address,
     Allocate,
@@ -95,7 +96,7 @@ class Origins:
                 return self.of(self._definitions[pointer])
             case Address():
                 return self.of(pointer.buffer.data)
-            case Call(op=arithmetic.POINTER_CAST):
+            case Call(op=arithmetic.POINTER_CAST | barriers.IN_BLOCK | bulk_copies.MAKE_TENSOR_MAP):
                 return self.of(pointer.args[0])
             case Call(op=arithmetic.SELECT):
                 return self.of(pointer.args[1]) | self.of(pointer.args[2])

@@ -56,6 +56,8 @@ class Access:
     bytes: int | None = None  # The size of the pointee when None.
     # The operand, if there is one, that says how many of those bytes are really touched.
     limit_operand: int | None = None
+    # Only the emulation knows which bytes are touched, and it tells the checker itself.
+    is_reported: bool = field(default=False, kw_only=True)
     # Makes a read or a write atomic too. An atomic update without one is relaxed.
     order: Order | None = None
     is_block_scoped: bool = False
@@ -91,6 +93,9 @@ class Intrinsic:
     where: Literal["anywhere", "device", "host"] = "anywhere"
     min_arch: int = field(default=0, kw_only=True)
     sync: Sync | None = field(default=None, kw_only=True)
+    only_arch: str = field(default="", kw_only=True)
+    # Whether an effect reads its outputs too.
+    updates_outputs: bool = field(default=False, kw_only=True)
     # A user's own CUDA C++ that the templates need, to be put before the kernels.
     user_source: str = field(default="", kw_only=True)
 

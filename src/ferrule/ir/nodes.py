@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from ferrule.errors import Span
-from ferrule.ir.types import DType, Number, Pointer, Type
+from ferrule.ir.types import INT32, DType, Number, Pointer, Type
 
 if TYPE_CHECKING:
     from ferrule.ir.intrinsic import Intrinsic
@@ -84,6 +84,7 @@ class Address:
 
 Expr: TypeAlias = Const | Var | Text | Call | Load | Address
 Place: TypeAlias = Var | Load
+_ONE = Const(1, INT32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +203,7 @@ class Launch:
     options: LaunchOptions
     body: Body
     span: Span
+    cluster_size: Expr = _ONE
 
 
 Stmt: TypeAlias = Let | Assign | Allocate | Effect | Fail | If | For | While | Block | Jump | Launch

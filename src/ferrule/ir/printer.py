@@ -176,6 +176,8 @@ class _Printer:
                 details = f"grid=[{self.listed(stmt.grid)}], block=[{self.listed(stmt.block)}]"
                 if build.known_int(stmt.dynamic_shared_bytes) != 0:
                     details += f", shared_bytes={show(stmt.dynamic_shared_bytes)}"
+                if build.known_int(stmt.cluster_size) != 1:
+                    details += f", cluster={show(stmt.cluster_size)}"
                 details += "".join(f", {k}={v}" for k, v in asdict(stmt.options).items() if v)
                 yield from self.block(f'with T.launch("{stmt.name}", {details})', stmt.body)
             case _:

@@ -116,6 +116,11 @@ class Pointer:
         return f"a pointer to {self.pointee}"
 
 
+@dataclass(frozen=True, slots=True)
+class TensorMapType(Pointer):
+    """A tensor map, which to every analysis is a pointer to its tensor."""
+
+
 Type: TypeAlias = DType | Pointer
 
 BOOL = DType("bool", "bool", 8)

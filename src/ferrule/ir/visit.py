@@ -71,7 +71,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
         case For():
             return (stmt.start, stmt.stop, stmt.step)
         case Launch():
-            return (*stmt.grid, *stmt.block, stmt.dynamic_shared_bytes)
+            return (*stmt.grid, *stmt.block, stmt.dynamic_shared_bytes, stmt.cluster_size)
         case Block() | Jump():
             return ()
         case _:
@@ -150,6 +150,7 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
                 grid=tuple(map(change, stmt.grid)),
                 block=tuple(map(change, stmt.block)),
                 dynamic_shared_bytes=change(stmt.dynamic_shared_bytes),
+                cluster_size=change(stmt.cluster_size),
             )
         case Block() | Jump():
             return stmt

@@ -116,6 +116,7 @@ from ferrule.lang.operations import (
 )
 from ferrule.lang.printing import print_buffer
 from ferrule.lang.slots import is_aligned, multiprocessors, prod
+from ferrule.lang.tensor_maps import tensor_map
 from ferrule.lang.values import TypeName as _TypeName
 from ferrule.lang.values import cast
 
@@ -282,6 +283,7 @@ __all__ = [
     "static_assert",
     "tan",
     "tanh",
+    "tensor_map",
     "thread_binding",
     "thread_id",
     "thread_id_in_wg",

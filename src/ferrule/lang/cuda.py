@@ -7,7 +7,7 @@ from typing import Any
 from ferrule.ir import build
 from ferrule.ir.intrinsics import math, threads
 from ferrule.ir.types import INT64, UINT32
-from ferrule.lang import operations, values
+from ferrule.lang import operations, values, wgmma
 from ferrule.lang.allocation import decl_buffer
 from ferrule.lang.atomics import (
     atomic_add,
@@ -41,6 +41,7 @@ from ferrule.lang.collectives import (
 )
 from ferrule.lang.context import current, error
 from ferrule.lang.effects import perform
+from ferrule.lang.hopper import cluster_sync, map_shared_rank, mbarrier_wait, swizzle
 from ferrule.lang.printing import printf
 from ferrule.lang.raw import func_call, kernel
 
@@ -57,6 +58,7 @@ __all__ = [
     "atomic_xor",
     "ballot_sync",
     "clock64",
+    "cluster_sync",
     "cta_max",
     "cta_min",
     "cta_reduce",
@@ -68,8 +70,11 @@ __all__ = [
     "func_call",
     "kernel",
     "ldg",
+    "map_shared_rank",
+    "mbarrier_wait",
     "nano_sleep",
     "printf",
+    "swizzle",
     "syncthreads_and",
     "syncthreads_or",
     "thread_fence",
@@ -81,6 +86,7 @@ __all__ = [
     "warp_sum",
     "warp_sync",
     "warpgroup_sync",
+    "wgmma",
 ]
 
 

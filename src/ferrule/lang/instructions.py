@@ -8,10 +8,11 @@ from typing import Any
 from ferrule.ir import build
 from ferrule.ir.intrinsics import ptx
 from ferrule.ir.nodes import Assign, Effect, Expr, If, Let, Place, Stmt, Var
-from ferrule.ir.types import UINT8, DType
+from ferrule.ir.types import BOOL, UINT8, DType
 from ferrule.lang import operations, values
 from ferrule.lang.buffers import advance, retype
 from ferrule.lang.context import current, error, require_device
+from ferrule.lang.tensor_maps import TensorMap
 from ferrule.lang.values import Value, computed
 
 
@@ -50,6 +51,7 @@ class Instruction:
                 f"results ({', '.join(map(str, found.outputs))}) come first, "
                 f"then ({', '.join(map(str, found.inputs))})",
             )
+        _check_rank(text, operands)
         count, condition = len(found.outputs), values.as_condition(pred)
         args = tuple(
             _input(operands[position], kind, f"operand {position + 1} of `{text}`")
@@ -62,7 +64,10 @@ class Instruction:
             place = _output(operands[position], dtype, f"operand {position + 1} of `{text}`")
             if place.type != dtype:
                 register = Var("register", dtype)
-                before.append(Let(register, None, builder.span))
+                start = None
+                if found.op.updates_outputs:
+                    start = operations.reinterpret(str(dtype), Value(place)).expr
+                before.append(Let(register, start, builder.span))
                 bits = operations.reinterpret(str(place.type), Value(register)).expr
                 after.append(Assign(place, bits, builder.span))
             outputs.append(register if place.type != dtype else place)
@@ -107,6 +112,13 @@ def _check_barrier(text: str, known: list[int | None]) -> None:
             raise error(f"a barrier counts whole warps of up to 1024 threads, not {known[1]}")
 
 
+def _check_rank(text: str, operands: tuple[Any, ...]) -> None:
+    for operand in operands:
+        is_copied = isinstance(operand, TensorMap) and ".tensor." in text
+        if is_copied and f".{len(operand.box)}d." not in text:
+            raise error(f"`{text}` does not fit a tensor map of {len(operand.box)} axes")
+
+
 def _holds_same_bits(given: object, wanted: DType) -> bool:
     """An integer register also stands for PTX's untyped bits."""
     if not isinstance(given, DType) or given.is_bool != wanted.is_bool:
@@ -130,6 +142,12 @@ def _input(value: object, kind: ptx.Operand, what: str) -> Expr:
             wanted = listed if len(allowed) < 4 else f"from {allowed[0]} to {allowed[-1]}"
             raise error(f"{what} must be {wanted}, not {number}")
         return build.integer(number)
+    if kind == "tensormap":
+        if not isinstance(value, TensorMap):
+            raise error(f"{what} must be a tensor map", "make one in host code with T.tensor_map")
+        return value.var
+    if kind == BOOL:
+        return values.as_condition(value)
     if isinstance(kind, str):
         pointer = values.as_pointer(value, what)
         scope = build.pointer_of(pointer).scope

@@ -24,7 +24,7 @@ from ferrule.ir.nodes import (
     Stmt,
     Var,
 )
-from ferrule.ir.types import INT32, INT64, Pointer
+from ferrule.ir.types import INT32, INT64, UINT32, Pointer
 from ferrule.lang.buffers import as_sequence
 from ferrule.lang.context import Frame, current, declared_variables, error, require_device
 from ferrule.lang.values import Value, as_constant, as_dtype, as_integer, computed
@@ -58,7 +58,7 @@ class Kernel(Frame):
         self.totals: list[tuple[Expr, Span]] = []
         self.least_threads = 0
         self.clusters: Expr | None = None
-        self.cluster_size: int | None = None
+        self.cluster_size: Expr | None = None
         self.options = LaunchOptions(is_parallel_loop=is_parallel_loop)
         self.dynamic_shared_bytes: Expr | None = None
 
@@ -139,7 +139,7 @@ class Kernel(Frame):
         builder = current()
         after, builder.span = builder.span, self.span
         block = self._block_shape()
-        cluster_size = build.integer(self.cluster_size or 1)
+        cluster_size = self.cluster_size or _ONE
         if self.clusters is not None:
             self.declare(self.grid, 0, Value(build.product((self.clusters, cluster_size))))
         elif self.cluster_size:
@@ -177,7 +177,8 @@ class Kernel(Frame):
         shared_bytes, body = self._size_shared_memory(body)
         body = visit.rewrite_statements(body, lower_statement)
         grid = tuple(self.grid.get(axis, _ONE) for axis in range(3))
-        builder.emit(Launch(self.name, grid, block, shared_bytes, self.options, body, self.span))
+        launch = Launch(self.name, grid, block, shared_bytes, self.options, body, self.span)
+        builder.emit(replace(launch, cluster_size=cluster_size))
         builder.span = after
 
     def _size_shared_memory(self, body: Body) -> tuple[Expr, Body]:
@@ -394,22 +395,30 @@ def cluster_id(extents: Any, *, dtype: str | None = None) -> Any:
     """Declare the grid as [n] clusters of adjacent blocks along x, and give this one's position."""
     kernel = current_kernel("T.cluster_id")
     kernel.clusters = kernel.on_host(as_integer(_only(extents), "an extent"), "an extent")
-    return _index_as(build.binary(ops.FLOORDIV, _BLOCK_X, _CLUSTER_SIZE), dtype)
+    return _index_as(_unsigned(ops.FLOORDIV, _BLOCK_X, _CLUSTER_SIZE), dtype)
 
 
 def cta_id_in_cluster(extents: Any, *, preferred: Any = None, dtype: str | None = None) -> Any:
     """Declare a cluster as [n] adjacent blocks along x, and give this block's position in it."""
-    kernel, size = current_kernel("T.cta_id_in_cluster"), as_constant(_only(extents), "an extent")
-    if not 1 <= size <= _MAX_CLUSTER or kernel.cluster_size not in (None, size):
-        raise error(f"a kernel's clusters have one size, from 1 to {_MAX_CLUSTER}, not {size}")
+    kernel = current_kernel("T.cta_id_in_cluster")
+    size = build.cast(kernel.on_host(as_integer(_only(extents), "an extent"), "an extent"), INT32)
+    known = build.known_int(size)
+    if known not in (None, *range(1, _MAX_CLUSTER + 1)) or kernel.cluster_size not in (None, size):
+        found = "several" if known is None else known
+        raise error(f"a kernel's clusters have one size, from 1 to {_MAX_CLUSTER}, not {found}")
     kernel.cluster_size = size
-    return _index_as(build.binary(ops.FLOORMOD, _BLOCK_X, build.integer(size)), dtype)
+    return _index_as(_unsigned(ops.FLOORMOD, _BLOCK_X, size), dtype)
 
 
 def cta_id_in_pair(*, dtype: str | None = None) -> Any:
     """This block's position among two adjacent ones."""
     current_kernel("T.cta_id_in_pair")
     return _index_as(build.binary(ops.FLOORMOD, _BLOCK_X, build.integer(2)), dtype)
+
+
+def _unsigned(op: Intrinsic, left: Expr, right: Expr) -> Expr:
+    """Dividing by a run-time value takes less code when nothing can be negative."""
+    return build.binary(op, build.cast(left, UINT32), build.cast(right, UINT32))
 
 
 def _only(extents: Any) -> Any:

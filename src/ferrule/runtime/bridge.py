@@ -18,7 +18,9 @@ from ferrule.runtime import abi
 
 NATIVE = Path(__file__).with_name("native")
 # What every library needs, with or without Python.
-CORE_SOURCES = tuple(NATIVE / f"{n}.cpp" for n in ("support", "driver", "pool", "fibers", "launch"))
+CORE_SOURCES = tuple(
+    NATIVE / f"{n}.cpp" for n in ("support", "driver", "pool", "fibers", "launch", "tensor_maps")
+)
 _PYTHON_SOURCES = tuple(NATIVE / f"{name}.cpp" for name in ("tensors", "launcher", "devices"))
 _DLPACK_CUDA = (2, 13)
 # A Python exception that was raised in a callback, waiting for the native call to return.

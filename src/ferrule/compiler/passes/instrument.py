@@ -190,6 +190,9 @@ class _Instrumenter:
         self._launch_count += 1
         for origin in sorted(set(map(self._known_number, self._origins.written(launch.body)))):
             yield _hook("session_.will_write($0)", launch.span, origin)
+        used = (s.op for s in visit.statements(launch.body) if isinstance(s, Effect))
+        if any(op.waits and (op.min_arch >= 90 or op.only_arch) for op in used):
+            yield _hook("session_.will_use_agents()", launch.span)
         self._in_kernel = True
         body = self.body(launch.body)
         self._in_kernel = False
@@ -269,9 +272,13 @@ class _Instrumenter:
                 f"the checker cannot see what the raw CUDA `{op.name}` does to memory",
                 "pass it values rather than pointers, or write it in the language",
             )
-        accessed = {access.operand for access in op.accesses}
+        if op.updates_outputs:
+            yield from self._product(stmt) if op.waits else ()
+            return
+        accesses = [access for access in op.accesses if not access.is_reported]
+        accessed = {access.operand for access in accesses}
         args = [x if i in accessed else self._expr(x, span) for i, x in enumerate(stmt.args)]
-        for access in op.accesses:
+        for access in accesses:
             opened = self._opened(stmt, access, args)
             args[access.operand] = address = Var("address", opened.type)
             yield Let(address, opened, span)
@@ -281,7 +288,7 @@ class _Instrumenter:
         pairs = list(zip(stmt.outputs, results, strict=True))
         yield from (Let(result, None, span) for place, result in pairs if place is not result)
         yield Effect(op, tuple(results), tuple(args), span)
-        if op.accesses:
+        if accesses:
             yield _hook("fr::check::close_accesses(thread)", span)
         if op.sync in _AFTER_SYNC:
             call = _AFTER_SYNC[op.sync].replace("thread", "thread, $*" if args else "thread")
@@ -289,6 +296,20 @@ class _Instrumenter:
         for place, result in pairs:
             if place is not result or result in self._is_set:
                 yield from self._assign(place, result, span)
+
+    def _product(self, stmt: Effect) -> Iterator[Stmt]:
+        """A wgmma, which keeps its registers until it has been waited for."""
+        span, operands = stmt.span, (*stmt.outputs, *stmt.args)
+        copies = [Var("operand", x.type) for x in operands]
+        yield _hook("fr::check::issue_product(thread, true)", span)
+        for copy, operand in zip(copies, operands, strict=True):
+            yield Let(copy, self._expr(operand, span), span)
+        sums, args = copies[: len(stmt.outputs)], copies[len(stmt.outputs) :]
+        yield self._approach(stmt, list(args))
+        yield Effect(stmt.op, tuple(sums), tuple(args), span)
+        for place, result in zip(stmt.outputs, sums, strict=True):
+            yield from self._assign(place, result, span)
+        yield _hook("fr::check::issue_product(thread, false)", span)
 
     def _opened(self, stmt: Effect, access: Access, args: list[Expr]) -> Expr:
         pointer = stmt.args[access.operand]

@@ -9,7 +9,7 @@ from pathlib import Path
 from ferrule.compiler.native import build_library
 from ferrule.runtime import bridge
 
-_NAMES = ("session", "accesses", "races", "waits", "reports")
+_NAMES = ("session", "accesses", "races", "waits", "asynchrony", "reports")
 
 
 @cache

@@ -8,11 +8,21 @@ namespace {
 
 constexpr int widest_access = 16;
 
+// Each block of the cluster has a shared region at the same offset.
+Region& in_block_of(const Checker& checker, Region& region, uint64_t address) {
+  const ClusterState& cluster = checker.cluster;
+  if (region.space == Space::shared && cluster.rank_at(address) < cluster.members.size())
+    region.start +=
+        (cluster.rank_at(address) - cluster.rank_at(region.start)) * shared_region_bytes;
+  return region;
+}
+
 Region* find_region(Checker& checker, ThreadState& me, const Access& access) {
   const int origin = checker.sites[access.site].origin;
   if (origin != unknown_origin) {
     Region& region = checker.regions[origin];
-    return region.space == Space::local ? &me.locals[region.start] : &region;
+    return region.space == Space::local ? &me.locals[region.start]
+                                        : &in_block_of(checker, region, access.address);
   }
   // A variable that has gone may have lain where an array does now, so arrays come first.
   for (bool is_variable : {false, true})
@@ -20,7 +30,9 @@ Region* find_region(Checker& checker, ThreadState& me, const Access& access) {
       if (region.starts_set == is_variable && region.holds(access.address, access.bytes))
         return &region;
   for (Region& region : checker.regions)
-    if (region.space != Space::local && region.holds(access.address, access.bytes)) return &region;
+    if (region.space != Space::local &&
+        in_block_of(checker, region, access.address).holds(access.address, access.bytes))
+      return &region;
   return nullptr;
 }
 
@@ -43,6 +55,8 @@ FR_INLINE Access locate(Checker& checker, ThreadState& me, int number, const voi
   if (!me.knowledge.follows_grid && access.region->space == Space::global &&
       !access.region->is_constant)
     report_early(checker, me, access);
+  if (access.region->space == Space::shared && checker.cluster.members.size() > 1)
+    note_visit(checker, me, access.address, number);
   return access;
 }
 
@@ -73,12 +87,16 @@ FR_INLINE void check_is_set(Checker& checker, ThreadState& me, const Access& acc
 }
 
 FR_INLINE void read(Checker& checker, ThreadState& me, const Access& access) {
+  if (access.region->space == Space::local && (me.is_issuing || !me.held.empty()))
+    check_register(checker, me, access, false);
   if (access.region->is_tracked) record_access(checker, me, access, true);
   check_is_set(checker, me, access);
 }
 
 // `other` is the value that memory does not hold: the new one before, or the old one after.
 FR_INLINE void write(Checker& checker, ThreadState& me, const Access& access, const void* other) {
+  if (access.region->space == Space::local && !me.held.empty())
+    check_register(checker, me, access, true);
   const bool keeps_value = !memcmp((void*)access.address, other, access.bytes);
   checker.changes += !keeps_value;
   were_set<true>(checker, access);
@@ -92,6 +110,23 @@ void* harmless_memory() {
 }
 
 }  // namespace
+
+Space check_reported(Checker& checker, ThreadState& me, const void* address, uint32_t bytes,
+                     bool writes, Record author) {
+  Access access{me.site, nullptr, uint64_t(address), int(bytes)};
+  access.region = find_region(checker, me, access);
+  if (!access.region) report_outside(checker, me, access);
+  if (!me.knowledge.follows_grid && access.region->space == Space::global &&
+      !access.region->is_constant)
+    report_early(checker, me, access);
+  if (access.region->is_tracked) record_reported(checker, me, access, writes, author);
+  // A copy may carry padding that was never set, but every factor of a product counts.
+  if (writes)
+    were_set<true>(checker, access);
+  else if (author.warp == checker.product_warp())
+    check_is_set(checker, me, access);
+  return access.region->space;
+}
 
 void declare_shared(Thread& thread, int origin, void* data, int64_t bytes, int align) {
   Checker& checker = Checker::of(thread);
@@ -107,6 +142,7 @@ void declare_local(Thread& thread, int origin, void* data, int64_t bytes, bool i
     LocalRegion& region = me.locals[place.start];
     static_cast<Region&>(region) = {Space::local, uint64_t(data), uint64_t(bytes), 16, is_set};
     if (!is_set) region.set.assign(bytes, 0);
+    me.held.erase(me.held.lower_bound(region.start), me.held.lower_bound(region.start + bytes));
   });
 }
 

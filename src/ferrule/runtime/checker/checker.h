@@ -1,7 +1,9 @@
-// The checker's state. It runs the blocks of a launch one after another, on the caller's thread.
+// The checker's state. It runs the clusters of a launch one after another, on the caller's thread.
 #pragma once
 
+#include <map>
 #include <string>
+#include <tuple>
 
 #include "clock.h"
 #include "ferrule/check.h"
@@ -76,6 +78,13 @@ struct Publication {
 
 struct Gathering;
 
+// A register that a wgmma may still be using.
+struct HeldRegister {
+  uint32_t group;
+  int site;
+  bool is_sum;
+};
+
 struct ThreadState {
   enum Stage { running, at_block_barrier, at_counted_barrier, at_warp_meeting, returned, at_end };
 
@@ -88,6 +97,9 @@ struct ThreadState {
   int open_count = 0;
   std::vector<Copy> copies;
   int64_t copy_group = 0;
+  uint32_t bulk_groups = 0, product_groups = 0, cluster_arrivals = 0, cluster_waits = 0;
+  std::map<uint64_t, HeldRegister> held;
+  bool is_issuing = false;  // A wgmma, so that the registers it touches are that one's operands.
   // Of its latest wait.
   int site = 0, source_lane = -1, barrier = 0, expected = 0;
   uint32_t mask = 0;
@@ -112,6 +124,40 @@ struct Gathering {
 
 constexpr int barrier_count = 16;
 
+// An access, with the number of cluster barriers that its thread had arrived at.
+struct Deed {
+  Record record;
+  uint32_t cluster_arrivals;
+};
+
+struct BarrierState {
+  Deed start;
+  Record phase;  // The agent of the copies that signal it.
+  Knowledge arrived, ended;
+};
+
+struct ClusterMember {
+  // These three change places with the checker's own while the block runs.
+  uint32_t floor = 0;
+  std::vector<ThreadState> threads;
+  std::shared_ptr<Gathering> gatherings[check::barrier_count];
+
+  int live = 0, barrier_count = 0;
+  // What each other block's thread and each agent last did in the block's shared memory.
+  std::map<std::tuple<uint32_t, uint32_t, uint32_t>, Deed> visits;
+};
+
+struct ClusterState {
+  int rank = 0;  // Of the block that runs.
+  uint64_t shared = 0;
+  std::vector<ClusterMember> members;
+  std::unordered_map<const void*, BarrierState> barriers;
+  std::unordered_map<uint32_t, Knowledge> arrived;  // By the number of the cluster's barrier.
+  Clock proxy_fenced;                               // The stores that agents can see.
+
+  uint64_t rank_at(uint64_t address) const { return (address - shared) / shared_region_bytes; }
+};
+
 // Generated code reaches the checker through its thread's scheduler, and host code through its
 // frame's services. Each passes the real work on to the runtime's own.
 struct Checker : Scheduler, Services {
@@ -135,7 +181,9 @@ struct Checker : Scheduler, Services {
   bool* has_run = nullptr;
   bool starts_early = false;
   const Scheduler* fibers = nullptr;
-  int warps = 0, clock_height = 0;
+  bool has_agents = false;
+  int warps = 0, agents = 0, clock_height = 0;  // `agents` counts the warps too.
+  ClusterState cluster;
   std::unordered_map<uint64_t, Publication> global_publications;
 
   // Of the running block.
@@ -151,12 +199,22 @@ struct Checker : Scheduler, Services {
   static Checker& of(Thread& thread) {
     return *const_cast<Checker*>(static_cast<const Checker*>(thread.scheduler));
   }
-  ThreadState& state(Thread& thread) { return shape ? threads[thread.flat_index] : host; }
+  ThreadState& state(Thread& thread) {
+    if (!shape) return host;
+    if (thread.rank != cluster.rank) switch_to(thread.rank);
+    return threads[thread.flat_index];
+  }
+  void switch_to(int rank);
+  int product_warp() const { return 3 * warps; }  // The agents of wgmma, a lane for each warp.
+  bool knows(const Clock& clock, const Record& record) const {
+    const uint64_t warp = uint64_t(record.block) * agents + record.warp;
+    return clock.known(warp, record.lanes, record.time) == record.lanes;
+  }
   Shadow& shadow(const Region& region) {
     return region.space == Space::shared ? shared_shadow : *global_shadow;
   }
   void raise(Clock& clock, int warp, uint32_t lanes, uint32_t time) const {
-    clock.raise(clock_height, uint64_t(block) * warps + warp, lanes, time);
+    clock.raise(clock_height, uint64_t(block) * agents + warp, lanes, time);
   }
   // All that the thread has seen or done so far.
   Clock release(ThreadState& me) const {
@@ -185,7 +243,22 @@ FR_INLINE void guarded(Thread& thread, Check check) {
   checker.stop(thread, "out of memory");
 }
 
+// accesses.cpp. An access that an instruction's emulation reports, made by `author`.
+Space check_reported(Checker&, ThreadState&, const void* address, uint32_t bytes, bool writes,
+                     Record author);
+
+// asynchrony.cpp
+int agent_warps(int warps);
+void note(Thread&, const Event&);
+void arrive_in_cluster(Thread&, bool releases);
+void wait_for_cluster(Thread&);
+void note_visit(Checker&, const ThreadState&, uint64_t address, int site);
+void end_thread(Checker&);
+void check_register(const Checker&, ThreadState&, const Access&, bool writes);
+[[noreturn]] void report_unfinished(const Checker&, const std::string& deed, int site, Record);
+
 // races.cpp
+void record_reported(Checker&, ThreadState&, const Access&, bool writes, Record author);
 void record_access(Checker&, ThreadState&, const Access&, bool keeps_value);
 void finish_copy(Checker&, ThreadState&, const Access&);
 
@@ -198,6 +271,8 @@ Scheduler checking_scheduler();
 [[noreturn]] void report_misaligned(const Checker&, const ThreadState&, const Access&, int needed);
 [[noreturn]] void report_early(const Checker&, const ThreadState&, const Access&);
 [[noreturn]] void report_unset(const Checker&, const ThreadState&, const Access&);
+[[noreturn]] void report_held(const Checker&, const ThreadState&, const Access&, int product_site);
+[[noreturn]] void report_unfenced(const Checker&, const ThreadState&, const Access&, Record store);
 [[noreturn]] void report_race(const Checker&, const ThreadState&, const Access&, Record earlier);
 [[noreturn]] void report(const Checker&, int site, const char* kind, const std::string& problem,
                          const char* hint, int other_site = -1, const std::string& other = "");

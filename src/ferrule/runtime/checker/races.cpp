@@ -34,16 +34,16 @@ uint32_t rivals_of(uint32_t kind, bool is_in_reach) {
 
 class History {
  public:
-  History(Checker& checker, ThreadState& me, const Access& access)
+  History(Checker& checker, ThreadState& me, const Access& access, uint32_t traits, Record author)
       : checker_(checker),
         me_(me),
         access_(access),
-        traits_(checker.sites[access.site].traits),
-        kind_(kind_of(traits_)) {}
+        author_(author),
+        traits_(traits),
+        kind_(kind_of(traits)) {}
 
   void add_to(Cell& cell, bool keeps_value) {
-    Record record{checker_.block, me_.time, me_.lane_bit(), uint32_t(access_.site),
-                  uint32_t(me_.warp())};
+    Record record = author_;
     const bool follows_store = !unordered(cell.store);
     if (kind_ == plain_write && keeps_value && (!follows_store || has_echo(cell, false))) {
       record.is_echo = true;
@@ -63,12 +63,13 @@ class History {
   // The lanes whose access does not happen before this one.
   uint32_t unordered(const Record& record) const {
     uint32_t lanes = record.lanes;
-    if (record.block == checker_.block && record.time != Record::unfinished) {
+    if (record.block == checker_.block && record.time != Record::unfinished &&
+        record.warp < checker_.warps) {
       if (record.time < checker_.floor) return 0;
       if (record.warp == me_.warp()) lanes &= ~me_.lane_bit();
     }
     if (!lanes) return 0;
-    const uint64_t warp = uint64_t(record.block) * checker_.warps + record.warp;
+    const uint64_t warp = uint64_t(record.block) * checker_.agents + record.warp;
     return lanes & ~me_.knowledge.seen.known(warp, lanes, record.time);
   }
 
@@ -120,7 +121,8 @@ class History {
 
   // Drops what a later access by the same thread stands for, and most of what ended blocks did.
   void prune(Records& records) const {
-    uint32_t covered[32][4] = {};
+    uint32_t covered[128][4];
+    __builtin_memset(covered, 0, checker_.agents * sizeof *covered);
     int foreign = 0;
     for (Record* record = records.end(); record-- != records.begin();) {
       if (record->block == checker_.block) {
@@ -137,6 +139,7 @@ class History {
   Checker& checker_;
   ThreadState& me_;
   const Access& access_;
+  const Record author_;
   const uint32_t traits_, kind_;
 };
 
@@ -189,9 +192,24 @@ void publish(Checker& checker, ThreadState& me, const Access& access, uint32_t t
 void record_access(Checker& checker, ThreadState& me, const Access& access, bool keeps_value) {
   const uint32_t traits = checker.sites[access.site].traits;
   if (traits & atomic && traits & reads) observe(checker, me, access, traits);
-  History history(checker, me, access);
+  History history(
+      checker, me, access, traits,
+      {checker.block, me.time, me.lane_bit(), uint32_t(access.site), uint32_t(me.warp())});
   for_each_cell(checker, access, [&](Cell& cell) { history.add_to(cell, keeps_value); });
   if (traits & writes) publish(checker, me, access, traits);
+}
+
+void record_reported(Checker& checker, ThreadState& me, const Access& access, bool is_write,
+                     Record author) {
+  History history(checker, me, access, is_write ? writes : reads, author);
+  for_each_cell(checker, access, [&](Cell& cell) {
+    history.add_to(cell, false);
+    const Record& store = cell.store;
+    if (!is_write && store.warp < checker.warps &&
+        !checker.knows(checker.cluster.proxy_fenced, store) &&
+        access.region->space == Space::shared)
+      report_unfenced(checker, me, access, store);
+  });
 }
 
 void finish_copy(Checker& checker, ThreadState& me, const Access& access) {

@@ -38,6 +38,12 @@ const char* verb(uint32_t traits, bool is_past) {
 // Such as "thread 3 of block 0 writes tile[3, 0]".
 string deed(const Checker& checker, const ThreadState& me, const Access& access) {
   const Site& site = checker.sites[access.site];
+  if (!(site.traits & (reads | writes)))
+    return thread_and_block_text(checker, me.index) + " has `" + site.name + "` touch " +
+           (!access.region ? "memory"
+                           : "byte " + to_string(access.address - access.region->start) +
+                                 (access.region->space == Space::shared ? " of a shared buffer"
+                                                                        : " of a tensor"));
   string text = thread_and_block_text(checker, me.index) + " " + verb(site.traits, false) + " ";
   if (site.bytes != site.element_bytes) text += to_string(access.bytes) + " bytes at ";
   if (site.rank) return text + site.name + "[" + listed(access, site.rank, 0) + "]";
@@ -60,6 +66,8 @@ const char* race_hint(const Checker& checker, const ThreadState& me, const Acces
                       const Record& earlier) {
   const uint32_t now = checker.sites[access.site].traits, then = checker.sites[earlier.site].traits;
   if (now & then & atomic) return "between blocks, an atomic needs the scope .gpu";
+  if (earlier.block != checker.block && access.region->space == Space::shared)
+    return "put T.cuda.cluster_sync() between them";
   if (earlier.block != checker.block)
     return "blocks run in any order: give each its own elements, use atomics, or pass the data "
            "through an atomic flag with T.cuda.thread_fence() on both sides";
@@ -136,8 +144,23 @@ void report_unset(const Checker& checker, const ThreadState& me, const Access& a
                                     "first, in an earlier launch if other blocks use it");
 }
 
+void report_held(const Checker& checker, const ThreadState& me, const Access& access, int site) {
+  report(checker, access.site, "unfinished wgmma", deed(checker, me, access),
+         "commit the wgmma and wait for its group first", site,
+         "while this may still be using that register");
+}
+
+void report_unfenced(const Checker& checker, const ThreadState& me, const Access& access,
+                     Record store) {
+  report(checker, access.site, "missing fence", deed(checker, me, access),
+         "each thread that writes needs fence.proxy.async.shared::cta, before the barrier",
+         store.site, "but the copy engine and the tensor cores may not see this store");
+}
+
 void report_race(const Checker& checker, const ThreadState& me, const Access& access,
                  Record earlier) {
+  if (earlier.warp >= checker.warps)
+    report_unfinished(checker, deed(checker, me, access), access.site, earlier);
   const string other = thread_text(checker, earlier.warp * warp_size + ctz(earlier.lanes)) +
                        " of " + block_text(checker, earlier.block);
   if (earlier.time == Record::unfinished)

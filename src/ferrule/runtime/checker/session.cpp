@@ -14,8 +14,10 @@ struct FirstHalf {
 };
 thread_local FirstHalf first_half;
 
-void begin_block(Checker& checker, Dim3 at) {
+void begin_cluster(Checker& checker, const Thread& first) {
   const int64_t* grid = checker.shape->grid;
+  const Dim3 at = first.block;
+  const int size = first.cluster_size, threads = checker.threads.size();
   checker.block = uint32_t((at.z * grid[1] + at.y) * grid[0] + at.x);
   *checker.has_run = true;
   checker.floor = checker.hopeless_rounds = 0;
@@ -24,10 +26,17 @@ void begin_block(Checker& checker, Dim3 at) {
   for (auto& gathering : checker.gatherings) gathering.reset();
   for (ThreadState& thread : checker.threads) {
     thread.stage = ThreadState::running;
-    thread.time = 0;
+    thread.time = thread.bulk_groups = thread.product_groups = 0;
+    thread.cluster_arrivals = thread.cluster_waits = 0;
     thread.knowledge = {};
     thread.knowledge.follows_grid = !checker.starts_early;
     thread.copies.clear();
+    thread.held.clear();
+  }
+  checker.cluster = {0, uint64_t(first.shared), std::vector<ClusterMember>(size)};
+  for (int rank = 0; rank < size; ++rank) {
+    checker.cluster.members[rank].live = threads;
+    if (rank) checker.cluster.members[rank].threads = checker.threads;
   }
 }
 
@@ -36,11 +45,13 @@ void run_thread(const void* closure, Thread& thread) {
   checker.fibers = thread.scheduler;
   thread.scheduler = &checker;
   checker.stop_if_found(thread);
-  if (thread.flat_index == 0) begin_block(checker, thread.block);
+  if (thread.flat_index == 0 && thread.rank == 0)
+    guarded(thread, [&](Checker&, ThreadState&) { begin_cluster(checker, thread); });
   checker.kernel->run_thread(checker.kernel->closure, thread);
   ThreadState& me = checker.state(thread);
   if (me.stage != ThreadState::at_end) me.stage = ThreadState::returned;
   ++checker.changes;
+  guarded(thread, [&](Checker&, ThreadState&) { end_thread(checker); });
 }
 
 // Arguments may overlap, so what counts is the memory that is written, whatever its name.
@@ -69,7 +80,10 @@ bool launch(Checker& checker, const LaunchShape& shape, const CpuKernel& kernel)
   checker.threads.resize(threads);
   for (int index = 0; index < threads; ++index) checker.threads[index].index = index;
   checker.warps = ceildiv<int>(threads, warp_size);
-  checker.clock_height = Clock::height_for(max<uint64_t>(blocks * checker.warps, 1));
+  const bool has_agents = std::exchange(checker.has_agents, false);
+  checker.agents = has_agents ? agent_warps(checker.warps) : checker.warps;
+  checker.cluster = {};
+  checker.clock_height = Clock::height_for(max<uint64_t>(blocks * checker.agents, 1));
   choose_tracked_regions(checker);
 
   CpuKernel wrapped = kernel;
@@ -82,7 +96,12 @@ bool launch(Checker& checker, const LaunchShape& shape, const CpuKernel& kernel)
   frame.multiprocessors = multiprocessors;
   // After a failed assert, whatever else goes wrong may be only its consequence.
   if (frame.status == FERRULE_KERNEL_FAULT) {
-    if (checker.finding.empty()) checker.finding = deadlock_text(checker);
+    if (checker.finding.empty()) {
+      int rank = 0;
+      while (!checker.cluster.members[rank].live) ++rank;
+      checker.switch_to(rank);
+      checker.finding = deadlock_text(checker);
+    }
     fail(frame.status, "%s", checker.finding.c_str());
   }
   checker.shape = nullptr;
@@ -123,8 +142,17 @@ Checker::Checker(Frame& frame, const Site* sites, int origin_count)
 void Checker::stop(Thread& thread, const char* text) {
   if (finding.empty()) finding = text;
   if (!shape) return frame.fail(FERRULE_KERNEL_FAULT, finding.c_str());
-  // Nobody else comes, so the runtime sees a deadlock and ends the launch.
-  while (true) fibers->barrier(thread, barrier_count - 1, highest<int>, true, false);
+  fibers->refuse(thread, "");
+}
+
+void Checker::switch_to(int rank) {
+  for (int swapped : {cluster.rank, rank}) {
+    ClusterMember& member = cluster.members[swapped];
+    std::swap(floor, member.floor);
+    std::swap(threads, member.threads);
+    std::swap(gatherings, member.gatherings);
+  }
+  block += rank - std::exchange(cluster.rank, rank);
 }
 
 Session::Session(Frame& frame, const Site* sites, int origin_count)
@@ -148,6 +176,8 @@ void Session::will_launch(bool* has_run, bool starts_early) {
 }
 
 void Session::will_write(int origin) { checker_->written_origins.push_back(origin); }
+
+void Session::will_use_agents() { checker_->has_agents = true; }
 
 void Session::tensor(int origin, int slot, Content content) {
   const Frame& frame = checker_->frame;

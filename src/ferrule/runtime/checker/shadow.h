@@ -15,8 +15,8 @@ struct Record {
   static constexpr uint32_t unfinished = ~0u;
 
   uint32_t block, time;
-  uint32_t lanes;  // 0 for no access at all.
-  uint32_t site : 26, warp : 5;
+  uint32_t lanes;                // 0 for no access at all.
+  uint32_t site : 24, warp : 7;  // Past the block's own warps come its agents.
   uint32_t is_echo : 1;  // A store of the value that a concurrent store had already put there.
 };
 

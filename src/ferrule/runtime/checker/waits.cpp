@@ -200,12 +200,33 @@ void yield(Thread& thread) {
   resume(thread);
 }
 
+void sleep(Thread& thread, const void* address) {
+  Checker::of(thread).fibers->sleep(thread, address);
+  resume(thread);
+}
+
+void wake(Thread& thread, const void* address) {
+  Checker::of(thread).fibers->wake(thread, address);
+}
+
+void refuse(Thread& thread, const char* problem) {
+  guarded(thread, [&](Checker& checker, ThreadState& me) {
+    report(checker, me.site, "invalid operand",
+           thread_and_block_text(checker, me.index) + ": " + problem,
+           "on a GPU this is an illegal instruction, or a hang");
+  });
+}
+
 // Threads take turns, so one that has not run for a whole round is blocked.
 void end_round(Checker& checker, const ThreadState& me, int site) {
   bool is_hopeless = true;
-  for (const ThreadState& other : checker.threads)
-    is_hopeless &=
-        has_ended(other) || other.active_round < checker.round || other.idle_round == checker.round;
+  auto consider = [&](const std::vector<ThreadState>& threads) {
+    for (const ThreadState& other : threads)
+      is_hopeless &= has_ended(other) || other.active_round < checker.round ||
+                     other.idle_round == checker.round;
+  };
+  consider(checker.threads);
+  for (const ClusterMember& member : checker.cluster.members) consider(member.threads);
   checker.hopeless_rounds = is_hopeless ? checker.hopeless_rounds + 1 : 0;
   ++checker.round;
   if (checker.hopeless_rounds >= rounds_until_endless)
@@ -218,7 +239,9 @@ void end_round(Checker& checker, const ThreadState& me, int site) {
 
 }  // namespace
 
-Scheduler checking_scheduler() { return {barrier, converge, yield}; }
+Scheduler checking_scheduler() {
+  return {barrier, converge, yield, sleep, wake, arrive_in_cluster, wait_for_cluster, refuse, note};
+}
 
 void approach(Thread& thread, int site, int source_lane) {
   ThreadState& me = Checker::of(thread).state(thread);

@@ -20,51 +20,54 @@ struct LaunchConfig {
 };
 
 // Each entry: our name, the driver's symbol, its parameters.
-#define FR_DRIVER_FUNCTIONS(X)                                                                     \
-  X(init, cuInit, (unsigned))                                                                      \
-  X(version, cuDriverGetVersion, (int*))                                                           \
-  X(error_string, cuGetErrorString, (int, const char**))                                           \
-  X(device_count, cuDeviceGetCount, (int*))                                                        \
-  X(device, cuDeviceGet, (int*, int))                                                              \
-  X(device_name, cuDeviceGetName, (char*, int, int))                                               \
-  X(device_attribute, cuDeviceGetAttribute, (int*, int, int))                                      \
-  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                              \
-  X(current_context, cuCtxGetCurrent, (Handle*))                                                   \
-  X(context_device, cuCtxGetDevice, (int*))                                                        \
-  X(push_context, cuCtxPushCurrent_v2, (Handle))                                                   \
-  X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                                    \
-  X(synchronize_context, cuCtxSynchronize, ())                                                     \
-  X(memory_info, cuMemGetInfo_v2, (uint64_t*, uint64_t*))                                          \
-  X(allocate, cuMemAlloc_v2, (void**, uint64_t))                                                   \
-  X(release, cuMemFree_v2, (void*))                                                                \
-  X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                                   \
-  X(release_host, cuMemFreeHost, (void*))                                                          \
-  X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                                   \
-  X(create_stream, cuStreamCreate, (Handle*, unsigned))                                            \
-  X(destroy_stream, cuStreamDestroy_v2, (Handle))                                                  \
-  X(synchronize_stream, cuStreamSynchronize, (Handle))                                             \
-  X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                             \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                              \
-  X(fill_words, cuMemsetD32Async, (void*, unsigned, uint64_t, Handle))                             \
-  X(create_event, cuEventCreate, (Handle*, unsigned))                                              \
-  X(destroy_event, cuEventDestroy_v2, (Handle))                                                    \
-  X(record_event, cuEventRecord, (Handle, Handle))                                                 \
-  X(synchronize_event, cuEventSynchronize, (Handle))                                               \
-  X(elapsed_time, cuEventElapsedTime, (float*, Handle, Handle))                                    \
-  X(wait_for_event, cuStreamWaitEvent, (Handle, Handle, unsigned))                                 \
-  X(begin_capture, cuStreamBeginCapture_v2, (Handle, int))                                         \
-  X(end_capture, cuStreamEndCapture, (Handle, Handle*))                                            \
-  X(instantiate_graph, cuGraphInstantiateWithFlags, (Handle*, Handle, uint64_t))                   \
-  X(launch_graph, cuGraphLaunch, (Handle, Handle))                                                 \
-  X(destroy_graph, cuGraphDestroy, (Handle))                                                       \
-  X(destroy_executable_graph, cuGraphExecDestroy, (Handle))                                        \
-  X(load_library, cuLibraryLoadData,                                                               \
-    (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))                        \
-  X(unload_library, cuLibraryUnload, (Handle))                                                     \
-  X(library_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                            \
-  X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                                       \
-  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                              \
-  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                           \
+#define FR_DRIVER_FUNCTIONS(X)                                                          \
+  X(init, cuInit, (unsigned))                                                           \
+  X(version, cuDriverGetVersion, (int*))                                                \
+  X(error_string, cuGetErrorString, (int, const char**))                                \
+  X(device_count, cuDeviceGetCount, (int*))                                             \
+  X(device, cuDeviceGet, (int*, int))                                                   \
+  X(device_name, cuDeviceGetName, (char*, int, int))                                    \
+  X(device_attribute, cuDeviceGetAttribute, (int*, int, int))                           \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                   \
+  X(current_context, cuCtxGetCurrent, (Handle*))                                        \
+  X(context_device, cuCtxGetDevice, (int*))                                             \
+  X(push_context, cuCtxPushCurrent_v2, (Handle))                                        \
+  X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                         \
+  X(synchronize_context, cuCtxSynchronize, ())                                          \
+  X(memory_info, cuMemGetInfo_v2, (uint64_t*, uint64_t*))                               \
+  X(allocate, cuMemAlloc_v2, (void**, uint64_t))                                        \
+  X(release, cuMemFree_v2, (void*))                                                     \
+  X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                        \
+  X(release_host, cuMemFreeHost, (void*))                                               \
+  X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                        \
+  X(create_stream, cuStreamCreate, (Handle*, unsigned))                                 \
+  X(destroy_stream, cuStreamDestroy_v2, (Handle))                                       \
+  X(synchronize_stream, cuStreamSynchronize, (Handle))                                  \
+  X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                  \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                   \
+  X(fill_words, cuMemsetD32Async, (void*, unsigned, uint64_t, Handle))                  \
+  X(create_event, cuEventCreate, (Handle*, unsigned))                                   \
+  X(destroy_event, cuEventDestroy_v2, (Handle))                                         \
+  X(record_event, cuEventRecord, (Handle, Handle))                                      \
+  X(synchronize_event, cuEventSynchronize, (Handle))                                    \
+  X(elapsed_time, cuEventElapsedTime, (float*, Handle, Handle))                         \
+  X(wait_for_event, cuStreamWaitEvent, (Handle, Handle, unsigned))                      \
+  X(begin_capture, cuStreamBeginCapture_v2, (Handle, int))                              \
+  X(end_capture, cuStreamEndCapture, (Handle, Handle*))                                 \
+  X(instantiate_graph, cuGraphInstantiateWithFlags, (Handle*, Handle, uint64_t))        \
+  X(launch_graph, cuGraphLaunch, (Handle, Handle))                                      \
+  X(destroy_graph, cuGraphDestroy, (Handle))                                            \
+  X(destroy_executable_graph, cuGraphExecDestroy, (Handle))                             \
+  X(load_library, cuLibraryLoadData,                                                    \
+    (Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned))             \
+  X(unload_library, cuLibraryUnload, (Handle))                                          \
+  X(library_kernel, cuLibraryGetKernel, (Handle*, Handle, const char*))                 \
+  X(kernel_function, cuKernelGetFunction, (Handle*, Handle))                            \
+  X(kernel_attribute, cuKernelGetAttribute, (int*, int, Handle, int))                   \
+  X(set_kernel_attribute, cuKernelSetAttribute, (int, int, Handle, int))                \
+  X(encode_tensor_map, cuTensorMapEncodeTiled,                                          \
+    (TensorMap*, int, unsigned, void*, const int64_t*, const int64_t*, const unsigned*, \
+     const unsigned*, int, int, int, int))                                              \
   X(launch, cuLaunchKernelEx, (const LaunchConfig*, Handle, void**, void**))
 
 struct Driver {

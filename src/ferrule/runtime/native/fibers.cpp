@@ -57,6 +57,9 @@ struct Fiber {
   uint32_t mask;
   WarpAction action;
   int votes;
+  const void* awaited;
+  bool has_arrived;  // At the cluster's barrier, since it last waited there.
+  int64_t cluster_phase;
 };
 
 struct Queue {
@@ -84,26 +87,47 @@ struct Warp {
   void* payloads[warp_size];
 };
 
-struct Block {
+struct Cluster {
+  const LaunchShape& shape;
   const CpuKernel& kernel;
-  Fiber* fibers;
   int live;
   void* main_stack;
-  Queue ready;
-  Barrier barriers[barrier_count];
-  Warp warps[max_warps];
+  Queue ready, asleep;
+  int arrived;
+  int64_t phase;
+  bool has_failed;
 
-  // Runs other fibers until this one is ready again. With none ready, the block is over.
+  // Runs other fibers until this one is ready again. With none ready, the cluster is over.
   void suspend(Fiber& fiber) {
     Fiber* next = ready.pop();
     if (next != &fiber) fr_switch_stack(&fiber.stack, next ? next->stack : main_stack, next);
   }
 
+  void wake(const void* address) {
+    Queue sleepers = asleep;
+    asleep = {};
+    while (Fiber* fiber = sleepers.pop()) (fiber->awaited == address ? ready : asleep).push(*fiber);
+  }
+
+  void open_if_complete() {
+    if (!arrived || arrived < live) return;
+    arrived = 0;
+    ++phase;
+    wake(this);
+  }
+};
+
+struct Block {
+  Cluster* cluster;
+  int live;
+  Barrier barriers[barrier_count];
+  Warp warps[max_warps];
+
   void open_if_complete(Barrier& barrier) {
     if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : live)) return;
     while (Fiber* fiber = barrier.waiting.pop()) {
       fiber->votes = barrier.votes;
-      ready.push(*fiber);
+      cluster->ready.push(*fiber);
     }
     barrier = {};
   }
@@ -120,7 +144,7 @@ struct Block {
         return;
     member.action(warp.payloads, present);
     warp.waiting &= ~present;
-    for (uint32_t rest = present; rest; rest &= rest - 1) ready.push(lanes[ctz(rest)]);
+    for (uint32_t rest = present; rest; rest &= rest - 1) cluster->ready.push(lanes[ctz(rest)]);
   }
 
   void retire(Fiber& fiber) {
@@ -131,6 +155,9 @@ struct Block {
     for (uint32_t rest = warp.waiting; rest; rest &= (rest - 1) & warp.waiting)
       meet_if_complete(lanes[ctz(rest)]);
     for (Barrier& barrier : barriers) open_if_complete(barrier);
+    --cluster->live;
+    cluster->arrived -= fiber.has_arrived && fiber.cluster_phase == cluster->phase;
+    cluster->open_if_complete();
   }
 };
 
@@ -142,7 +169,7 @@ int arrive(Thread& thread, int id, int expected, bool waits, bool vote) {
   barrier.expected = expected;
   if (waits) barrier.waiting.push(fiber);
   fiber.block->open_if_complete(barrier);
-  if (waits) fiber.block->suspend(fiber);
+  if (waits) fiber.block->cluster->suspend(fiber);
   return fiber.votes;
 }
 
@@ -154,22 +181,58 @@ void converge(Thread& thread, uint32_t mask, void* payload, WarpAction action) {
   warp.payloads[thread.lane()] = payload;
   warp.waiting |= 1u << thread.lane();
   fiber.block->meet_if_complete(fiber);
-  fiber.block->suspend(fiber);
+  fiber.block->cluster->suspend(fiber);
 }
 
 void yield(Thread& thread) {
   Fiber& fiber = (Fiber&)thread;
-  fiber.block->ready.push(fiber);
-  fiber.block->suspend(fiber);
+  fiber.block->cluster->ready.push(fiber);
+  fiber.block->cluster->suspend(fiber);
 }
 
-constexpr Scheduler scheduler{arrive, converge, yield};
+void sleep(Thread& thread, const void* address) {
+  Fiber& fiber = (Fiber&)thread;
+  fiber.awaited = address;
+  fiber.block->cluster->asleep.push(fiber);
+  fiber.block->cluster->suspend(fiber);
+}
+
+void wake(Thread& thread, const void* address) { ((Fiber&)thread).block->cluster->wake(address); }
+
+void refuse(Thread& thread, const char* problem) {
+  Fiber& fiber = (Fiber&)thread;
+  Cluster& cluster = *fiber.block->cluster;
+  fail(FERRULE_KERNEL_FAULT, "%s: %s (thread %d of block (%d, %d, %d))", cluster.shape.kernel,
+       problem, thread.flat_index, thread.block.x, thread.block.y, thread.block.z);
+  cluster.has_failed = true;
+  fr_switch_stack(&fiber.stack, cluster.main_stack, nullptr);
+}
+
+void arrive_in_cluster(Thread& thread, bool) {
+  Fiber& fiber = (Fiber&)thread;
+  Cluster& cluster = *fiber.block->cluster;
+  thread.require(!fiber.has_arrived, "a thread arrives twice at the cluster's barrier");
+  fiber.has_arrived = true;
+  fiber.cluster_phase = cluster.phase;
+  ++cluster.arrived;
+  cluster.open_if_complete();
+}
+
+void wait_for_cluster(Thread& thread) {
+  Fiber& fiber = (Fiber&)thread;
+  thread.require(fiber.has_arrived, "a thread waits at the cluster's barrier without arriving");
+  if (fiber.cluster_phase == fiber.block->cluster->phase) sleep(thread, fiber.block->cluster);
+  fiber.has_arrived = false;
+}
+
+constexpr Scheduler scheduler{arrive,           converge, yield, sleep, wake, arrive_in_cluster,
+                              wait_for_cluster, refuse};
 
 void run_fiber(Fiber& fiber) {
-  Block& block = *fiber.block;
-  block.kernel.run_thread(block.kernel.closure, fiber.thread);
-  block.retire(fiber);
-  block.suspend(fiber);
+  Cluster& cluster = *fiber.block->cluster;
+  cluster.kernel.run_thread(cluster.kernel.closure, fiber.thread);
+  fiber.block->retire(fiber);
+  cluster.suspend(fiber);
   __builtin_unreachable();
 }
 
@@ -184,29 +247,39 @@ int64_t stack_bytes(const CpuKernel& kernel) {
 }  // namespace
 
 int64_t fiber_memory_bytes(const LaunchShape& shape, const CpuKernel& kernel) {
-  return thread_count(shape) * (stack_bytes(kernel) + sizeof(Fiber));
+  return shape.cluster_size *
+         (thread_count(shape) * (stack_bytes(kernel) + sizeof(Fiber)) + sizeof(Block));
 }
 
-bool run_block_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index,
-                         char* shared, char* memory) {
+bool run_cluster_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index,
+                           char* shared, char* memory) {
   const int threads = thread_count(shape), width = shape.block[0], height = shape.block[1];
-  Block block{kernel, (Fiber*)(memory + threads * stack_bytes(kernel)), threads};
-  for (int flat = 0; flat < threads; ++flat) {
-    void** stack = (void**)(memory + (flat + 1) * stack_bytes(kernel)) - saved_words;
-    for (int word = 0; word < saved_words; ++word) stack[word] = nullptr;
-    stack[return_address_word] = (void*)run_fiber;
-    Dim3 position{flat % width, flat / width % height, flat / width / height};
-    block.fibers[flat] = {{position, index, flat, shared, &scheduler}, &block, stack};
-    block.ready.push(block.fibers[flat]);
-    block.warps[flat / warp_size].live |= 1u << flat % warp_size;
+  const int size = shape.cluster_size;
+  Cluster cluster{shape, kernel, size * threads};
+  Fiber* fibers = (Fiber*)(memory + cluster.live * stack_bytes(kernel));
+  Block* blocks = (Block*)(fibers + cluster.live);
+  for (int rank = 0; rank < size; ++rank, shared += shared_region_bytes) {
+    Block& block = blocks[rank] = {&cluster, threads};
+    for (int flat = 0; flat < threads; ++flat) {
+      void** stack = (void**)(memory += stack_bytes(kernel)) - saved_words;
+      for (int word = 0; word < saved_words; ++word) stack[word] = nullptr;
+      stack[return_address_word] = (void*)run_fiber;
+      Dim3 position{flat % width, flat / width % height, flat / width / height};
+      Dim3 at{index.x + rank, index.y, index.z};
+      *fibers = {{position, at, flat, shared, &scheduler, rank, size}, &block, stack};
+      cluster.ready.push(*fibers++);
+      block.warps[flat / warp_size].live |= 1u << flat % warp_size;
+    }
   }
-  Fiber* first = block.ready.pop();
-  fr_switch_stack(&block.main_stack, first->stack, first);
-  if (block.live == 0) return true;
+  Fiber* first = cluster.ready.pop();
+  fr_switch_stack(&cluster.main_stack, first->stack, first);
+  if (cluster.live == 0) return true;
+  if (cluster.has_failed) return false;
+  for (; !blocks->live; ++blocks) ++index.x;
   fail(FERRULE_KERNEL_FAULT,
        "%s: deadlock in block (%d, %d, %d), where %d threads wait at a barrier or a warp operation "
        "that the others never reach",
-       shape.kernel, index.x, index.y, index.z, block.live);
+       shape.kernel, index.x, index.y, index.z, blocks->live);
   return false;
 }
 

@@ -6,6 +6,7 @@
 
 #include "fibers.h"
 #include "pool.h"
+#include "tensor_maps.h"
 
 namespace fr {
 namespace {
@@ -14,7 +15,7 @@ constexpr int64_t max_grid[] = {highest<int>, 65535, 65535}, max_block[] = {1024
 constexpr int64_t max_threads = 1024;
 // The most that any GPU gives a block, so that what runs on the CPU can run on one.
 constexpr int64_t max_cpu_shared_bytes = 227 * 1024;
-constexpr int64_t shared_region_bytes = 256 * 1024;
+constexpr int64_t max_cluster_size = 8;
 // Below this many operations, handing work to another core costs more than it saves.
 constexpr double least_work_per_core = 32768;
 
@@ -29,6 +30,11 @@ int check_shape(const LaunchShape& shape, int64_t max_shared_bytes) {
                   "%s: a block has at most 1024 threads, and 64 along z, but this one is %s",
                   shape.kernel, shape_text(shape.block, 3).text);
   }
+  if (shape.cluster_size < 1 || shape.cluster_size > max_cluster_size ||
+      shape.grid[0] % shape.cluster_size)
+    return fail(FERRULE_BAD_ARGUMENT,
+                "%s: a cluster has 1 to 8 blocks and divides the grid, but it has %lld of %lld",
+                shape.kernel, (long long)shape.cluster_size, (long long)shape.grid[0]);
   int64_t bytes = shape.dynamic_shared_bytes;
   if (bytes < 0 || bytes > max_shared_bytes - shape.static_shared_bytes)
     return fail(FERRULE_BAD_ARGUMENT,
@@ -93,8 +99,10 @@ struct CpuLaunch {
   void work() {
     bool has_fibers = kernel.run_thread;
     bool has_shared = has_fibers || shape.static_shared_bytes || shape.dynamic_shared_bytes;
-    Scratch scratch(has_shared * shared_region_bytes +
+    int64_t shared_bytes = shape.cluster_size * shared_region_bytes;
+    Scratch scratch(has_shared * (shared_bytes + shared_region_bytes) +
                     has_fibers * fiber_memory_bytes(shape, kernel));
+    char* shared = scratch.data() + (-uint64_t(scratch.data()) & (shared_region_bytes - 1));
     if (has_shared && !scratch.data())
       return stop(
           fail(FERRULE_OUT_OF_MEMORY, "%s: no memory for the threads' stacks", shape.kernel));
@@ -103,9 +111,9 @@ struct CpuLaunch {
       if (first >= blocks) return;
       if (!has_fibers)
         kernel.run_blocks(kernel.closure, shape, first, min(first + blocks_at_once, blocks),
-                          scratch.data());
-      else if (!run_block_as_fibers(shape, kernel, shape.block_at(first), scratch.data(),
-                                    scratch.data() + shared_region_bytes))
+                          shared);
+      else if (!run_cluster_as_fibers(shape, kernel, shape.block_at(first), shared,
+                                      shared + shared_bytes))
         stop(FERRULE_KERNEL_FAULT);
     }
   }
@@ -117,13 +125,13 @@ struct CpuLaunch {
 };
 
 bool launch_cpu(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel) {
-  if ((frame.status = check_shape(shape, max_cpu_shared_bytes))) return false;
+  if (frame.status || (frame.status = check_shape(shape, max_cpu_shared_bytes))) return false;
   int64_t blocks = volume(shape.grid);
   if (!blocks || !volume(shape.block)) return true;
   double work = double(blocks) * volume(shape.block) * kernel.cost * (kernel.run_thread ? 16 : 1);
   int workers =
       int(min(min<double>(frame.multiprocessors, blocks), 1 + work / least_work_per_core));
-  int64_t at_once = kernel.run_thread ? 1
+  int64_t at_once = kernel.run_thread ? shape.cluster_size
                     : workers == 1    ? blocks
                                       : ceildiv<int64_t>(blocks, workers * 16);
   CpuLaunch launch{shape, kernel, blocks, at_once, error_text()};
@@ -141,7 +149,7 @@ bool launch_cpu(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel)
 
 bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** arguments) {
   const Gpu* gpu;
-  if ((frame.status = find_gpu(frame.device.index, &gpu))) return false;
+  if (frame.status || (frame.status = find_gpu(frame.device.index, &gpu))) return false;
   if ((frame.status = check_shape(shape, gpu->max_shared_bytes))) return false;
   if (!volume(shape.grid) || !volume(shape.block)) return true;
   LaunchAttribute attributes[2];
@@ -162,7 +170,7 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
   return false;
 }
 
-constexpr Services services{launch_cpu, launch_cuda, error_text};
+constexpr Services services{launch_cpu, launch_cuda, error_text, encode_tensor_map};
 
 int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* kernel) {
   enum { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };

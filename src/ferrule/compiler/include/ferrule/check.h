@@ -54,6 +54,8 @@ class FR_CHECK_API Session {
   void will_launch(bool* has_run, bool starts_early);
   // Memory that it cannot write needs no history of its readers.
   void will_write(int origin);
+  // Said before a launch that has any of Hopper's asynchronous instructions.
+  void will_use_agents();
   // Stands for the host in accesses to its own arrays.
   Thread& thread();
 
@@ -80,6 +82,8 @@ FR_CHECK_API void fence(Thread&, bool is_block_scoped);
 FR_CHECK_API void wait_for_grid(Thread&);
 FR_CHECK_API void commit_copies(Thread&);
 FR_CHECK_API void wait_copies(Thread&, int groups_left = -1);
+// Said before a wgmma's operands are read, and again after its sums are stored.
+FR_CHECK_API void issue_product(Thread&, bool is_issuing);
 FR_CHECK_API void check_turn(Thread&, int site, uint64_t state, uint64_t& last_state,
                              uint64_t& idle_turns);
 FR_CHECK_API void unset_variable(Thread&, int site);

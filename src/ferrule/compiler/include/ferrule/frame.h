@@ -3,6 +3,7 @@
 
 #include "ferrule/abi.h"
 #include "ferrule/faults.h"
+#include "ferrule/tensor_map.h"
 #include "ferrule/thread.h"
 #include "ferrule/utilities.h"
 #include "ferrule/vector.h"
@@ -43,6 +44,7 @@ struct Services {
   bool (*launch_cpu)(Frame&, const LaunchShape&, const CpuKernel&);
   bool (*launch_cuda)(Frame&, const LaunchShape&, int kernel, void** arguments);
   char* (*message)();  // The calling thread's error text, with room for `message_bytes`.
+  void (*encode_tensor_map)(Frame&, const TensorTiling&, TensorMap*);
 };
 constexpr int message_bytes = 4096;
 
@@ -133,6 +135,23 @@ struct Frame {
   void keep(int result, void* data, Extents... extents) {
     const int64_t shape[] = {int64_t(extents)..., 0};
     keeper->keep(result, data, shape, sizeof...(extents));
+  }
+
+  // `axes` holds an extent, a stride and the box's extent for each axis, innermost first.
+  template <class... Axes>
+  TensorMap tensor_map(const void* data, const void* where, int element_bytes, int swizzle_bytes,
+                       int l2_promotion_bytes, Axes... axes) {
+    const int64_t numbers[] = {axes...};
+    TensorTiling tiling{(const char*)where,  (void*)data,   element_bytes,
+                        sizeof...(axes) / 3, swizzle_bytes, l2_promotion_bytes};
+    for (int axis = 0; axis < tiling.rank; ++axis) {
+      tiling.extents[axis] = numbers[3 * axis];
+      tiling.byte_strides[axis] = numbers[3 * axis + 1] * element_bytes;
+      tiling.box[axis] = numbers[3 * axis + 2];
+    }
+    TensorMap map;
+    services->encode_tensor_map(*this, tiling, &map);
+    return map;
   }
 
   bool enter_launch(bool needs_dependent_output, uint32_t outputs) {

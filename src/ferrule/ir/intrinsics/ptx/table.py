@@ -9,7 +9,18 @@ from functools import cache
 from typing import Literal, TypeAlias
 
 from ferrule.ir.intrinsic import Access, Intrinsic, Sync
-from ferrule.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT16, UINT32, UINT64, DType
+from ferrule.ir.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +33,8 @@ class Immediate:
         return "constant"
 
 
-# A register of a type, an address in one kind of memory or in either, or a constant.
-Operand: TypeAlias = DType | Literal["global", "shared", "generic"] | Immediate
+# A register of a type, an address in one kind of memory or in either, a map, or a constant.
+Operand: TypeAlias = DType | Literal["global", "shared", "generic", "tensormap"] | Immediate
 
 # The register that holds each of PTX's types. Untyped bits and narrow floats are unsigned.
 REGISTERS = {
@@ -103,12 +114,16 @@ def placeholders(first: int, count: int) -> str:
     return ", ".join(f"${first + offset}" for offset in range(count))
 
 
-def _binding(kind: Operand, position: int, *, is_written: bool) -> str:
+def _binding(kind: Operand, position: int, *, mode: str) -> str:
+    if kind == "tensormap":
+        return f'"l"(&${position})'
+    if kind == BOOL:
+        return f'"r"(int(${position}))'
     if kind == "shared":
         return f'"r"(uint32_t(__cvta_generic_to_shared(${position})))'
     if isinstance(kind, DType):
         letter = {4: "f", 8: "d"} if kind.is_float else {2: "h", 4: "r", 8: "l"}
-        return f'"{"=" * is_written}{letter[kind.bytes]}"(${position})'
+        return f'"{mode}{letter[kind.bytes]}"(${position})'
     return f'"{"n" if isinstance(kind, Immediate) else "l"}"(${position})'
 
 
@@ -123,13 +138,19 @@ def instruction(
     waits: bool = False,
     min_arch: int = 0,
     orders_memory: bool = False,
+    updates_outputs: bool = False,
+    within: str = "@",
     sync: Sync | None = None,
 ) -> Instruction:
-    """`syntax` is the operands as PTX writes them; by default a plain list."""
+    """`syntax` is the operands as PTX writes them; by default a plain list.
+
+    `within` is the PTX around the instruction, whose place its first `@` marks.
+    """
     kinds, count = (*outputs, *inputs), len(outputs)
     if syntax is None:
         syntax = ", ".join(f"%{position}" for position in range(len(kinds)))
-    bound = [_binding(kind, i, is_written=i < count) for i, kind in enumerate(kinds)]
+    mode = "+" if updates_outputs else "="
+    bound = [_binding(kind, i, mode=mode * (i < count)) for i, kind in enumerate(kinds)]
     if text.startswith("cp.async.c") and "cache_hint" in text:
         # ptxas 13 emits an illegal instruction when it can fold a sum into this shared address.
         bound[0] = bound[0].removesuffix(")") + " & 0x7fffffffu)"
@@ -137,7 +158,8 @@ def instruction(
     volatile = " volatile" * bool(accesses or waits or orders_memory or not outputs)
     clobbers = ' : "memory"' * bool(accesses or orders_memory)
     operands = f"{', '.join(bound[:count])} : {', '.join(bound[count:])}{clobbers}"
-    cuda = f'asm{volatile}("{f"{text} {syntax}".strip()};" : {operands})'
+    code = within.replace("@", f"{text} {syntax}".strip() + ";", 1)
+    cuda = f'asm{volatile}("{code}" : {operands})'
     op = Intrinsic(
         text,
         cuda,
@@ -145,6 +167,7 @@ def instruction(
         accesses=accesses,
         waits=waits,
         where="device",
+        updates_outputs=updates_outputs,
         min_arch=min_arch,
         sync=sync,
     )
