@@ -263,7 +263,9 @@ def _as_array(value: Any) -> Array:
 
 
 def _usual_type(info: InputInfo) -> str:
-    return next((name for name in _USUAL_TYPES if name in info.dtypes), info.dtypes[0])
+    # An export may hold no type at all for an optional input.
+    dtypes = info.dtypes or _USUAL_TYPES
+    return next((name for name in _USUAL_TYPES if name in dtypes), dtypes[0])
 
 
 def _converted(values: Array, dtype: str) -> Array:

@@ -18,6 +18,7 @@ from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
 from ferrule.conformance.results import Request, Result
 from ferrule.errors import ArgumentError, FerruleError, did_you_mean
 from ferrule.files import open_input
+from ferrule.hosts.tensorrt.hosting import behind_tensorrt_entries
 from ferrule.plugins import registry
 from ferrule.plugins.emulation import emulated, kernels_never_run
 from ferrule.plugins.library import Creator
@@ -110,6 +111,10 @@ class Worker:
                 raise CannotCheck(f"the library has code only for {', '.join(built)}")
             skips_gpu = "cuda" in built and not has_gpu
             yield from (Place(str(x), creator, x, stands_for_gpu=skips_gpu) for x in found)
+            if hosted := behind_tensorrt_entries(creator):
+                yield from (
+                    Place(f"{x}, as V3", hosted, x, stands_for_gpu=skips_gpu) for x in found
+                )
             return
         arch = self._request.arch or (devices.target_of(self._device).arch if has_gpu else "sm_90a")
         twin = emulated(creator, arch, check=True)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from hosts.tensorrt.support import runtime_file
+from hosts.tensorrt.support import HERE, runtime_file
 from sample_plugins import TwoSides
 
 import ferrule
+from ferrule.conformance import Request, check
 from ferrule.hosts import tensorrt
 
 
@@ -131,6 +132,14 @@ def test_fields_survive_a_plan_in_a_new_process(hosted, exported, device, tmp_pa
     printed = subprocess.check_output(command, text=True)
     assert "'Affine', version '1', in namespace 'samples'" in printed
     assert printed.endswith("[2.0, 3.0, 4.0]\n")
+
+
+def test_the_check_of_an_export_also_goes_through_its_v3_entries(exported, device):
+    request = Request(str(exported), names=["RowSums", "TwoSides"], sources=[str(HERE.parents[1] / "sample_plugins.py")], device=device)
+    hosted = [result for result in check(request) if result.place.endswith("as V3")]
+    assert {result.plugin for result in hosted} == {"samples.RowSums", "samples.TwoSides"}
+    assert {result.verdicts["reference"].status for result in hosted} == {"passed"}
+    assert not any(result.has_failed for result in hosted)
 
 
 def test_nvidias_library_is_listed_and_logs_through_our_finder(major):

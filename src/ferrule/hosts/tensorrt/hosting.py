@@ -13,6 +13,7 @@ from typing import Any
 from ferrule.compiler.native import build_library
 from ferrule.errors import ArgumentError, PluginError, did_you_mean
 from ferrule.files import PathLike
+from ferrule.hosts.tensorrt.exporting import ADAPTER
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins import on_demand, registry
 from ferrule.plugins.declaration import Input
@@ -92,6 +93,14 @@ def open_library(
     addresses = [address for address in found[: count.value] if address] if found else []
     ours = registry.open_library(Path(path)) if hasattr(loaded, "ferrule_library") else None
     return HostedLibrary(str(path), addresses, ours, inputs or {}, devices)
+
+
+def behind_tensorrt_entries(creator: Creator) -> Creator | None:
+    """For a creator of a library exported for TensorRT, the same one as TensorRT reaches it."""
+    library = creator.library
+    if isinstance(library, HostedLibrary) or library.build_info.get("host") != ADAPTER.host:
+        return None
+    return open_library(library.origin).creators[library.creators.index(creator)]
 
 
 class HostedLibrary(Library):

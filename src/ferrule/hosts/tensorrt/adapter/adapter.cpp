@@ -129,7 +129,7 @@ extern "C" FR_API void setLoggerFinder(void* finder) {
 
 extern "C" FR_API nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t* count) {
   using namespace fr::tensorrt;
-  bool made = logged("Ferrule", "", creators);
+  bool made = logged("Ferrule", "", creators) == FERRULE_OK;
   if (count) *count = made ? creators().size() : 0;
   return made ? creators().data() : nullptr;
 }

@@ -87,7 +87,7 @@ struct Layer {
 
   template <class Work>
   int32_t status(Work work) const noexcept {
-    return logged(creator().name, origin->name.c_str(), work) ? 0 : 1;
+    return logged(creator().name, origin->name.c_str(), work);
   }
 
   void check_output_count(int32_t count) const {

@@ -69,9 +69,9 @@ class Log {
   static inline const nv::Slots* global_slots_;
 };
 
-// Runs `work`, and says whether it succeeded. No exception gets past.
+// Runs `work`, and returns a FerruleStatus. No exception gets past.
 template <class Work>
-bool logged(const char* plugin, const char* layer, Work work) noexcept {
+int32_t logged(const char* plugin, const char* layer, Work work) noexcept {
   auto report = [&](const char* problem) {
     char text[4096];  // Not on the heap, which may be what failed.
     if (*layer)
@@ -83,19 +83,20 @@ bool logged(const char* plugin, const char* layer, Work work) noexcept {
   };
   try {
     work();
-    return true;
-  } catch (const Failure&) {
+    return FERRULE_OK;
+  } catch (const Failure& failure) {
     // The library's own messages start with the plugin's name too.
     std::string_view text = error_text();
     size_t start = std::string_view(plugin).size();
     bool is_named = text.substr(0, start) == plugin && text.substr(start, 2) == ": ";
     report(error_text() + (is_named ? start + 2 : 0));
+    return failure.status;
   } catch (const std::bad_alloc&) {
     report("out of host memory");
   } catch (...) {
     report("an unexpected exception");
   }
-  return false;
+  return FERRULE_OUT_OF_MEMORY;
 }
 
 inline const FerruleLibrary& library() { return *ferrule_library(); }

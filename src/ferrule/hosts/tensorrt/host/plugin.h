@@ -115,9 +115,10 @@ class HostedPlugin {
       if (context.tactic != tactic) expect_success(plugin.setTactic(tactic), "setTactic");
       context.tactic = tactic;
       announce_shapes(context, wiring, call);
-      expect_success(plugin.enqueue(context.inputs.data(), context.outputs.data(), inputs.data(),
-                                    outputs.data(), call.workspace, call.stream),
-                     "enqueue", FERRULE_ASSERT_FAILED);
+      int32_t status = plugin.enqueue(context.inputs.data(), context.outputs.data(), inputs.data(),
+                                      outputs.data(), call.workspace, call.stream);
+      // Our own plugins return a FerruleStatus.
+      expect_success(status, "enqueue", hosted.is_ours ? status : FERRULE_KERNEL_FAULT);
     });
   }
 
