@@ -24,7 +24,7 @@ def command(
     output: Annotated[Path, _option("--output", "FILE.so", "The library to write.", "-o")],
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[PLUGINS.py]...", help="Plugin files. By default the built-ins."),
+        typer.Argument(metavar="PLUGINS.py", help="Plugin files. By default the built-ins."),
     ] = None,
     names: Annotated[
         list[str] | None,

@@ -170,7 +170,12 @@ def _select(
             else f"declare it as {other}, and cast"
         )
 
-    advice = "; ".join(f"`{name}` as {dtype} ({cast(name, dtype)})" for name, dtype in casts)
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for name, dtype in casts:
+        grouped.setdefault((name, cast(name, dtype)), []).append(dtype)
+    advice = "; ".join(
+        f"`{name}` as {', '.join(of)} ({how})" for (name, how), of in grouped.items()
+    )
     left_out = f"{adapter.host} does not allow on a plugin: {advice}"
     if not selected:
         why = (

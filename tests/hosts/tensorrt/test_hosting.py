@@ -135,7 +135,12 @@ def test_fields_survive_a_plan_in_a_new_process(hosted, exported, device, tmp_pa
 
 
 def test_the_check_of_an_export_also_goes_through_its_v3_entries(exported, device):
-    request = Request(str(exported), names=["RowSums", "TwoSides"], sources=[str(HERE.parents[1] / "sample_plugins.py")], device=device)
+    request = Request(
+        str(exported),
+        names=["RowSums", "TwoSides"],
+        sources=[str(HERE.parents[1] / "sample_plugins.py")],
+        device=device,
+    )
     hosted = [result for result in check(request) if result.place.endswith("as V3")]
     assert {result.plugin for result in hosted} == {"samples.RowSums", "samples.TwoSides"}
     assert {result.verdicts["reference"].status for result in hosted} == {"passed"}

@@ -7,9 +7,11 @@ from onnx import AttributeProto, TensorProto, helper
 from sample_plugins import Affine, Fill, Lookup
 
 import ferrule
+from ferrule.compiler.target import runnable_cpu_archs
 from ferrule.engine.onnx_nodes import match_node, node_fields
 from ferrule.hosts import tensorrt
 from ferrule.hosts.tensorrt.nodes import parser_problems
+from ferrule.plugins.export import Use
 
 WIDE = [
     {},
@@ -111,7 +113,25 @@ def test_a_wrong_node_is_refused(arguments, options, message):
         tensorrt.make_node(*arguments, **options)
 
 
-def test_a_plugin_named_like_a_standard_operator_gets_a_warning():
+def test_a_plugin_named_like_a_standard_operator_gets_a_warning(tmp_path):
     celu = ferrule.plugin(name="Celu", namespace="clash")(Blend.definition.interface.cls)
     with pytest.warns(UserWarning, match="TensorRT's parser will prefer its own"):
         tensorrt.make_node(celu(), ["x"], ["y"])
+    written = tensorrt.export(
+        [Use(celu(), (None, "absent", "absent"))],
+        tmp_path / "lib.so",
+        devices=["cpu"],
+        archs=runnable_cpu_archs()[-1:],
+    )
+    assert "TensorRT's parser will prefer its own" in written.notes[0]
+
+
+def test_names_that_tensorrt_cannot_hold_are_refused(tmp_path):
+    blend = Blend.definition.interface.cls
+    reserved = type("Reserved", (blend,), {"__annotations__": {"ferrule_workspace": int}})
+    for creator, message in [
+        (ferrule.plugin(name="n" * 1024)(blend), "allows 1023 bytes in a name"),
+        (ferrule.plugin(reserved), "'ferrule_workspace' is reserved"),
+    ]:
+        with pytest.raises(ferrule.PluginError, match=message):
+            tensorrt.export([creator], tmp_path / "lib.so")
