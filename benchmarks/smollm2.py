@@ -20,7 +20,6 @@ from ferrule.torch import quantize_model
 
 FORMATS = {
     "int8": {},
-    "int8, groups of 64": {"group_size": 64},
     "int4, groups of 64": {"bits": 4, "group_size": 64, "symmetric": False},
 }
 TOKENS, WINDOW, PROMPT, NEW_TOKENS, ROUNDS = 5000, 500, 16, 32, 5

@@ -124,6 +124,12 @@ def test_one_call_converts_a_model():
     assert 0 < (model(x) - wanted).abs().max() < 0.01
 
 
+def test_activations_are_rounded_only_on_request():
+    model, x = nn.Sequential(nn.Linear(128, 16)), torch.randn(4, 128)
+    rounded = quantize_model(copy.deepcopy(model), int8_activations=True)(x)
+    assert 1e-4 < (rounded - quantize_model(model)(x)).abs().max() < 0.05
+
+
 def test_a_model_on_meta_takes_a_quantized_state_dict():
     model, x = quantize_model(small_model(), 4, 16), torch.randn(4, 32)
     with torch.device("meta"):

@@ -23,6 +23,7 @@ class QuantizedLinear(ArrayModule):
     _key = "QuantizedMatmulPlugin", "1", "ferrule"
     _array_names = "weight", "scales", "zero_points"
     input_order: Any
+    int8_activations = False  # Lets a CPU round x to int8, which is faster but not exact.
 
     def __init__(
         self,
@@ -170,6 +171,7 @@ class QuantizedLinear(ArrayModule):
             in_features=self.in_features,
             beta=None if bias is None else 1.0,
             output_dtype=output_dtype,
+            int8_activations=self.int8_activations,
         )
 
     def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:

@@ -24,6 +24,7 @@ def quantize_model(
     symmetric: bool = True,
     *,
     exclude: Iterable[str] | str = (),
+    int8_activations: bool = False,
 ) -> Any:
     """Turns each `nn.Linear` into a `QuantizedLinear`, in place, and returns the model.
 
@@ -50,6 +51,7 @@ def quantize_model(
     for names in places:
         old = model.get_submodule(names[0])
         layer = QuantizedLinear._from_floats(_matrix(old), old.bias, bits, group_size, symmetric)
+        layer.int8_activations = bool(int8_activations)
         _replace(model, names, layer)
     return model
 

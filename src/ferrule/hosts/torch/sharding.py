@@ -63,6 +63,7 @@ class ShardedLinear(torch.nn.Module):
                 order = layer.input_order[self.start : self.stop].clone()
             part, inner_bias = weight.columns(self.start, self.stop), None
         self.part = QuantizedLinear.from_weight(part, inner_bias, device=layer.scales.device)
+        self.part.int8_activations = layer.int8_activations
         self.register_buffer("bias", None if bias is None else bias.clone())
         self.register_buffer("input_order", order)
 
