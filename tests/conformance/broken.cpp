@@ -23,7 +23,7 @@ const char* const names[] = {
     "Sound",       "SkipsLast",     "WritesPastOutput", "ChangesInput",  "WritesPastWorkspace",
     "TrustsZeros", "AsksTooLittle", "WrongOverRange",   "CountsTooMany", "WritesWholeBound",
     "LosesField",  "CloneForgets",  "CloneBorrows",     "Crashes",       "Exits",
-    "Hangs",       "Synchronises",  "IgnoresStream"};
+    "Hangs",       "Synchronises",  "IgnoresStream",    "CloneMiscounts"};
 constexpr int count = sizeof names / sizeof *names;
 
 const float one = 1, zero = 0;
@@ -67,7 +67,8 @@ int32_t enqueue(FerrulePlugin* plugin, FerruleCall* call) {
   if (call->device.kind == FERRULE_CUDA) return enqueue_on_gpu(plugin, call, kept);
   float *x = (float*)call->inputs[0].data, *y = (float*)call->outputs[0].data;
   float* scratch = (float*)call->workspace;
-  *(int*)call->outputs[1].data = plugin->is("CountsTooMany") && n == 31 ? 32 : kept;
+  if (!plugin->is("CountsNothing"))
+    *(int*)call->outputs[1].data = plugin->is("CountsTooMany") && n == 31 ? 32 : kept;
   if (call->phase == FERRULE_PHASE_SIZES) return FERRULE_OK;
   if (plugin->is("Crashes") && n == 0) puts("last words"), fflush(stdout), abort();
   if (plugin->is("Exits")) _exit(0);
@@ -100,6 +101,7 @@ extern "C" __attribute__((visibility("default"))) const FerruleLibrary* ferrule_
   library.clone = [](const FerrulePlugin* source, const FerruleField*, int32_t,
                      FerrulePlugin** made) {
     *made = make(source->defect, source->is("CloneForgets") ? 0 : source->addend);
+    if (source->is("CloneMiscounts")) (*made)->defect = "CountsNothing";
     if (source->is("CloneBorrows")) (*made)->used = source->used;
     return 0;
   };

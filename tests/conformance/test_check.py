@@ -26,6 +26,7 @@ DEFECTS = {
     "LosesField": ("serialization", "after serializing, y[0] is"),
     "CloneForgets": ("clone", "from a clone, y[0] is"),
     "CloneBorrows": ("clone", "once its source is gone, y[0] is"),
+    "CloneMiscounts": ("clone", "`count` holds -1"),
     "Crashes": ("runs", "with x float32[0]:\nit crashes the process: Aborted\nlast words"),
     "Exits": ("runs", "it ends the process with status 0"),
 }

@@ -72,9 +72,11 @@ def _compile(
     suffix: str,
 ) -> Path:
     is_cpu = source.target.device == "cpu"
-    # Checked code spends its time in the checker's library, so it is compiled for a quick start.
-    level = "-Og" if source.is_checked else "-O3"
-    tuning = (level, *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
+    tuning = ("-O3", *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
+    if source.is_checked:
+        # Its time goes to the checker's library, so it is compiled for a quick start. And without
+        # AVX: -Og emits no vzeroupper, which Intel's cores need before that library's SSE code.
+        tuning = ("-Og",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
     text = _translation_unit(
         source, symbol, has_image=image is not None, is_exported=suffix == "so"

@@ -270,8 +270,8 @@ def _usual_type(info: InputInfo) -> str:
 
 def _converted(values: Array, dtype: str) -> Array:
     if not SCALARS[dtype].is_float and SCALARS[values.dtype.name].is_float:
-        scaled = np.nan_to_num(values.astype(np.float64)) * 4
-        values = np.clip(np.round(scaled), -100 * (SCALARS[dtype].kind == "int"), 100)
+        lowest = -25 * (SCALARS[dtype].kind == "int")
+        values = np.round(np.clip(np.nan_to_num(values.astype(np.float64)), lowest, 25) * 4)
     return np.asarray(np.asarray(values, np.float64), order="C").astype(numpy_dtype(dtype))
 
 

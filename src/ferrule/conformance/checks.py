@@ -24,7 +24,8 @@ _OTHER_OUTPUTS = Fills(outputs=0x5A)
 _OTHER_WORKSPACES = (Fills(workspace=0), Fills(workspace=0x3C))
 _REPEATS = 8
 _REFUSALS = (Status.BAD_ARGUMENT, Status.ASSERT_FAILED)
-_CHECK_FOR_STATUS: dict[int, str] = {Status.OVERFLOW: "sizes"}
+# Whatever goes wrong in one of these, the fault lies in what it did differently.
+_REPEATS_OF_A_GOOD_RUN = ("graph", "serialization", "clone")
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Trial:
             yield
         except (Failure, StatusError, FerruleError) as error:
             status = getattr(error, "status", Status.OK)
-            check = getattr(error, "check", _CHECK_FOR_STATUS.get(status, check))
+            if check not in _REPEATS_OF_A_GOOD_RUN:
+                check = getattr(error, "check", "sizes" if status == Status.OVERFLOW else check)
             if status == Status.KERNEL_FAULT and self._place.is_checked:
                 check = "checker"
             self._result.record(check, "failed", f"with {self._title}:\n{error}")

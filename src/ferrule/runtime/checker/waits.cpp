@@ -29,7 +29,7 @@ std::string operation(const Checker& checker, const ThreadState& thread) {
          thread_and_block_text(checker, me.index) + " waits at this " + operation(checker, me),
          is_aligned ? "all the lanes of a warp must reach the same one"
                     : "all the threads of a block must reach the same one; warps with different "
-                      "roles can meet at T.ptx.bar.sync",
+                      "roles can meet at T.ptx.barrier.sync",
          site, "while " + thread_text(checker, other) + " waits at another");
 }
 
