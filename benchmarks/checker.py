@@ -94,7 +94,7 @@ def measure_touching(mebibytes):
     print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
 
 
-def main(size=64):
+def main(size=48):
     checked, simulator = ferrule.compile(matmul, check=True), simulated()
     import numba
 
