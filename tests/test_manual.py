@@ -11,7 +11,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("exampl
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/runtime.md", "docs/plugins.md", "docs/pytorch.md", "docs/checker.md"]
+    "page",
+    ["README.md", "docs/runtime.md", "docs/plugins.md", "docs/pytorch.md", "docs/checker.md"],
 )
 def test_the_examples_run_as_written(page, monkeypatch):
     registry.creators()
