@@ -240,3 +240,57 @@ def test_a_size_beyond_its_bound_is_reported():
 
     with pytest.raises(ferrule.ExecutionError, match="`count` is outside its bounds"):
         declare(outputs=outputs, enqueue=enqueue)()(X)
+
+
+def test_a_dependent_output_can_be_read_up_to_its_bound(device):
+    from arrays import to_device
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.size)
+        return TensorSpec((count,)), count, x
+
+    def enqueue(self, x, values, count, y):
+        for _ in T.parallel(1):
+            count[()] = 0
+        for i in T.parallel(values.size):
+            y.view(-1)[i] = values[i]
+
+    values, _, y = declare(outputs=outputs, enqueue=enqueue)()(to_device(X, device))
+    assert (tuple(values.shape), tuple(y.shape)) == ((0,), (3,))
+
+
+def test_workspace_follows_bytes_and_masks():
+    def enqueue(self, x, y):
+        scratch = ferrule.workspace((x.raw.size + y.raw.size + ((x.size + 511) & ~511),), "uint8")
+        for i in T.parallel(x.size & 1):
+            scratch[i] = 0
+
+    plugin = declare(x=ferrule.Input("float32", "float16"), enqueue=enqueue)()
+    sizes = [plugin.workspace_size((t, (256,)), device="cpu") for t in ("float32", "float16")]
+    assert sizes == [2560, 1536]
+
+
+def test_a_workspace_that_a_loop_sizes_is_refused_unless_capped():
+    def enqueue(self, x, y):
+        room = 1
+        while room < x.size:
+            room *= 2
+        scratch = ferrule.workspace((room if x.ndim == 1 else min(room, 2 * x.size),))
+        for i in T.parallel(x.size):
+            scratch[i] = 0
+
+    plugin = declare(enqueue=enqueue)()
+    assert plugin.workspace_size(("float32", (10, 100)), device="cpu") == 8192
+    with pytest.raises(ferrule.ArgumentError, match=r"no bound.*min\(\)"):
+        plugin.workspace_size(X, device="cpu")
+
+
+def test_a_view_that_is_misaligned_for_a_wide_access_never_reaches_a_gpu():
+    def enqueue(self, x, y):
+        for i in T.parallel(x.size // 4):
+            y.view(-1).vstore([4 * i], x.view(-1).vload([4 * i], "float32x4"))
+
+    plugin, x = ferrule.emulated(declare(enqueue=enqueue))(), np.arange(8, dtype=np.float32)
+    assert plugin(x[4:]).tolist() == [4, 5, 6, 7]
+    with pytest.raises(ferrule.ArgumentError, match="`x` must start at a multiple of 16 bytes"):
+        plugin(x[1:5])

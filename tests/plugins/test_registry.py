@@ -66,7 +66,7 @@ def test_two_files_cannot_claim_one_name(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (None, "cannot read the plugin file .* No such file"),
+        (None, "plugin.py: no such file"),
         (b"x = 1", "declares no plugin"),
         (b"def (", "neither a library nor valid Python"),
         (b"\x00\x01\xff", "neither a library nor valid Python"),
@@ -84,3 +84,22 @@ def test_a_bad_file_is_explained_and_registers_nothing(tmp_path, contents, messa
     with pytest.raises(ferrule.FerruleError, match=message):
         ferrule.load(path)
     assert registry.creators() == before
+
+
+def test_a_library_that_was_replaced_is_loaded_again(tmp_path):
+    from ferrule.compiler.toolchain import host_compiler
+
+    for number in (1, 2):
+        (tmp_path / "a.cpp").write_text(f'extern "C" int number() {{ return {number}; }}')
+        host_compiler().run(["-shared", "-nostdlib", "a.cpp", "-o", "new.so"], tmp_path)
+        library = (tmp_path / "new.so").replace(tmp_path / "lib.so")
+        assert [registry.open_shared_object(library).number() for _ in "ab"] == [number] * 2
+
+
+@pytest.mark.parametrize(
+    "text", ["x = " + "1 + " * 100_000 + "1", "x = " + "-" * 100_000 + "1"], ids=["sum", "signs"]
+)
+def test_a_file_too_deep_for_python_is_refused(tmp_path, text):
+    (tmp_path / "deep.py").write_text(text)
+    with pytest.raises(ferrule.FileError, match="nested too deeply"):
+        ferrule.load(tmp_path / "deep.py")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from ferrule.compiler import cache, toolchain
 
@@ -14,6 +14,20 @@ from ferrule.compiler import cache, toolchain
 # it is simply not found.
 PREBUILT = Path(__file__).with_name("prebuilt")
 _INCLUDE = re.compile(rb'^#include "([^"]+)"', re.MULTILINE)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def side_by_side(build: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Each item's result, from threads if Python can still start them."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor() as pool:
+            futures = [pool.submit(build, item) for item in items]
+    except RuntimeError:  # The main thread has ended, and then even the import fails.
+        return [build(item) for item in items]
+    return [future.result() for future in futures]
 
 
 def build_objects(
@@ -33,8 +47,7 @@ def build_objects(
         key = cache.digest((*_with_headers([source]), *options, chosen.identity))
         return cache.fetch(f"{source.stem}-{key}.o", make)
 
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(build, sources))
+    return side_by_side(build, sources)
 
 
 def build_library(

@@ -150,6 +150,11 @@ def protect_and_split(function: Function, outputs: Mapping[int, OutputSlot]) -> 
         return function
     by_origin: dict[Expr, OutputSlot] = {build.integer(slot): out for slot, out in outputs.items()}
     origins = analysis.Origins(function.body)
+    dependent = {origin for origin, output in by_origin.items() if output.is_dependent}
+
+    def reads_unguarded(stmt: Stmt) -> bool:
+        uses = [use for use in analysis.memory_uses(stmt) if origins.of(use.pointer) & dependent]
+        return any(replace(use, writes=True) not in uses for use in uses)
 
     def in_its_half(stmt: Stmt) -> Iterator[Stmt]:
         if not isinstance(stmt, Launch):
@@ -160,6 +165,9 @@ def protect_and_split(function: Function, outputs: Mapping[int, OutputSlot]) -> 
         written = sum(
             1 << by_origin[slot].position for slot in origins.written(stmt.body) & reached
         )
+        if any(map(reads_unguarded, visit.statements(stmt.body))):
+            # While the sizes may still change, a host allocates the bound that this can read up to.
+            written |= sum(1 << out.position for out in outputs.values() if out.is_size_tensor)
         runs = Var("runs", BOOL)
         yield Let(runs, None, stmt.span)
         yield Effect(

@@ -8,7 +8,6 @@ from typing import Any
 from ferrule.compiler.target import Target
 from ferrule.errors import FerruleError
 from ferrule.ir import build
-from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import host
 from ferrule.ir.nodes import Buffer, Call, Const, Expr
 from ferrule.ir.types import BOOL, INT32, INT64, SCALARS, TYPE_CODES, UINT8, DType
@@ -19,8 +18,6 @@ from ferrule.lang.host import SlotTensor
 from ferrule.lang.values import Value
 from ferrule.plugins.fields import FieldInfo
 
-_SLOT_TYPE = Intrinsic("slot_type", *("frame.slots[$0].type",) * 2, where="host")
-_SLOT_BYTES = Intrinsic("slot_bytes", *("frame.bytes($0)",) * 2, where="host")
 active_target: ContextVar[Target] = ContextVar("active_target")
 
 
@@ -48,12 +45,12 @@ class PluginTensor(SlotTensor):
     @property
     def raw(self) -> Any:
         """Its bytes, as a flat uint8 buffer."""
-        return make_view(self.name, self.pointer(UINT8), UINT8, [self.ask(_SLOT_BYTES)])
+        return make_view(self.name, self.pointer(UINT8), UINT8, [self.ask(host.SLOT_BYTES)])
 
     def has_dtype(self, dtype: str) -> Any:
         """Whether it holds `dtype`, as a value that is read at run time."""
         return (
-            Value(self.ask(_SLOT_TYPE, result=INT32))
+            Value(self.ask(host.SLOT_TYPE, result=INT32))
             == TYPE_CODES[values.as_dtype(dtype).element_name]
         )
 

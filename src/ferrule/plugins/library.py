@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import json
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -64,7 +65,23 @@ def _on_demand_library() -> Library:
     return Library(on_demand.library_address(), "Python")
 
 
-class Creator:
+class _Shared:
+    """It never changes, so it is its own copy. A second owner would outlive the native object."""
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            f"{self!r:.80} cannot be pickled. Send its name and `plugin.fields`, and make it again "
+            "with ferrule.registry.find(name).create(fields)"
+        )
+
+
+class Creator(_Shared):
     """Makes plugins of one kind. A plugin class becomes one, and is called with its fields."""
 
     def __init__(self, source: Definition | tuple[Library, int]) -> None:
@@ -189,7 +206,7 @@ def _native_call() -> Callable[..., Any]:
     return make_caller(arrays.empty_like_library)
 
 
-class Plugin:
+class Plugin(_Shared):
     """A plugin with its fields set. It never changes, and threads may share it."""
 
     def __init__(
@@ -204,7 +221,7 @@ class Plugin:
         self.addresses = creator.library.address, creator.address, self.handle
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
-        self._constants = [_Version() for _ in str(names).split(",")] if names else []
+        self._constants = {name: _Version() for name in str(names or "").split(",") if name}
         weakref.finalize(self, self._entries.destroy, self.handle).atexit = False
 
     @property
@@ -219,11 +236,14 @@ class Plugin:
     def clone(self, /, **changes: object) -> Plugin:
         """A plugin with some fields changed, which shares this one's arrays and prepared data."""
         packed = PackedFields(self.creator._known(changes), owner=self.creator.name)
-        return Plugin(
+        clone = Plugin(
             self.creator,
             lambda made: self._entries.clone(self.handle, packed.array, packed.count, made),
             self._borrowed,
         )
+        for name in clone._constants.keys() & self._constants:
+            clone._constants[name].seen = self._constants[name].seen
+        return clone
 
     def __call__(self, *inputs: object, tactic: int = 0) -> Any:
         """Run on the inputs' device and stream. The results are tensors of the inputs' library.
@@ -234,7 +254,8 @@ class Plugin:
         if self._shape_inputs:
             inputs = self._with_shape_inputs(inputs)
         if self._constants:
-            versions = tuple(map(_Version.of, self._constants, inputs[-len(self._constants) :]))
+            constants = inputs[-len(self._constants) :]
+            versions = tuple(map(_Version.of, self._constants.values(), constants))
         return _native_call()(*self.addresses, inputs, tactic, versions, 0)
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
@@ -255,7 +276,7 @@ class Plugin:
         values, count = self.fields, len(self._constants)
         if count:
             constants = (np.ravel(value) for value in inputs[-count:])  # type: ignore[call-overload]
-            values |= dict(zip(str(values[abi.CONSTANT_INPUTS]).split(","), constants, strict=True))
+            values |= dict(zip(self._constants, constants, strict=True))
         for attribute, info in zip(interface.field_attributes, interface.fields, strict=True):
             setattr(instance, attribute, values[info.name])
         return instance.reference(*inputs[: len(inputs) - count])
@@ -336,21 +357,20 @@ class _Described:
 class _Version:
     """Notices when a constant input is another tensor, or has been changed in place."""
 
-    _latest = 0
+    _numbers = itertools.count(1)
 
     def __init__(self) -> None:
         # The tensor is held, so that no other can take its address.
-        self._seen: tuple[object, object, int] = None, None, 0
+        self.seen: tuple[object, object, int] = None, None, 0
 
     def of(self, tensor: Any) -> int:
-        if isinstance(tensor, np.ndarray):
+        if isinstance(tensor, np.ndarray) and not tensor.dtype.hasobject:
             mark: object = zlib.crc32(np.ravel(tensor).view(np.uint8).data)
         elif bridge.library_of(tensor) == "torch" and not tensor.is_inference():
             mark = tensor._version
         else:
             mark = object()  # There is no telling, so it is prepared again.
-        seen = self._seen
+        seen = self.seen
         if seen[0] is not tensor or seen[1] != mark:
-            _Version._latest += 1
-            seen = self._seen = tensor, mark, _Version._latest
+            seen = self.seen = tensor, mark, next(self._numbers)
         return seen[2]

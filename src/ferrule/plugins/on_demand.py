@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ferrule.compiler.native import build_library
+from ferrule.compiler.native import build_library, side_by_side
 from ferrule.compiler.target import Target
 from ferrule.plugins.definition import Definition
 from ferrule.plugins.variants import VariantKey
@@ -24,9 +22,7 @@ SOURCES = tuple(
     for name in ("library", "rules", "constants", "evaluate", "definition", "fields")
 )
 
-_FindVariant = ctypes.CFUNCTYPE(
-    c_int, c_void_p, POINTER(c_int64), c_int, abi.Device, POINTER(c_void_p)
-)
+_FindVariant = ctypes.CFUNCTYPE(None, POINTER(c_int64), c_int, abi.Device, POINTER(c_void_p))
 # Native definitions are never freed, so neither is what they point to.
 _callbacks: list[object] = []
 
@@ -57,11 +53,10 @@ def define(definition: Definition) -> int:
         key: VariantKey, target: Target
     ) -> tuple[ctypes.Array[c_int64], ctypes.Array[c_void_p]]:
         variant = definition.compile(key, target)
-        with ThreadPoolExecutor() as pool:
-            addresses = list(pool.map(load_program, variant.sources))
+        addresses = side_by_side(load_program, variant.sources)
         return _aligned(variant.words), (c_void_p * len(addresses))(*addresses)
 
-    def find_variant(_: object, words: Any, length: int, device: abi.Device, found: Any) -> int:
+    def find_variant(words: Any, length: int, device: abi.Device, found: Any) -> None:
         try:
             target = devices.target_of(devices.Device.from_native(device.kind, device.index))
             key = VariantKey.from_words(words[:length], definition.interface)
@@ -69,9 +64,7 @@ def define(definition: Definition) -> int:
             found[0], found[1] = ctypes.addressof(variant_words), ctypes.addressof(programs)
         except BaseException as error:  # It cannot pass through native code, so it is raised after.
             bridge.defer(error)
-            return abi.Status.COMPILE_FAILED
-        return abi.Status.OK
 
-    callback: Callable[..., int] = _FindVariant(find_variant)
+    callback = _FindVariant(find_variant)
     _callbacks.append(callback)
     return int(_library().fr_define(_aligned(definition.words), callback))

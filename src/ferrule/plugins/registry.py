@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import overload
 
 from ferrule.compiler import cache
-from ferrule.errors import FerruleError, FileError, KernelError, PluginError, Span
+from ferrule.errors import ArgumentError, FerruleError, FileError, KernelError, PluginError, Span
 from ferrule.files import open_input
 from ferrule.plugins.definition import Definition
 from ferrule.plugins.library import Creator, Library
@@ -33,6 +33,7 @@ _classes: dict[_Key, Creator] = {}
 # These win over classes, so that a loaded library serves even where its source is imported.
 _compiled: dict[_Key, Creator] = {}
 _files: dict[str, tuple[Creator, ...]] = {}  # By a hash of their contents.
+_opened: dict[Path, list[tuple[int, int]]] = {}  # The libraries that each path has held.
 
 
 def _key(creator: Creator) -> _Key:
@@ -133,9 +134,11 @@ def register(library_creators: Iterable[Creator]) -> tuple[Creator, ...]:
 
 def load(path: str | os.PathLike[str]) -> tuple[Creator, ...]:
     """Register the plugins in a Python file or an exported library. Either runs the file's code."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"expected the path of a plugin file, but got {path!r:.80}")
     file = Path(path)
     try:
-        with file.open("rb") as opened:
+        with open_input(file) as opened:
             start = opened.read(4)
             source = None if start == b"\x7fELF" else start + opened.read()
     except OSError as error:
@@ -164,16 +167,21 @@ def open_library(file: Path) -> Library:
 
 def open_shared_object(file: Path) -> ctypes.CDLL:
     with open_input(file) as opened:
-        header, size = opened.read(64).ljust(64, b"\0"), os.fstat(opened.fileno()).st_size
+        header, status = opened.read(64).ljust(64, b"\0"), os.fstat(opened.fileno())
     if header.startswith(b"\x7fELF\2\1"):
         # The loader calls the first a missing file, and crashes on the second.
         machine, sections = struct.unpack_from("<H20xQ", header, 18)
         if (built_for := _ELF_MACHINES.get(machine, "another machine")) != platform.machine():
             raise PluginError(f"{file} was built for {built_for}, but this is {platform.machine()}")
-        if sections + int.from_bytes(header[60:62], "little") * 64 > size:
+        if sections + int.from_bytes(header[60:62], "little") * 64 > status.st_size:
             raise FileError(f"{file} is cut short. Copy or export it again")
+    # The loader answers a path that it knows with the old library, so a new one is spelled anew.
+    file, identity = file.absolute(), (status.st_dev, status.st_ino)
+    with _lock:
+        if identity not in (held := _opened.setdefault(file, [])):
+            held.append(identity)
     try:
-        return ctypes.CDLL(str(file.absolute()))
+        return ctypes.CDLL(os.path.join(file.parent, *"." * held.index(identity), file.name))
     except OSError as error:
         raise PluginError(f"cannot load the library {file}: {error}") from error
 
@@ -183,6 +191,8 @@ def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:
         code = compile(source, str(file), "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         raise FileError(f"{file} is neither a library nor valid Python: {error}") from error
+    except (RecursionError, MemoryError) as error:
+        raise FileError(f"{file} is nested too deeply for Python. Split its expressions") from error
     linecache.checkcache(str(file))
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(file)

@@ -19,6 +19,7 @@ from ferrule.lang import host as language
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import error
 from ferrule.plugins import host_values
+from ferrule.plugins.alignment import require_alignment
 from ferrule.plugins.declaration import Method, PrepareStep
 from ferrule.plugins.dependent_outputs import OutputSlot, protect_and_split
 from ferrule.plugins.encoding import Words
@@ -125,6 +126,9 @@ class _Compilation:
         self._refuse_writes(
             routine, method, range(len(interface.inputs), interface.first_field_slot)
         )
+        if host_values.target().device == "cuda":
+            names = {tensor.slot: tensor.name for tensor in tensors if tensor is not None}
+            routine.function = require_alignment(routine.function, names)
         routine.function = protect_and_split(routine.function, outputs)
         words = Words()
         words.formula([routine.formulas.workspace_bytes])

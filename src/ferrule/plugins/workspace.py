@@ -28,7 +28,7 @@ from ferrule.ir.nodes import (
     Var,
     While,
 )
-from ferrule.ir.types import MAX_ELEMENTS, DType
+from ferrule.ir.types import INT64, MAX_ELEMENTS, MAX_RANK, SCALARS, TYPE_CODES, DType
 from ferrule.plugins.formulas import Op, Term, constant, negated, remainder, term, unknown
 
 ALIGNMENT = 256
@@ -177,6 +177,8 @@ class HostFormulas:
                 args[0],
                 constant(1 << (by or 0)),
             )
+        if op is ops.BIT_AND and (mask := args[1].value) is not None:
+            return _masked(args[0], mask)
         return _OPERATIONS[op](*args) if op in _OPERATIONS else _anything(expr)
 
     def _slot_query(self, call: Call) -> Term:
@@ -196,9 +198,30 @@ class HostFormulas:
                 return term(Op.EXTENT_PRODUCT, slot, *args)
             case host.SLOT_RANK:
                 return term(Op.RANK, slot)
+            case host.SLOT_TYPE:
+                return term(Op.TYPE, slot)
+            case host.SLOT_BYTES:
+                count = term(Op.EXTENT_PRODUCT, slot, _ZERO, constant(MAX_RANK))
+                return term(Op.PRODUCT, count, _element_bytes(term(Op.TYPE, slot)))
             case host.SLOT_ELEMENT:
                 return term(Op.FIELD, slot, args[0])
         return _anything(call)
+
+
+def _masked(value: Term, mask: int) -> Term:
+    """`value & mask`, which is exact where it rounds down to a power of two."""
+    if mask >= 0:
+        return unknown(0, mask)
+    rounded = term(Op.PRODUCT, term(Op.FLOOR_DIVIDE, value, constant(-mask)), constant(-mask))
+    return rounded if (-mask).bit_count() == 1 else term(Op.SUBTRACT, value, unknown(0, ~mask))
+
+
+def _element_bytes(type_code: Term) -> Term:
+    size = _ZERO
+    for name, code in TYPE_CODES.items():
+        is_that = term(Op.EQUAL, type_code, constant(code))
+        size = term(Op.SELECT, is_that, constant(SCALARS[name].bytes), size)
+    return size
 
 
 def _query_known_shape(op: Intrinsic, shape: list[Term], axes: list[int | None]) -> Term:
@@ -245,8 +268,7 @@ def _is_integer(expr: Expr) -> bool:
 
 def _anything(expr: Expr) -> Term:
     dtype = expr.type
-    return (
-        unknown(dtype.lowest, dtype.highest)
-        if isinstance(dtype, DType) and _is_integer(expr)
-        else _ZERO
-    )
+    if not isinstance(dtype, DType) or not _is_integer(expr):
+        return _ZERO
+    # The range of an int32 is no useful bound: it would silently ask for gigabytes.
+    return unknown(dtype.lowest, dtype.highest if dtype.bits < 32 else INT64.highest)

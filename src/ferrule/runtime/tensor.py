@@ -6,7 +6,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import ml_dtypes
 import numpy as np
@@ -117,6 +117,15 @@ class Tensor:
     def numpy(self) -> NDArray[Any]:
         """A copy in host memory, made once the device has finished its work."""
         return to_numpy(self)
+
+    def __copy__(self) -> Tensor:
+        return Tensor.from_numpy(self.numpy(), self.device)
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a ferrule.Tensor cannot be pickled. Send its .numpy() instead")
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device='{self.device}')"

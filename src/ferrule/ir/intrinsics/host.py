@@ -18,6 +18,8 @@ SLOT_RANK = _host("slot_rank", "frame.rank($0)", bounds=lambda _: (0, MAX_RANK))
 SLOT_EXTENT = _host("slot_extent", "frame.extent($*)", bounds=lambda *_: (0, MAX_ELEMENTS))
 # The product of the extents in a Python slice of the axes.
 SLOT_PRODUCT = _host("slot_product", "frame.product($*)", bounds=lambda *_: (0, MAX_ELEMENTS))
+SLOT_TYPE = _host("slot_type", "frame.slots[$0].type")
+SLOT_BYTES = _host("slot_bytes", "frame.bytes($0)")
 # An element of a slot that lies in host memory: a scalar argument or a field.
 SLOT_ELEMENT = _host("slot_element", "frame.data<const $T*>($0)[$1]")
 SLOT_EQUALS_TEXT = _host("slot_equals_text", "frame.equals($*)")

@@ -83,7 +83,7 @@ const Variant& Definition::variant(const std::vector<int64_t>& key, FerruleDevic
   // No lock is held here, because finding a variant may run Python.
   DeviceScope scope(device);
   check(scope.status);
-  CompiledVariant compiled;
+  CompiledVariant compiled{};
   check(find_variant_(context_, key.data(), int(key.size()), device, &compiled));
   Words in(compiled.words);
   std::unique_ptr<Variant> fresh(

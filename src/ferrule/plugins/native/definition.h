@@ -52,7 +52,7 @@ enum Operation {
   op_extent,         // Of slot a, along the axis in node b. If c, a missing axis has extent 1.
   op_product,        // Of slot a's extents, from the axis in node b up to that in node c.
   op_rank,           // Of slot a.
-  op_type,           // Of slot a.
+  op_type,           // Of slot a, an input or an output.
   op_field,          // The element of slot a whose index is in node b.
   op_choice,         // The position of slot a's value among its choices.
   op_compare_float,  // -1, 0 or 1 as slot a is below, at or above the float64 with bits b; else 2.

@@ -91,6 +91,7 @@ class DirectCall {
     }
     call_.device = reader_.device.kind ? reader_.device : FerruleDevice{FERRULE_CPU, 0};
     call_.stream = reader_.stream;
+    has_constant_inputs_ = declared < count;
     call_.inputs = inputs_, call_.input_count = count;
     call_.outputs = outputs_, call_.output_count = creator_.output_count;
     return FERRULE_OK;
@@ -103,7 +104,14 @@ class DirectCall {
 
   int enqueue(int phase) {
     call_.phase = phase;
-    return without_gil([&] { return passed(library_.enqueue(callee_.plugin, &call_)); });
+    return without_gil([&] {
+      int status;
+      // Another thread may have prepared the plugin for other constant inputs since we did.
+      while ((status = library_.enqueue(callee_.plugin, &call_)) == FERRULE_NOT_PREPARED &&
+             has_constant_inputs_)
+        FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
+      return passed(status);
+    });
   }
 
   // From the caller's library, whose allocator knows about streams and graph capture.
@@ -199,6 +207,7 @@ class DirectCall {
   TensorReader reader_, shape_reader_;
   PyObject* example_ = python_none;
   FerruleCall call_{};
+  bool has_constant_inputs_ = false;
   FerruleTensor inputs_[FERRULE_MAX_TENSORS], outputs_[FERRULE_MAX_TENSORS];
   FerruleInferred inferred_[FERRULE_MAX_TENSORS];
   int64_t sizes_[FERRULE_MAX_TENSORS];

@@ -225,8 +225,8 @@ int64_t Rules::most_workspace(InputRange inputs) const {
   }
   if (most >= max_elements)
     check(fail(FERRULE_BAD_ARGUMENT,
-               "its workspace has no bound. Size it from shapes and fields without a loop, or cap "
-               "it with min()"));
+               "its workspace has no bound. Size it from shapes and fields in integers and without "
+               "a loop, or cap it with min()"));
   return most;
 }
 

@@ -98,6 +98,8 @@ struct FerrulePlugin {
   std::vector<std::shared_ptr<const fr::Ready>> ready;
   // Of a clone with changed fields: the source's data, held until this has taken what it can use.
   std::vector<std::shared_ptr<const fr::Ready>> inherited;
+  // What CUDA graphs point to, which must stay when the constant inputs change.
+  std::vector<std::shared_ptr<const fr::Ready>> captured;
   fr::FaultSlot* fault = nullptr;
 
   ~FerrulePlugin() { fr::release_fault_slot(fault); }
@@ -145,6 +147,18 @@ void require_memory(const FerruleTensor& tensor, const char* kind, int index) {
                shape_text(tensor.shape, tensor.rank).text));
 }
 
+void keep_if_captured(FerrulePlugin& plugin, const std::shared_ptr<const Ready>& ready,
+                      const FerruleCall& call) {
+  if (call.device.kind != FERRULE_CUDA || plugin.state->fields.constant_inputs.empty()) return;
+  DeviceScope scope(call.device);
+  check(scope.status);
+  int is_capturing = 0;
+  if (driver.is_capturing(call.stream, &is_capturing) || !is_capturing) return;
+  std::lock_guard lock(plugin.mutex);
+  if (!std::count(plugin.captured.begin(), plugin.captured.end(), ready))
+    plugin.captured.push_back(ready);
+}
+
 void prepare(FerrulePlugin& plugin, const FerruleCall& call) {
   State& state = *plugin.state;
   Signature& signature = state.signature(call.inputs, call.input_count);
@@ -159,13 +173,15 @@ void prepare(FerrulePlugin& plugin, const FerruleCall& call) {
     std::lock_guard lock(plugin.mutex);
     if (!plugin.fault) check(acquire_fault_slot(&plugin.fault));
   }
-  if (find_ready(plugin, rules, variant, call)) return;
+  if (auto known = find_ready(plugin, rules, variant, call))
+    return keep_if_captured(plugin, known, call);
   for (int index = call.input_count - int(state.fields.constant_inputs.size());
        index < call.input_count; ++index)
     require_memory(call.inputs[index], "input", index);
   auto fresh = std::make_shared<const Ready>(
       Ready{variant,
             state.family->prepare(state.definition, state.fields, rules, variant->enqueue, call)});
+  keep_if_captured(plugin, fresh, call);
   std::lock_guard lock(plugin.mutex);
   auto& ready = plugin.ready;
   ready.erase(std::remove_if(ready.begin(), ready.end(),

@@ -243,6 +243,8 @@ int Rules::expand_node(const Node& node, const Formula& formula, const std::vect
     case op_rank:
       return constant(shape_of(slot).size());
     case op_type:
+      if (slot >= definition_.input_count)
+        return constant(outputs_[slot - definition_.input_count].type);
       return constant(position_of(slot) < 0 ? FERRULE_ABSENT : inputs_[slot].type);
     case op_field: {
       const FieldValue& value = field_at(slot);
