@@ -66,7 +66,7 @@ def test_empty(device, shape, points):
     [
         ((1, 2, 3), (2,), {}, "4 or 5 axes"),
         ((1, 2, 3, 3), (2, 2, 2), {}, "a last axis of 2"),
-        ((1, 2, 0, 3), (2, 2), {}, "elements, not 0"),
+        ((1, 2, 0, 3), (2, 2), {}, "no pixels"),
         ((1, 2, 3, 3), (2, 2), {"mode": "bicubic"}, "nearest"),
         ((1, 2, 3, 3), (2, 2), {"padding_mode": "wrap"}, "border or reflection"),
     ],

@@ -11,7 +11,7 @@ import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
 from ferrule.ops.calls import built_in, checked_capacity, padded
-from ferrule.primitives import argsort, scan, sort
+from ferrule.primitives import argsort, compact, scan, sort
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -45,17 +45,27 @@ class UniquePlugin:
             previous, key = keys[T.max(i - 1, 0)], keys[i]
             return (i == 0) | ((previous != key) & (previous == previous))  # All NaNs are one.
 
-        def note_run(i: Any, runs: Any) -> None:
-            if starts_run(i):
-                starts[runs - 1] = i
-            if self.with_indices:
-                inverse[ordered.values[0, i]] = runs - 1
+        def note_start(run: Any, i: Any) -> None:
+            if self.with_indices or self.with_counts:
+                starts[run] = i
+            if not self.with_indices and (self.capacity < 0 or run < self.capacity):
+                values[run] = keys[i]
 
-        scan(x.size, starts_run, note_run, identity=T.int32(0), total=count)
-        for run in T.parallel(x.size if self.capacity < 0 else self.capacity):
+        def note_run(i: Any, runs: Any) -> None:
+            inverse[ordered.values[0, i]] = runs - 1
+            if starts_run(i):
+                note_start(runs - 1, i)
+
+        if self.with_indices:
+            scan(x.size, starts_run, note_run, identity=T.int32(0), total=count)
+        else:
+            compact(x.size, starts_run, note_start, count)
+        unfinished = x.size if self.with_indices or self.with_counts else 0
+        for run in T.parallel(unfinished if self.capacity < 0 else self.capacity):
             is_found = run < count[()]
             if is_found or self.capacity >= 0:
-                values[run] = keys[starts[run]] if is_found else T.cast(0, x.dtype)
+                if self.with_indices or not is_found:
+                    values[run] = keys[starts[run]] if is_found else T.cast(0, x.dtype)
                 if self.with_indices:
                     first[run] = ordered.values[0, starts[run]] if is_found else 0
                 if self.with_counts:

@@ -14,6 +14,8 @@ from ferrule import lang as T
 from ferrule.ops.calls import built_in
 
 _PADDING_MODES = ("zeros", "border", "reflection")
+_GPU_WORKERS = 1024  # For each multiprocessor. With fewer points, workers share the channels.
+_GPU_LOADS = 16  # Under way at once in a thread.
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -47,33 +49,47 @@ class GridSamplePlugin:
         pixels = T.prod(x.shape[2:])
         if y.size == 0:
             return
-        assert 0 < pixels < 2**31, f"a channel of x must have 1 to 2^31 - 1 elements, not {pixels}"
-        for axes in (2, 3):
-            if x.ndim == axes + 2:
-                self.sample(
-                    x.view(batch, channels, pixels),
-                    grid.view(batch, points, axes),
-                    y.view(batch, channels, points),
-                    [T.int32(x.shape[-1 - axis]) for axis in range(axes)],
-                )
+        largest = channels * T.max(pixels, points)
+        assert pixels > 0, "x has no pixels to sample"
+        assert largest < 2**31, f"an image has fewer than 2^31 elements, not {largest}"
+        step = 2**31 // largest  # Images for which 32-bit offsets do, which a GPU is quicker with.
+        for first in range(0, batch, step):
+            stop = T.min(first + step, batch)
+            for axes in (2, 3):
+                if x.ndim == axes + 2:
+                    self.sample(
+                        x.view(batch, channels, pixels)[first:stop],
+                        grid.view(batch, points, axes)[first:stop],
+                        y.view(batch, channels, points)[first:stop],
+                        [T.int32(x.shape[-1 - axis]) for axis in range(axes)],
+                    )
 
     def sample(self, x: Any, grid: Any, y: Any, extents: list[Any]) -> None:
         """A worker finds the taps of a run of points once, and uses them for several channels."""
-        batch, channels, points = y.shape
-        run = 1 if ferrule.target().device == "cuda" else 64
+        (batch, channels, points), pixels = y.shape, x.shape[2]
+        is_gpu = T.meta_var(ferrule.target().device == "cuda")
+        corners = T.meta_var(2 ** len(extents) if self.mode == "linear" else 1)
+        run, together = T.meta_var((1, min(_GPU_LOADS // corners, 4)) if is_gpu else (64, 1))
         runs = T.ceildiv(points, run)
-        enough_workers = T.multiprocessors() * (4096 if run == 1 else 4)
-        share = T.ceildiv(channels, T.ceildiv(enough_workers, batch * runs) * 4) * 4
+        enough_workers = T.multiprocessors() * (_GPU_WORKERS if is_gpu else 4)
+        share = T.ceildiv(channels, T.ceildiv(enough_workers, batch * runs) * together) * together
         shares = T.ceildiv(channels, share)
-        corners = 2 ** len(extents) if self.mode == "linear" else 1
-        for worker in T.parallel(batch * shares * runs):
-            rest, first = worker // runs, worker % runs * run
-            image, channel = rest // shares, rest % shares * share
+        channels32, pixels32, points32, runs32, share32, shares32 = (
+            T.uint32(n) for n in (channels, pixels, points, runs, share, shares)
+        )
+        source, positions, results = x.view(-1), grid.view(-1, len(extents)), y.view(-1)
+        for worker in T.parallel(T.uint32(batch * shares * runs)):
+            rest = worker // runs32
+            image = rest // shares32 if shares > 1 else rest
+            first, channel = (worker - rest * runs32) * run, (rest - image * shares32) * share32
             offsets = T.alloc_local((corners, run), "int32")  # Negative outside the image.
             weights = T.alloc_local((corners, run), "float32")
-            length = 1 if run == 1 else T.int32(T.min(points - first, run))
+            length = 1 if is_gpu else T.int32(T.min(points32 - first, run))
             for i in range(length):
-                taps = [self.taps(grid[image, first + i, a], n) for a, n in enumerate(extents)]
+                point = [
+                    positions[image * points32 + first + i, axis] for axis in range(len(extents))
+                ]
+                taps = [self.taps(*pair) for pair in zip(point, extents, strict=True)]
                 for corner, along in enumerate(itertools.product(*reversed(taps))):
                     offset, is_inside = 0, True
                     for (index, _), extent in zip(along, reversed(extents), strict=True):
@@ -81,17 +97,16 @@ class GridSamplePlugin:
                         is_inside &= T.uint32(index) < T.uint32(extent)
                     offsets[corner, i] = offset if is_inside else -1
                     weights[corner, i] = math.prod(weight for _, weight in along)
-            for c in T.serial(
-                channel, T.min(channel + share, channels), unroll=4 if run == 1 else 1
-            ):
-                plane = x[image, c]
+
+            start = image * channels32 + channel
+            last = start + T.min(share32, channels32 - channel) - 1
+            for plane in T.serial(start, last + 1, together, unroll=False):
                 for i in range(length):
-                    total = 0.0
-                    for corner in T.unroll(corners):
-                        offset = offsets[corner, i]
-                        value = T.float32(plane[offset]) if offset >= 0 else 0.0
-                        total = T.fma(value, weights[corner, i], total)
-                    y[image, c, first + i] = total
+                    planes = [T.min(plane + k, last) if k else plane for k in range(together)]
+                    taken = offsets[:, i], weights[:, i]
+                    totals = [_blend(source, each * pixels32, *taken) for each in planes]
+                    for each, total in zip(planes, totals, strict=True):
+                        results[T.int64(each * points32 + first) + i] = total
 
     def taps(self, coordinate: Any, extent: Any) -> Any:
         """Along one axis: the indices that a coordinate touches, each with its weight."""
@@ -147,6 +162,18 @@ class GridSamplePlugin:
             for corner in itertools.product(*taps)
         )
         return np.moveaxis(np.asarray(total), -1, 1).astype(x.dtype)
+
+
+@T.inline
+def _blend(source: Any, start: Any, offsets: Any, weights: Any) -> Any:
+    total = 0.0
+    for corner in T.unroll(len(offsets)):
+        # Loading in any case is cheaper than a branch around the load.
+        value = source[start + T.uint32(T.max(offsets[corner], 0))]
+        total = T.Select(
+            offsets[corner] >= 0, T.fma(T.float32(value), weights[corner], total), total
+        )
+    return total
 
 
 def grid_sample(

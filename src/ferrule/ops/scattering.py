@@ -14,6 +14,7 @@ from ferrule.ir.types import MAX_RANK
 from ferrule.ops.calls import built_in
 
 _IDENTITIES = {"sum": -0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
+_ITEMS = 2  # For one GPU thread.
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -79,8 +80,8 @@ class ScatterReducePlugin:
         indices, sources = index.view(-1), src.view(-1)
         is_gpu = T.meta_var(ferrule.target().device == "cuda")
 
-        def combine(i: Any, source: Any, base: Any) -> None:
-            at, value = T.int64(indices[i]), T.float32(sources[source])
+        def combine(given: Any, source: Any, base: Any) -> None:
+            at, value = T.int64(given), T.float32(source)
             at += extent if at < 0 else 0
             assert T.uint64(at) < T.uint64(extent), "an index is outside x"
             place = base + at * stride
@@ -91,19 +92,26 @@ class ScatterReducePlugin:
                 hits[place] += 1
 
         # On the CPU no two workers share a place, so each place gets its values in order.
-        if not is_whole:
+        if not is_whole or index.size >= 2**31:
             share = 1 if is_gpu else T.max(length * inner, 1)
             for first in T.parallel(0, index.size, share):
                 for i in range(first, first + share):
-                    combine(i, _relocated(i, index, src, -1), _relocated(i, index, x, dim))
+                    source = sources[_relocated(i, index, src, -1)]
+                    combine(indices[i], source, _relocated(i, index, x, dim))
         elif is_gpu:
-            for i in T.parallel(T.uint64(index.size)):
-                row, column = i // T.uint64(length * inner), i % T.uint64(inner)
-                combine(i, i, T.int64(row * extent * stride + column))
+            for worker in T.parallel(T.uint32(T.ceildiv(index.size, 256 * _ITEMS) * 256)):
+                # All of a thread's loads are under way before its first atomic.
+                mine = [(worker // 256 * _ITEMS + k) * 256 + worker % 256 for k in range(_ITEMS)]
+                last = T.uint32(index.size - 1)
+                loaded = [(indices[T.min(i, last)], sources[T.min(i, last)]) for i in mine]
+                for i, pair in zip(mine, loaded, strict=True):
+                    if i <= last:
+                        row = i // T.uint32(length * inner) if outer > 1 else 0
+                        combine(*pair, row * extent * stride + i % T.uint32(inner))
         elif inner == 1:
             for row in T.parallel(outer):
                 for i in range(row * length, (row + 1) * length):
-                    combine(i, i, row * extent)
+                    combine(indices[i], sources[i], row * extent)
         else:
             width = T.ceildiv(inner, 16 * T.ceildiv(T.multiprocessors(), outer)) * 16
             for worker in T.parallel(outer * T.ceildiv(inner, width)):
@@ -111,7 +119,7 @@ class ScatterReducePlugin:
                 for step in range(row * length, (row + 1) * length):
                     for column in range(part * width, T.min((part + 1) * width, inner)):
                         i = step * inner + column
-                        combine(i, i, row * extent * stride + column)
+                        combine(indices[i], sources[i], row * extent * stride + column)
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:

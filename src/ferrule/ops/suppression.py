@@ -12,7 +12,7 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.calls import built_in, checked_capacity, padded
 from ferrule.ops.suppression_kernels import select_on_cpu, select_on_gpu
-from ferrule.primitives import argsort, compact
+from ferrule.primitives import argsort, scan
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -80,18 +80,24 @@ class NmsPlugin:
         select = select_on_gpu if ferrule.target().device == "cuda" else select_on_cpu
         select(candidates, corners, self.iou_threshold, kept, counts)
 
-        def write(position: Any, slot: Any) -> None:
-            row, rank = divmod(slot, most)
-            if self.capacity >= 0 and position >= self.capacity:
-                return
-            if is_batched:
-                results[3 * position], results[3 * position + 1] = divmod(row, classes)
-            results[3 * position + 2 if is_batched else position] = kept[row, rank]
+        starts = ferrule.workspace((rows,), "int64")
 
-        compact(rows * most, lambda slot: slot % most < counts[slot // most], write, count)
-        for i in T.parallel(self.capacity * (3 if is_batched else 1)):
-            if i >= count[()] * (3 if is_batched else 1):
-                results[i] = -1
+        def note_start(row: Any, end: Any) -> None:
+            starts[row] = end - counts[row]
+
+        def write(position: Any, image: Any, label: Any, index: Any) -> None:
+            if self.capacity < 0 or position < self.capacity:
+                if is_batched:
+                    results[3 * position], results[3 * position + 1] = image, label
+                results[3 * position + 2 if is_batched else position] = index
+
+        scan(rows, lambda row: counts[row], note_start, identity=T.int64(0), total=count)
+        for i in T.parallel(T.max(rows * most, self.capacity)):
+            row, rank = divmod(i, most)
+            if i < rows * most and rank < counts[row]:
+                write(starts[row] + rank, row // classes, row % classes, kept[row, rank])
+            if count[()] <= i < self.capacity:
+                write(i, -1, -1, -1)
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:

@@ -95,7 +95,8 @@ class _Chunks:
 
     @T.inline
     def _on_gpu(self, write: Any, total: Any) -> None:
-        self._total_chunks()
+        if write is None or self.count > 1:
+            self._total_chunks()
         T.device_entry("scan")
         chunk = T.cta_id([1 if write is None else self.count])
         thread = T.thread_id([_THREADS])

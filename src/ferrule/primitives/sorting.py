@@ -9,7 +9,8 @@ from ferrule import lang as T
 from ferrule.lang.host import workspace
 from ferrule.plugins.host_values import target
 from ferrule.primitives.ordering import sort_code
-from ferrule.primitives.radix import RadixSort
+from ferrule.primitives.radix_cpu import CpuRadixSort
+from ferrule.primitives.radix_gpu import GpuRadixSort
 
 Predicate = Callable[[Any, Any], Any]
 _LONGEST_ROW = 2**31 - 2**24  # Positions are int32, with room for a last, partial chunk.
@@ -72,7 +73,6 @@ def _sort(keys: Any, value: Any, value_type: Any, descending: bool, keep: Any) -
     T.static_assert(keys.ndim == 2, "keys must be [rows, length]; for one row, use .view(1, -1)")
     rows, length = T.int64(keys.shape[0]), T.int64(keys.shape[1])
     assert length <= _LONGEST_ROW, f"a sorted row has at most {_LONGEST_ROW} keys, not {length}"
-    # A radix sort goes back and forth between two sides, and ends on the first.
     sides = Sorted(
         workspace((2, rows, length), keys.dtype),
         None if value is None else workspace((2, rows, length), value_type),
@@ -80,11 +80,11 @@ def _sort(keys: Any, value: Any, value_type: Any, descending: bool, keep: Any) -
     )
     result = Sorted(sides.keys[0], None if value is None else sides.values[0], sides.counts)
     is_kept = keep or (lambda row, index: True)
-    is_gpu = target().device == "cuda"
+    is_gpu = T.meta_var(target().device == "cuda")
     if length <= 48 or (is_gpu and (length <= 256 or rows * length <= 2**26 // length)):
         _sort_by_counting(keys, value, descending, is_kept, result, 32 if is_gpu else 1)
     else:
-        RadixSort(keys, value, descending, is_kept, sides).run()
+        (GpuRadixSort if is_gpu else CpuRadixSort)(keys, value, descending, is_kept, sides).run()
     return result
 
 

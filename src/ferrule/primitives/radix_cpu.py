@@ -1,0 +1,103 @@
+"""A radix sort for the CPU.
+
+Each row is cut into chunks. A pass counts the digits in each chunk, sums the counts, and moves the
+keys.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule import lang as T
+from ferrule.lang.host import workspace
+from ferrule.primitives.radix import DIGITS, RadixSort
+
+_CHUNK = 1 << 15
+_BATCH = 256
+
+
+class CpuRadixSort(RadixSort):
+    @T.inline
+    def run(self) -> None:
+        self.chunks = T.ceildiv(self.length, _CHUNK)
+        self.starts = workspace((self.rows, DIGITS, self.chunks), "int32")
+        for _ in T.parallel(1):
+            self.varying[0] = 0
+        for byte in range(self.bytes):
+            for number in T.parallel(self.rows * self.chunks):
+                if self._is_needed(byte):
+                    self._count(byte, *self._chunk(byte, number))
+            for row in T.parallel(self.rows):
+                if self._is_needed(byte):
+                    self._sum(row)
+            for number in T.parallel(self.rows * self.chunks):
+                if self._is_needed(byte):
+                    self._move(byte, *self._chunk(byte, number))
+
+    @T.inline
+    def _chunk(self, byte: Any, number: Any) -> tuple[Any, Any, Any, Any]:
+        """The row, the chunk's number in it, and the range of its keys."""
+        row, chunk = divmod(number, self.chunks)
+        return row, chunk, chunk * _CHUNK, T.min((chunk + 1) * _CHUNK, self._length(byte, row))
+
+    @T.inline
+    def _sum(self, row: Any) -> None:
+        total = 0
+        for digit, chunk in T.grid(DIGITS, self.chunks):
+            count = self.starts[row, digit, chunk]
+            self.starts[row, digit, chunk], total = total, total + count
+        self.sides.counts[row] = total
+
+    @T.inline
+    def _count(self, byte: Any, row: Any, chunk: Any, start: Any, stop: Any) -> None:
+        # Adjacent keys use different counters, so that equal digits do not wait for each other.
+        counts = T.alloc_local((4, DIGITS), "int32")
+        for copy, digit in T.grid(4, DIGITS):
+            counts[copy, digit] = 0
+
+        def count(_: Any, index: Any, key: Any, digit: Any) -> None:
+            counts[index & 3, digit] += 1
+
+        source = 1 - self._destination(byte) if byte else 0
+        varying = self._each_key(byte, source, row, start, stop, count)
+        for digit in range(DIGITS):
+            self.starts[row, digit, chunk] = sum(counts[copy, digit] for copy in range(4))
+        if byte == 0:
+            T.cuda.atomic_or(self.varying.data, varying)
+
+    @T.inline
+    def _move(self, byte: Any, row: Any, chunk: Any, start: Any, stop: Any) -> None:
+        side, places = self._destination(byte), T.alloc_local((DIGITS,), "int32")
+        for digit in range(DIGITS):
+            places[digit] = self.starts[row, digit, chunk]
+
+        def move(byte: Any, index: Any, key: Any, digit: Any) -> None:
+            place, value = places[digit], self._value(byte, 1 - side, row, index)
+            places[digit] = place + 1
+            self._store(side, row, place, key, value)
+
+        self._each_key(byte, 1 - side, row, start, stop, move)
+
+    @T.inline
+    def _each_key(self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any) -> Any:
+        """Calls `use(byte, index, key, digit)`, and gives the bits in which the keys vary."""
+        # Digits are found a batch at a time, in a loop that can be vectorised.
+        digits = T.alloc_local((_BATCH,), "int32")
+        sample = self.code(self.keys[0, 0])
+        varying = sample ^ sample
+        for first in range(start, stop, _BATCH):
+            length = T.min(stop - first, _BATCH)
+            if byte == 0:
+                for i in range(length):
+                    code = self.code(self.keys[row, first + i])
+                    digits[i], varying = code & 255, varying | code ^ sample
+                for i in range(length):
+                    if self.keep(row, first + i):
+                        use(0, first + i, self.keys[row, first + i], digits[i])
+            else:
+                keys = self.sides.keys[source, row, first:]
+                for i in range(length):
+                    digits[i] = self._digit(keys[i], byte)
+                for i in T.serial(length, unroll=4):
+                    use(1, first + i, keys[i], digits[i])
+        return varying
