@@ -35,15 +35,13 @@ def open_session(nodes, constants=()):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Optimising would merge the equal nodes that rotate the weights.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"]
     )
 
 
 def matmul_n_bits(weight, copies, accuracy_level):
-    """One run goes through all the copies."""
+    """One run goes through all the copies. They differ, or it would keep only one."""
     codes = np.uint8(weight.codes.astype(np.int16) + (1 << weight.bits - 1))
     packed = codes if weight.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
     arrays = {
@@ -63,7 +61,7 @@ def matmul_n_bits(weight, copies, accuracy_level):
         for i in range(copies)
     ]
     constants = [
-        numpy_helper.from_array(array, f"{name}{i}")
+        numpy_helper.from_array(np.roll(array, i, axis=0), f"{name}{i}")
         for i in range(copies)
         for name, array in arrays.items()
     ]

@@ -17,6 +17,7 @@ from ferrule.primitives import compaction_gpu
 
 _WORDS = 256  # In a tile on the CPU.
 _TILE = 32 * _WORDS
+_BATCH = 4
 Emit = Callable[[Any, Any], None]
 
 
@@ -101,10 +102,22 @@ def _mark_on_cpu(size: Any, keep: Any, bits: Any, starts: Any, count: Any) -> No
 @T.inline
 def _expand_on_cpu(size: Any, bits: Any, starts: Any, emit: Any) -> None:
     for tile in T.parallel(bits.shape[0]):
-        position = starts[tile]
-        for slot in range(T.ceildiv(T.min(size - tile * _TILE, _TILE), 32)):
-            word = bits[tile, slot]
-            while word != 0:
-                emit(position, tile * _TILE + slot * 32 + T.ctz(word))
-                word &= word - 1
-                position += 1
+        # Branching on each bit would be mispredicted, so every word gives a few offsets, of which
+        # only the true ones are counted.
+        offsets, found = T.alloc_local((_TILE + _BATCH,), "uint16"), 0
+        words = T.ceildiv(T.min(size - tile * _TILE, _TILE), 32)
+        for slot in range(0, words, 2):
+            high = bits[tile, slot + 1] if slot + 1 < words else T.uint32(0)
+            word = T.uint64(high) << 32 | bits[tile, slot]
+            written = found
+            found += T.popcount(word)
+            while True:
+                for i in T.unroll(_BATCH):
+                    offsets[written + i] = slot * 32 + T.ctz(word)
+                    word &= word - 1
+                written += _BATCH
+                if word == 0:
+                    break
+        start = starts[tile]
+        for hit in range(found):
+            emit(start + hit, tile * _TILE + offsets[hit])

@@ -7,6 +7,7 @@ other tokens, nor on the number of threads.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import ferrule
@@ -19,6 +20,7 @@ from ferrule.ops.matmul.stored import StoredWeights
 _TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
 _MOST_TOKENS_PER_TASK = 132
 _LINE_WORDS = 16
+_SPANS_AHEAD = 2
 # A float with this exponent counts in ones, so a code becomes a number by being set into it.
 _COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
 
@@ -43,6 +45,8 @@ def multiply_on_cpu(
             results.view(-1)[i] = 0.0
         for index in range(spans.count):
             span = _Span(panels, panel, index, stored.bits, activations, first, results)
+            for factors in panels[1:]:
+                _prefetch_row(factors, span.ahead)
             if rounds_x:
                 _in_tiles(count, span.add_rounded)
             elif count == 1:
@@ -72,6 +76,13 @@ def _each(count: int) -> Any:
     return T.serial(count, unroll=True)
 
 
+@T.inline
+def _prefetch_row(array: Any, row: Any) -> None:
+    width = math.prod(panel_shape())
+    for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, _LINE_WORDS)):
+        T.ptx["prefetch.global.L2"](array.view(-1).ptr_to([row * width + line * _LINE_WORDS]))
+
+
 def _multiply_add(a: Any, b: Any, c: Any) -> Any:
     # Without the instruction, a fused one is a call to the C library.
     return a * b + c if ferrule.target().arch == "x86-64" else T.fma(a, b, c)
@@ -96,10 +107,10 @@ class _Span:
         self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
         self.codes, self.scales, self.points = (each[panel, index] for each in panels)
         self.words = self.codes.shape[0]
-        # In memory, the span after a panel's last is the next panel's first.
+        # In memory, the spans after a panel's last are the next panel's.
         count, length = panels[0].shape[:2]
-        self.all_codes = panels[0].view(-1)
-        self.ahead = T.min(panel * length + index + 1, count * length - 1) * self.codes.size
+        self.panels = panels
+        self.ahead = T.min(panel * length + index + _SPANS_AHEAD, count * length - 1)
 
     def load(self, word: Any, i: Any) -> Any:
         return self.codes.vload([word, i * self.lanes], f"uint32x{self.lanes}")
@@ -123,12 +134,9 @@ class _Span:
         codes = self.load(word, i) >> shift & (1 << self.bits) - 1
         return T.reinterpret(self.floats, codes | _COUNTER_BITS) - offsets[i]
 
-    @T.inline
     def prefetch(self, word: Any) -> None:
-        width = self.vectors * self.lanes
-        for line in _each(T.ceildiv(width, _LINE_WORDS)):
-            start = self.ahead + word * width + line * _LINE_WORDS
-            T.ptx["prefetch.global.L2"](self.all_codes.ptr_to([start]))
+        """Spread over the arithmetic, these keep memory busy all the time."""
+        _prefetch_row(self.panels[0], self.ahead * self.words + word)
 
     @T.inline
     def decode(self, decoded: Any) -> None:

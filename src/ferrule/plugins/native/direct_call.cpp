@@ -123,7 +123,10 @@ class DirectCall {
   }
 
   int allocate_output(int index) {
-    return allocate_like_input(outputs_[index] = inferred_[index].tensor, results_[index]);
+    FerruleTensor& output = outputs_[index] = inferred_[index].tensor;
+    FR_TRY(allocate_like_input(output, results_[index]));
+    if (call_.device.kind == FERRULE_CPU) prefer_huge_pages(output.data, byte_count(output));
+    return FERRULE_OK;
   }
 
   int allocate_workspace() {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 namespace fr {
 
@@ -139,6 +140,14 @@ OutsideCapture::~OutsideCapture() {
   if (active_) driver.exchange_capture_mode(&mode_);
 }
 
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr uintptr_t page = 2 << 20;
+  if (!data || bytes < int64_t(2 * page)) return;
+  const uintptr_t start = (uintptr_t(data) + page - 1) & -page,
+                  end = (uintptr_t(data) + bytes) & -page;
+  madvise((void*)start, end - start, MADV_HUGEPAGE);
+}
+
 int allocate(const FerruleHost* host, FerruleDevice device, int64_t bytes, void** data) {
   bytes = max<int64_t>(bytes, 1);
   *data = nullptr;
@@ -146,6 +155,7 @@ int allocate(const FerruleHost* host, FerruleDevice device, int64_t bytes, void*
     *data = host->allocate(host->context, device, bytes);
   } else if (device.kind == FERRULE_CPU) {
     if (posix_memalign(data, workspace_alignment, bytes)) *data = nullptr;
+    prefer_huge_pages(*data, bytes);
   } else {
     DeviceScope scope(device);
     FR_TRY(scope.status);

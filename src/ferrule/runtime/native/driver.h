@@ -117,6 +117,8 @@ class FR_API OutsideCapture {
   int mode_;
 };
 
+// For a large array in host memory, whose page faults can cost more than the work that fills it.
+FR_API void prefer_huge_pages(void* data, int64_t bytes);
 // Memory aligned to 256 bytes, from the host's allocator if it lends one.
 FR_API int allocate(const FerruleHost*, FerruleDevice, int64_t bytes, void** data);
 FR_API void release(const FerruleHost*, FerruleDevice, void* data);
