@@ -117,10 +117,14 @@ def _bias(bits: int, dtype: str) -> int:
     return -128 if (bits, dtype) == (8, "bfloat16") else _MAGIC[dtype][0]
 
 
+def pair(low: float, high: float, dtype: str) -> Any:
+    return T.reinterpret("uint32", T.vector(T.cast(low, dtype), T.cast(high, dtype)))
+
+
 def symmetric_offsets(bits: int, dtype: str) -> Any:
     """A word of kind 1 for weights that have no zero points."""
-    offset = T.cast(-((1 << bits - 1) + _bias(bits, dtype)), dtype)
-    return T.reinterpret("uint32", T.vector(offset, offset))
+    offset = -((1 << bits - 1) + _bias(bits, dtype))
+    return pair(offset, offset, dtype)
 
 
 @T.inline
@@ -158,49 +162,50 @@ def both_halves(word: Any) -> list[Any]:
 
 
 def to_fragment(
-    words: Any, part: int, bits: int, dtype: str, scales: Any = None, offsets: Any = None
+    words: Any, part: int, bits: int, dtype: str, scales: Any, offsets: Any
 ) -> list[Any]:
     """The four registers of operand A for K from `16 * part`, out of a lane's words of a block.
 
-    `scales` and `offsets` hold a register for each of the lane's channels; plain weights have none.
+    `scales` and `offsets` hold a register for each of the lane's two channels.
     """
     registers = []
     for register in range(4 * part, 4 * part + 4):
         word, place = divmod(register, 16 // bits)
-        pair = _biased_pair(words[word] >> place * bits, bits, dtype)
-        if offsets is not None:
-            pair = _fma(pair, _ONES[dtype], offsets[register % 2], dtype)
-            pair = _fma(pair, scales[register % 2], _NEGATIVE_ZEROS, dtype)
-        elif (bits, dtype) != (8, "bfloat16"):
-            pair = _fma(pair, _ONES[dtype], symmetric_offsets(bits, dtype), dtype)
-        registers.append(pair)
+        biased = _biased_pair(words[word] >> place * bits, bits, dtype)
+        exact = _fma(biased, _ONES[dtype], offsets[register % 2], dtype)
+        registers.append(_fma(exact, scales[register % 2], _NEGATIVE_ZEROS, dtype))
     return registers
 
 
-@T.meta_class
-class GroupFactors:
-    """A lane's scales and offsets for one tile, as it goes through a step."""
+def shrinkage(dtype: str) -> float:
+    """How much too small the weights from `symmetric_fragment` are."""
+    return 128.0 if dtype == "bfloat16" else 1.0
 
-    def __init__(self, problem: Any, is_plain: bool) -> None:
-        self._problem, self._is_plain = problem, is_plain
-        self._scales: Any = None if is_plain else T.alloc_local((2,), "uint32")
-        self._offsets: Any = None if is_plain else T.alloc_local((2,), "uint32")
 
-    @T.inline
-    def read(self, table: Any, span_words: Any, step: Any, part: Any, lane: Any) -> None:
-        """`table` holds the entries of `group_tables` for the step's spans, `span_words` apart."""
-        problem = self._problem
-        if not self._is_plain and (
-            part == 0 or (problem.span_shift < 6 and step * STEP + part * 16 < problem.depth)
-        ):
-            at = (part * 16 >> problem.span_shift) * span_words + lane // 4
-            symmetric = symmetric_offsets(problem.bits, problem.x.dtype)
-            offsets = table[at + 8] if problem.tables.shape[2] > 1 else symmetric
-            self._scales[0], self._scales[1] = both_halves(table[at])
-            self._offsets[0], self._offsets[1] = both_halves(offsets)
+def symmetric_factors(scales: Any, bits: int, dtype: str) -> list[Any]:
+    """What `symmetric_fragment` needs for a group, from a table's word of scales."""
+    if dtype == "float16":
+        return [both_halves(scales), [symmetric_offsets(bits, dtype)] * 2]
+    # The second channel's 4-bit codes stay in the upper half of their bytes.
+    slopes = pair(2.0**126, 2.0 ** (118 + bits), dtype)
+    offsets = pair(-(2.0 ** (bits - 8)), -(2.0 ** (bits - 8)), dtype)
+    return [both_halves(_fma(scales, word, _NEGATIVE_ZEROS, dtype)) for word in (slopes, offsets)]
 
-    def fragment(self, words: Any, part: Any) -> list[Any]:
-        problem = self._problem
-        return to_fragment(
-            words, int(part), problem.bits, problem.x.dtype, self._scales, self._offsets
-        )
+
+def symmetric_fragment(
+    words: Any, part: int, bits: int, dtype: str, scales: Any, offsets: Any
+) -> list[Any]:
+    """`to_fragment` for weights without zero points.
+
+    As the low byte of a bfloat16, a code is worth code * 2**-133. The offset is a power of two, so
+    its product with a scale is exact, and one multiply-add does the rest with a single rounding.
+    """
+    if dtype == "float16":
+        return to_fragment(words, part, bits, dtype, scales, offsets)
+    if bits == 4:
+        wholes = (words[part], words[part] >> 8)
+        codes = [word & mask for word in wholes for mask in (0x000F000F, 0x00F000F0)]
+    else:
+        wholes = words[2 * part : 2 * part + 2]
+        codes = [_ptx("prmt.b32", word, 0, which) for word in wholes for which in (0x4240, 0x4341)]
+    return [_fma(x, scales[i % 2], offsets[i % 2], dtype) for i, x in enumerate(codes)]

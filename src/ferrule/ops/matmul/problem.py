@@ -18,7 +18,7 @@ class GpuProblem:
     def __init__(self, plugin: Any, x: Any, epilogue: Epilogue) -> None:
         stored = StoredWeights(plugin)
         self.bits, self.channels, self.depth = stored.bits, stored.channels, stored.depth
-        self.tokens, self.is_plain = x.shape[0], stored.is_plain
+        self.tokens = x.shape[0]
         self.x = _with_aligned_rows(x)
         self.blocks, self.largest_scales = plugin.blocks, plugin.largest_scales
         self.tables = getattr(plugin, f"{x.dtype}_tables")

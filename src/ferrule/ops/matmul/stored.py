@@ -18,7 +18,6 @@ class StoredWeights:
         )
         self.groups = T.ceildiv(self.depth, self.group_size)
         self.has_zero_points = plugin.zero_points.size > 0
-        self.is_plain = (self.groups <= 1) & (plugin.zero_points.size == 0)
         self._plugin = plugin
 
     @T.inline

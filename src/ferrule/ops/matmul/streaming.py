@@ -9,7 +9,7 @@ the ring holds a run of blocks and its addresses are worked out once.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule import lang as T
@@ -32,18 +32,18 @@ class Tiling:
     run: int  # The blocks of weights along K in a stage: 1, 2 or 4.
     stages: int
     warps_per_multiprocessor: int
-    span: int  # The K that shares its scales: 64 or 16. With 0, the weights must be plain.
+    span: int = 64  # The K that shares its scales: 64 or 16.
+    is_symmetric: bool = False  # Promises that there are no zero points, which saves instructions.
 
 
-# By the bits of a weight. For int8 the scales' arithmetic shows, so plain weights go without.
-_FEW_TOKENS = {
-    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_multiprocessor=48, span=0),
-    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_multiprocessor=24, span=64),
+_FEW_TOKENS = {  # By the bits of a weight.
+    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_multiprocessor=48),
+    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_multiprocessor=24),
 }
-_FEW_TOKENS_ANY_GROUPS = Tiling(
-    tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16
+_FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16)
+_SOME_TOKENS = Tiling(
+    tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_symmetric=True
 )
-_SOME_TOKENS = Tiling(tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, span=64)
 _MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
 
 
@@ -51,13 +51,16 @@ _MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiproces
 def multiply_streaming(problem: GpuProblem, *, most_tokens: int | None = None) -> None:
     """Launches the tiling that suits the problem, which has no more than `most_tokens`."""
     few, is_coarse = _FEW_TOKENS[problem.bits], problem.span_shift >= 6
-    if problem.tokens <= 4 and (is_coarse if few.span else problem.is_plain):
+    is_simple = is_coarse and problem.tables.shape[2] == 1
+    if problem.tokens <= 4 and is_simple:
+        stream_weights(problem, replace(few, is_symmetric=True))
+    elif problem.bits == 4 and problem.tokens <= 4 and is_coarse:  # What AWQ and GPTQ make.
         stream_weights(problem, few)
     elif problem.tokens <= 8:
-        stream_weights(problem, _FEW_TOKENS_ANY_GROUPS)
+        stream_weights(problem, _FINE_GROUPS)
     elif most_tokens is not None and most_tokens <= 8:
         return
-    elif problem.tokens <= 16 and is_coarse:
+    elif problem.tokens <= 16 and is_simple:
         stream_weights(problem, _SOME_TOKENS)
     else:
         stream_weights(problem, _MANY_TOKENS)
@@ -72,7 +75,7 @@ class _Stage:
         self.block_words = problem.bits * 32
         self.tile_words = tiling.run * self.block_words
         self.tables_at = tiling.tiles * self.tile_words
-        self.table_words = tiling.span and self.depth // tiling.span * 16
+        self.table_words = self.depth // tiling.span * 16
         self.x_at = self.tables_at + tiling.tiles * self.table_words
         self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
         self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
@@ -176,6 +179,8 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     def read_factors(stage: Any, i: Any, k: Any) -> Any:
         table = stage[(k >> shift) * span_words + lane // 4 :]
         at = layout.tables_at + i * layout.table_words
+        if tiling.is_symmetric:
+            return fragments.symmetric_factors(table[at], problem.bits, dtype)
         offsets = (
             table[at + 8] if span_words > 8 else fragments.symmetric_offsets(problem.bits, dtype)
         )
@@ -183,6 +188,7 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
 
     def multiply(stage: Any) -> None:
         own = stage[lane * 4 :]
+        convert = fragments.symmetric_fragment if tiling.is_symmetric else fragments.to_fragment
         for step in tuple(range(tiling.run)):
             b = [load_activations(stage, step, group) for group in range(tiling.tokens // 8)]
             for i in tuple(range(tiling.tiles)):
@@ -192,12 +198,10 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                 ]
                 words = [word for place in places for word in fragments.load_words(own, place)]
                 spans = [
-                    read_factors(stage, i, step * STEP + k)
-                    for k in range(0, STEP * bool(tiling.span), tiling.span or 1)
+                    read_factors(stage, i, step * STEP + k) for k in range(0, STEP, tiling.span)
                 ]
                 for part in tuple(range(4)):
-                    factors = spans[part * 16 // tiling.span] if tiling.span else ()
-                    a = fragments.to_fragment(words, part, problem.bits, dtype, *factors)
+                    a = convert(words, part, problem.bits, dtype, *spans[part * 16 // tiling.span])
                     for group, operand in enumerate(b):
                         d = [sums[i, group, j].as_reference() for j in range(4)]
                         T.ptx[_MMA[dtype]](*d, *a, operand[2 * part], operand[2 * part + 1], *d)
@@ -234,6 +238,9 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
             fetch_activations(ahead, stage)
         T.ptx.cp.async_.commit_group()
         start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
+    if tiling.is_symmetric:
+        for j in T.unroll(sums.size):
+            sums.view(-1)[j] *= fragments.shrinkage(dtype)
     _add_across_warps(
         problem, shared.view("float32"), sums, scales, first_token, tokens, first_tile * TILE
     )
