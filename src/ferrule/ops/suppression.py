@@ -93,7 +93,7 @@ class NmsPlugin:
 
         scan(rows, lambda row: counts[row], note_start, identity=T.int64(0), total=count)
         for i in T.parallel(T.max(rows * most, self.capacity)):
-            row, rank = divmod(i, most)
+            row, rank = divmod(i, T.max(most, 1))
             if i < rows * most and rank < counts[row]:
                 write(starts[row] + rank, row // classes, row % classes, kept[row, rank])
             if count[()] <= i < self.capacity:
