@@ -32,7 +32,7 @@ class Target:
             options = {"kind": kind, **dict(flag.lstrip("-").partition("=")[::2] for flag in flags)}
         self.kind = options.pop("kind", None)
         self.arch: str | None = options.pop("arch", None)
-        if self.kind not in _DEVICE_KINDS or options:
+        if str(self.kind) not in _DEVICE_KINDS or options:
             raise ArgumentError(
                 f"a target has a kind ({', '.join(_DEVICE_KINDS)}) and perhaps an arch, "
                 f"but got {target!r}"
@@ -49,9 +49,8 @@ class Module:
     def __getitem__(self, name: str) -> executable.Executable:
         if name not in self._executables:
             known = ", ".join(self._executables)
-            raise ArgumentError(
-                f"the module has {known}, but no {name!r}. {did_you_mean(name, self._executables)}"
-            )
+            hint = did_you_mean(str(name), self._executables)
+            raise ArgumentError(f"the module has {known}, but no {name!r}. {hint}")
         return self._executables[name]
 
     def __call__(self, *arguments: object) -> None:

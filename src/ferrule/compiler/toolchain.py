@@ -65,7 +65,11 @@ def host_compiler() -> HostCompiler:
 
 @cache
 def _find_compiler(chosen: str, search_path: str) -> HostCompiler:
-    if words := shlex.split(chosen):
+    try:
+        words = shlex.split(chosen)
+    except ValueError as error:
+        raise ToolchainError(f"CXX is {chosen!r}: {error}. Correct it or unset it") from error
+    if words:
         if program := shutil.which(words[0], path=search_path):
             return HostCompiler((os.path.abspath(program), *words[1:]))
         raise ToolchainError(

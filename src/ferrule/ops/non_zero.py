@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import checked_capacity
+from ferrule.ops.calls import built_in, checked_capacity
 from ferrule.primitives import select
 from ferrule.runtime.tensor import dtype_name
 
@@ -108,12 +107,10 @@ class NonZeroPlugin:
         return found if self.row_order else found.T, count
 
 
-@lru_cache(maxsize=64)
-def _plugin(
-    creator: ferrule.Creator, row_order: bool, index_dtype: object, capacity: int, fill: int
-) -> ferrule.Plugin:
-    return creator(
-        rowOrder=row_order, index_dtype=dtype_name(index_dtype), capacity=capacity, fill=fill
+def _plugin(row_order: bool, index_dtype: object, capacity: int, fill: int) -> ferrule.Plugin:
+    dtype = dtype_name(index_dtype)
+    return built_in(
+        "NonZeroPlugin", rowOrder=row_order, index_dtype=dtype, capacity=capacity, fill=fill
     )
 
 
@@ -122,8 +119,7 @@ def nonzero(x: Any, row_order: bool = True, index_dtype: object = "int64") -> An
 
     NaN is non-zero and -0.0 is zero. On a GPU the call waits for K, to allocate the result.
     """
-    creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
-    return _plugin(creator, row_order, index_dtype, -1, -1)(x)[0]
+    return _plugin(row_order, index_dtype, -1, -1)(x)[0]
 
 
 def nonzero_padded(
@@ -134,6 +130,5 @@ def nonzero_padded(
     It never waits, so a CUDA graph can capture it.
     """
     capacity = checked_capacity(capacity)
-    creator = ferrule.registry.find("NonZeroPlugin", "1", "ferrule")
-    indices, count = _plugin(creator, row_order, index_dtype, capacity, fill)(x)
+    indices, count = _plugin(row_order, index_dtype, capacity, fill)(x)
     return indices, count

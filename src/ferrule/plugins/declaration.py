@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from ferrule.errors import ArgumentError
@@ -13,6 +15,16 @@ from ferrule.runtime.tensor import dtype_name
 Element = TypeVar("Element")
 Method = Callable[..., Any]
 REQUIRED: Any = object()
+
+
+def _is_integer(value: object, lowest: int, highest: int) -> bool:
+    return isinstance(value, Integral) and lowest <= int(value) <= highest
+
+
+def _checked_method(method: object, subject: str) -> Method:
+    if not inspect.isfunction(method):
+        raise ArgumentError(f"{subject} must be a plain method, but is {method!r:.80}")
+    return method
 
 
 class Input:
@@ -27,7 +39,7 @@ class Input:
     def __init__(self, *dtypes: object, like: str | None = None, ndim: int | None = None) -> None:
         if dtypes and like:
             raise ArgumentError("an Input lists its types or is `like` another, but not both")
-        if ndim is not None and ndim not in range(MAX_RANK + 1):
+        if ndim is not None and not _is_integer(ndim, 0, MAX_RANK):
             raise ArgumentError(f"an Input's ndim is from 0 to {MAX_RANK}, not {ndim!r}")
         self.dtypes = tuple(dict.fromkeys(map(dtype_name, dtypes or SCALARS)))
         self.like = like
@@ -41,7 +53,7 @@ class ShapeInput(Input):
     """
 
     def __init__(self, length: int) -> None:
-        if length not in range(1, MAX_RANK + 1):
+        if not _is_integer(length, 1, MAX_RANK):
             raise ArgumentError(f"a ShapeInput holds 1 to {MAX_RANK} integers, not {length!r}")
         super().__init__("int32", "int64")
         self.shape_length = length
@@ -67,6 +79,8 @@ class FieldOptions:
 
 def field(*, default: Any = REQUIRED, name: str | None = None) -> Any:
     """A field that models and other hosts know by another `name`."""
+    if not isinstance(name, str | None):
+        raise ArgumentError(f"a field's name is a string, not {name!r:.80}")
     return FieldOptions(default, name)
 
 
@@ -100,7 +114,18 @@ def tactic(
     span = (
         (compute_capability, 1 << 16) if isinstance(compute_capability, int) else compute_capability
     )
-    return lambda method: Tactic(id, method, device=device, compute_capability=span, when=when)
+    if (
+        not isinstance(span, tuple | list)
+        or [_is_integer(n, 0, 1 << 16) for n in span] != [True] * 2
+    ):
+        raise ArgumentError(
+            f"compute_capability is written like 90 or (80, 89), not {compute_capability!r:.80}"
+        )
+    if when is not None:
+        _checked_method(when, "a tactic's `when`")
+    return lambda method: Tactic(
+        id, _checked_method(method, "a tactic"), device=device, compute_capability=span, when=when
+    )
 
 
 @dataclass(frozen=True)
@@ -108,10 +133,10 @@ class PrepareStep:
     method: Method
 
 
-def prepare(method: Method) -> Any:
+def prepare(method: Method | None = None) -> Any:
     """Mark compiled host code that runs once for each device, and whose result clones share.
 
     It reads fields, launches kernels, and returns one or more buffers from `ferrule.workspace`.
     `enqueue` reads the result as an attribute of the same name.
     """
-    return PrepareStep(method)
+    return PrepareStep(_checked_method(method, "what @ferrule.prepare marks"))

@@ -11,11 +11,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.errors import FerruleError, PluginError
+from ferrule.errors import ArgumentError, FerruleError, PluginError
 from ferrule.ir.types import SCALARS, TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.declaration import Array
 from ferrule.runtime import abi
-from ferrule.runtime.tensor import dtype_name, numpy_dtype, to_numpy
+from ferrule.runtime.tensor import as_array, dtype_name, numpy_dtype
 
 FieldValue: TypeAlias = bool | int | float | str | NDArray[Any]
 Kind: TypeAlias = Literal["scalar", "list", "array"]
@@ -48,12 +48,14 @@ def read_annotation(annotation: Any) -> tuple[str, Kind, tuple[FieldValue, ...]]
     if origin is Literal:
         types = {type(choice) for choice in arguments}
         is_uniform = len(types) == 1 and types <= {bool, int, str}
-        return (_PYTHON_TYPES[types.pop()], kind, arguments) if is_uniform else None
-    if origin is Array or origin is list or (origin is tuple and arguments[1:] == (...,)):
+        if not is_uniform or (int in types and not all(abs(n) < 1 << 63 for n in arguments)):
+            return None
+        return _PYTHON_TYPES[types.pop()], kind, arguments
+    if (origin in (Array, list) and arguments) or (origin is tuple and arguments[1:] == (...,)):
         annotation, kind = arguments[0], "array" if origin is Array else "list"
     try:
         dtype = _PYTHON_TYPES.get(annotation) or dtype_name(annotation)
-    except FerruleError:
+    except (FerruleError, TypeError):
         return None
     return None if dtype == "text" and kind != "scalar" else (dtype, kind, ())
 
@@ -87,9 +89,9 @@ def _as_array(value: object, subject: str) -> NDArray[Any]:
             value.encode(errors="replace") if isinstance(value, str) else value, np.uint8
         )
     try:
-        array = to_numpy(value, "the field") if hasattr(value, "__dlpack__") else np.asarray(value)
-    except ValueError as error:
-        raise PluginError(f"{subject} cannot be read as an array: {error}") from error
+        array = as_array(value, "the value")
+    except ArgumentError as error:
+        raise PluginError(f"{subject}: {error}") from error
     if array.dtype.name not in SCALARS:
         raise PluginError(
             f"{subject} must be a number, a string or an array of numbers, but is {value!r:.80}"

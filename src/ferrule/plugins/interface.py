@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,16 @@ class Interface:
         self.members: dict[str, Any] = {}
         for base in reversed(cls.__mro__[:-1]):
             self.members.update(vars(base))
+        if "__post_init__" in self.members or (
+            "__init__" in self.members and not is_dataclass(cls)
+        ):
+            raise self._error(
+                "other hosts create it without Python, so `__init__` and `__post_init__` would "
+                "never run. Annotate its fields, check them in `validate`, and derive values in "
+                "properties or a @ferrule.prepare step"
+            )
+        if "validate" in self.members:
+            self._method("validate")
         self.outputs_method = self._method("outputs")
         self.inputs = self._read_inputs()
         self.tactics = self._read_tactics()
@@ -86,6 +96,9 @@ class Interface:
     def _read_inputs(self) -> tuple[InputInfo, ...]:
         parameters = self._parameters(self.outputs_method)
         names = [parameter.name for parameter in parameters]
+        for name in names:
+            if isinstance(kind := self.members.get(name), type) and issubclass(kind, Input):
+                raise self._error(f"`{name}` needs an Input with its arguments, as in Input()")
         declared = {name: value for name, value in self.members.items() if isinstance(value, Input)}
         for name in declared.keys() - names:
             raise self._error(
@@ -179,11 +192,13 @@ class Interface:
 
 def _is_valid_default(value: Any, dtype: str, kind: str, choices: tuple[object, ...]) -> bool:
     if choices or dtype == "text":
-        return value in choices if choices else isinstance(value, str)
+        is_plain = isinstance(value, str | int | np.generic)
+        return is_plain and value in choices if choices else isinstance(value, str)
     try:
         given = np.asarray(value)
-        stored = np.asarray(value, numpy_dtype(dtype))
-    except (TypeError, ValueError, OverflowError):
+        with np.errstate(over="raise"):
+            stored = np.asarray(value, numpy_dtype(dtype))
+    except (TypeError, ValueError, ArithmeticError):
         return False
     is_kept = "float" in dtype or np.array_equal(given, stored)
     return given.dtype.kind not in "OUS" and is_kept and (given.ndim == 0) == (kind == "scalar")

@@ -22,7 +22,7 @@ from ferrule.plugins.definition import Definition
 from ferrule.plugins.fields import FieldInfo, FieldValue, PackedFields, read_info, unpack
 from ferrule.plugins.interface import InputInfo, OutputInfo
 from ferrule.runtime import abi, arrays, bridge, devices
-from ferrule.runtime.tensor import dtype_name
+from ferrule.runtime.tensor import checked_shape, dtype_name
 
 if TYPE_CHECKING:
     from _ctypes import _CArgObject
@@ -148,6 +148,8 @@ class Creator(_Shared):
 
         With `borrow`, arrays are used in place, and must not change while any clone exists.
         """
+        if not isinstance(fields, Mapping | None):
+            raise ArgumentError(f"{self.name}: fields are a dict by name, not {fields!r:.80}")
         packed = PackedFields(self._known(fields or {}), owner=self.name, borrow=borrow)
         return Plugin(
             self,
@@ -157,8 +159,23 @@ class Creator(_Shared):
             [packed] * borrow,
         )
 
-    def __call__(self, /, **fields: object) -> Plugin:
+    def __call__(self, /, *unnamed: NoReturn, **fields: object) -> Plugin:
+        if unnamed:
+            named = ", ".join(f"{info.name}=..." for info in self.fields)
+            raise ArgumentError(
+                f"{self.name} takes its fields by name, but got {len(unnamed)} without one. "
+                f"Write plugin = {self.name}({named}), and then plugin(*inputs)"
+            )
         return self.create(fields)
+
+    # In its user's code it still looks like the class, so it can be a base and be tested for.
+    def __mro_entries__(self, _: object) -> tuple[type]:
+        if self.definition is None:
+            raise PluginError(f"{self.name} comes from a library, so no class can inherit from it")
+        return (self.definition.interface.cls,)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Plugin) and repr(value.creator) == repr(self)
 
     def _known(self, fields: Mapping[str, object]) -> dict[str, object]:
         """The fields under their stored names. Their names in the class are accepted as well."""
@@ -224,6 +241,13 @@ class Plugin(_Shared):
         self._constants = {name: _Version() for name in str(names or "").split(",") if name}
         weakref.finalize(self, self._entries.destroy, self.handle).atexit = False
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_constants" in vars(self):
+            raise PluginError(
+                f"a plugin never changes. Make another, with plugin.clone({name}=...)"
+            )
+        super().__setattr__(name, value)
+
     @property
     def fields(self) -> dict[str, FieldValue]:
         """Every field, defaults too. `creator.create` makes an identical plugin from them."""
@@ -245,11 +269,17 @@ class Plugin(_Shared):
             clone._constants[name].seen = self._constants[name].seen
         return clone
 
-    def __call__(self, *inputs: object, tactic: int = 0) -> Any:
+    def __call__(self, *inputs: object, tactic: int = 0, **named: NoReturn) -> Any:
         """Run on the inputs' device and stream. The results are tensors of the inputs' library.
 
         None leaves an optional input out. Constant inputs come last.
         """
+        if named:
+            order = ", ".join(info.name for info in self.creator.inputs)
+            raise ArgumentError(
+                f"{self.creator.name} takes its inputs ({order}) by position, with None for one "
+                f"that is left out, but got {', '.join(named)} by name. Fields go to clone()"
+            )
         versions: tuple[int, ...] = ()
         if self._shape_inputs:
             inputs = self._with_shape_inputs(inputs)
@@ -278,7 +308,7 @@ class Plugin(_Shared):
             constants = (np.ravel(value) for value in inputs[-count:])  # type: ignore[call-overload]
             values |= dict(zip(self._constants, constants, strict=True))
         for attribute, info in zip(interface.field_attributes, interface.fields, strict=True):
-            setattr(instance, attribute, values[info.name])
+            object.__setattr__(instance, attribute, values[info.name])
         return instance.reference(*inputs[: len(inputs) - count])
 
     def infer(self, *inputs: object) -> tuple[Spec, ...]:
@@ -314,9 +344,15 @@ class Plugin(_Shared):
     ) -> int:
         """Enough bytes for every shape from the `smallest` inputs up to these."""
         high, size = _Described(self, inputs), ctypes.c_int64()
-        if smallest is not None and len(smallest) != len(inputs):
+        if smallest is not None and (
+            not isinstance(smallest, Sequence) or len(smallest) != len(inputs)
+        ):
             raise ArgumentError(
-                f"`smallest` has {len(smallest)} inputs, but there are {len(inputs)}"
+                f"`smallest` must be a list of {len(inputs)} inputs, but is {smallest!r:.80}"
+            )
+        if not isinstance(tactic, int | np.integer) or not -1 <= tactic < 1 << 31:
+            raise ArgumentError(
+                f"a tactic is an integer from `plugin.tactics(...)`, not {tactic!r}"
             )
         low = high if smallest is None else _Described(self, smallest)
         where = devices.resolve(device).native
@@ -345,13 +381,21 @@ class _Described:
         self.array = (abi.Tensor * len(inputs))()
         for index, value in enumerate(self._inputs):
             if value is not None:
-                dtype, shape = value if isinstance(value, tuple) else (value.dtype, value.shape)  # type: ignore[attr-defined]
+                dtype, shape = _spec_of(value)
                 data = (
                     value.ctypes.data
                     if index in plugin._shape_inputs and isinstance(value, np.ndarray)
                     else None
                 )
-                self.array[index] = abi.tensor(TYPE_CODES[dtype_name(dtype)], tuple(shape), data)
+                self.array[index] = abi.tensor(TYPE_CODES[dtype], shape, data)
+
+
+def _spec_of(value: Any) -> Spec:
+    if isinstance(value, tuple) and len(value) == 2:
+        return Spec(dtype_name(value[0]), checked_shape(value[1]))
+    if not hasattr(value, "dtype") or not hasattr(value, "shape"):
+        raise ArgumentError(f"an input is a tensor, a (dtype, shape) or None, not {value!r:.80}")
+    return Spec(dtype_name(value.dtype), checked_shape(value.shape))
 
 
 class _Version:

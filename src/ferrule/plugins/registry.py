@@ -95,6 +95,9 @@ def creators() -> tuple[Creator, ...]:
 
 def find(name: str, version: str = "1", namespace: str | None = None) -> Creator:
     """The creator with this name and version. The namespace is needed if several have one."""
+    if not isinstance(name, str) or not (namespace is None or isinstance(namespace, str)):
+        raise ArgumentError(f"a name and a namespace are strings, not {(name, namespace)!r:.80}")
+    version = str(version)
     if namespace is not None and (
         known := _compiled.get((name, version, namespace))
         or _classes.get((name, version, namespace))
@@ -104,7 +107,7 @@ def find(name: str, version: str = "1", namespace: str | None = None) -> Creator
     found = [
         c
         for c in candidates
-        if (c.name, c.version) == (name, str(version)) and namespace in (None, c.namespace)
+        if (c.name, c.version) == (name, version) and namespace in (None, c.namespace)
     ]
     if len(found) == 1:
         return found[0]
@@ -116,7 +119,7 @@ def find(name: str, version: str = "1", namespace: str | None = None) -> Creator
             f"the {wanted} is in several namespaces: "
             f"{', '.join(repr(c.namespace) for c in found)}. Name one"
         )
-    close = difflib.get_close_matches(str(name).lower(), {c.name.lower() for c in candidates})
+    close = difflib.get_close_matches(name.lower(), {c.name.lower() for c in candidates})
     near = "".join(f"\n  {creator}" for creator in candidates if creator.name.lower() in close)
     raise PluginError(
         f"there is no {wanted}. Load its file first, with ferrule.load(FILE) or --plugins FILE"

@@ -19,8 +19,11 @@ from ferrule.runtime.tensor import dtype_name
 _NINE = "a shape rule can use + - * // %, comparisons, min, max and T.ceildiv, on integers"
 
 
-class Misuse(Exception):
-    """Something that no shape rule can do. The tracer adds the user's line."""
+class Misuse(FerruleError):
+    """Something that no shape rule can do, and a hint. The tracer adds the user's line."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
 
 
 class Fork(BaseException):

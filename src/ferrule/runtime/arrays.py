@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ferrule.errors import ArgumentError, DeviceError
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.runtime.bridge import library_of
-from ferrule.runtime.tensor import Tensor, numpy_dtype, to_numpy, view_of
+from ferrule.runtime.tensor import Tensor, as_array, numpy_dtype, view_of
 
 _Maker = Callable[[Any, tuple[int, ...]], Any]
 _makers: dict[tuple[type, int], _Maker] = {}
@@ -72,7 +72,7 @@ def shrink(tensor: Any, shape: tuple[int, ...]) -> Any:
 
 def host_integers(values: Any) -> NDArray[np.int64]:
     """A shape input, which may be a tensor on any device or a sequence of integers."""
-    array = to_numpy(values) if hasattr(values, "__dlpack__") else np.asarray(values)
+    array = as_array(values, "a shape input")
     if array.dtype.kind not in "iu":
         raise ArgumentError(f"a shape input holds integers, but got {values!r:.80}")
     return np.asarray(array, np.int64, order="C")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import cache, cached_property
+from typing import NoReturn
 
 from ferrule.compiler import checking, programs
 from ferrule.compiler.host import Source
@@ -47,7 +48,7 @@ def compile(
         chosen = devices.target_of(devices.resolve(target))
     else:
         is_cuda = target == "cuda" or (target == "auto" and str(arch).startswith("sm"))
-        chosen = Target("cuda" if is_cuda else "cpu", arch)
+        chosen = Target("cuda" if is_cuda else "cpu", str(arch))
     return Executable(
         kernel,
         chosen,
@@ -125,8 +126,21 @@ class Executable:
         launch: Callable[..., None] = bridge.native("make_launcher")(description)
         return launch
 
-    def __call__(self, *arguments: object) -> None:
+    def __call__(self, *arguments: object, **named: NoReturn) -> None:
+        if named:
+            raise ArgumentError(
+                f"{_signature(self._function)} takes its arguments by position, but got "
+                f"{', '.join(named)} by name"
+            )
         self._launch(*arguments)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(f"{self!r} cannot be pickled. Compile its kernel in each process")
+
+    def __deepcopy__(self, _: object = None) -> Executable:
+        return self
+
+    __copy__ = __deepcopy__
 
     def inspect_source(self) -> str:
         """The generated CUDA C++, or C++ for the CPU."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -46,6 +47,18 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape))
+    except TypeError:
+        raise ArgumentError(f"a shape is a tuple of integers, not {shape!r:.80}") from None
+    if min(extents, default=0) < 0 or math.prod(filter(None, extents)) > MAX_ELEMENTS:
+        raise ArgumentError(
+            f"a tensor cannot have the shape {extents}: it holds from 0 to 2**48 elements"
+        )
+    return extents
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
@@ -55,7 +68,7 @@ def to_numpy(tensor: Any, name: str = "tensor") -> NDArray[Any]:
     library = library_of(tensor)
     if library == "numpy":
         return np.asarray(tensor)
-    if library == "torch":
+    if library == "torch" and str(tensor.layout) == "torch.strided":
         tensor = tensor.contiguous()
     elif library == "cupy" and not tensor.flags.c_contiguous:
         tensor = tensor.copy(order="C")
@@ -71,17 +84,25 @@ def to_numpy(tensor: Any, name: str = "tensor") -> NDArray[Any]:
     return array
 
 
+def as_array(value: Any, name: str) -> NDArray[Any]:
+    """A tensor of any library, or nested lists of numbers, in host memory."""
+    if hasattr(value, "__dlpack__"):
+        return to_numpy(value, name)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ArgumentError(f"`{name}` cannot be read as an array: {error}") from error
+
+
 class Tensor:
     """Dense, uninitialised memory on a device, which any DLPack library can use without a copy."""
 
     def __init__(
         self, shape: Sequence[int], dtype: object = "float32", device: object = CPU
     ) -> None:
-        self.shape = tuple(map(int, shape))
+        self.shape = checked_shape(shape)
         self.dtype = dtype_name(dtype)
         self.device = resolve(device)
-        if min(self.shape, default=0) < 0 or math.prod(self.shape) > MAX_ELEMENTS:
-            raise ArgumentError(f"a tensor cannot have the shape {self.shape}")
         self._layout = abi.tensor(TYPE_CODES[self.dtype], self.shape)
         data = ctypes.c_void_p()
         check(native("allocate")(self.device.native, self.nbytes, ctypes.byref(data)))
@@ -91,7 +112,7 @@ class Tensor:
     @classmethod
     def from_numpy(cls, array: Any, device: object = CPU) -> Tensor:
         """A copy of `array` on `device`."""
-        source = np.asarray(array)
+        source = as_array(array, "array")
         dense = np.asarray(source, source.dtype.newbyteorder("="), order="C")
         tensor = cls(dense.shape, dense.dtype, device)
         check(

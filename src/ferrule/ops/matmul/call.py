@@ -47,13 +47,10 @@ def quantized_matmul(
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
     creator = ferrule.registry.find("QuantizedMatmulPlugin", "1", "ferrule")
+    output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
     key, known = (creator, alpha, beta, output_dtype), _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:
-        settings = {
-            "alpha": alpha,
-            "beta": beta,
-            "output_dtype": "" if output_dtype is None else dtype_name(output_dtype),
-        }
+        settings = {"alpha": alpha, "beta": beta, "output_dtype": output_dtype}
         relatives = [other for other in list(known.values()) if other.creator is creator]
         plugin = (
             relatives[-1].clone(**settings)

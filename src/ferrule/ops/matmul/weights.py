@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
-from ferrule.runtime.tensor import to_numpy
+from ferrule.runtime.tensor import as_array
 
 SMALLEST_GROUP = 16
 _CHUNK_ELEMENTS = 1 << 22  # Rows are converted this many weights at a time, to bound the memory.
 
 
 def _as_array(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
-    try:
-        array = to_numpy(value, name) if hasattr(value, "__dlpack__") else np.asarray(value)
-    except ValueError as error:
-        raise ArgumentError(f"`{name}` cannot be read as an array: {error}") from error
+    array = as_array(value, name)
     if array.dtype.kind not in "iu" and (integers or "float" not in array.dtype.name):
         raise ArgumentError(
             f"`{name}` must hold {'integers' if integers else 'numbers'}, but is {array.dtype}"
@@ -33,7 +30,7 @@ def check_format(bits: int, group_size: int | None) -> None:
     if not isinstance(bits, int | np.integer) or bits not in (4, 8):
         raise ArgumentError(f"bits is 8 or 4, not {bits!r}")
     if group_size is not None and (
-        not isinstance(group_size, int | np.integer) or group_size < SMALLEST_GROUP
+        not isinstance(group_size, int | np.integer) or not SMALLEST_GROUP <= group_size < 1 << 63
     ):
         raise ArgumentError(
             f"group_size is an integer from {SMALLEST_GROUP} up, or None for one scale per row; "
@@ -50,7 +47,8 @@ def _check_range(array: NDArray[Any], name: str, low: int, high: int, reason: st
 
 
 def _check_span(start: int, stop: int, extent: int, name: str) -> None:
-    if not 0 <= start <= stop <= extent:
+    are_integers = all(isinstance(end, int | np.integer) for end in (start, stop))
+    if not are_integers or not 0 <= start <= stop <= extent:
         raise ArgumentError(f"the weight has {extent} {name}, so none from {start} to {stop}")
 
 
@@ -94,7 +92,7 @@ class QuantizedWeight:
         if given.ndim != 2:
             raise ArgumentError(f"`codes` must be [N, K], but has shape {given.shape}")
         self._shape = given.shape[0], given.shape[1]
-        self._bits = int(bits)
+        self._bits = bits = int(bits)
         self._group_size = None if group_size is None else int(group_size)
         with np.errstate(over="ignore"):
             self._scales = self._per_group(
@@ -264,6 +262,9 @@ def quantize(
 ) -> QuantizedWeight:
     """Round an [N, K] matrix to the nearest codes, with a scale for each row or group along K."""
     check_format(bits, group_size)
+    if not isinstance(symmetric, int | np.bool_) or symmetric not in (False, True):
+        raise ArgumentError(f"symmetric is True or False, not {symmetric!r:.60}")
+    bits = int(bits)  # A narrow NumPy integer would overflow below.
     matrix = _as_array(weight, "weight", integers=False)
     if matrix.ndim != 2:
         raise ArgumentError(f"`weight` must be [N, K], but has shape {matrix.shape}")
