@@ -93,6 +93,8 @@ class NonZeroPlugin:
         yield {}, (sparse(28, 28),)
         yield {}, (np.array([0.0, -0.0, np.nan, -np.inf, 1e-45], np.float32),)
         yield {}, (sparse(),)
+        yield {"capacity": 9}, (sparse(20),)
+        yield {"capacity": 9, "rowOrder": False}, (sparse(2, 3, 4),)
         yield {"rowOrder": False}, (sparse(3, 70, 101),)
         yield {"capacity": 50, "fill": 7, "index_dtype": "int64"}, (sparse(9, 11),)
 
