@@ -85,18 +85,11 @@ class GridSamplePlugin:
             offsets = T.alloc_local((corners, run), "int32")  # Negative outside the image.
             weights = T.alloc_local((corners, run), "float32")
             length = 1 if is_gpu else T.int32(T.min(points32 - first, run))
-            for i in range(length):
-                point = [
-                    positions[image * points32 + first + i, axis] for axis in range(len(extents))
-                ]
-                taps = [self.taps(*pair) for pair in zip(point, extents, strict=True)]
-                for corner, along in enumerate(itertools.product(*reversed(taps))):
-                    offset, is_inside = 0, True
-                    for (index, _), extent in zip(along, reversed(extents), strict=True):
-                        offset = offset * extent + index
-                        is_inside &= T.uint32(index) < T.uint32(extent)
-                    offsets[corner, i] = offset if is_inside else -1
-                    weights[corner, i] = math.prod(weight for _, weight in along)
+            mine = positions[image * points32 + first :]
+            if self.padding_mode == "reflection":  # Out here, the loops inside can be vectorised.
+                self.locate(mine, length, extents, offsets, weights, True)
+            else:
+                self.locate(mine, length, extents, offsets, weights, False)
 
             start = image * channels32 + channel
             last = start + T.min(share32, channels32 - channel) - 1
@@ -108,12 +101,25 @@ class GridSamplePlugin:
                     for each, total in zip(planes, totals, strict=True):
                         results[T.int64(each * points32 + first) + i] = total
 
-    def taps(self, coordinate: Any, extent: Any) -> Any:
+    def locate(
+        self, points: Any, length: Any, extents: Any, offsets: Any, weights: Any, reflects: bool
+    ) -> None:
+        for i in range(length):
+            taps = [self.taps(points[i, axis], n, reflects) for axis, n in enumerate(extents)]
+            for corner, along in enumerate(itertools.product(*reversed(taps))):
+                offset, is_inside = 0, True
+                for (index, _), extent in zip(along, reversed(extents), strict=True):
+                    offset = offset * extent + index
+                    is_inside &= T.uint32(index) < T.uint32(extent)
+                offsets[corner, i] = offset if is_inside else -1
+                weights[corner, i] = math.prod(weight for _, weight in along)
+
+    def taps(self, coordinate: Any, extent: Any, reflects: bool) -> Any:
         """Along one axis: the indices that a coordinate touches, each with its weight."""
         margin = 0.0 if self.align_corners else 0.5  # From the outer pixels' centres to -1 and 1.
         span = T.float32(extent - 1) + 2 * margin
         position = T.fma(T.float32(coordinate) + 1, span / 2, -margin)
-        if self.padding_mode == "reflection":
+        if reflects:
             distance = abs(position + margin)
             flips = T.floor(distance / span)
             rest = T.fma(-flips, span, distance)
