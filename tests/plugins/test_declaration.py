@@ -294,3 +294,16 @@ def test_a_view_that_is_misaligned_for_a_wide_access_never_reaches_a_gpu():
     assert plugin(x[4:]).tolist() == [4, 5, 6, 7]
     with pytest.raises(ferrule.ArgumentError, match="`x` must start at a multiple of 16 bytes"):
         plugin(x[1:5])
+
+
+def test_a_view_that_would_drop_elements_is_refused():
+    def enqueue(self, x, y):
+        rows = x.view(-1, x.shape[-1] - 1)
+        for i in T.parallel(rows.size):
+            y.view(-1)[i] = rows.view(-1)[i]
+
+    plugin = declare(enqueue=enqueue)()
+    assert plugin(np.ones((2, 3), np.float32)).tolist() == [[1, 1, 1]] * 2
+    assert plugin(np.ones((0, 1), np.float32)).shape == (0, 1)
+    with pytest.raises(ferrule.ArgumentError, match="3 elements, but a view needs a multiple of 2"):
+        plugin(X)

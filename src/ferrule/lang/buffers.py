@@ -225,8 +225,16 @@ class BufferView:
             raise error("only one extent of a view can be -1")
         if unknown in extents:
             others = build.product(tuple(extent for extent in extents if extent != unknown))
-            if build.known_int(build.binary(ops.FLOORMOD, size, others)):
+            rest = build.binary(ops.FLOORMOD, size, others)
+            if build.known_int(rest):
                 raise error(f"the {self.size} elements of `{self.ir.name}` do not fill that shape")
+            if current().kernel_frame is None and build.known_int(others) != 1:
+                uneven = (
+                    f"`{self.ir.name}` has ",
+                    size,
+                    " elements, but a view needs a multiple of ",
+                )
+                current().require(build.binary(ops.EQUAL, rest, _ZERO), "argument", *uneven, others)
             extents[extents.index(unknown)] = build.binary(ops.FLOORDIV, size, others)
         view = make_view(self._view_name(), self.ir.data, self.ir.dtype, extents)
         needed = build.product(view.ir.shape)

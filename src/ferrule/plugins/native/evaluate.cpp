@@ -171,7 +171,9 @@ void Rules::infer(InputRange inputs, const int64_t* sizes, FerruleInferred* outp
                  (long long)output.upper));
     if (sizes && sizes[index] != FERRULE_UNKNOWN &&
         (sizes[index] < 0 || sizes[index] > output.upper))
-      check(fail(FERRULE_OVERFLOW, "the size tensor `%s` is %lld, outside its bounds of 0 and %lld",
+      check(fail(FERRULE_OVERFLOW,
+                 "the size tensor `%s` is %lld, outside its bounds of 0 and %lld. "
+                 "A kernel must write it in every call, even for an empty input",
                  name, (long long)sizes[index], (long long)output.upper));
   }
   for (size_t index = 0; index < outputs_.size(); ++index)
