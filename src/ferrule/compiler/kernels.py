@@ -59,6 +59,9 @@ class KernelPrinter(StatementPrinter):
             qualifiers = f'extern "C" __global__ void{self._launch_bounds()}'
         else:
             qualifiers = "static void" if self.waits else "static FR_INLINE void"
+            if any(op.only_arch for op in self._effects):
+                # Its time goes to the emulation of wgmma, and optimising the rest is slow.
+                qualifiers = f'__attribute__((optimize("Og"))) {qualifiers}'
             parameters.insert(0, "fr::Thread& thread")
         self.out.span = self._launch.span
         with self.out.braces(f"{qualifiers} {name}({', '.join(parameters)})"):

@@ -9,7 +9,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul import cpu, cpu_panels, fragments
+from ferrule.ops.matmul import cpu, cpu_panels, fragments, wgmma_choice
 from ferrule.ops.matmul.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
@@ -19,6 +19,10 @@ from ferrule.ops.matmul.weights import SMALLEST_GROUP, quantize, unpack_codes
 from ferrule.runtime.tensor import numpy_dtype
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
+
+
+def _has_16_bit_activations(plugin: Any, x: Any, c: Any = None) -> Any:
+    return x.dtype != "float32"
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -115,6 +119,17 @@ class QuantizedMatmulPlugin:
         return fragments.group_tables(StoredWeights(self), self.largest_scales, "bfloat16")
 
     def enqueue(self, x: Any, c: Any, y: Any) -> None:
+        self._multiply(x, c, y, None)
+
+    @ferrule.tactic(100, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
+    def small_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
+        self._multiply(x, c, y, wgmma_choice.SMALL)
+
+    @ferrule.tactic(101, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
+    def square_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
+        self._multiply(x, c, y, wgmma_choice.SQUARE)
+
+    def _multiply(self, x: Any, c: Any, y: Any, only: wgmma_choice.Choice | None) -> None:
         stored, epilogue = StoredWeights(self), Epilogue(self, c, y)
         rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
         tokens, has_whole_groups = rows.shape[0], fragments.span_shift(stored) >= 4
@@ -122,7 +137,15 @@ class QuantizedMatmulPlugin:
             cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.int8_activations)
             return
         if has_whole_groups and T.is_aligned(x, 16):
-            if x.dtype != "float32" and ferrule.target().compute_capability >= 80:
+            if x.dtype != "float32" and ferrule.target().arch == "sm_90a":
+                problem = GpuProblem(self, rows, epilogue)
+                if only is None and tokens <= 8:
+                    multiply_streaming(problem, most_tokens=8)
+                    return
+                if wgmma_choice.is_possible(problem):
+                    wgmma_choice.multiply(problem, (only,) if only else wgmma_choice.CHOICES)
+                    return
+            elif x.dtype != "float32" and ferrule.target().compute_capability >= 80:
                 multiply_streaming(GpuProblem(self, rows, epilogue))
                 return
             if x.dtype == "float32" and stored.depth % 16 == 0:

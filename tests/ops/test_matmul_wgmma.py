@@ -1,0 +1,132 @@
+"""Each tiling of the Hopper kernel, whatever the heuristic would choose, and the code it gives."""
+
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from backends import Backend
+from ml_dtypes import bfloat16
+from quantized import assert_close, random_weight
+
+import ferrule
+from ferrule import lang as T
+from ferrule.compiler import programs
+from ferrule.compiler.nvrtc import nvrtc
+from ferrule.compiler.target import Target
+from ferrule.ops import QuantizedMatmulPlugin
+from ferrule.ops.matmul import wgmma_choice
+from ferrule.ops.matmul.epilogue import Epilogue
+from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.wgmma import multiply_with_wgmma
+from ferrule.plugins.definition import TYPE_CODES
+from ferrule.plugins.variants import VariantKey
+from ferrule.runtime import devices
+
+TILINGS = {choice.tiling.tokens: choice.tiling for choice in wgmma_choice.CHOICES}
+on_hopper = pytest.mark.parametrize(
+    "backend",
+    [Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu)],
+    ids=lambda backend: backend.name,
+)
+
+
+@pytest.fixture(autouse=True)
+def _needs_hopper(request):
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    if is_on_gpu and devices.target_of(devices.resolve("cuda")).arch != "sm_90a":
+        pytest.skip("not a Hopper GPU")
+
+
+@cache
+def with_tiling(tokens):
+    @ferrule.plugin(namespace=f"tiles_of_{tokens}")
+    class Fixed(QuantizedMatmulPlugin.definition.interface.cls):
+        splits: int = 1
+
+        def enqueue(self, x, c, y):
+            rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
+            problem = GpuProblem(self, rows, Epilogue(self, c, y))
+            multiply_with_wgmma(problem, TILINGS[tokens], (0, problem.channels), self.splits)
+
+    return Fixed
+
+
+def check(run, dtype, bits, m, n, k, group_size, has_zero_points, c_shape, **fields):
+    rng = np.random.default_rng(0)
+    weight, dense = random_weight(rng, n, k, bits, group_size, has_zero_points)
+    x, c = rng.standard_normal((m, k)).astype(dtype), np.float32(rng.standard_normal(c_shape or 1))
+    beta = 2.0 if c_shape else 0.0
+    y = run(x, c, **weight.fields(), alpha=0.5, beta=beta, **fields)
+    assert_close(y, 0.5 * np.float64(x) @ dense.T + beta * c, dtype)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "bits"),
+    [
+        (16, bfloat16, 8),
+        (32, np.float16, 4),
+        (64, bfloat16, 4),
+        (128, np.float16, 8),
+        (256, bfloat16, 4),
+    ],
+)
+def test_every_way_in_and_out(backend, tokens, dtype, bits):
+    def run(*inputs, **fields):
+        return backend.run(backend.creator(with_tiling(tokens))(**fields), *inputs)
+
+    m = tokens + 5
+    for *problem, splits in [
+        (2 * m, 264, 1100, None, False, None, 1),  # Blocks take several tiles.
+        (m, 136, 456, 128, False, (136,), 1),
+        (m, 72, 333, 16, True, (m, 72), 1),
+        (m, 67, 700, 64, False, (m, 1), 2),
+        (m, 132, 1100, 32, False, (132,), 3),
+        (tokens - 1, 8, 2100, None, True, None, 7),
+        (3, 8, 2100, 256, False, None, 8),  # Some blocks have no rows to add.
+    ]:
+        check(run, dtype, bits, *problem, splits=splits)
+
+
+def test_the_checker_finds_no_fault():
+    def run(*inputs, **fields):
+        return Backend("emulated").run_checked(with_tiling(32), *inputs, **fields)
+
+    check(run, bfloat16, 4, 70, 72, 1100, 128, False, (72,))
+    check(run, bfloat16, 4, 20, 60, 3000, 32, True, (20, 60), splits=3)
+
+
+@on_hopper
+def test_a_short_last_wave_is_launched_apart(backend):
+    def run(*inputs, **fields):
+        return backend.run(backend.creator(QuantizedMatmulPlugin)(**fields), *inputs)
+
+    workers = devices.describe(devices.resolve(backend.device)).multiprocessors
+    check(run, np.float16, 8, 128, 128 * workers + 24, 2560, None, False, None)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "bits", "c_type"),
+    [
+        ("sm_90a", "bfloat16", 4, None),
+        ("sm_90a", "float16", 8, "float16"),
+        ("sm_90a", "float32", 4, None),
+        ("sm_80", "float16", 4, None),
+    ],
+)
+def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):
+    definition = QuantizedMatmulPlugin.definition
+    key = VariantKey(
+        0,
+        (TYPE_CODES[dtype], TYPE_CODES.get(c_type, 0)),
+        (TYPE_CODES[dtype],),
+        ((8, 4).index(bits), 0),
+    )
+    sources = definition.compile(key, Target("cuda", arch)).sources
+    options = (f"--gpu-architecture={arch}", *programs._CUDA_FLAGS, "--ptxas-options=-v")
+    log = "".join(nvrtc().compile(source.cuda, options, "CUBIN")[1] for source in sources)
+    spills = re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)
+    assert len(spills) == sum(source.kernel_count for source in sources)
+    assert [name for name, size in spills if int(size)] == []
+    assert re.findall(r".*(?:C75\d\d|serialized|setmaxnreg).*", log) == []

@@ -1,0 +1,23 @@
+"""Random quantized weights, and the accuracy that products with them must have."""
+
+import ml_dtypes
+import numpy as np
+
+from ferrule import QuantizedWeight
+
+
+def random_weight(rng, n, k, bits, group_size, has_zero_points):
+    """The weight, and what it stands for, worked out here."""
+    low = 0 if has_zero_points else -(2 ** (bits - 1))
+    codes = rng.integers(low, low + 2**bits, (n, k))
+    groups = np.arange(k) // (group_size or k + 1)
+    scales = np.float32(rng.uniform(-2, 2, (n, -(-k // group_size) if group_size else 1)) / 2**bits)
+    points = rng.integers(0, 2**bits, scales.shape) if has_zero_points else None
+    dense = (codes - (points[:, groups] if has_zero_points else 0)) * np.float64(scales[:, groups])
+    return QuantizedWeight(codes, scales, points, bits, group_size), dense
+
+
+def assert_close(result, expected, *dtypes):
+    assert result.shape == expected.shape
+    allowed = max(1e-5, *(2 * float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes))
+    assert np.linalg.norm(np.float64(result) - expected) <= allowed * np.linalg.norm(expected)
