@@ -21,7 +21,7 @@ test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
 test-jetson: $(VENV)/.dev
 	$(BIN)/pip install -q -e '.[cuda12]' ziglang
-	$(BIN)/pytest -q tests/hosts/tensorrt/jetson.py
+	$(BIN)/pytest -q tests/hosts/tensorrt/jetson.py tests/ops/aarch64.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

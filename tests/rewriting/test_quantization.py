@@ -361,5 +361,11 @@ def test_bad_input_leaves_no_file():
     assert "zero points are not whole codes" in refusal()
     save([node("Relu", ["x"], ["y"])], {})
     assert "has no MatMul" in refusal()
+    save(
+        [node("MatMul", ["x", "w"], ["t"]), node("Add", ["t", "bias"], ["y"])],
+        {"w": W, "bias": BIAS},
+    )
+    Path("in.onnx").write_bytes(Path("in.onnx").read_bytes().replace(b"bias", b"bi\xffs"))
+    assert "is not UTF-8" in refusal()
     Path("in.onnx").write_text("a text")
     assert "cannot be read as an ONNX model" in refusal()

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ferrule.engine import limits
+from ferrule.engine.onnx_data import text
 from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, did_you_mean
@@ -205,7 +206,7 @@ class _Rewriter:
             )
         )
         self._consumed.update(layer.names)
-        x, y = node.input[0], self._absorb_bias(site, weight.shape[0])
+        x, y = text(node.input[0]), self._absorb_bias(site, weight.shape[0])
         if layer.transposes_x:
             x = self._names.fresh(f"{x}_transposed")
             position = next(i for i, each in enumerate(graph.node) if each is node)
@@ -224,9 +225,14 @@ class _Rewriter:
         fields |= {"alpha": layer.alpha, "beta": layer.beta if layer.c else 0.0}
         fields |= {"int8_activations": 1} if self._settings.int8_activations else {}
         inputs = [x, layer.c] if layer.c else [x]
+        labels = text(node.name), text(node.doc_string), _DOMAIN
         node.CopyFrom(
             helper.make_node(
-                "QuantizedMatmulPlugin", inputs, [y], node.name, node.doc_string, _DOMAIN, **fields
+                "QuantizedMatmulPlugin",
+                [text(each) for each in inputs],
+                [text(y)],
+                *labels,
+                **fields,
             )
         )
         # Not every tool can work out a plugin's shapes, and later nodes are optimised by them.
@@ -254,7 +260,7 @@ class _Rewriter:
                     any(t.name == name and t.dims == [channels] for t in graph.initializer)
                     and name not in site.scope.defaults
                 ):
-                    layer.c, layer.beta, result = name, 1.0, str(node.output[0])
+                    layer.c, layer.beta, result = name, 1.0, text(node.output[0])
                     graphs.remove_named(graph.value_info, {product})
                     del graph.node[position]
                     return result
