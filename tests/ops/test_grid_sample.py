@@ -74,3 +74,15 @@ def test_empty(device, shape, points):
 def test_refusals(shape, points, options, message):
     with pytest.raises(ferrule.FerruleError, match=message):
         grid_sample(*inputs(shape, points), **options)
+
+
+def test_a_batch_beyond_32_bit_offsets(device):
+    # On the CPU, only the pages that are touched take memory.
+    shape, corner = (5, 1, 2**15, 2**15), torch.ones(5, 1, 1, 2, device=device)
+    try:
+        x = torch.empty(shape, dtype=torch.float16, device=device)
+    except RuntimeError:
+        pytest.skip("there is no room for 10 GiB")
+    x[:, 0, -1, -1] = torch.arange(1, 6)
+    found = grid_sample(x, corner, mode="nearest", align_corners=True)
+    assert found.ravel().tolist() == [1, 2, 3, 4, 5]
