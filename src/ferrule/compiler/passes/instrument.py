@@ -299,16 +299,18 @@ class _Instrumenter:
 
     def _product(self, stmt: Effect) -> Iterator[Stmt]:
         """A wgmma, which keeps its registers until it has been waited for."""
-        span, operands = stmt.span, (*stmt.outputs, *stmt.args)
-        copies = [Var("operand", x.type) for x in operands]
+        span = stmt.span
         yield _hook("fr::check::issue_product(thread, true)", span)
-        for copy, operand in zip(copies, operands, strict=True):
-            yield Let(copy, self._expr(operand, span), span)
-        sums, args = copies[: len(stmt.outputs)], copies[len(stmt.outputs) :]
-        yield self._approach(stmt, list(args))
-        yield Effect(stmt.op, tuple(sums), tuple(args), span)
-        for place, result in zip(stmt.outputs, sums, strict=True):
-            yield from self._assign(place, result, span)
+        args: list[Expr] = []
+        for arg in stmt.args:
+            args.append(operand := Var("operand", arg.type))
+            yield Let(operand, self._expr(arg, span), span)
+        # One call checks all the sums, as there are up to 128 of them to compile.
+        if sums := [x for x in stmt.outputs if isinstance(x, Load)]:
+            sites = (Site(span, sums[0].buffer.name, (x,), bytes=4) for x in ("reads", "writes"))
+            yield _hook("fr::check::update_sums(thread, $*)", span, *map(self._site, sites), *sums)
+        yield self._approach(stmt, args)
+        yield replace(stmt, args=tuple(args))
         yield _hook("fr::check::issue_product(thread, false)", span)
 
     def _opened(self, stmt: Effect, access: Access, args: list[Expr]) -> Expr:

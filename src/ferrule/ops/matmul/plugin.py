@@ -122,12 +122,12 @@ class QuantizedMatmulPlugin:
         self._multiply(x, c, y, None)
 
     @ferrule.tactic(100, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
-    def small_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
-        self._multiply(x, c, y, wgmma_choice.SMALL)
-
-    @ferrule.tactic(101, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
     def square_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
         self._multiply(x, c, y, wgmma_choice.SQUARE)
+
+    @ferrule.tactic(101, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
+    def wide_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
+        self._multiply(x, c, y, wgmma_choice.WIDE)
 
     def _multiply(self, x: Any, c: Any, y: Any, only: wgmma_choice.Choice | None) -> None:
         stored, epilogue = StoredWeights(self), Epilogue(self, c, y)
@@ -160,6 +160,8 @@ class QuantizedMatmulPlugin:
         """Ragged sizes in each format. Other numbers of rows are generated from these."""
         for dtype, bits, group_size, symmetric, n, x_shape, c_shape in (
             ("float16", 8, None, True, 40, (13, 272), None),
+            ("float16", 8, 64, True, 8, (20, 128), None),
+            ("float16", 8, 32, False, 8, (40, 128), None),
             ("float16", 8, 16, False, 7, (2, 77), None),
             ("float16", 8, 24, False, 7, (2, 77), None),
             ("bfloat16", 4, 128, False, 72, (13, 400), (72,)),

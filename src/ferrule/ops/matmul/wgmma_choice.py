@@ -18,16 +18,18 @@ class Choice:
     tiling: Tiling
     step: int  # For 64 of K in one block.
     exchange: int  # For adding the sums of a split tile.
+    most_tokens: int = 1 << 30
 
 
-SMALL = Choice(Tiling(64, consumers=1, steps=2, residents=2), step=128, exchange=1200)
 SQUARE = Choice(Tiling(128, steps=2), step=340, exchange=3000)
+WIDE = Choice(Tiling(256), step=630, exchange=0)
+# Converting the weights takes most of a narrow tile's time, so more tokens get a wider one.
 CHOICES = (
-    Choice(Tiling(16, consumers=1, steps=2, residents=2), step=100, exchange=700),
-    Choice(Tiling(32, consumers=1, steps=2, residents=2), step=104, exchange=900),
-    SMALL,
+    Choice(Tiling(16, consumers=1, steps=2, residents=2), step=100, exchange=700, most_tokens=16),
+    Choice(Tiling(32, consumers=1, steps=2, residents=2), step=104, exchange=900, most_tokens=32),
+    Choice(Tiling(64, consumers=1, steps=2, residents=2), step=128, exchange=1200),
     SQUARE,
-    Choice(Tiling(256), step=630, exchange=0),
+    WIDE,
 )
 _LAUNCH, _EACH_SPLIT = 3000, 150
 _MOST_SPLITS = 8
@@ -46,6 +48,8 @@ def _quickest(problem: GpuProblem, choices: Any, channels: Any) -> Any:
     """For one launch: the time, the position in `choices` and the number of splits."""
     least, chosen, chosen_splits = T.max_value("float32"), 0, 1
     for position, choice in enumerate(choices):
+        if problem.tokens > choice.most_tokens:
+            continue
         tiling, multiprocessors = choice.tiling, T.multiprocessors()
         tiles = T.int32(
             T.ceildiv(problem.tokens, tiling.tokens) * T.ceildiv(channels, tiling.channels)

@@ -82,7 +82,7 @@ FR_CHECK_API void fence(Thread&, bool is_block_scoped);
 FR_CHECK_API void wait_for_grid(Thread&);
 FR_CHECK_API void commit_copies(Thread&);
 FR_CHECK_API void wait_copies(Thread&, int groups_left = -1);
-// Said before a wgmma's operands are read, and again after its sums are stored.
+// Said before a wgmma's operands are read, and again after it.
 FR_CHECK_API void issue_product(Thread&, bool is_issuing);
 FR_CHECK_API void check_turn(Thread&, int site, uint64_t state, uint64_t& last_state,
                              uint64_t& idle_turns);
@@ -108,6 +108,16 @@ __attribute__((noinline)) void* open(Thread& thread, uint64_t most_bytes, int si
                                      const void* data, Axes... given) {
   const int64_t axes[] = {given..., 0};
   return open_access(thread, site, data, axes, most_bytes);
+}
+
+template <class... Sums>
+__attribute__((noinline)) void update_sums(Thread& thread, int reading, int writing,
+                                           Sums&... sums) {
+  const void* const places[] = {&sums...};
+  for (const void* place : places) {
+    check_load(thread, reading, place, nullptr);
+    check_store(thread, writing, place, nullptr, place);
+  }
 }
 
 template <class T>
