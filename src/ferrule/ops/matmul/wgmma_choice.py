@@ -21,7 +21,7 @@ class Choice:
     most_tokens: int = 1 << 30
 
 
-SQUARE = Choice(Tiling(128, steps=2), step=340, exchange=3000)
+SQUARE = Choice(Tiling(128, steps=2), step=325, exchange=3000)
 WIDE = Choice(Tiling(256), step=630, exchange=0)
 # Converting the weights takes most of a narrow tile's time, so more tokens get a wider one.
 CHOICES = (
@@ -31,7 +31,8 @@ CHOICES = (
     SQUARE,
     WIDE,
 )
-_LAUNCH, _EACH_SPLIT = 3000, 150
+_LAUNCH, _EACH_SPLIT = 3000, 300
+_ALONE = 1.2  # How much slower a block is when it lacks the neighbour that hides its waits.
 _MOST_SPLITS = 8
 _COLUMN = 128  # A multiple of every tiling's channels.
 _MOST_TILES = 1 << 30
@@ -60,8 +61,9 @@ def _quickest(problem: GpuProblem, choices: Any, channels: Any) -> Any:
             usable = multiprocessors if splits <= 2 else multiprocessors * 9 // 11
             if splits > 1 and tiles > usable * tiling.residents // splits:
                 break
-            steps = T.float32(T.ceildiv(tiles * splits, usable)) * T.ceildiv(slices, splits)
-            time = _LAUNCH + steps * tiling.steps * choice.step
+            blocks = T.float32(T.ceildiv(tiles * splits, usable))
+            blocks = T.max(blocks, _ALONE if tiling.residents > 1 else 1.0)
+            time = _LAUNCH + blocks * T.ceildiv(slices, splits) * tiling.steps * choice.step
             time += choice.exchange + splits * _EACH_SPLIT if splits > 1 else 0
             if time < least:
                 least, chosen, chosen_splits = time, position, splits
