@@ -110,17 +110,22 @@ class GpuRadixSort(RadixSort):
 
         indices = [start + (warp * self.items + i) * 32 + lane for i in range(self.items)]
         keys, kept = self._load(byte, 1 - side, row, indices, stop)
-        place, in_row = block_scan(self.totals[row, byte, thread], _WARPS)
-        if byte == 0 and tile == 0 and thread == 0:
-            self.sides.counts[row] = in_row
+        # Counting before ranking starts all the loads together, and lets the tile report early.
+        in_row = self.totals[row, byte, thread]
         digits = [self._digit(keys[i], byte) for i in range(self.items)]
-        ranks = [_rank_in_warp(x, kept >> i & 1 != 0, seen[warp]) for i, x in enumerate(digits)]
+        for i, digit in enumerate(digits):
+            if kept >> i & 1:
+                T.cuda.atomic_add(seen.ptr_to([warp, digit]), 1)
+        values = [self._value(byte, 1 - side, row, T.min(i, stop - 1)) for i in indices]
         T.cuda.cta_sync()
         counts = [seen[other, thread] for other in range(_WARPS)]
         count, reports = sum(counts), self.reports[side, :, thread]
         T.ptx.st.relaxed.gpu.global_.s32(reports.ptr_to([number]), ~count)
 
         # The tile is sorted in shared memory first, so that adjacent threads write adjacent keys.
+        place, length = block_scan(in_row, _WARPS)
+        if byte == 0 and tile == 0 and thread == 0:
+            self.sides.counts[row] = length
         slot, staged = block_scan(count, _WARPS)
         place -= slot
         for other in T.unroll(_WARPS):
@@ -130,10 +135,9 @@ class GpuRadixSort(RadixSort):
         staged_keys = T.alloc_shared((self.items * DIGITS,), self.keys.dtype)
         if self.value is not None:
             staged_values = T.alloc_shared(staged_keys.shape, self.sides.values.dtype)
-        values = [self._value(byte, 1 - side, row, T.min(i, stop - 1)) for i in indices]
-        for i in T.unroll(self.items):
+        for i, digit in enumerate(digits):
+            slot = _rank_in_warp(digit, kept >> i & 1 != 0, seen[warp])
             if kept >> i & 1:
-                slot = seen[warp, digits[i]] + ranks[i]
                 staged_keys[slot] = keys[i]
                 if self.value is not None:
                     staged_values[slot] = values[i]
@@ -166,12 +170,11 @@ def _look_back(reports: Any, number: Any, tiles: Any) -> Any:
 
 @T.inline
 def _rank_in_warp(digit: Any, is_kept: Any, seen: Any) -> Any:
-    """How many keys with this digit the warp has met before this one. `seen` counts them."""
+    """This lane's slot for its digit. `seen` holds each digit's next free one, and moves on."""
     alike = T.cuda.ballot_sync(ALL_LANES, is_kept)
     for bit in T.unroll(8):
-        is_set = digit & 1 << bit != 0
-        votes = T.cuda.ballot_sync(ALL_LANES, is_set)
-        alike &= votes if is_set else ~votes
+        spread = digit << 31 - bit >> 31
+        alike &= ~(T.cuda.ballot_sync(ALL_LANES, spread != 0) ^ T.uint32(spread))
     lower = T.popcount(alike & (T.uint32(1) << T.lane_id()) - 1)
     T.cuda.warp_sync()
     earlier = seen[digit]
