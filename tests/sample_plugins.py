@@ -220,6 +220,7 @@ class Fill:
     negate: bool = False
 
     def outputs(self, x, extents):
+        ferrule.require(x.size > 0, "x has no first element")
         ferrule.require(self.mode in ("first", "count"), f"unknown mode {self.mode}")
         rows, columns = (size + more for size, more in zip(extents, self.padding, strict=True))
         return TensorSpec((rows, columns), x.dtype)

@@ -7,12 +7,15 @@ import os
 from ferrule.compiler.passes.arithmetic import lower_arithmetic
 from ferrule.compiler.passes.dead_code import remove_dead_code
 from ferrule.compiler.passes.flatten import flatten_buffers
+from ferrule.compiler.passes.full_blocks import split_full_blocks
 from ferrule.compiler.passes.parallel_loops import pack_parallel_loops
 from ferrule.compiler.passes.propagate import propagate_copies
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
 from ferrule.compiler.target import Target
 from ferrule.ir.nodes import Function
 from ferrule.ir.verifier import verify
+
+_FOR_DEVICE = {"cpu": (yield_in_spin_waits, split_full_blocks), "cuda": (pack_parallel_loops,)}
 
 
 def lower(function: Function, target: Target) -> Function:
@@ -21,7 +24,7 @@ def lower(function: Function, target: Target) -> Function:
         flatten_buffers,
         propagate_copies,
         remove_dead_code,
-        yield_in_spin_waits if target.device == "cpu" else pack_parallel_loops,
+        *_FOR_DEVICE[target.device],
         lower_arithmetic,
     )
     for run in passes:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule import lang as T
-from ferrule.ops.matmul import fragments, wgmma_weights
+from ferrule.ops.matmul import fragments
 from ferrule.ops.matmul.fragments import STEP, TILE
 from ferrule.ops.matmul.problem import GpuProblem
 from ferrule.ops.matmul.wgmma_results import Results
@@ -152,17 +152,17 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
         T.ptx.wgmma.commit_group.sync.aligned()
 
     def multiply_usual_stage(sums: Any, previous: Any) -> None:
-        steps, ones = range(tiling.steps), wgmma_weights.pair(1, 1, dtype)
+        steps, ones = range(tiling.steps), fragments.pair(1, 1, dtype)
         words = [words_of(step) for step in steps]
         scales = [table_word(step * STEP, 0) if sources.has_tables else ones for step in steps]
-        factors = [wgmma_weights.symmetric_factors(word, bits, dtype) for word in scales]
-        convert = wgmma_weights.symmetric_fragment
+        factors = [fragments.symmetric_factors(word, bits, dtype) for word in scales]
+        convert = fragments.symmetric_fragment
         for batch, places in enumerate(tiling.fragments_by_batch):
             # The same batch of the stage before must be done with its registers.
             T.ptx.wgmma.wait_group.sync.aligned(tiling.batches - 1)
             if batch == tiling.batches - 1:
                 release(previous)
-            weights = [convert(words[s], part, bits, dtype, factors[s]) for s, part in places]
+            weights = [convert(words[s], part, bits, dtype, *factors[s]) for s, part in places]
             multiply_batch(sums, weights, places)
 
     def any_factors(k: Any) -> Any:
@@ -214,7 +214,7 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
             T.cuda.wgmma.noop_barrier(*sums)
             if dtype == "bfloat16":
                 for i in T.serial(sums.size, unroll=True):
-                    sums[i] *= wgmma_weights.SHRINKAGE if sources.is_usual else 1.0
+                    sums[i] *= fragments.shrinkage(dtype) if sources.is_usual else 1.0
             if results.are_copied:
                 results.copy_out(sums, factors, token, channel, warp)
             else:

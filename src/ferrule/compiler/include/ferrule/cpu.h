@@ -26,6 +26,7 @@ bool launch_loops(Frame& frame, const LaunchShape& shape, CpuKernel kernel, cons
         for (int y = 0; y < height; ++y)
 #ifndef __clang__
 #pragma GCC ivdep
+#pragma GCC unroll 1  // Or the vectorised loop is peeled whole, and spills.
 #endif
           for (int x = 0; x < width; ++x) {
             Thread thread{{x, y, z}, block, (z * height + y) * width + x, shared, nullptr};
