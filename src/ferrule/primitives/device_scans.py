@@ -95,8 +95,7 @@ class _Chunks:
 
     @T.inline
     def _on_gpu(self, write: Any, total: Any) -> None:
-        if write is None or self.count > 1:
-            self._total_chunks()
+        self._total_chunks()
         T.device_entry("scan")
         chunk = T.cta_id([1 if write is None else self.count])
         thread = T.thread_id([_THREADS])
