@@ -9,22 +9,24 @@ from enum import IntEnum
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
+from ferrule.runtime.abi import Operation
+
 
 class Op(IntEnum):
     """`FerruleOperation`, continued as in `native/definition.h`, which explains each."""
 
-    SUM = 0
-    PRODUCT = 1
-    MAX = 2
-    MIN = 3
-    SUBTRACT = 4
-    EQUAL = 5
-    LESS = 6
-    FLOOR_DIVIDE = 7
-    CEIL_DIVIDE = 8
-    CONSTANT = 9
-    INPUT_VALUE = 11
-    SIZE = 12
+    SUM = Operation.SUM
+    PRODUCT = Operation.PRODUCT
+    MAX = Operation.MAX
+    MIN = Operation.MIN
+    SUBTRACT = Operation.SUBTRACT
+    EQUAL = Operation.EQUAL
+    LESS = Operation.LESS
+    FLOOR_DIVIDE = Operation.FLOOR_DIVIDE
+    CEIL_DIVIDE = Operation.CEIL_DIVIDE
+    CONSTANT = Operation.CONSTANT
+    INPUT_VALUE = Operation.INPUT_VALUE
+    SIZE = Operation.SIZE
     SELECT = 13
     UNKNOWN = 14
     EXTENT = 16

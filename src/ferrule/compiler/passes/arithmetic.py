@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ferrule.compiler.ranges import Ranges, fits, is_scalar_integer
 from ferrule.ir import build, visit
-from ferrule.ir.intrinsic import Bounds, Intrinsic, Promoted
+from ferrule.ir.intrinsic import Bounds, Promoted
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import (
     Address,
@@ -29,13 +29,8 @@ from ferrule.ir.nodes import (
 )
 from ferrule.ir.types import FLOAT32, DType, integer_type
 
-
-def _helper(name: str) -> Intrinsic:
-    return Intrinsic(name, f"fr::{name}($*)", f"fr::{name}($*)")
-
-
-_WRAPPING = {op: _helper(op.name) for op in (ops.ADD, ops.SUB, ops.MUL, ops.NEGATE)}
-_TRIP_COUNT = _helper("trip_count")
+_WRAPPING = {op: ops.helper(op.name) for op in (ops.ADD, ops.SUB, ops.MUL, ops.NEGATE)}
+_TRIP_COUNT = ops.helper("trip_count")
 _QUOTIENTS = {
     ops.FLOORDIV: ops.C_DIVIDE,
     ops.TRUNCDIV: ops.C_DIVIDE,

@@ -28,13 +28,6 @@ class Turn {
   pthread_mutex_t& mutex_;
 };
 
-PyObject* shape_of(const FerruleTensor& tensor) {
-  PyObject* shape = PyTuple_New(tensor.rank);
-  for (int axis = 0; shape && axis < tensor.rank; ++axis)
-    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
-  return shape;
-}
-
 bool overlap(const FerruleTensor& a, const FerruleTensor& b) {
   auto starts_inside = [](const FerruleTensor& one, const FerruleTensor& other) {
     return byte_count(one) &&
@@ -129,7 +122,7 @@ class Call {
     Reference result;
     if (buffer(index) == python_none) {
       result.reset(
-          PyObject_CallFunction(bound_.allocate, "ONi", like_, shape_of(wanted), wanted.type));
+          PyObject_CallFunction(bound_.allocate, "ONi", like_, shape_tuple(wanted), wanted.type));
       if (!result) return FERRULE_OUT_OF_MEMORY;
       FR_TRY(reader_.read(result, output.name, &found, true));
     } else {
@@ -144,7 +137,7 @@ class Call {
                     shape_text(found.shape, found.rank).text);
       result.reset(is_exact
                        ? share(buffer(index))
-                       : PyObject_CallFunction(bound_.trim, "ON", buffer(index), shape_of(wanted)));
+                       : PyObject_CallFunction(bound_.trim, "ON", buffer(index), shape_tuple(wanted)));
       if (!result) return FERRULE_BAD_ARGUMENT;
     }
     PyTuple_SetItem(results_, index, result.release());

@@ -31,7 +31,10 @@ def _infix(
     return Intrinsic(name, text, text, rule, reference, precedence, **traits)
 
 
-def _helper(name: str, rule: Promoted | None, reference: Any = None, **traits: Any) -> Intrinsic:
+def helper(
+    name: str, rule: Promoted | None = None, reference: Any = None, **traits: Any
+) -> Intrinsic:
+    """An operation that the function `fr::<name>` does on both devices."""
     return Intrinsic(name, f"fr::{name}($*)", f"fr::{name}($*)", rule, reference, **traits)
 
 
@@ -87,29 +90,29 @@ MUL = _infix("mul", "*", 13, NUMBERS, operator.mul, vector="$0 * $1", bounds=_co
 DIVIDE = _infix("divide", "/", 13, Promoted(("float",)), operator.truediv)
 NEGATE = Intrinsic("negate", "-$0", "-$0", NUMBERS, operator.neg, 15)
 
-FLOORDIV = _helper("floordiv", INTEGERS, _floordiv, bounds=_quotient_bounds(_floordiv))
-CEILDIV = _helper("ceildiv", INTEGERS, _ceildiv, bounds=_quotient_bounds(_ceildiv))
-TRUNCDIV = _helper("truncdiv", INTEGERS, _truncdiv, bounds=_quotient_bounds(_truncdiv))
-FLOORMOD = _helper(
+FLOORDIV = helper("floordiv", INTEGERS, _floordiv, bounds=_quotient_bounds(_floordiv))
+CEILDIV = helper("ceildiv", INTEGERS, _ceildiv, bounds=_quotient_bounds(_ceildiv))
+TRUNCDIV = helper("truncdiv", INTEGERS, _truncdiv, bounds=_quotient_bounds(_truncdiv))
+FLOORMOD = helper(
     "floormod",
     INTEGERS,
     lambda a, b: a % b if b else 0,
     bounds=lambda _, b: (0, max(b[1] - 1, 0)) if b[0] >= 0 else None,
 )
-TRUNCMOD = _helper("truncmod", INTEGERS, lambda a, b: a - _truncdiv(a, b) * b if b else 0)
+TRUNCMOD = helper("truncmod", INTEGERS, lambda a, b: a - _truncdiv(a, b) * b if b else 0)
 
 BIT_AND = _infix("bit_and", "&", 8, BITS, operator.and_, vector="$0 & $1", bounds=_and_bounds)
 BIT_XOR = _infix("bit_xor", "^", 7, BITS, operator.xor, vector="$0 ^ $1", bounds=_or_bounds)
 BIT_OR = _infix("bit_or", "|", 6, BITS, operator.or_, vector="$0 | $1", bounds=_or_bounds)
 INVERT = Intrinsic("invert", "~$0", "~$0", INTEGERS, operator.invert, 15)
-SHIFT_LEFT = _helper(
+SHIFT_LEFT = helper(
     "shift_left",
     INTEGERS,
     lambda a, by: a << by if 0 <= by < 64 else 0,
     vector="fr::shift_left($*)",
     bounds=_shift_bounds(operator.lshift),
 )
-SHIFT_RIGHT = _helper(
+SHIFT_RIGHT = helper(
     "shift_right",
     INTEGERS,
     lambda a, by: a >> (by if 0 <= by < 64 else 64),
@@ -141,9 +144,9 @@ SELECT = Intrinsic(
 )
 NOT = Intrinsic("not", "!$0", "!$0", Promoted(("bool",)), operator.not_, 15)
 
-MINIMUM = _helper("min", NUMBERS, min, bounds=_corners(min))
-MAXIMUM = _helper("max", NUMBERS, max, bounds=_corners(max))
-ABSOLUTE = _helper("abs", NUMBERS, abs, bounds=lambda a: (0, max(-a[0], a[1])))
+MINIMUM = helper("min", NUMBERS, min, bounds=_corners(min))
+MAXIMUM = helper("max", NUMBERS, max, bounds=_corners(max))
+ABSOLUTE = helper("abs", NUMBERS, abs, bounds=lambda a: (0, max(-a[0], a[1])))
 
 CAST = Intrinsic("cast", *("fr::cast<$T>($0)",) * 2, bounds=lambda value: value)
 C_CAST = Intrinsic("c_cast", *("$T($0)",) * 2)
@@ -153,4 +156,4 @@ ADDRESS_OF = Intrinsic("address_of", "&$0", "&$0", precedence=15)
 
 MAKE_VECTOR = Intrinsic("vector", *("$T::of($*)",) * 2)
 BROADCAST = Intrinsic("broadcast", *("$T::broadcast($0)",) * 2)
-LANE = _helper("lane", None)
+LANE = helper("lane", None)

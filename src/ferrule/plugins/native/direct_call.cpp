@@ -13,13 +13,6 @@ struct Callee {
   PyObject *empty, *shrink;  // See `runtime/arrays.py`.
 };
 
-PyObject* shape_tuple(const FerruleTensor& tensor) {
-  PyObject* shape = PyTuple_New(tensor.rank);
-  for (int axis = 0; shape && axis < tensor.rank; ++axis)
-    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
-  return shape;
-}
-
 class DirectCall {
  public:
   explicit DirectCall(const Callee& callee)

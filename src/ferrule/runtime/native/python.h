@@ -99,6 +99,13 @@ inline PyObject* share(PyObject* object) {
   return object;
 }
 
+inline PyObject* shape_tuple(const FerruleTensor& tensor) {
+  PyObject* shape = PyTuple_New(tensor.rank);
+  for (int axis = 0; shape && axis < tensor.rank; ++axis)
+    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
+  return shape;
+}
+
 template <class Function>
 int without_gil(Function run) {
   void* state = PyEval_SaveThread();

@@ -280,10 +280,7 @@ FR_API PyObject* fr_describe_tensor(PyObject* object, const char* name, int will
   TensorReader reader;
   FerruleTensor tensor;
   if (int status = reader.read(object, name, &tensor, will_write)) return raise(status);
-  PyObject* shape = PyTuple_New(tensor.rank);
-  for (int axis = 0; shape && axis < tensor.rank; ++axis)
-    PyTuple_SetItem(shape, axis, PyLong_FromLongLong(tensor.shape[axis]));
-  return Py_BuildValue("iNKiiK", tensor.type, shape, tensor.data, reader.device.kind,
+  return Py_BuildValue("iNKiiK", tensor.type, shape_tuple(tensor), tensor.data, reader.device.kind,
                        reader.device.index, reader.stream);
 }
 
