@@ -30,7 +30,7 @@ def described(*tensors):
 
 def time_enqueue(creator, fields, inputs, check):
     """With a plugin for each input, and outputs of the upper bound as in TensorRT."""
-    plugins, library = [creator.create(fields) for _ in inputs], creator.library
+    plugins, library = [creator.create(fields) for _ in inputs], creator._library
     specs = plugins[0].infer(inputs[0])
     outputs = [torch.zeros(s.shape, dtype=getattr(torch, s.dtype), device="cuda") for s in specs]
     size = max(plugin.workspace_size(inputs[0], device=GPU) for plugin in plugins)
@@ -42,7 +42,7 @@ def time_enqueue(creator, fields, inputs, check):
         call.inputs, call.outputs = described(x), described(*outputs)
         call.workspace, call.workspace_bytes = workspace.data_ptr(), size
         for entry in (library.entries.prepare, library.entries.enqueue):
-            library.check(entry(plugin.handle, ctypes.byref(call)))
+            library.check(entry(plugin._handle, ctypes.byref(call)))
 
     time = timing.graph_time(
         [partial(enqueue, *pair) for pair in zip(plugins, inputs, strict=True)]

@@ -20,7 +20,7 @@ def tensor_array(tensors):
 
 class NativeCall:
     def __init__(self, plugin, device, inputs, outputs, *, workspace_bytes=0, host=None):
-        self.plugin, self.entries = plugin, plugin.creator.library.entries
+        self.plugin, self.entries = plugin, plugin.creator._library.entries
         self.inputs = [None if x is None else to_device(x, device) for x in inputs]
         self.workspace = Tensor.from_numpy(np.full(workspace_bytes, 0xAB, np.uint8), device)
         self.call = abi.Call(
@@ -38,19 +38,19 @@ class NativeCall:
         self.call.outputs, self.call.output_count = tensor_array(outputs), len(outputs)
 
     def prepare(self):
-        self.plugin.creator.library.check(
-            self.entries.prepare(self.plugin.handle, ctypes.byref(self.call))
+        self.plugin.creator._library.check(
+            self.entries.prepare(self.plugin._handle, ctypes.byref(self.call))
         )
         return self
 
     def enqueue(self, phase=abi.Phase.ALL):
         """Runs, waits, and raises what the kernels reported."""
         self.call.phase = phase
-        self.plugin.creator.library.check(
-            self.entries.enqueue(self.plugin.handle, ctypes.byref(self.call))
+        self.plugin.creator._library.check(
+            self.entries.enqueue(self.plugin._handle, ctypes.byref(self.call))
         )
         devices.synchronize(devices.Device.from_native(self.call.device.kind, 0))
-        self.plugin.creator.library.check(self.entries.take_fault(self.plugin.handle))
+        self.plugin.creator._library.check(self.entries.take_fault(self.plugin._handle))
 
 
 class CountingHost:

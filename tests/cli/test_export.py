@@ -145,7 +145,7 @@ def wide(**attributes):
     ],
 )
 def test_inspect_says_why_a_node_does_not_match(tmp_path, node, message):
-    ferrule.plugin(name="Selu", namespace="clash")(Blend.definition.interface.cls)
+    ferrule.plugin(name="Selu", namespace="clash")(Blend._definition.interface.cls)
     assert message in ferrule_command("inspect", save(tmp_path / "m.onnx", node)).out
 
 

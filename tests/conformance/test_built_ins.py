@@ -15,7 +15,7 @@ each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator
 
 
 def require_passing(creator, place, wanted):
-    generated = Cases(creator, creator.definition.interface.cls, {}).generate({}, {})
+    generated = Cases(creator, creator._definition.interface.cls, {}).generate({}, {})
     # Other types run the same kernels, and each would have to be compiled.
     cases = [case for case in generated if case.is_wanted or case.parent] or generated
     if place.is_checked:  # The longest axes would take most of the time.

@@ -150,6 +150,6 @@ def test_a_plan_runs_against_an_exported_library(path, tmp_path, device):
 import ferrule, numpy as np
 (creator,) = ferrule.load({str(library.path)!r})
 context = ferrule.Engine.load({str(path)!r}, device={device!r}).context()
-print(creator.definition, context.run({{"x": np.float32([2, 2, 2])}})["y"].tolist())
+print(creator._definition, context.run({{"x": np.float32([2, 2, 2])}})["y"].tolist())
 """)
     assert done.stdout == "None [2.0, 3.0, 4.0]\n", done.stderr

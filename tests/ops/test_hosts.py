@@ -22,7 +22,7 @@ each_operator = pytest.mark.parametrize("creator", CREATORS, ids=lambda creator:
 
 
 def example(creator):
-    return next(creator.definition.interface.cls.examples(np.random.default_rng(0)))
+    return next(creator._definition.interface.cls.examples(np.random.default_rng(0)))
 
 
 def check(results, plugin, inputs):

@@ -41,7 +41,7 @@ def _needs_hopper(request):
 @cache
 def with_tiling(tokens):
     @ferrule.plugin(namespace=f"tiles_of_{tokens}")
-    class Fixed(QuantizedMatmulPlugin.definition.interface.cls):
+    class Fixed(QuantizedMatmulPlugin._definition.interface.cls):
         splits: int = 1
 
         def enqueue(self, x, c, y):
@@ -116,7 +116,7 @@ def test_a_short_last_wave_is_launched_apart(backend):
     ],
 )
 def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):
-    definition = QuantizedMatmulPlugin.definition
+    definition = QuantizedMatmulPlugin._definition
     key = VariantKey(
         0,
         (TYPE_CODES[dtype], TYPE_CODES.get(c_type, 0)),

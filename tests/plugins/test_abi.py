@@ -10,7 +10,7 @@ from native_calls import CountingHost, NativeCall
 from sample_plugins import Affine, Append, Lookup, RowSums, TwoSides
 
 import ferrule
-from ferrule.compiler.toolchain import kernel_headers
+from ferrule.compiler import toolchain
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.formulas import Op
 from ferrule.plugins.library import Library
@@ -20,7 +20,7 @@ X = np.float32([[-3, 2, 0.5], [5, -7, -4]])
 
 
 def test_pythons_numbers_are_the_headers():
-    header = re.sub(r"/\*.*?\*/", "", kernel_headers()["ferrule/abi.h"], flags=re.S)
+    header = re.sub(r"/\*.*?\*/", "", toolchain.kernel_headers()["ferrule/abi.h"], flags=re.S)
     declared = {}
     for body in re.findall(r"typedef enum \{(.*?)\}", header, flags=re.S):
         value = -1
@@ -35,8 +35,8 @@ def test_pythons_numbers_are_the_headers():
 def test_shape_rules_replay_with_the_nine_operations():
     plugin, rules = TwoSides(), ctypes.POINTER(abi.ShapeRules)()
     x = abi.tensor(TYPE_CODES["float32"], (-1, -1))
-    assert not plugin.creator.library.entries.shape_rules(
-        plugin.handle, ctypes.byref(x), 1, ctypes.byref(rules)
+    assert not plugin.creator._library.entries.shape_rules(
+        plugin._handle, ctypes.byref(x), 1, ctypes.byref(rules)
     )
     texts = []
     for node in rules[0].nodes[: rules[0].node_count]:
@@ -188,6 +188,32 @@ def test_one_instance_serves_threads_at_once(device):
         assert list(pool.map(sums, [16, 65536] * 2)) == [{16}, {65536}] * 2
 
 
+def test_the_layouts_of_this_abi_version_never_change(tmp_path):
+    sizes = {
+        "Tensor": 88, "Field": 32, "FieldInfo": 64, "InputInfo": 32, "OutputInfo": 16,
+        "Creator": 88, "Node": 24, "OutputRule": 48, "ShapeRules": 24, "Host": 56, "Call": 96,
+        "Inferred": 112, "Library": 128,
+    }  # fmt: skip
+    lines = ["#include <stddef.h>", '#include "ferrule/abi.h"']
+    for name, size in sizes.items():
+        mirror = getattr(abi, name)
+        assert ctypes.sizeof(mirror) == size
+        lines.append(f"static_assert(sizeof(Ferrule{name}) == {size});")
+        for member, _ in mirror._fields_:
+            offset = getattr(mirror, member).offset
+            lines.append(f"static_assert(offsetof(Ferrule{name}, {member}) == {offset});")
+    (tmp_path / "layouts.cpp").write_text("\n".join(lines))
+    toolchain.host_compiler().run([*toolchain.COMMON_FLAGS, "-c", "layouts.cpp"], tmp_path)
+
+
+def test_a_library_skips_the_extensions_of_a_later_host():
+    host, extension = CountingHost("cpu"), (ctypes.c_uint64 * 3)(77, 0, 123)
+    call = NativeCall(Affine(a=2, b=np.ones(3)), "cpu", [X], [X * 0], host=host.host)
+    call.call.extensions = host.host.extensions = ctypes.addressof(extension)
+    call.prepare().enqueue()
+    assert (call.outputs[0] == 2 * X + 1).all()
+
+
 def test_a_wrong_abi_version_is_refused_naming_both():
     future = abi.Library(abi_version=41)
     with pytest.raises(ferrule.PluginError, match=r"version 41, but this Ferrule has version 1\b"):
@@ -205,9 +231,9 @@ def test_a_wrong_abi_version_is_refused_naming_both():
     ],
 )
 def test_a_malformed_field_is_refused_unread(field):
-    entries, made = Affine.library.entries, ctypes.c_void_p()
+    entries, made = Affine._library.entries, ctypes.c_void_p()
     assert (
-        entries.create(Affine.address, ctypes.byref(field), 1, ctypes.byref(made))
+        entries.create(Affine._address, ctypes.byref(field), 1, ctypes.byref(made))
         == abi.Status.BAD_FIELD
     )
     assert re.search(b"malformed|no field", entries.error_text())

@@ -112,7 +112,7 @@ def test_variants_share_code_until_it_consults_what_differs():
     creator = declare(x=ferrule.Input("float16", "float32"), enqueue=enqueue, **members)
     results = [creator(mode=mode)(x)[0] for mode in ("copy", "zero") for x in (X, np.float16(X))]
     assert results == [1, 1, 0, 1]
-    definition, target = creator.definition, cpu_target()
+    definition, target = creator._definition, cpu_target()
     assert (
         len({id(definition.compile(key, target)) for key in definition.variant_keys(target)}) == 2
     )

@@ -56,7 +56,7 @@ def test_variants_that_no_use_selects_are_left_out(creators):
 
 
 def test_a_library_records_what_it_needs(exported, creators):
-    assert creators["Affine"].library.build_info == exported.build_info
+    assert creators["Affine"]._library.build_info == exported.build_info
     symbols = subprocess.check_output(["readelf", "-W", "--dyn-syms", exported.path], text=True)
     newest = max(map(int, re.findall(r"@GLIBC_2\.(\d+)", symbols)))
     needs = exported.build_info["needs"]
@@ -77,8 +77,8 @@ def test_every_cpu_level_runs_without_a_compiler_and_unloads(exported, level):
         x, y = np.ones((4096, 300), np.float32), np.zeros(4096, np.float32)
         x_, y_ = (abi.tensor(12, a.shape, a.ctypes.data) for a in (x, y))
         call = abi.Call(abi.Device(1, 0), None, 7, 0, 1, 1, ctypes.pointer(x_), ctypes.pointer(y_))
-        opened.check(opened.entries.prepare(plugin.handle, ctypes.byref(call)))
-        opened.check(opened.entries.enqueue(plugin.handle, ctypes.byref(call)))
+        opened.check(opened.entries.prepare(plugin._handle, ctypes.byref(call)))
+        opened.check(opened.entries.enqueue(plugin._handle, ctypes.byref(call)))
         del plugin
         _ctypes.dlclose(opened._owner._handle)
         print(set(y.tolist()), "libsamples" in open("/proc/self/maps").read())

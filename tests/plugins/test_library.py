@@ -168,14 +168,14 @@ def test_a_call_with_workspace_can_be_captured_even_the_first_time():
 )
 def test_plugins_compile_for_cuda_without_a_gpu(creator):
     target = Target("cuda", "sm_80")
-    *_, key = creator.definition.variant_keys(target)
-    for source in creator.definition.compile(key, target).sources:
+    *_, key = creator._definition.variant_keys(target)
+    for source in creator._definition.compile(key, target).sources:
         assert b"sm_80" in programs.build_loadable(source).read_bytes()
 
 
 def test_only_types_tactics_and_compile_time_fields_select_a_variant():
     counts = [
-        len(list(c.definition.variant_keys(Target("cuda", "sm_90a"))))
+        len(list(c._definition.variant_keys(Target("cuda", "sm_90a"))))
         for c in (Affine, Lookup, RowSums, TwoSides)
     ]
     assert counts == [2, 2, 3, 2]

@@ -93,7 +93,7 @@ def test_an_interrupt_while_compiling_leaves_the_plugin_usable(monkeypatch, is_c
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    plugin = ferrule.Creator(Definition(Affine.definition.interface.cls, "Fresh", "1", ""))(b=ONES)
+    plugin = ferrule.Creator(Definition(Affine._definition.interface.cls, "Fresh", "1", ""))(b=ONES)
     with monkeypatch.context() as patch:
         patch.setattr(on_demand, "load_program", interrupt)
         if not is_caught:  # As when the signal arrives just as the callback is entered.

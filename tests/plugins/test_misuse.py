@@ -18,7 +18,7 @@ WEIGHT = ferrule.quantize(np.eye(3))
 
 def declare(annotation=None, **members):
     members["__annotations__"] = {"f": annotation} if annotation else {}
-    cls = type("Misused", (Affine.definition.interface.cls,), members)
+    cls = type("Misused", (Affine._definition.interface.cls,), members)
     return ferrule.plugin(namespace="misuse")(cls)
 
 

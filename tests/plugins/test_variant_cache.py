@@ -9,7 +9,7 @@ def test_only_built_ins_are_remembered_and_only_for_these_sources(tmp_path, monk
     target, calls = Target("cuda", "sm_80"), []
 
     def fetch(creator):
-        definition = creator.definition
+        definition = creator._definition
         key = next(definition.variant_keys(target))
         variant = definition.compile(key, target)
         found = variant_cache.remembered(

@@ -132,7 +132,7 @@ def _libraries(
     path: Path, creators: Sequence[Creator], device: devices.Device, scratch: Path
 ) -> list[Path]:
     """Those that the plugins came from, and one exported now for the plugins that have source."""
-    loaded = {creator.library for creator in creators if creator.definition is None}
+    loaded = {creator._library for creator in creators if creator._definition is None}
     for library in loaded:
         if library.build_info.get("host") != ADAPTER.host:
             raise PluginError(
@@ -140,11 +140,11 @@ def _libraries(
                 "Give --plugins the Python file, or export it with --host onnxruntime"
             )
     paths = [Path(library.origin) for library in loaded]
-    if any(creator.definition for creator in creators):
+    if any(creator._definition for creator in creators):
         uses = [
             use
             for use in selection.plugins_to_export((), (), path)
-            if isinstance(use, Use) and use.plugin.creator.definition
+            if isinstance(use, Use) and use.plugin.creator._definition
         ]
         with terminal.progress("Compiling") as progress:
             archs = [devices.target_of(device).arch]

@@ -129,7 +129,7 @@ def _input_types(node: onnx.NodeProto, use: Use, types: dict[str, int]) -> tuple
 
 def _output_types(use: Use) -> list[int]:
     """Those on which all the variants that the node can select agree, and 0 for the others."""
-    definition = use.plugin.creator.definition
+    definition = use.plugin.creator._definition
     keys = filter(use.selects, definition.variant_keys(cpu_target())) if definition else ()
     columns = [set(column) for column in zip(*(key.output_types for key in keys), strict=True)]
     return [

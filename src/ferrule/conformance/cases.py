@@ -70,7 +70,7 @@ class Cases:
     ) -> list[Case]:
         seeds = self._given(given) or self._examples()
         # Another vendor's plugin does not say what it accepts, and may crash on a guess.
-        is_foreign = self._creator.library.build_info.get("is_foreign")
+        is_foreign = self._creator._library.build_info.get("is_foreign")
         if is_foreign and not seeds:
             raise CannotCheck("it does not describe its inputs. Pass --input input0=FILE and so on")
         seeds = seeds or [self._guess(profile)]

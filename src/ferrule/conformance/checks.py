@@ -67,7 +67,7 @@ class Trial:
         announce: Callable[[str, str], None],
     ) -> None:
         self._place, self._result, self._announce = place, result, announce
-        self._class = source.definition.interface.cls if source and source.definition else None
+        self._class = source._definition.interface.cls if source and source._definition else None
         self._source = source if hasattr(self._class, "reference") else None
         self._title = ""
         self._refusals: list[str] = []

@@ -49,7 +49,9 @@ class Worker:
         request = self._request
         for source in request.sources:
             registry.load(source)
-        classes = {(c.name, c.version, c.namespace): c for c in registry.creators() if c.definition}
+        classes = {
+            (c.name, c.version, c.namespace): c for c in registry.creators() if c._definition
+        }
         path = Path(request.path)
         with open_input(path) as file:
             is_library = file.read(4) == b"\x7fELF"
@@ -67,7 +69,7 @@ class Worker:
                 hint = did_you_mean(name, names) or f"there are: {', '.join(names) or 'none'}"
                 raise ArgumentError(f"{path} has no {kind} {name!r}; {hint}")
         return [
-            (c, c if c.definition else classes.get((c.name, c.version, c.namespace)))
+            (c, c if c._definition else classes.get((c.name, c.version, c.namespace)))
             for c in creators
             if not request.names or c.name in request.names
         ]
@@ -84,7 +86,7 @@ class Worker:
         self._start(whole, "runs", "creating it and asking for its shapes")
         try:
             places = list(self._places(creator))
-            cls = source.definition.interface.cls if source and source.definition else None
+            cls = source._definition.interface.cls if source and source._definition else None
             cases = Cases(creator, cls, self._request.fields).generate(
                 self._request.shapes, self._request.inputs
             )
@@ -104,8 +106,8 @@ class Worker:
     def _places(self, creator: Creator) -> Iterator[Place]:
         """The checker comes first, so that code which it faults never reaches a device."""
         has_gpu, wants_cpu = self._device.kind == "cuda", "cuda" not in self._request.device
-        if creator.definition is None:
-            built = creator.library.build_info.get("devices", ("cpu", "cuda"))
+        if creator._definition is None:
+            built = creator._library.build_info.get("devices", ("cpu", "cuda"))
             usable = [CPU] * wants_cpu + [self._device] * has_gpu
             if not (found := [device for device in usable if device.kind in built]):
                 raise CannotCheck(f"the library has code only for {', '.join(built)}")
@@ -146,7 +148,7 @@ class Worker:
         except DeviceLost:
             self._finish(result)
             raise
-        if place.creator.definition is None:
+        if place.creator._definition is None:
             result.record("checker", "unchecked", "the checker needs the plugin's Python source")
         if place.stands_for_gpu:
             result.record("graph", "unchecked", "there is no GPU, so nothing has run on one")

@@ -172,8 +172,8 @@ class Schedule:
             layer = site.layer
             yield bindings.Layer(
                 b"'%s'" % _for_message(layer.name),
-                site.plugin.creator.library.address,
-                site.plugin.handle,
+                site.plugin.creator._library.address,
+                site.plugin._handle,
                 self._workspace_offsets[step],
                 self.workspaces[step],
                 self.tactics[step],

@@ -102,7 +102,7 @@ class Site:
 
     @property
     def library(self) -> abi.Library:
-        return self.plugin.creator.library.entries
+        return self.plugin.creator._library.entries
 
     def _tensors(self, point: int) -> Any:
         tensors = (abi.Tensor * len(self.inputs))()
@@ -127,7 +127,7 @@ class Site:
         outputs = (abi.Inferred * len(self.layer.outputs))()
         ends = self._points[low], self._points[high]
         self._check(
-            self.library.infer(self.plugin.handle, *ends, len(self.inputs), sizes, outputs, least)
+            self.library.infer(self.plugin._handle, *ends, len(self.inputs), sizes, outputs, least)
         )
         return outputs
 
@@ -158,7 +158,7 @@ class Site:
         while True:
             ids, count = (ctypes.c_int32 * room)(), ctypes.c_int32(room)
             asked = (device.native, self._points[_OPT], len(self.inputs), ids, ctypes.byref(count))
-            self._check(self.library.tactics(self.plugin.handle, *asked))
+            self._check(self.library.tactics(self.plugin._handle, *asked))
             if count.value <= room:
                 return ids[: count.value] or [0]
             room = count.value
@@ -166,7 +166,7 @@ class Site:
     def workspace_bytes(self, device: Device, tactic: int) -> int:
         size = ctypes.c_int64()
         asked = (self._points[_MIN], self._points[_MAX], len(self.inputs), ctypes.byref(size))
-        self._check(self.library.workspace_size(self.plugin.handle, device.native, tactic, *asked))
+        self._check(self.library.workspace_size(self.plugin._handle, device.native, tactic, *asked))
         return size.value
 
 

@@ -65,17 +65,19 @@ def emulated(creator: Creator, arch: str = "sm_90a", *, check: bool = False) -> 
     """
     if not isinstance(creator, Creator):
         raise ArgumentError(f"expected a class decorated with @ferrule.plugin, not {creator!r:.80}")
-    if creator.definition is None:
+    if creator._definition is None:
         raise PluginError(f"{creator.name} comes from a library, whose code cannot be emulated")
-    return _twin(creator.definition, cpu_target() if arch == "cpu" else Target("cuda", arch), check)
+    return _twin(
+        creator._definition, cpu_target() if arch == "cpu" else Target("cuda", arch), check
+    )
 
 
 def kernels_never_run(twin: Creator) -> list[str]:
     """The launches in a checked twin's compiled variants that no call has reached in any."""
-    assert isinstance(twin.definition, _Emulated)
+    assert isinstance(twin._definition, _Emulated)
     checker.load()
     has_run: dict[str, bool] = {}
-    for source, names in twin.definition.kernels.items():
+    for source, names in twin._definition.kernels.items():
         try:
             library = bridge.open_library(programs.build_loadable(source))
         except KernelError:  # The call that needed this variant has raised it.

@@ -125,12 +125,12 @@ def group_uses(plugins: Iterable[Creator | Plugin | Use]) -> dict[Definition, li
             raise ArgumentError(f"expected a plugin or its class to export, but got {item!r:.80}")
         use = Use(item) if isinstance(item, Plugin) else item
         creator = use.plugin.creator if isinstance(use, Use) else use
-        if creator.definition is None:
+        if creator._definition is None:
             raise PluginError(
-                f"{creator.name} comes from the library {creator.library.origin}. Exporting needs "
+                f"{creator.name} comes from the library {creator._library.origin}. Exporting needs "
                 "its Python source"
             )
-        uses.setdefault(creator.definition, []).append(use if isinstance(use, Use) else None)
+        uses.setdefault(creator._definition, []).append(use if isinstance(use, Use) else None)
     if not uses:
         raise ArgumentError("there are no plugins to export")
     keys = [(d.name, d.version, d.namespace) for d in uses]

@@ -85,29 +85,29 @@ class Creator(_Shared):
     """Makes plugins of one kind. A plugin class becomes one, and is called with its fields."""
 
     def __init__(self, source: Definition | tuple[Library, int]) -> None:
-        self.definition = source if isinstance(source, Definition) else None
+        self._definition = source if isinstance(source, Definition) else None
         if isinstance(source, Definition):
             self.name, self.version, self.namespace = source.name, source.version, source.namespace
             self.__doc__ = source.interface.cls.__doc__
         else:
-            self.library, self.address = source
+            self._library, self._address = source
             texts = (self._info.name, self._info.version, self._info.name_space)
             self.name, self.version, self.namespace = (
                 text.decode(errors="replace") for text in texts
             )
 
     @cached_property
-    def library(self) -> Library:
+    def _library(self) -> Library:
         return _on_demand_library()
 
     @cached_property
-    def address(self) -> int:
-        assert self.definition
-        return on_demand.define(self.definition)
+    def _address(self) -> int:
+        assert self._definition
+        return on_demand.define(self._definition)
 
     @property
     def _info(self) -> abi.Creator:
-        return abi.Creator.from_address(self.address)
+        return abi.Creator.from_address(self._address)
 
     @property
     def summary(self) -> str:
@@ -153,8 +153,8 @@ class Creator(_Shared):
         packed = PackedFields(self._known(fields or {}), owner=self.name, borrow=borrow)
         return Plugin(
             self,
-            lambda made: self.library.entries.create(
-                self.address, packed.array, packed.count, made
+            lambda made: self._library.entries.create(
+                self._address, packed.array, packed.count, made
             ),
             [packed] * borrow,
         )
@@ -170,9 +170,9 @@ class Creator(_Shared):
 
     # In its user's code it still looks like the class, so it can be a base and be tested for.
     def __mro_entries__(self, _: object) -> tuple[type]:
-        if self.definition is None:
+        if self._definition is None:
             raise PluginError(f"{self.name} comes from a library, so no class can inherit from it")
-        return (self.definition.interface.cls,)
+        return (self._definition.interface.cls,)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Plugin) and repr(value.creator) == repr(self)
@@ -180,7 +180,7 @@ class Creator(_Shared):
     def _known(self, fields: Mapping[str, object]) -> dict[str, object]:
         """The fields under their stored names. Their names in the class are accepted as well."""
         names = {info.name: info.name for info in self.fields}
-        attributes = self.definition.interface.field_attributes if self.definition else ()
+        attributes = self._definition.interface.field_attributes if self._definition else ()
         names = {
             **dict(zip(attributes, names, strict=False)),
             **names,
@@ -230,16 +230,16 @@ class Plugin(_Shared):
         self, creator: Creator, make: Callable[[_CArgObject], int], borrowed: Sequence[object]
     ) -> None:
         handle = ctypes.c_void_p()
-        creator.library.check(make(ctypes.byref(handle)))
+        creator._library.check(make(ctypes.byref(handle)))
         self.creator = creator
-        self.handle = handle.value or 0
-        self._entries = creator.library.entries
+        self._handle = handle.value or 0
+        self._entries = creator._library.entries
         self._borrowed = tuple(borrowed)
-        self.addresses = creator.library.address, creator.address, self.handle
+        self._addresses = creator._library.address, creator._address, self._handle
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
         self._constants = {name: _Version() for name in str(names or "").split(",") if name}
-        weakref.finalize(self, self._entries.destroy, self.handle).atexit = False
+        weakref.finalize(self, self._entries.destroy, self._handle).atexit = False
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_constants" in vars(self):
@@ -252,7 +252,7 @@ class Plugin(_Shared):
     def fields(self) -> dict[str, FieldValue]:
         """Every field, defaults too. `creator.create` makes an identical plugin from them."""
         fields, count = ctypes.POINTER(abi.Field)(), ctypes.c_int32()
-        self._entries.serialize(self.handle, ctypes.byref(fields), ctypes.byref(count))
+        self._entries.serialize(self._handle, ctypes.byref(fields), ctypes.byref(count))
         kinds = {info.name: info.kind for info in self.creator.fields}
         named = ((field.name.decode(errors="replace"), field) for field in fields[: count.value])
         return {name: unpack(field, kinds.get(name, "array"), self) for name, field in named}
@@ -262,7 +262,7 @@ class Plugin(_Shared):
         packed = PackedFields(self.creator._known(changes), owner=self.creator.name)
         clone = Plugin(
             self.creator,
-            lambda made: self._entries.clone(self.handle, packed.array, packed.count, made),
+            lambda made: self._entries.clone(self._handle, packed.array, packed.count, made),
             self._borrowed,
         )
         for name in clone._constants.keys() & self._constants:
@@ -286,7 +286,7 @@ class Plugin(_Shared):
         if self._constants:
             constants = inputs[-len(self._constants) :]
             versions = tuple(map(_Version.of, self._constants.values(), constants))
-        return _native_call()(*self.addresses, inputs, tactic, versions, 0)
+        return _native_call()(*self._addresses, inputs, tactic, versions, 0)
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)
@@ -299,7 +299,7 @@ class Plugin(_Shared):
 
     def reference(self, *inputs: object) -> Any:
         """What the class's `reference` method gives for NumPy inputs."""
-        interface = self.creator.definition and self.creator.definition.interface
+        interface = self.creator._definition and self.creator._definition.interface
         if not interface or not hasattr(interface.cls, "reference"):
             raise PluginError(f"{self.creator.name} has no `reference` method in this process")
         instance: Any = object.__new__(interface.cls)
@@ -314,9 +314,9 @@ class Plugin(_Shared):
     def infer(self, *inputs: object) -> tuple[Spec, ...]:
         """The outputs' types and largest shapes. An input is a tensor, a (dtype, shape) or None."""
         tensors, inferred = _Described(self, inputs), (abi.Inferred * len(self.creator.outputs))()
-        self.creator.library.check(
+        self.creator._library.check(
             self._entries.infer(
-                self.handle, tensors.array, tensors.array, len(inputs), None, inferred, None
+                self._handle, tensors.array, tensors.array, len(inputs), None, inferred, None
             )
         )
         return tuple(
@@ -328,9 +328,9 @@ class Plugin(_Shared):
         """The ids of the tactics that apply to such inputs, the default first."""
         tensors, where = _Described(self, inputs), devices.resolve(device).native
         ids, count = (ctypes.c_int32 * 1024)(), ctypes.c_int32(1024)
-        self.creator.library.check(
+        self.creator._library.check(
             self._entries.tactics(
-                self.handle, where, tensors.array, len(inputs), ids, ctypes.byref(count)
+                self._handle, where, tensors.array, len(inputs), ids, ctypes.byref(count)
             )
         )
         return tuple(ids[: count.value])
@@ -356,9 +356,9 @@ class Plugin(_Shared):
             )
         low = high if smallest is None else _Described(self, smallest)
         where = devices.resolve(device).native
-        self.creator.library.check(
+        self.creator._library.check(
             self._entries.workspace_size(
-                self.handle, where, tactic, low.array, high.array, len(inputs), ctypes.byref(size)
+                self._handle, where, tactic, low.array, high.array, len(inputs), ctypes.byref(size)
             )
         )
         return size.value

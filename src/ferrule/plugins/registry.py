@@ -66,11 +66,11 @@ def plugin(
             earlier = _classes.get(_key(creator))
             if (
                 earlier
-                and earlier.definition
-                and not _is_redefinition(earlier.definition, definition)
+                and earlier._definition
+                and not _is_redefinition(earlier._definition, definition)
             ):
                 raise PluginError(
-                    f"{creator} is declared at both {earlier.definition.span} and "
+                    f"{creator} is declared at both {earlier._definition.span} and "
                     f"{definition.span}. "
                     "Give one another name, version or namespace"
                 )
@@ -207,7 +207,7 @@ def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:
         for key in [
             key
             for key, creator in _classes.items()
-            if creator.definition and creator.definition.span.file == str(file)
+            if creator._definition and creator._definition.span.file == str(file)
         ]:
             del _classes[key]
         _classes.update(before)

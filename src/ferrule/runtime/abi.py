@@ -144,6 +144,7 @@ class Creator(Structure):
         ("fields", POINTER(FieldInfo)),
         ("inputs", POINTER(InputInfo)),
         ("outputs", POINTER(OutputInfo)),
+        ("extensions", c_void_p),
     )
 
 
@@ -167,6 +168,7 @@ class Host(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("context", "allocate", "release", "pool", "parallel_for")),
         ("threads", c_int32),
+        ("extensions", c_void_p),
     )
 
 
@@ -182,6 +184,7 @@ class Call(Structure):
         ("host", POINTER(Host)),
         ("fault", c_void_p),
         ("settled", c_uint32),
+        ("extensions", c_void_p),
     )
 
 
@@ -214,4 +217,5 @@ class Library(Structure):
         ("prepare", CFUNCTYPE(_I, _P, _P)),
         ("enqueue", CFUNCTYPE(_I, _P, _P)),
         ("take_fault", CFUNCTYPE(_I, _P)),
+        ("extensions", c_void_p),
     )

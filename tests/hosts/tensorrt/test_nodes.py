@@ -114,7 +114,7 @@ def test_a_wrong_node_is_refused(arguments, options, message):
 
 
 def test_a_plugin_named_like_a_standard_operator_gets_a_warning(tmp_path):
-    celu = ferrule.plugin(name="Celu", namespace="clash")(Blend.definition.interface.cls)
+    celu = ferrule.plugin(name="Celu", namespace="clash")(Blend._definition.interface.cls)
     with pytest.warns(UserWarning, match="TensorRT's parser will prefer its own"):
         tensorrt.make_node(celu(), ["x"], ["y"])
     written = tensorrt.export(
@@ -127,7 +127,7 @@ def test_a_plugin_named_like_a_standard_operator_gets_a_warning(tmp_path):
 
 
 def test_names_that_tensorrt_cannot_hold_are_refused(tmp_path):
-    blend = Blend.definition.interface.cls
+    blend = Blend._definition.interface.cls
     reserved = type("Reserved", (blend,), {"__annotations__": {"ferrule_workspace": int}})
     for creator, message in [
         (ferrule.plugin(name="n" * 1024)(blend), "allows 1023 bytes in a name"),

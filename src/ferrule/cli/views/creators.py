@@ -54,9 +54,9 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
 def describe(path: Path) -> dict[str, Any]:
     creators = registry.load(path)
     record = {"kind": "plugins", "creators": [_describe_creator(each) for each in creators]}
-    if not creators or creators[0].definition:
+    if not creators or creators[0]._definition:
         return record
-    build = creators[0].library.build_info
+    build = creators[0]._library.build_info
     if build.get("is_foreign"):
         record["creators"] = [_describe_foreign(each) for each in creators]
     return record | {"build": build}

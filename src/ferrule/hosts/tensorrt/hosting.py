@@ -97,7 +97,7 @@ def open_library(
 
 def behind_tensorrt_entries(creator: Creator) -> Creator | None:
     """For a creator of a library exported for TensorRT, the same one as TensorRT reaches it."""
-    library = creator.library
+    library = creator._library
     if isinstance(library, HostedLibrary) or library.build_info.get("host") != ADAPTER.host:
         return None
     return open_library(library.origin).creators[library.creators.index(creator)]
@@ -127,7 +127,7 @@ class HostedLibrary(Library):
                 skipped.append((texts[0] or b"").decode(errors="replace"))
                 continue
             description = (
-                abi.Creator.from_address(ours.creators[position].address)
+                abi.Creator.from_address(ours.creators[position]._address)
                 if ours
                 else _describe(texts, fields, inputs, stamp)
             )
@@ -228,6 +228,6 @@ class _ForeignCreator(Creator):
         hosted = _Hosted.from_buffer_copy(self._hosted)
         outputs = (abi.OutputInfo(f"output{i}".encode(), 0) for i in range(abi.MAX_TENSORS))
         hosted.description.outputs = _array(abi.OutputInfo, outputs)
-        plugin = Creator.create(_ForeignCreator(self.library, hosted), fields, borrow=borrow)
-        hosted.description.output_count = _host().ferrule_v3_output_count(c_void_p(plugin.handle))
+        plugin = Creator.create(_ForeignCreator(self._library, hosted), fields, borrow=borrow)
+        hosted.description.output_count = _host().ferrule_v3_output_count(c_void_p(plugin._handle))
         return plugin

@@ -93,10 +93,10 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 def _registered(registry: Any, creator: Creator, archs: Sequence[str]) -> Any:
     key = creator.name, creator.version, creator.namespace
-    if creator.definition is None and creator.library.build_info.get("host") != ADAPTER.host:
+    if creator._definition is None and creator._library.build_info.get("host") != ADAPTER.host:
         raise PluginError(
-            f"{creator.name} comes from {creator.library.origin}, which Ferrule did not export for "
-            "TensorRT"
+            f"{creator.name} comes from {creator._library.origin}, which Ferrule did not export "
+            "for TensorRT"
         )
     if _loaded.get(key, creator.fingerprint) != creator.fingerprint:
         raise PluginError(
@@ -106,8 +106,8 @@ def _registered(registry: Any, creator: Creator, archs: Sequence[str]) -> Any:
     # Asking for a creator that is not there would log an error.
     if any((c.name, c.plugin_version, c.plugin_namespace) == key for c in registry.all_creators):
         return registry.get_creator(*key)
-    path = Path(creator.library.origin)
-    if creator.definition:
+    path = Path(creator._library.origin)
+    if creator._definition:
         if not archs:
             devices.resolve("cuda")
             gpus = (devices.Device("cuda", index) for index in range(devices.cuda_device_count()))

@@ -126,8 +126,8 @@ def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
         is_concrete &= all(isinstance(n, int) for n in sizes)
     if is_concrete:
         plugin.infer(*described)
-    library, rules = plugin.creator.library, ctypes.POINTER(abi.ShapeRules)()
+    library, rules = plugin.creator._library, ctypes.POINTER(abi.ShapeRules)()
     library.check(
-        library.entries.shape_rules(plugin.handle, tensors, len(inputs), ctypes.byref(rules))
+        library.entries.shape_rules(plugin._handle, tensors, len(inputs), ctypes.byref(rules))
     )
     return rules.contents

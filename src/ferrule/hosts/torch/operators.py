@@ -135,7 +135,7 @@ class Operator:
         for position in constants:
             inputs.append(arguments[position])
         # A changed array has a new plugin, so its version is always 0.
-        call = (*plugin.addresses, tuple(inputs), arguments[-1] or 0, (0,) * len(constants))
+        call = (*plugin._addresses, tuple(inputs), arguments[-1] or 0, (0,) * len(constants))
         try:
             return self._call(*call, host_address(torch.get_num_threads()))
         except DeviceError as error:

@@ -40,7 +40,7 @@ void unload(Routine& routine) {
 Variant::~Variant() { unload(enqueue); }
 
 Definition::Definition(const int64_t* words, FindVariant find_variant, void* context)
-    : find_variant_(find_variant), context_(context) {
+    : FerruleCreator{}, find_variant_(find_variant), context_(context) {
   Words in(words);
   auto number = [&] { return int32_t(in.number()); };
   for (const char** text : {&name, &version, &name_space, &summary, &fingerprint})

@@ -3,6 +3,9 @@
  * A library exports `ferrule_library`. No call throws or aborts: each returns a status, and
  * `error_text` explains the calling thread's last failure. All calls on one plugin may run at the
  * same time, except `destroy`. Each works on the device that it is given and restores the caller's.
+ *
+ * A host and a library may come from different releases. Within one FERRULE_ABI_VERSION no layout
+ * changes: what a release adds is a FerruleExtension. A status that is not listed is a failure.
  */
 #ifndef FERRULE_ABI_H
 #define FERRULE_ABI_H
@@ -41,6 +44,13 @@ typedef enum {
   FERRULE_FLOAT8_E4M3FN, FERRULE_FLOAT8_E5M2,
   FERRULE_TEXT = 63 /* Fields only: UTF-8, with or without a final zero byte. */
 } FerruleType;
+
+/* The start of a structure that a later release defines, in a list that ends with null. A reader
+ * skips each kind that it does not know, and there are none yet. */
+typedef struct FerruleExtension {
+  uint32_t kind;
+  struct FerruleExtension* next;
+} FerruleExtension;
 
 typedef enum { FERRULE_CPU = 1, FERRULE_CUDA = 2 } FerruleDeviceKind;
 
@@ -116,6 +126,7 @@ typedef struct {
   const FerruleFieldInfo* fields;
   const FerruleInputInfo* inputs;
   const FerruleOutputInfo* outputs;
+  FerruleExtension* extensions;
 } FerruleCreator;
 
 /* The first nine are TensorRT's DimensionOperation, with the same numbers. */
@@ -157,6 +168,7 @@ typedef struct {
   void (*parallel_for)(void* pool, int64_t count, void (*task)(void* data, int64_t index),
                        void* data);
   int32_t threads;
+  FerruleExtension* extensions;
 } FerruleHost;
 
 typedef struct {
@@ -188,6 +200,7 @@ typedef struct {
   /* Set by SIZES. Bit i says that output i, a size tensor, will not change in DATA. For the others
    * the host must allocate the upper bound. */
   uint32_t settled;
+  FerruleExtension* extensions;
 } FerruleCall;
 
 /* What `infer` knows of an output. */
@@ -245,6 +258,7 @@ typedef struct {
   int32_t (*enqueue)(FerrulePlugin*, FerruleCall*);
   /* The status of a GPU kernel that has failed since the last time, with its `error_text`. */
   int32_t (*take_fault)(FerrulePlugin*);
+  FerruleExtension* extensions;
 } FerruleLibrary;
 
 const FerruleLibrary* ferrule_library(void);
