@@ -214,7 +214,7 @@ def make_caller(empty: Callable[..., Any]) -> Callable[..., Any]:
     path = build_library("ferrule_calls", [source], link=[bridge.runtime_path()])
     make = bridge.open_library(path, ctypes.PyDLL).fr_make_plugin_caller
     make.argtypes, make.restype = (ctypes.py_object,), ctypes.py_object
-    call: Callable[..., Any] = make((empty, arrays.shrink))
+    call: Callable[..., Any] = make((empty, arrays.shrink_result))
     return call
 
 

@@ -70,6 +70,11 @@ def shrink(tensor: Any, shape: tuple[int, ...]) -> Any:
     return reshape(reshape(tensor, (-1,))[: math.prod(shape)], shape)
 
 
+def shrink_result(tensor: Any, shape: tuple[int, ...]) -> Any:
+    """As `shrink`, for a tensor that nothing else refers to, and which may therefore change."""
+    return tensor.resize_(shape) if library_of(tensor) == "torch" else shrink(tensor, shape)
+
+
 def host_integers(values: Any) -> NDArray[np.int64]:
     """A shape input, which may be a tensor on any device or a sequence of integers."""
     array = as_array(values, "a shape input")

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p, py_object
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,8 +32,8 @@ def runtime_path() -> Path:
     """The runtime's library, loaded. Ferrule's other native libraries link against it."""
     path = build_library("ferrule", (*CORE_SOURCES, *_PYTHON_SOURCES))
     _hooks = open_library(path, ctypes.PyDLL).fr_set_hooks
-    _hooks.argtypes, _hooks.restype = (py_object, py_object), None
-    _hooks(raise_status, _export_tensor)
+    _hooks.argtypes, _hooks.restype = (py_object,) * 3, None
+    _hooks(raise_status, _export_tensor, _torch_functions)
     return path
 
 
@@ -92,8 +92,30 @@ def raise_status(status: int, text: bytes) -> NoReturn:
 
 def library_of(tensor: object) -> str:
     """The package that a tensor comes from. A subclass counts as its base."""
-    packages = (kind.__module__.partition(".")[0] for kind in type(tensor).__mro__)
+    kind: type = type(tensor)
+    return _library_of_type(kind)
+
+
+@lru_cache(maxsize=64)
+def _library_of_type(kind: type) -> str:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((name for name in packages if name in ("numpy", "torch", "cupy", "ferrule")), "")
+
+
+def _torch_functions(kind: type) -> tuple[object, ...] | None:
+    """For a type of PyTorch's tensors, what native code calls on them."""
+    return _from_torch() if _library_of_type(kind) == "torch" else None
+
+
+@cache
+def _from_torch() -> tuple[object, ...]:
+    torch = sys.modules["torch"]
+    # Inductor's code allocates with these, at half the cost of `torch.empty`, which serves if a
+    # release drops them. DLPack's allocator will not do: `record_stream` ignores its tensors.
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    makers = (getattr(guards, f"_empty_strided_{kind}", None) for kind in ("cpu", "cuda"))
+    dtypes = tuple(getattr(torch, name) for name in sorted(TYPE_CODES, key=TYPE_CODES.__getitem__))
+    return torch.Tensor.is_neg, *makers, dtypes
 
 
 def _export_tensor(tensor: Any, raw_name: bytes) -> tuple[object, int, int | None]:
@@ -103,6 +125,11 @@ def _export_tensor(tensor: Any, raw_name: bytes) -> tuple[object, int, int | Non
         raise ArgumentError(
             f"`{name}` must be a tensor (NumPy, PyTorch, CuPy or any other DLPack array), "
             f"but is of type {type(tensor).__name__}"
+        )
+    if library == "torch" and tensor.is_neg():
+        raise ArgumentError(
+            f"`{name}` is a negated view, whose memory holds the opposite of its values. Copy it "
+            "first, with .resolve_neg()"
         )
     try:
         type_code = 0

@@ -69,7 +69,7 @@ def to_numpy(tensor: Any, name: str = "tensor") -> NDArray[Any]:
     if library == "numpy":
         return np.asarray(tensor)
     if library == "torch" and str(tensor.layout) == "torch.strided":
-        tensor = tensor.contiguous()
+        tensor = tensor.resolve_neg().contiguous()
     elif library == "cupy" and not tensor.flags.c_contiguous:
         tensor = tensor.copy(order="C")
     elif library == "ferrule":

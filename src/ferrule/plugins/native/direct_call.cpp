@@ -109,6 +109,8 @@ class DirectCall {
 
   // From the caller's library, whose allocator knows about streams and graph capture.
   int allocate_like_input(FerruleTensor& tensor, Reference& owner) {
+    owner.reset(make_torch_tensor(example_, call_.device, &tensor));
+    if (owner) return FERRULE_OK;
     owner.reset(
         PyObject_CallFunction(callee_.empty, "ONi", example_, shape_tuple(tensor), tensor.type));
     if (!owner) return FERRULE_OUT_OF_MEMORY;

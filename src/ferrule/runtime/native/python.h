@@ -27,7 +27,7 @@ struct PyMethodDef {
 };
 constexpr int METH_FASTCALL = 0x80, PyBUF_RECORDS_RO = 0x1c;
 
-extern PyObject _Py_NoneStruct;
+extern PyObject _Py_NoneStruct, _Py_FalseStruct;
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 int Py_IsInitialized();
@@ -72,15 +72,16 @@ void PyGILState_Release(int);
 namespace fr {
 
 inline PyObject* const python_none = &_Py_NoneStruct;
+inline PyObject* const python_false = &_Py_FalseStruct;
 
 // Owns one reference.
 class Reference {
  public:
   Reference(PyObject* owned = nullptr) : object_(owned) {}
-  ~Reference() { Py_DecRef(object_); }
+  ~Reference() { reset(nullptr); }
   Reference(const Reference&) = delete;
   void reset(PyObject* owned) {
-    Py_DecRef(object_);
+    if (object_) Py_DecRef(object_);
     object_ = owned;
   }
   PyObject* release() {

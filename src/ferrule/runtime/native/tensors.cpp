@@ -6,30 +6,51 @@
 namespace fr {
 namespace {
 
-PyObject *raise_hook, *export_hook;
+PyObject *raise_hook, *export_hook, *torch_hook;
 FaultSlot* fault_slot;
 
-// The exchange API of each type met so far, or null for those without one. Guarded by the GIL.
-struct {
-  PyObject* type;
-  const dlpack::ExchangeApi* api;
-} known_types[16];
-int next_known_type;
+// What `_torch_functions` in `runtime/bridge.py` gives. It is never freed.
+struct Torch {
+  PyObject *is_negated, *empty_on_cpu, *empty_on_cuda, *dtypes;
+} torch;
 
-const dlpack::ExchangeApi* exchange_api(PyObject* object) {
-  Reference type = PyObject_Type(object);
-  for (auto& known : known_types)
-    if (known.type == type) return known.api;
+struct TensorType {
+  PyObject* type;
+  const dlpack::ExchangeApi* api;  // Null if it has none.
+  bool is_torch;
+};
+
+TensorType describe_type(PyObject* type) {
   Reference capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
   auto* api = capsule ? (dlpack::ExchangeApi*)PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
                       : nullptr;
   PyErr_Clear();
   while (api && api->major != 1) api = api->previous;
-  if (api && !api->view_of_object) api = nullptr;
-  auto& known = known_types[next_known_type++ % 16];
-  Reference evicted = known.type;
-  known = {type.release(), api};
-  return api;
+  if (!api || !api->view_of_object) return {type};
+  Reference functions = PyObject_CallFunctionObjArgs(torch_hook, type, nullptr);
+  if (functions == python_none) return {type, api};
+  if (functions && PyArg_ParseTuple(functions, "OOOO", &torch.is_negated, &torch.empty_on_cpu,
+                                    &torch.empty_on_cuda, &torch.dtypes))
+    return {type, api, true};
+  PyErr_Clear();
+  return {type};
+}
+
+TensorType type_of(PyObject* object) {
+  static TensorType recent[16];  // Guarded by the GIL.
+  static unsigned next;
+  Reference type = PyObject_Type(object);
+  for (const TensorType& known : recent)
+    if (known.type == type) return known;
+  const TensorType found = describe_type(type.release());
+  TensorType& place = recent[next++ % 16];
+  Reference evicted = place.type;
+  return place = found;
+}
+
+// PyTorch can negate a tensor by setting a flag, of which DLPack says nothing.
+bool may_be_negated(PyObject* tensor) {
+  return Reference(PyObject_CallFunctionObjArgs(torch.is_negated, tensor, nullptr)) != python_false;
 }
 
 int buffer_type(const Py_buffer& buffer) {
@@ -142,13 +163,14 @@ TensorReader::Hold* TensorReader::new_hold() {
 }
 
 int TensorReader::read(PyObject* object, const char* name, FerruleTensor* tensor, bool will_write) {
-  if (const dlpack::ExchangeApi* api = exchange_api(object)) {
+  if (const auto [_, api, is_torch] = type_of(object); api) {
     dlpack::Tensor view;
-    if (!api->view_of_object(object, &view)) {
+    if (!(is_torch && may_be_negated(object)) && !api->view_of_object(object, &view)) {
       FR_TRY(read_dlpack(view, name, tensor));
+      if (device.kind == FERRULE_CPU || api == stream_api_) return FERRULE_OK;
       void* current = nullptr;
-      if (device.kind == FERRULE_CPU) return FERRULE_OK;
       if (api->current_stream(dlpack::cuda, device.index, &current)) return FERRULE_DEVICE_FAILED;
+      stream_api_ = api;
       return join_stream(current, name);
     }
     PyErr_Clear();  // The slow way explains what is wrong.
@@ -243,8 +265,32 @@ int TensorReader::join_stream(void* current, const char* name) {
               stream_owner_, name);
 }
 
+PyObject* make_torch_tensor(PyObject* example, FerruleDevice device, FerruleTensor* tensor) {
+  const TensorType type = type_of(example);
+  PyObject* empty = device.kind == FERRULE_CPU ? torch.empty_on_cpu : torch.empty_on_cuda;
+  if (!type.is_torch || empty == python_none) return nullptr;
+  FerruleTensor steps = *tensor;
+  for (int64_t axis = tensor->rank - 1, dense = 1; axis >= 0; --axis) {
+    steps.shape[axis] = dense;
+    dense *= max<int64_t>(tensor->shape[axis], 1);
+  }
+  Reference shape = shape_tuple(*tensor), strides = shape_tuple(steps), made;
+  if (shape && strides)
+    made.reset(PyObject_CallFunctionObjArgs(empty, (PyObject*)shape, (PyObject*)strides,
+                                            PyTuple_GetItem(torch.dtypes, tensor->type - 1),
+                                            nullptr));
+  dlpack::Tensor view;
+  // The function takes no device, and allocates on the one that PyTorch holds to be current.
+  if (made && !type.api->view_of_object(made, &view) && same_device(view.device, device)) {
+    tensor->data = view.data ? (char*)view.data + view.byte_offset : nullptr;
+    return made.release();
+  }
+  PyErr_Clear();
+  return nullptr;
+}
+
 dlpack::Versioned* borrow_bytes(PyObject* example, FerruleDevice device, int64_t bytes) {
-  const dlpack::ExchangeApi* api = exchange_api(example);
+  const dlpack::ExchangeApi* api = type_of(example).api;
   dlpack::Tensor wanted{nullptr, device, 1, dlpack::types[FERRULE_UINT8 - 1], &bytes};
   dlpack::Versioned* made = nullptr;
   if (!api || api->allocate(&wanted, &made, nullptr, [](void*, const char*, const char*) {}))
@@ -270,7 +316,9 @@ int take_python_fault() { return take_fault(__atomic_load_n(&fault_slot, __ATOMI
 
 extern "C" {
 
-FR_API void fr_set_hooks(PyObject* raise_status, PyObject* export_tensor) {
+FR_API void fr_set_hooks(PyObject* raise_status, PyObject* export_tensor,
+                         PyObject* torch_functions) {
+  torch_hook = share(torch_functions);
   raise_hook = share(raise_status);
   export_hook = share(export_tensor);
 }

@@ -35,7 +35,12 @@ class FR_API TensorReader {
   } few_[8], *holds_ = nullptr;
   int hold_count_ = 0;
   const char *device_owner_ = nullptr, *stream_owner_ = nullptr;
+  const dlpack::ExchangeApi* stream_api_ = nullptr;  // The last that was asked for its stream.
 };
+
+// If `example` is PyTorch's, a new tensor of this type and shape, made without running Python, and
+// its address in `tensor`. Null, with no exception, where `runtime/arrays.py` must make it instead.
+FR_API PyObject* make_torch_tensor(PyObject* example, FerruleDevice, FerruleTensor* tensor);
 
 // Memory from the allocator of `example`'s library without running Python, or null if it has no
 // such way or no room.
