@@ -86,6 +86,19 @@ def test_a_size_written_with_its_data_is_not_settled(device):
     assert call.call.settled == 0
 
 
+def test_sizes_are_mirrored_unless_atomics_change_them():
+    found = np.full(2, -1)
+    outputs = [None, np.int32(-1), None, np.int64(-1)]
+    call = NativeCall(TwoSides(limit=1), "cpu", [X], outputs).prepare()
+    call.call.mirrors = (ctypes.c_void_p * 4)(None, found.ctypes.data, None, found.ctypes.data + 8)
+    call.enqueue(abi.Phase.SIZES)
+    assert (call.call.mirrored, found.tolist()) == (0b1010, [3, 2])
+
+    call = NativeCall(Append(), "cpu", [X], [np.zeros(6, "f"), np.int32(-1)]).prepare()
+    call.enqueue()
+    assert call.call.mirrored == 0
+
+
 def test_overflow_is_reported_and_nothing_is_written_past_the_bound(device):
     call = NativeCall(
         Append(most=2), device, [np.ones(50, "f")], [np.zeros(8, "f"), np.int32(0)]
@@ -191,7 +204,7 @@ def test_one_instance_serves_threads_at_once(device):
 def test_the_layouts_of_this_abi_version_never_change(tmp_path):
     sizes = {
         "Tensor": 88, "Field": 32, "FieldInfo": 64, "InputInfo": 32, "OutputInfo": 16,
-        "Creator": 88, "Node": 24, "OutputRule": 48, "ShapeRules": 24, "Host": 56, "Call": 96,
+        "Creator": 88, "Node": 24, "OutputRule": 48, "ShapeRules": 24, "Host": 56, "Call": 104,
         "Inferred": 112, "Library": 128,
     }  # fmt: skip
     lines = ["#include <stddef.h>", '#include "ferrule/abi.h"']

@@ -90,10 +90,17 @@ class _Guard:
                     bound = self._fact(f"{output.name}_bound", _ask(host.SLOT_BOUND, slot))
                     yield Let(size, stmt.value, stmt.span)
                     yield _clamp(size, bound, output, stmt.span)
+                    yield self._mirror_store(size, slot, stmt.span)
                     stmt = replace(stmt, value=size)
                 elif output.is_size_tensor:
                     self.unguarded_sizes[slot] = stmt.span
         yield stmt
+
+    def _mirror_store(self, size: Var, slot: Expr, span: Span) -> Stmt:
+        output = self._outputs[slot]
+        address = _ask(host.OUTPUT_MIRROR, build.integer(output.position), UINT64)
+        arguments = self._fact(f"{output.name}_mirror", address), build.cast(size, INT64)
+        return Effect(host.MIRROR_SIZE, (), arguments, span)
 
     def _bounded_write(self, stmt: Stmt, use: analysis.MemoryUse, slot: Expr) -> Stmt:
         name = self._outputs[slot].name
@@ -144,8 +151,8 @@ def _final_clamp(slot: Expr, output: OutputSlot, span: Span) -> Body:
 
 
 def protect_and_split(function: Function, outputs: Mapping[int, OutputSlot]) -> Function:
-    """Bound the writes, and let the host run the launches before and after the first that needs a
-    data-dependent output on their own."""
+    """Bound the writes, mirror the sizes, and let the host run the launches before and after the
+    first that needs a data-dependent output on their own."""
     if not any(output.is_size_tensor for output in outputs.values()):
         return function
     by_origin: dict[Expr, OutputSlot] = {build.integer(slot): out for slot, out in outputs.items()}
@@ -187,4 +194,11 @@ def protect_and_split(function: Function, outputs: Mapping[int, OutputSlot]) -> 
             for s in _final_clamp(slot, by_origin[slot], span)
         )
         body = (Block(end, returning_to(end, body), function.span), *clamps)
-    return replace(function, body=body)
+    # The mirror of a size that atomics change would be out of date.
+    mirrored = sum(
+        1 << output.position
+        for slot, output in by_origin.items()
+        if output.is_size_tensor and slot not in guard.unguarded_sizes
+    )
+    note = Effect(host.NOTE_MIRRORED, (), (build.const(mirrored, UINT32),), function.span)
+    return replace(function, body=(note, *body))

@@ -184,6 +184,8 @@ class Call(Structure):
         ("host", POINTER(Host)),
         ("fault", c_void_p),
         ("settled", c_uint32),
+        ("mirrored", c_uint32),
+        ("mirrors", POINTER(c_void_p)),
         ("extensions", c_void_p),
     )
 

@@ -39,6 +39,8 @@ def view_of(tensor: object, name: str, *, will_write: bool = False) -> TensorVie
 
 def dtype_name(dtype: object) -> str:
     """Our name for a type that is given as a string, or as a NumPy or PyTorch dtype."""
+    if type(dtype) is str and dtype in SCALARS:
+        return dtype
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         name = np.dtype(dtype).name

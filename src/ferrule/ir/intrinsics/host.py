@@ -30,6 +30,8 @@ SLOT_BOUND = _host("slot_bound", "frame.bounds[$0]")
 # The bytes that the host really allocated, which for a data-dependent output may be fewer than
 # its shape says.
 SLOT_CAPACITY = _host("slot_capacity", "frame.capacities[$0]")
+# The address, or 0, at which the host wants a copy of output number `$0`, a size tensor.
+OUTPUT_MIRROR = _host("output_mirror", "frame.mirror($0)")
 MULTIPROCESSORS = _host("multiprocessors", "frame.multiprocessors", bounds=lambda: (1, 1 << 16))
 
 # An extent that has been checked to fit the result's type.
@@ -41,5 +43,8 @@ IS_WITHIN = Intrinsic("is_within", "fr::is_within($*)", "fr::is_within($*)")
 # Effects. `$1` says whether the next launch needs a data-dependent output, and `$2` is the mask
 # of outputs that it writes. `$0` tells whether it belongs to the half that is being run.
 ENTER_LAUNCH = _host("enter_launch", "$0 = frame.enter_launch($1, $2)")
+# `$0` is the mask of outputs that are mirrored, by a `MIRROR_SIZE` beside each of their stores.
+NOTE_MIRRORED = _host("note_mirrored", "frame.mirrored = $0")
+MIRROR_SIZE = Intrinsic("mirror_size", "fr::mirror_size($*)", "fr::mirror_size($*)")
 # Result number `$0` of a prepare step is the memory at `$1`, with the extents that follow.
 KEEP_RESULT = _host("keep_result", "frame.keep($*)")

@@ -13,6 +13,61 @@ struct Callee {
   PyObject *empty, *shrink;  // See `runtime/arrays.py`.
 };
 
+int64_t integer_at(const void* address, int type) {
+  if (type == FERRULE_INT64) return *(const int64_t*)address;
+  int32_t narrow;
+  return memcpy(&narrow, address, sizeof narrow), narrow;
+}
+
+// Host memory in which the sizes of one call arrive from a GPU.
+class Mirrors {
+ public:
+  explicit Mirrors(FerruleCall& call) : call_(call) {}
+  ~Mirrors() {
+    // After a failure, a kernel may be about to write to what another call would be given next.
+    if (unread_) driver.synchronize_stream(call_.stream);
+    for (uint32_t rest = held_; rest; rest &= rest - 1)
+      release_fault_slot((FaultSlot*)places_[ctz(rest)]);
+  }
+
+  int open(uint32_t size_tensors) {
+    for (uint32_t rest = size_tensors; rest; rest &= rest - 1) {
+      FaultSlot* word;
+      FR_TRY(acquire_fault_slot(&word));
+      *(places_[ctz(rest)] = (volatile int64_t*)word) = unwritten;
+      unread_ = held_ |= 1u << ctz(rest);
+    }
+    call_.mirrors = places_;
+    return FERRULE_OK;
+  }
+
+  // Waits for the stream. A copy takes longer than a small kernel, so it is the last resort.
+  int read(uint32_t which, int64_t* sizes) {
+    const uint32_t copied = which & ~call_.mirrored;
+    for (uint32_t rest = copied; rest; rest &= rest - 1) {
+      const FerruleTensor& size = call_.outputs[ctz(rest)];
+      FR_TRY(checked(
+          driver.copy((void*)places_[ctz(rest)], size.data, type_bytes(size.type), call_.stream),
+          "reading a size"));
+    }
+    FR_TRY(checked(driver.synchronize_stream(call_.stream), "waiting for a size"));
+    unread_ &= ~which;
+    for (; which; which &= which - 1) {
+      const int index = ctz(which);
+      const int type = copied >> index & 1 ? call_.outputs[index].type : FERRULE_INT64;
+      sizes[index] = integer_at((const void*)places_[index], type);
+    }
+    return take_python_fault();
+  }
+
+ private:
+  static constexpr int64_t unwritten = -1;  // No size is negative, so `infer` refuses it.
+
+  FerruleCall& call_;
+  volatile int64_t* places_[FERRULE_MAX_TENSORS] = {};
+  uint32_t held_ = 0, unread_ = 0;
+};
+
 class DirectCall {
  public:
   explicit DirectCall(const Callee& callee)
@@ -20,7 +75,6 @@ class DirectCall {
   ~DirectCall() {
     release(nullptr, call_.device, cpu_workspace_);
     if (lent_workspace_) lent_workspace_->deleter(lent_workspace_);
-    for (int index = 0; index < call_.output_count; ++index) release_fault_slot(pinned_[index]);
   }
 
   // `versions` has an entry for each constant input.
@@ -49,7 +103,8 @@ class DirectCall {
       else
         FR_TRY(allocate_output(index));
     }
-    return has_dependent_output ? run_in_halves(scope) : enqueue(FERRULE_PHASE_ALL);
+    if (has_dependent_output) return run_in_halves(scope);
+    return without_gil([&] { return enqueue(FERRULE_PHASE_ALL); });
   }
 
   PyObject* results() {
@@ -97,14 +152,12 @@ class DirectCall {
 
   int enqueue(int phase) {
     call_.phase = phase;
-    return without_gil([&] {
-      int status;
-      // Another thread may have prepared the plugin for other constant inputs since we did.
-      while ((status = library_.enqueue(callee_.plugin, &call_)) == FERRULE_NOT_PREPARED &&
-             has_constant_inputs_)
-        FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
-      return passed(status);
-    });
+    int status;
+    // Another thread may have prepared the plugin for other constant inputs since we did.
+    while ((status = library_.enqueue(callee_.plugin, &call_)) == FERRULE_NOT_PREPARED &&
+           has_constant_inputs_)
+      FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
+    return passed(status);
   }
 
   // From the caller's library, whose allocator knows about streams and graph capture.
@@ -148,18 +201,25 @@ class DirectCall {
                   "%s: a CUDA graph cannot hold a call whose output's shape depends on data. Use a "
                   "fixed capacity",
                   creator_.name);
-    FR_TRY(enqueue(FERRULE_PHASE_SIZES));
-    uint32_t unsettled = 0;
+    uint32_t size_tensors = 0;
     for (int index = 0; index < call_.output_count; ++index) {
       sizes_[index] = FERRULE_UNKNOWN;
-      unsettled |= uint32_t(creator_.outputs[index].is_size_tensor != 0) << index & ~call_.settled;
+      size_tensors |= uint32_t(creator_.outputs[index].is_size_tensor != 0) << index;
     }
-    FR_TRY(read_sizes(call_.settled, scope));
+    Mirrors mirrors(call_);
+    if (scope.gpu) FR_TRY(mirrors.open(size_tensors));
+    FR_TRY(without_gil([&] {
+      FR_TRY(enqueue(FERRULE_PHASE_SIZES));
+      return read_sizes(call_.settled, mirrors);
+    }));
+    const uint32_t unsettled = size_tensors & ~call_.settled;
     for (int index = 0; index < call_.output_count; ++index)
       if (inferred_[index].dependent_axes) FR_TRY(allocate_output(index));
-    FR_TRY(enqueue(FERRULE_PHASE_DATA));
+    FR_TRY(without_gil([&] {
+      FR_TRY(enqueue(FERRULE_PHASE_DATA));
+      return read_sizes(unsettled, mirrors);
+    }));
     if (!unsettled) return FERRULE_OK;
-    FR_TRY(read_sizes(unsettled, scope));
     for (int index = 0; index < call_.output_count; ++index) {
       const FerruleTensor& exact = inferred_[index].tensor;
       if (!memcmp(exact.shape, outputs_[index].shape, exact.rank * sizeof(int64_t))) continue;
@@ -170,33 +230,15 @@ class DirectCall {
     return FERRULE_OK;
   }
 
-  int read_sizes(uint32_t which, const DeviceScope& scope) {
+  int read_sizes(uint32_t which, Mirrors& mirrors) {
     if (!which) return FERRULE_OK;
-    return without_gil([&] {
-      const void* values[FERRULE_MAX_TENSORS];
-      for (uint32_t rest = which; rest; rest &= rest - 1) {
-        int index = ctz(rest);
-        const FerruleTensor& size = outputs_[index];
-        values[index] = size.data;
-        if (!scope.gpu) continue;
-        // The driver copies to pinned memory directly, and to any other through a buffer.
-        FR_TRY(acquire_fault_slot(&pinned_[index]));
-        values[index] = (const void*)pinned_[index];
-        FR_TRY(checked(
-            driver.copy((void*)pinned_[index], size.data, type_bytes(size.type), call_.stream),
-            "reading a size"));
-      }
-      if (scope.gpu) {
-        FR_TRY(checked(driver.synchronize_stream(call_.stream), "waiting for a size"));
-        FR_TRY(take_python_fault());
-      }
-      for (uint32_t rest = which; rest; rest &= rest - 1) {
-        int index = ctz(rest);
-        bool is_narrow = outputs_[index].type == FERRULE_INT32;
-        sizes_[index] = is_narrow ? *(const int32_t*)values[index] : *(const int64_t*)values[index];
-      }
-      return infer(sizes_);
-    });
+    if (call_.device.kind == FERRULE_CUDA) {
+      FR_TRY(mirrors.read(which, sizes_));
+    } else {
+      for (; which; which &= which - 1)
+        sizes_[ctz(which)] = integer_at(outputs_[ctz(which)].data, outputs_[ctz(which)].type);
+    }
+    return infer(sizes_);
   }
 
   const Callee& callee_;
@@ -212,7 +254,6 @@ class DirectCall {
   Reference results_[FERRULE_MAX_TENSORS], workspace_;
   void* cpu_workspace_ = nullptr;
   dlpack::Versioned* lent_workspace_ = nullptr;
-  FaultSlot* pinned_[FERRULE_MAX_TENSORS] = {};
 };
 
 // The arguments are the library, creator and plugin as addresses; the inputs; the tactic; the

@@ -265,8 +265,10 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   frame.workspace = (char*)call.workspace;
   frame.workspace_bytes = call.workspace_bytes;
   frame.phase = call.phase;
+  frame.mirrors = call.mirrors;
   check(run_program(ready->variant->enqueue.loaded, scope, frame));
   call.settled = size_tensors & ~frame.written[1];
+  call.mirrored = frame.mirrored;
 }
 
 int64_t workspace_size(State& state, FerruleDevice device, int wanted, InputRange inputs) {

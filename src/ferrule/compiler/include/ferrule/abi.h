@@ -200,6 +200,11 @@ typedef struct {
   /* Set by SIZES. Bit i says that output i, a size tensor, will not change in DATA. For the others
    * the host must allocate the upper bound. */
   uint32_t settled;
+  /* Set by `enqueue`. Bit i says that kernels store output i in its mirror whenever they write it. */
+  uint32_t mirrored;
+  /* Null, or for each output a place in host memory that the device can write, or null. A host
+   * that waits for a size tensor finds it there, without a copy, if it is `mirrored`. */
+  volatile int64_t* const* mirrors;
   FerruleExtension* extensions;
 } FerruleCall;
 

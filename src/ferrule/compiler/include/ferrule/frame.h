@@ -92,6 +92,10 @@ struct Frame {
   uint32_t written[2];  // The outputs that each half writes.
   int status;
 
+  volatile int64_t* const* mirrors;
+  uint32_t mirrored;
+
+  uint64_t mirror(int output) const { return mirrors ? uint64_t(mirrors[output]) : 0; }
   template <class Pointer>
   Pointer data(int slot) const {
     return (Pointer)slots[slot].data;

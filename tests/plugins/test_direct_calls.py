@@ -1,0 +1,90 @@
+"""What a direct call does on PyTorch's tensors: its results, and how it learns their sizes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from sample_plugins import Affine, Append, TwoSides
+
+import ferrule
+from ferrule import lang as T
+from ferrule.runtime import bridge
+from ferrule.runtime.tensor import to_numpy
+
+
+@ferrule.plugin(namespace="direct")
+class Head:
+    """As many elements as the first one says. It goes wrong as the second one says."""
+
+    x = ferrule.Input("int32", ndim=1)
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.size)
+        return ferrule.TensorSpec((count,), "int32"), count
+
+    def enqueue(self, x, head, count):
+        for _ in T.parallel(1):
+            count[()] = 0
+            assert x[1] != 1, "asked to fail"
+            count[()] = x[0]
+        for i in T.parallel(x.size):
+            if i < count[()]:
+                head[i] = x[i]
+
+
+def test_results_are_ordinary_tensors(device):
+    for shape in (2, 3), (0, 3), (4, 0, 3):
+        x = torch.ones(shape, device=device)
+        y = Affine(a=2, b=[1, 2, 3])(torch.nn.Parameter(x))
+        assert (type(y), y.device, y.stride()) == (torch.Tensor, x.device, x.stride())
+        assert torch.equal(y, 2 * x + torch.tensor([1, 2, 3], device=device))
+        assert y.resize_(1000).numel() == 1000  # Memory that PyTorch did not allocate cannot grow.
+    with torch.inference_mode(), torch.device("meta"):
+        y = Affine(b=[1, 2, 3])(x)
+    assert (y.is_inference(), y.device) == (True, x.device)
+
+
+def test_this_pytorch_has_the_quick_allocators():
+    assert all(bridge._torch_functions(torch.Tensor))
+
+
+def test_a_result_that_is_cut_to_size_is_no_view(device):
+    values, count = Append()(torch.tensor([[-1.0, 2], [3, -4]], device=device))
+    assert (sorted(values.tolist()), count.item(), values._base) == ([2, 3], 2, None)
+
+
+def test_a_negated_view_is_refused_or_resolved(device):
+    x = torch.tensor([1 + 2j], device=device).conj().imag
+    with pytest.raises(ferrule.ArgumentError, match=r"`x` is a negated view.*resolve_neg"):
+        Affine(b=[0])(x)
+    assert Affine(a=1, b=[0])(x.resolve_neg()).item() == to_numpy(x).item() == -2
+
+
+def test_the_last_value_of_a_size_counts_and_a_failure_leaves_no_trace(device):
+    def head(*values):
+        return Head()(torch.tensor(values, dtype=torch.int32, device=device))[0].tolist()
+
+    for wrong, message in ((3, 1, 5), "asked to fail"), ((4, 0, 5), "outside its bounds"):
+        with pytest.raises(ferrule.ExecutionError, match=message):
+            head(*wrong)
+        assert head(2, 0, 5) == [2, 0]
+
+
+def test_threads_on_their_own_streams_get_their_own_sizes(device):
+    plugin = TwoSides(limit=1)
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            for length in rng.integers(0, 300, 50):
+                x = rng.standard_normal(length, np.float32)
+                on_device = torch.from_numpy(x).to(device)
+                if device == "cuda":
+                    torch.cuda._sleep(100_000)  # The sizes arrive well after the launch.
+                for found, expected in zip(plugin(on_device), plugin.reference(x), strict=True):
+                    np.testing.assert_array_equal(found.cpu(), expected, strict=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
