@@ -62,6 +62,28 @@ def test_a_rule_gives_what_python_would(rule):
     compare()
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda self, x: TensorSpec((x.size // self.axis,)),
+        lambda self, x: TensorSpec((7 % (self.axis + self.axis),)),
+        lambda self, x: TensorSpec((T.ceildiv(12, x.size * self.axis),)),
+    ],
+)
+def test_dividing_by_a_field_of_zero_is_refused(rule):
+    creator = plugin_with(rule)
+    assert creator(axis=2).infer(("float32", (2,)))[0].shape in ((1,), (3,))
+    with pytest.raises(ferrule.ArgumentError, match=r"divides by 0\. Give `axis` another value"):
+        creator(axis=0).infer(("float32", (2,)))
+
+
+def test_a_guarded_field_and_an_empty_input_can_be_divisors():
+    creator = plugin_with(
+        lambda self, x: TensorSpec((6 // self.axis if self.axis else 5, 6 // x.size))
+    )
+    assert creator(axis=0).infer(("float32", (0,)))[0].shape == (5, 0)
+
+
 def test_a_type_can_follow_an_input():
     wider = plugin_with(
         lambda self, x: TensorSpec(x.shape, "float32" if x.dtype == "float16" else x.dtype),

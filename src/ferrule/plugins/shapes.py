@@ -44,6 +44,7 @@ class Path:
     """One run of a traced method, with some answers fixed."""
 
     answers: dict[Term, int | None]
+    field_names: dict[int, str]  # By slot.
     requirements: list[Term] = field(default_factory=list)
     size_count: int = 0
     shown: list[Term | Slot] = field(default_factory=list)
@@ -106,12 +107,40 @@ def _of(op: Op) -> Callable[[Term, Term], Term]:
     return lambda a, b: term(op, a, b)
 
 
+def _dividing(build: Callable[[Term, Term], Term]) -> Callable[[Term, Term], Term]:
+    def divide(a: Term, b: Term) -> Term:
+        _refuse_zero_fields(b)
+        return build(a, b)
+
+    return divide
+
+
+def _refuse_zero_fields(divisor: Term) -> None:
+    """An extent of 0 gives a quotient of 0, which suits empty inputs. A field of 0 is a mistake."""
+    if divisor.known_from == "fields" and (names := ", ".join(sorted(_fields_in(divisor)))):
+        require(Dim(divisor) != 0, f"a shape rule divides by 0. Give {names} another value")
+    elif divisor.value == 0:
+        require(False, "a shape rule divides by 0")
+    elif divisor.op is Op.PRODUCT:
+        for factor in divisor.operands:
+            assert isinstance(factor, Term)
+            _refuse_zero_fields(factor)
+
+
+def _fields_in(value: Term) -> set[str]:
+    if value.op is Op.FIELD:
+        return {
+            f"`{name}`" for slot, name in path().field_names.items() if slot == value.operands[0]
+        }
+    return {name for part in value.operands if isinstance(part, Term) for name in _fields_in(part)}
+
+
 _NAMED = {
     "min": _of(Op.MIN),
     "max": _of(Op.MAX),
-    "floordiv": _of(Op.FLOOR_DIVIDE),
-    "ceildiv": _of(Op.CEIL_DIVIDE),
-    "floormod": formulas.remainder,
+    "floordiv": _dividing(_of(Op.FLOOR_DIVIDE)),
+    "ceildiv": _dividing(_of(Op.CEIL_DIVIDE)),
+    "floormod": _dividing(formulas.remainder),
 }
 
 
@@ -124,8 +153,8 @@ class Dim:
     __add__, __radd__ = _both_ways(_of(Op.SUM))
     __sub__, __rsub__ = _both_ways(_of(Op.SUBTRACT))
     __mul__, __rmul__ = _both_ways(_of(Op.PRODUCT))
-    __floordiv__, __rfloordiv__ = _both_ways(_of(Op.FLOOR_DIVIDE))
-    __mod__, __rmod__ = _both_ways(formulas.remainder)
+    __floordiv__, __rfloordiv__ = _both_ways(_NAMED["floordiv"])
+    __mod__, __rmod__ = _both_ways(_NAMED["floormod"])
     __lt__, __gt__ = _both_ways(_of(Op.LESS))
     __ge__, __le__ = _both_ways(lambda a, b: negated(term(Op.LESS, a, b)))
     __eq__ = _operator(_of(Op.EQUAL))

@@ -167,6 +167,9 @@ class Tracer:
         self._methods: dict[object, Callable[..., Any]] = {}
         self._self = SelfView(interface, self._field, self._method, self._step)
         self._paths = 0
+        self._field_names = dict(
+            enumerate((info.name for info in interface.fields), interface.first_field_slot)
+        )
 
     def outputs(self) -> Decision:
         method = self._interface.outputs_method
@@ -202,7 +205,7 @@ class Tracer:
                     "the shape rules branch in too many ways",
                     "declare each Input's ndim",
                 )
-            run = Path(answers)
+            run = Path(answers, self._field_names)
             token = shapes.active_path.set(run)
             try:
                 result = self._method(method)(*make_arguments())
