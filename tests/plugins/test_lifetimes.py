@@ -3,6 +3,7 @@ import gc
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,6 +73,38 @@ def test_a_graph_keeps_the_prepared_data_that_it_captured():
     assert [plugin(x, table * n).item() for n in (2, 3, 4)] == [36, 81, 144]
     graph.replay()
     assert y.item() == 9
+
+
+FORK_WHILE_PREPARING = """if True:
+    import os, signal, threading, time, numpy as np, ferrule
+    from sample_plugins import Lookup
+
+    x, source = np.int32([2]), Lookup(table=[1, 2, 3])
+    source(x)
+    large, is_done = np.ones(1 << 22, np.float32), False
+
+    def keep_preparing():
+        plugin = source.clone(table=large)
+        while not is_done:
+            plugin.clone()(x)
+
+    thread = threading.Thread(target=keep_preparing)
+    thread.start()
+    try:
+        for _ in range(10):
+            time.sleep(0.003)
+            if os.fork() == 0:
+                signal.alarm(10)
+                os._exit(int(source.clone(table=[4, 5, 6])(x)[0]))
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 36
+    finally:
+        is_done = True
+"""
+
+
+def test_a_child_that_is_forked_while_a_thread_prepares_can_prepare():
+    tests = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", FORK_WHILE_PREPARING], cwd=tests, check=True)
 
 
 def test_a_thread_can_compile_after_the_main_one_has_ended():

@@ -20,7 +20,7 @@ class Family {
  private:
   struct Item;
   class Preparation;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<std::weak_ptr<const Item>> items_;
 };
 

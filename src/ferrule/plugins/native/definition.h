@@ -152,7 +152,7 @@ class Definition : public FerruleCreator {
   std::vector<FerruleOutputInfo> outputs_;
   FindVariant find_variant_;
   void* context_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   mutable std::vector<std::unique_ptr<Variant>> variants_;
 };
 

@@ -72,7 +72,7 @@ struct State {
   const Definition& definition;
   const Fields fields;
   const std::shared_ptr<Family> family;
-  std::mutex mutex;
+  Mutex mutex;
   std::deque<Signature> signatures;
 };
 
@@ -94,7 +94,7 @@ int usable_tactic(const Rules& rules, FerruleDevice device, int wanted) {
 
 struct FerrulePlugin {
   std::shared_ptr<fr::State> state;
-  mutable std::mutex mutex;
+  mutable fr::Mutex mutex;
   std::vector<std::shared_ptr<const fr::Ready>> ready;
   // Of a clone with changed fields: the source's data, held until this has taken what it can use.
   std::vector<std::shared_ptr<const fr::Ready>> inherited;

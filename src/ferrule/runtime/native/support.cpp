@@ -17,7 +17,33 @@ constexpr struct {
 
 bool is_listed(int type) { return type >= 0 && type < int(sizeof types / sizeof *types); }
 
+pthread_mutex_t list_mutex = PTHREAD_MUTEX_INITIALIZER;
+Mutex* first_mutex;
+
 }  // namespace
+
+Mutex::Mutex() {
+  static pthread_once_t registered = PTHREAD_ONCE_INIT;
+  pthread_once(&registered, [] {
+    auto lock_all = [] {
+      pthread_mutex_lock(&list_mutex);
+      for (Mutex* each = first_mutex; each; each = each->next_) each->lock();
+    };
+    auto unlock_all = [] {
+      for (Mutex* each = first_mutex; each; each = each->next_) each->unlock();
+      pthread_mutex_unlock(&list_mutex);
+    };
+    pthread_atfork(lock_all, unlock_all, unlock_all);
+  });
+  Lock lock(list_mutex);
+  if ((next_ = first_mutex)) next_->link_ = &next_;
+  *(link_ = &first_mutex) = this;
+}
+
+Mutex::~Mutex() {
+  Lock lock(list_mutex);
+  if ((*link_ = next_)) next_->link_ = link_;
+}
 
 char* error_text() {
   static __thread char text[message_bytes];

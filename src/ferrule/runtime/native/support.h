@@ -35,6 +35,21 @@ inline bool same_device(FerruleDevice a, FerruleDevice b) {
   return a.kind == b.kind && (a.kind == FERRULE_CPU || a.index == b.index);
 }
 
+// A mutex that `fork` waits for, so that a child finds it free and what it guards whole. A thread
+// that holds one must not lock, make or destroy another, nor wait for Python.
+class FR_API Mutex {
+ public:
+  Mutex();
+  ~Mutex();
+  Mutex(const Mutex&) = delete;
+  void lock() { pthread_mutex_lock(&mutex_); }
+  void unlock() { pthread_mutex_unlock(&mutex_); }
+
+ private:
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  Mutex *next_, **link_;  // In the list of them all. `link_` is what points to this one.
+};
+
 class Lock {
  public:
   explicit Lock(pthread_mutex_t& mutex) : mutex_(mutex) { pthread_mutex_lock(&mutex_); }
