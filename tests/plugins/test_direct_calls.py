@@ -55,6 +55,23 @@ def test_a_result_that_is_cut_to_size_is_no_view(device):
     assert (sorted(values.tolist()), count.item(), values._base) == ([2, 3], 2, None)
 
 
+def test_each_call_follows_its_own_shapes_and_types(device):
+    plugin = Affine(a=2, b=[1])
+    for shape, dtype in 2 * [((2, 1), "float32")] + [((2, 1), "float16"), ((9, 1), "float16")]:
+        x = torch.ones(shape, dtype=getattr(torch, dtype), device=device)
+        torch.testing.assert_close(plugin(x), 3 * x)
+    for _ in range(2):
+        with pytest.raises(ferrule.ArgumentError):
+            plugin(x.view(1, 9))
+
+
+def test_outputs_that_are_not_wanted_get_no_tensor(device):
+    plugin, x = TwoSides(limit=1), torch.tensor([-3.0, 2, 5], device=device)
+    plugin._bind(0b0100)
+    values, below, pairs, above = plugin(x)
+    assert (values, below, pairs.tolist(), above) == (None, None, [[1, 0], [2, 1]], None)
+
+
 def test_a_negated_view_is_refused_or_resolved(device):
     x = torch.tensor([1 + 2j], device=device).conj().imag
     with pytest.raises(ferrule.ArgumentError, match=r"`x` is a negated view.*resolve_neg"):

@@ -8,20 +8,29 @@ from typing import Any
 import numpy as np
 
 import ferrule
+from ferrule.plugins.registry import find
 
 
-def built_in(name: str, **fields: Any) -> ferrule.Plugin:
-    """The plugin of that name, which a loaded library may provide, with these fields."""
-    creator = ferrule.registry.find(name, "1", "ferrule")
+def built_in(name: str, only: tuple[bool, ...] | None = None, /, **fields: Any) -> ferrule.Plugin:
+    """The plugin of that name, which a loaded library may provide, with these fields.
+
+    `only` says of each output whether it is used. Calls give None for the rest, which is quicker.
+    """
+    creator = find(name, "1", "ferrule")
     try:
-        return _created(creator, **fields)
+        return _created(creator, only, **fields)
     except TypeError:  # An array cannot be a key. The plugin takes it, or says what is wrong.
         return creator(**fields)
 
 
 @lru_cache(maxsize=256, typed=True)
-def _created(creator: ferrule.Creator, **fields: Any) -> ferrule.Plugin:
-    return creator(**fields)
+def _created(
+    creator: ferrule.Creator, only: tuple[bool, ...] | None, /, **fields: Any
+) -> ferrule.Plugin:
+    plugin = creator(**fields)
+    if only:
+        plugin._bind(sum(is_used << position for position, is_used in enumerate(only)))
+    return plugin
 
 
 def checked_capacity(capacity: object) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -86,14 +87,15 @@ class UniquePlugin:
 
 
 def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
+    wanted = True, bool(index), bool(inverse), bool(counts), capacity >= 0
     results = built_in(
         "UniquePlugin",
+        wanted,
         with_indices=bool(index or inverse),
         with_counts=bool(counts),
         capacity=capacity,
     )(x)
-    wanted = (True, index, inverse, counts, True)
-    return tuple(result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted)
+    return tuple(itertools.compress(results, wanted))
 
 
 def unique(
@@ -105,7 +107,7 @@ def unique(
     the values, and how often each value occurs. On a GPU the call waits for their number.
     """
     results = _unique(x, return_index, return_inverse, return_counts, -1)
-    return results[0] if len(results) == 2 else results[:-1]
+    return results[0] if len(results) == 1 else results
 
 
 def unique_padded(

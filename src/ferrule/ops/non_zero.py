@@ -110,9 +110,13 @@ class NonZeroPlugin:
 
 
 def _plugin(row_order: bool, index_dtype: object, capacity: int, fill: int) -> ferrule.Plugin:
-    dtype = dtype_name(index_dtype)
     return built_in(
-        "NonZeroPlugin", rowOrder=row_order, index_dtype=dtype, capacity=capacity, fill=fill
+        "NonZeroPlugin",
+        (True, capacity >= 0),
+        rowOrder=row_order,
+        index_dtype=dtype_name(index_dtype),
+        capacity=capacity,
+        fill=fill,
     )
 
 

@@ -187,6 +187,7 @@ def nms_padded(
 def _plugin(iou: float, score: float, most: int, box_format: str, capacity: int) -> ferrule.Plugin:
     return built_in(
         "NmsPlugin",
+        (True, capacity >= 0),
         iou_threshold=iou,
         score_threshold=score,
         max_per_class=most,

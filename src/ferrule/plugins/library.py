@@ -208,19 +208,13 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
 
 
-def make_caller(empty: Callable[..., Any]) -> Callable[..., Any]:
-    """`call_plugin` of native/direct_call.cpp, whose outputs and GPU workspace `empty` makes."""
+@cache
+def _caller_factory() -> Callable[..., Callable[..., Any]]:
     source = Path(__file__).with_name("native") / "direct_call.cpp"
     path = build_library("ferrule_calls", [source], link=[bridge.runtime_path()])
     make = bridge.open_library(path, ctypes.PyDLL).fr_make_plugin_caller
     make.argtypes, make.restype = (ctypes.py_object,), ctypes.py_object
-    call: Callable[..., Any] = make((empty, arrays.shrink_result))
-    return call
-
-
-@cache
-def _native_call() -> Callable[..., Any]:
-    return make_caller(arrays.empty_like_library)
+    return make
 
 
 class Plugin(_Shared):
@@ -235,7 +229,7 @@ class Plugin(_Shared):
         self._handle = handle.value or 0
         self._entries = creator._library.entries
         self._borrowed = tuple(borrowed)
-        self._addresses = creator._library.address, creator._address, self._handle
+        self._call: Callable[..., Any] | None = None  # Made by the first call.
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
         self._constants = {name: _Version() for name in str(names or "").split(",") if name}
@@ -286,7 +280,17 @@ class Plugin(_Shared):
         if self._constants:
             constants = inputs[-len(self._constants) :]
             versions = tuple(map(_Version.of, self._constants.values(), constants))
-        return _native_call()(*self._addresses, inputs, tactic, versions, 0)
+        return (self._call or self._bind())(inputs, tactic, versions, 0, arrays.empty_like_library)
+
+    def _bind(self, wanted: int = -1) -> Callable[..., Any]:
+        """Sets `_call`, to `call_plugin` of native/direct_call.cpp.
+
+        An output whose bit is not in `wanted` comes back as None, and needs no tensor of its own.
+        """
+        addresses = self.creator._library.address, self.creator._address, self._handle
+        call = _caller_factory()((*addresses, wanted, arrays.shrink_result))
+        object.__setattr__(self, "_call", call)
+        return call
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)

@@ -95,14 +95,14 @@ def creators() -> tuple[Creator, ...]:
 
 def find(name: str, version: str = "1", namespace: str | None = None) -> Creator:
     """The creator with this name and version. The namespace is needed if several have one."""
+    try:  # The operators ask at every call, so this comes before the checks.
+        key = name, version, namespace
+        return _compiled.get(key) or _classes[key]  # type: ignore[arg-type, index]
+    except (KeyError, TypeError):
+        pass
     if not isinstance(name, str) or not (namespace is None or isinstance(namespace, str)):
         raise ArgumentError(f"a name and a namespace are strings, not {(name, namespace)!r:.80}")
     version = str(version)
-    if namespace is not None and (
-        known := _compiled.get((name, version, namespace))
-        or _classes.get((name, version, namespace))
-    ):
-        return known
     candidates = creators()
     found = [
         c

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
 from ferrule.plugins import registry
-from ferrule.plugins.library import Creator, make_caller
+from ferrule.plugins.library import Creator
 
 Key = tuple[str, str, str]  # A plugin's name, version and namespace.
 _DEFAULT_NAMESPACE = "ferrule_plugins"
@@ -82,16 +80,10 @@ def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
     return example.new_empty(shape, dtype=DTYPES[type_code])
 
 
-@cache
-def _caller() -> Callable[..., Any]:
-    return make_caller(_empty)
-
-
 class Operator:
     def __init__(self, key: Key, schema: Schema) -> None:
         self.key, self.schema = key, schema
         self._instances = Instances(registry.find(*key), schema)
-        self._call = _caller()
         namespace, name = torch_name(key)
         qualified = f"{namespace}::{name}"
         try:
@@ -135,15 +127,16 @@ class Operator:
         for position in constants:
             inputs.append(arguments[position])
         # A changed array has a new plugin, so its version is always 0.
-        call = (*plugin._addresses, tuple(inputs), arguments[-1] or 0, (0,) * len(constants))
+        passed = tuple(inputs), arguments[-1] or 0, (0,) * len(constants)
+        call = plugin._call or plugin._bind()
         try:
-            return self._call(*call, host_address(torch.get_num_threads()))
+            return call(*passed, host_address(torch.get_num_threads()), _empty)
         except DeviceError as error:
             if "has no room" not in str(error) or not torch.cuda.is_initialized():
                 raise
         # Prepared data comes from the driver, which cannot see what PyTorch's allocator has spare.
         torch.cuda.empty_cache()
-        return self._call(*call, 0)
+        return call(*passed, 0, _empty)
 
     def _run_fake(self, *given: Any) -> Any:
         self._keep_inductor_from_reusing_arrays()

@@ -1,81 +1,61 @@
 // Calls a plugin on Python's tensors, allocating its outputs exactly. It uses only the C ABI.
+#include <stdlib.h>
 #include <string.h>
 
+#include "mirrors.h"
 #include "runtime/native/tensors.h"
 
 namespace fr {
 namespace {
 
+bool same_shape(const FerruleTensor& a, const FerruleTensor& b) {
+  return a.rank == b.rank && !memcmp(a.shape, b.shape, a.rank * sizeof(int64_t));
+}
+
+// What the library said of the last call, for which it is still prepared. Most calls repeat its
+// shapes, and need not ask again. Guarded by the GIL.
+struct LastCall {
+  FerruleDevice device;
+  int tactic, input_count;
+  int64_t workspace_bytes;
+  FerruleTensor inputs[FERRULE_MAX_TENSORS];
+  FerruleInferred outputs[FERRULE_MAX_TENSORS];
+
+  bool recall(FerruleCall& call, FerruleInferred* inferred) const {
+    if (!same_device(device, call.device) || tactic != call.tactic ||
+        input_count != call.input_count)
+      return false;
+    for (int index = 0; index < input_count; ++index)
+      if (inputs[index].type != call.inputs[index].type ||
+          !same_shape(inputs[index], call.inputs[index]))
+        return false;
+    call.workspace_bytes = workspace_bytes;
+    memcpy(inferred, outputs, call.output_count * sizeof *outputs);
+    return true;
+  }
+
+  void remember(const FerruleCall& call, const FerruleInferred* inferred) {
+    device = call.device, tactic = call.tactic, input_count = call.input_count;
+    workspace_bytes = call.workspace_bytes;
+    memcpy(inputs, call.inputs, input_count * sizeof *inputs);
+    memcpy(outputs, inferred, call.output_count * sizeof *outputs);
+  }
+};
+
 struct Callee {
   const FerruleLibrary* library;
   const FerruleCreator* creator;
   FerrulePlugin* plugin;
-  PyObject *empty, *shrink;  // See `runtime/arrays.py`.
-};
-
-int64_t integer_at(const void* address, int type) {
-  if (type == FERRULE_INT64) return *(const int64_t*)address;
-  int32_t narrow;
-  return memcpy(&narrow, address, sizeof narrow), narrow;
-}
-
-// Host memory in which the sizes of one call arrive from a GPU.
-class Mirrors {
- public:
-  explicit Mirrors(FerruleCall& call) : call_(call) {}
-  ~Mirrors() {
-    // After a failure, a kernel may be about to write to what another call would be given next.
-    if (unread_) driver.synchronize_stream(call_.stream);
-    for (uint32_t rest = held_; rest; rest &= rest - 1)
-      release_fault_slot((FaultSlot*)places_[ctz(rest)]);
-  }
-
-  int open(uint32_t size_tensors) {
-    for (uint32_t rest = size_tensors; rest; rest &= rest - 1) {
-      FaultSlot* word;
-      FR_TRY(acquire_fault_slot(&word));
-      *(places_[ctz(rest)] = (volatile int64_t*)word) = unwritten;
-      unread_ = held_ |= 1u << ctz(rest);
-    }
-    call_.mirrors = places_;
-    return FERRULE_OK;
-  }
-
-  // Waits for the stream. A copy takes longer than a small kernel, so it is the last resort.
-  int read(uint32_t which, int64_t* sizes) {
-    const uint32_t copied = which & ~call_.mirrored;
-    for (uint32_t rest = copied; rest; rest &= rest - 1) {
-      const FerruleTensor& size = call_.outputs[ctz(rest)];
-      FR_TRY(checked(
-          driver.copy((void*)places_[ctz(rest)], size.data, type_bytes(size.type), call_.stream),
-          "reading a size"));
-    }
-    FR_TRY(checked(driver.synchronize_stream(call_.stream), "waiting for a size"));
-    unread_ &= ~which;
-    for (; which; which &= which - 1) {
-      const int index = ctz(which);
-      const int type = copied >> index & 1 ? call_.outputs[index].type : FERRULE_INT64;
-      sizes[index] = integer_at((const void*)places_[index], type);
-    }
-    return take_python_fault();
-  }
-
- private:
-  static constexpr int64_t unwritten = -1;  // No size is negative, so `infer` refuses it.
-
-  FerruleCall& call_;
-  volatile int64_t* places_[FERRULE_MAX_TENSORS] = {};
-  uint32_t held_ = 0, unread_ = 0;
+  uint32_t wanted;   // The outputs that the caller gets. The others are None.
+  PyObject* shrink;  // See `runtime/arrays.py`.
+  LastCall last;
 };
 
 class DirectCall {
  public:
-  explicit DirectCall(const Callee& callee)
-      : callee_(callee), library_(*callee.library), creator_(*callee.creator) {}
-  ~DirectCall() {
-    release(nullptr, call_.device, cpu_workspace_);
-    if (lent_workspace_) lent_workspace_->deleter(lent_workspace_);
-  }
+  DirectCall(Callee& callee, PyObject* empty)
+      : callee_(callee), empty_(empty), library_(*callee.library), creator_(*callee.creator) {}
+  ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
 
   // `versions` has an entry for each constant input.
   int run(PyObject* inputs, int tactic, PyObject* versions, const FerruleHost* host) {
@@ -88,34 +68,37 @@ class DirectCall {
       FR_TRY(take_python_fault());
       FR_TRY(python_fault_slot(scope, &call_.fault));
     }
-    FR_TRY(without_gil([&] {
-      FR_TRY(infer(nullptr));
-      FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
-      return passed(library_.workspace_size(callee_.plugin, call_.device, tactic, inputs_, inputs_,
-                                            call_.input_count, &call_.workspace_bytes));
-    }));
-    FR_TRY(allocate_workspace());
+    FR_TRY(plan());
     bool has_dependent_output = false;
+    uint32_t unseen = 0;
     for (int index = 0; index < call_.output_count; ++index) {
       outputs_[index] = inferred_[index].tensor;
       if (inferred_[index].dependent_axes)
         has_dependent_output = true;
-      else
+      else if (is_wanted(index))
         FR_TRY(allocate_output(index));
+      else
+        unseen |= 1u << index;
     }
+    FR_TRY(allocate_workspace(unseen));
     if (has_dependent_output) return run_in_halves(scope);
     return without_gil([&] { return enqueue(FERRULE_PHASE_ALL); });
   }
 
   PyObject* results() {
-    if (call_.output_count == 1) return results_[0].release();
+    if (call_.output_count == 1) return result(0);
     PyObject* tuple = PyTuple_New(call_.output_count);
     for (int index = 0; tuple && index < call_.output_count; ++index)
-      PyTuple_SetItem(tuple, index, results_[index].release());
+      PyTuple_SetItem(tuple, index, result(index));
     return tuple;
   }
 
  private:
+  bool is_wanted(int index) const { return callee_.wanted >> index & 1; }
+  PyObject* result(int index) {
+    return is_wanted(index) ? results_[index].release() : share(python_none);
+  }
+
   // An exported library has an error text of its own.
   int passed(int status) { return status ? fail(status, "%s", library_.error_text()) : FERRULE_OK; }
 
@@ -145,6 +128,20 @@ class DirectCall {
     return FERRULE_OK;
   }
 
+  // Prepares, and finds the outputs' shapes and the workspace's size.
+  int plan() {
+    const bool needs_only_shapes = !has_constant_inputs_ && !shape_reader_.device.kind;
+    if (needs_only_shapes && callee_.last.recall(call_, inferred_)) return FERRULE_OK;
+    FR_TRY(without_gil([&] {
+      FR_TRY(infer(nullptr));
+      FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
+      return passed(library_.workspace_size(callee_.plugin, call_.device, call_.tactic, inputs_,
+                                            inputs_, call_.input_count, &call_.workspace_bytes));
+    }));
+    if (needs_only_shapes) callee_.last.remember(call_, inferred_);
+    return FERRULE_OK;
+  }
+
   int infer(const int64_t* sizes) {
     return passed(library_.infer(callee_.plugin, inputs_, inputs_, call_.input_count, sizes,
                                  inferred_, nullptr));
@@ -164,8 +161,7 @@ class DirectCall {
   int allocate_like_input(FerruleTensor& tensor, Reference& owner) {
     owner.reset(make_torch_tensor(example_, call_.device, &tensor));
     if (owner) return FERRULE_OK;
-    owner.reset(
-        PyObject_CallFunction(callee_.empty, "ONi", example_, shape_tuple(tensor), tensor.type));
+    owner.reset(PyObject_CallFunction(empty_, "ONi", example_, shape_tuple(tensor), tensor.type));
     if (!owner) return FERRULE_OUT_OF_MEMORY;
     return TensorReader().read(owner, "an output", &tensor);
   }
@@ -177,20 +173,25 @@ class DirectCall {
     return FERRULE_OK;
   }
 
-  int allocate_workspace() {
-    if (!call_.workspace_bytes) return FERRULE_OK;
-    if (call_.device.kind == FERRULE_CPU) {
-      FR_TRY(allocate(nullptr, call_.device, call_.workspace_bytes, &cpu_workspace_));
-      call_.workspace = cpu_workspace_;
-      return FERRULE_OK;
-    }
-    if ((lent_workspace_ = borrow_bytes(example_, call_.device, call_.workspace_bytes))) {
-      call_.workspace = lent_workspace_->tensor.data;
-      return FERRULE_OK;
-    }
+  // The `unseen` outputs follow it in the same allocation.
+  int allocate_workspace(uint32_t unseen) {
     FerruleTensor bytes{nullptr, FERRULE_UINT8, 1, {call_.workspace_bytes}};
-    FR_TRY(allocate_like_input(bytes, workspace_));
+    int64_t &total = bytes.shape[0], offsets[FERRULE_MAX_TENSORS];
+    for (uint32_t rest = unseen; rest; rest &= rest - 1) {
+      const int index = ctz(rest);
+      offsets[index] = (total + workspace_alignment - 1) & -workspace_alignment;
+      total = offsets[index] + byte_count(outputs_[index]);
+    }
+    if (!total) return FERRULE_OK;
+    if (call_.device.kind == FERRULE_CPU) {
+      FR_TRY(allocate(nullptr, call_.device, total, &cpu_workspace_));
+      bytes.data = cpu_workspace_;
+    } else {
+      FR_TRY(allocate_like_input(bytes, workspace_));
+    }
     call_.workspace = bytes.data;
+    for (uint32_t rest = unseen; rest; rest &= rest - 1)
+      outputs_[ctz(rest)].data = (char*)bytes.data + offsets[ctz(rest)];
     return FERRULE_OK;
   }
 
@@ -222,7 +223,7 @@ class DirectCall {
     if (!unsettled) return FERRULE_OK;
     for (int index = 0; index < call_.output_count; ++index) {
       const FerruleTensor& exact = inferred_[index].tensor;
-      if (!memcmp(exact.shape, outputs_[index].shape, exact.rank * sizeof(int64_t))) continue;
+      if (!is_wanted(index) || same_shape(exact, outputs_[index])) continue;
       results_[index].reset(PyObject_CallFunction(callee_.shrink, "ON", (PyObject*)results_[index],
                                                   shape_tuple(exact)));
       if (!results_[index]) return FERRULE_OUT_OF_MEMORY;
@@ -234,6 +235,7 @@ class DirectCall {
     if (!which) return FERRULE_OK;
     if (call_.device.kind == FERRULE_CUDA) {
       FR_TRY(mirrors.read(which, sizes_));
+      FR_TRY(take_python_fault());
     } else {
       for (; which; which &= which - 1)
         sizes_[ctz(which)] = integer_at(outputs_[ctz(which)].data, outputs_[ctz(which)].type);
@@ -241,7 +243,8 @@ class DirectCall {
     return infer(sizes_);
   }
 
-  const Callee& callee_;
+  Callee& callee_;
+  PyObject* empty_;
   const FerruleLibrary& library_;
   const FerruleCreator& creator_;
   TensorReader reader_, shape_reader_;
@@ -253,32 +256,36 @@ class DirectCall {
   int64_t sizes_[FERRULE_MAX_TENSORS];
   Reference results_[FERRULE_MAX_TENSORS], workspace_;
   void* cpu_workspace_ = nullptr;
-  dlpack::Versioned* lent_workspace_ = nullptr;
 };
 
-// The arguments are the library, creator and plugin as addresses; the inputs; the tactic; the
-// versions; the address of what the host lends, or 0.
-PyObject* call_plugin(PyObject* hooks, PyObject* const* arguments, Py_ssize_t) {
-  Callee callee{(const FerruleLibrary*)PyLong_AsVoidPtr(arguments[0]),
-                (const FerruleCreator*)PyLong_AsVoidPtr(arguments[1]),
-                (FerrulePlugin*)PyLong_AsVoidPtr(arguments[2]), PyTuple_GetItem(hooks, 0),
-                PyTuple_GetItem(hooks, 1)};
-  long long tactic = PyLong_AsLongLong(arguments[4]);
+// The arguments are the inputs; the tactic; the versions; the address of what the host lends, or 0;
+// a function like `empty_like_library` of `runtime/arrays.py`.
+PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t) {
+  long long tactic = PyLong_AsLongLong(arguments[1]);
   if (tactic < 0 || tactic > highest<int>) {
     PyErr_Clear();
     return raise(fail(FERRULE_BAD_ARGUMENT, "a tactic is an integer from `plugin.tactics(...)`"));
   }
-  auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[6]);
-  DirectCall call(callee);
-  int status = call.run(arguments[3], tactic, arguments[5], host);
+  auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[3]);
+  DirectCall call(*(Callee*)PyCapsule_GetPointer(self, nullptr), arguments[4]);
+  int status = call.run(arguments[0], tactic, arguments[2], host);
   return status ? raise(status) : call.results();
 }
 
 }  // namespace
 
-extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* hooks) {
+// `description` has the members of a Callee, up to `last`. They must outlive the result's calls.
+extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* description) {
+  auto* callee = (Callee*)calloc(1, sizeof(Callee));
+  if (!callee) return PyErr_NoMemory();
+  Reference capsule = PyCapsule_New(
+      callee, nullptr, [](PyObject* self) { free(PyCapsule_GetPointer(self, nullptr)); });
+  if (!capsule) return free(callee), nullptr;
+  if (!PyArg_ParseTuple(description, "KKKIO", &callee->library, &callee->creator, &callee->plugin,
+                        &callee->wanted, &callee->shrink))
+    return nullptr;
   static PyMethodDef method{"call_plugin", call_plugin, METH_FASTCALL, nullptr};
-  return PyCFunction_NewEx(&method, hooks, nullptr);
+  return PyCFunction_NewEx(&method, capsule, nullptr);
 }
 
 }  // namespace fr

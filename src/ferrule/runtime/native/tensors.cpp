@@ -289,15 +289,6 @@ PyObject* make_torch_tensor(PyObject* example, FerruleDevice device, FerruleTens
   return nullptr;
 }
 
-dlpack::Versioned* borrow_bytes(PyObject* example, FerruleDevice device, int64_t bytes) {
-  const dlpack::ExchangeApi* api = type_of(example).api;
-  dlpack::Tensor wanted{nullptr, device, 1, dlpack::types[FERRULE_UINT8 - 1], &bytes};
-  dlpack::Versioned* made = nullptr;
-  if (!api || api->allocate(&wanted, &made, nullptr, [](void*, const char*, const char*) {}))
-    return nullptr;
-  return made;
-}
-
 int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
   if (!(*slot = __atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)) && scope.gpu) {
     OutsideCapture relaxed(scope);

@@ -42,10 +42,6 @@ class FR_API TensorReader {
 // its address in `tensor`. Null, with no exception, where `runtime/arrays.py` must make it instead.
 FR_API PyObject* make_torch_tensor(PyObject* example, FerruleDevice, FerruleTensor* tensor);
 
-// Memory from the allocator of `example`'s library without running Python, or null if it has no
-// such way or no room.
-FR_API dlpack::Versioned* borrow_bytes(PyObject* example, FerruleDevice, int64_t bytes);
-
 // The slot in which kernels that Python launched directly report failures. A GPU must be current.
 FR_API int python_fault_slot(const DeviceScope&, FaultSlot** slot);
 // Reports, once, a failure of such a kernel.
