@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -10,26 +11,40 @@ import numpy as np
 import ferrule
 from ferrule.plugins.registry import find
 
+_Made = Callable[..., ferrule.Plugin]
 
-def built_in(name: str, only: tuple[bool, ...] | None = None, /, **fields: Any) -> ferrule.Plugin:
-    """The plugin of that name, which a loaded library may provide, with these fields.
 
-    `only` says of each output whether it is used. Calls give None for the rest, which is quicker.
+def built_in(name: str, **fields: Any) -> ferrule.Plugin:
+    """The plugin of that name, which a loaded library may provide, with these fields."""
+    return find(name, "1", "ferrule")(**fields)
+
+
+def reused(name: str) -> Callable[[_Made], _Made]:
+    """Decorates `make(creator, *options)` into a function of the options that keeps its plugins.
+
+    It runs in every call of an operator, where even keywords would take a noticeable time.
     """
-    creator = find(name, "1", "ferrule")
-    try:
-        return _created(creator, only, **fields)
-    except TypeError:  # An array cannot be a key. The plugin takes it, or says what is wrong.
-        return creator(**fields)
+
+    def decorate(make: _Made) -> _Made:
+        cached = lru_cache(maxsize=64, typed=True)(make)
+
+        def plugin(*options: Any) -> ferrule.Plugin:
+            creator = find(name, "1", "ferrule")
+            try:
+                return cached(creator, *options)
+            except (
+                TypeError
+            ):  # An array cannot be a key. The plugin takes it, or says what is wrong.
+                return make(creator, *options)
+
+        return plugin
+
+    return decorate
 
 
-@lru_cache(maxsize=256, typed=True)
-def _created(
-    creator: ferrule.Creator, only: tuple[bool, ...] | None, /, **fields: Any
-) -> ferrule.Plugin:
-    plugin = creator(**fields)
-    if only:
-        plugin._bind(sum(is_used << position for position, is_used in enumerate(only)))
+def giving_only(plugin: ferrule.Plugin, *is_used: bool) -> ferrule.Plugin:
+    """Makes a new plugin's calls give None for the outputs that are not used, which is quicker."""
+    plugin._bind(sum(bool(flag) << position for position, flag in enumerate(is_used)))
     return plugin
 
 

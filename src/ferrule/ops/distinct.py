@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ import numpy as np
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
-from ferrule.ops.calls import built_in, checked_capacity, padded
+from ferrule.ops.calls import checked_capacity, giving_only, padded, reused
 from ferrule.primitives import argsort, compact, scan, sort
 
 
@@ -86,16 +85,17 @@ class UniquePlugin:
         return values, *indices, counts, np.array(len(found[0]), np.int64)
 
 
+@reused("UniquePlugin")
+def _plugin(creator: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> Any:
+    plugin = creator(
+        with_indices=bool(index or inverse), with_counts=bool(counts), capacity=capacity
+    )
+    return giving_only(plugin, True, index, inverse, counts, capacity >= 0)
+
+
 def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
-    wanted = True, bool(index), bool(inverse), bool(counts), capacity >= 0
-    results = built_in(
-        "UniquePlugin",
-        wanted,
-        with_indices=bool(index or inverse),
-        with_counts=bool(counts),
-        capacity=capacity,
-    )(x)
-    return tuple(itertools.compress(results, wanted))
+    results = _plugin(index, inverse, counts, capacity)(x)
+    return tuple([result for result in results if result is not None])
 
 
 def unique(

@@ -10,7 +10,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import built_in, checked_capacity
+from ferrule.ops.calls import checked_capacity, giving_only, reused
 from ferrule.primitives import select
 from ferrule.runtime.tensor import dtype_name
 
@@ -109,15 +109,11 @@ class NonZeroPlugin:
         return found if self.row_order else found.T, count
 
 
-def _plugin(row_order: bool, index_dtype: object, capacity: int, fill: int) -> ferrule.Plugin:
-    return built_in(
-        "NonZeroPlugin",
-        (True, capacity >= 0),
-        rowOrder=row_order,
-        index_dtype=dtype_name(index_dtype),
-        capacity=capacity,
-        fill=fill,
-    )
+@reused("NonZeroPlugin")
+def _plugin(creator: Any, row_order: bool, index_dtype: object, capacity: int, fill: int) -> Any:
+    dtype = dtype_name(index_dtype)
+    plugin = creator(rowOrder=row_order, index_dtype=dtype, capacity=capacity, fill=fill)
+    return giving_only(plugin, True, capacity >= 0)
 
 
 def nonzero(x: Any, row_order: bool = True, index_dtype: object = "int64") -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import built_in, checked_capacity, padded
+from ferrule.ops.calls import checked_capacity, giving_only, padded, reused
 from ferrule.ops.suppression_kernels import select_on_cpu, select_on_gpu
 from ferrule.primitives import argsort, scan
 
@@ -184,13 +184,13 @@ def nms_padded(
     return indices, count
 
 
-def _plugin(iou: float, score: float, most: int, box_format: str, capacity: int) -> ferrule.Plugin:
-    return built_in(
-        "NmsPlugin",
-        (True, capacity >= 0),
+@reused("NmsPlugin")
+def _plugin(creator: Any, iou: float, score: float, most: int, form: str, capacity: int) -> Any:
+    plugin = creator(
         iou_threshold=iou,
         score_threshold=score,
         max_per_class=most,
-        box_format=box_format,
+        box_format=form,
         capacity=capacity,
     )
+    return giving_only(plugin, True, capacity >= 0)
