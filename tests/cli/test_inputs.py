@@ -76,6 +76,8 @@ SAME_MATRIX = {
     "title and header": "Größe 7\n\na,b,c\n".encode("cp1252") + CSV.encode(),
     "comment": "# made by savetxt\n" + CSV,
     "pandas": ",0,1,2\n0,0,1.5,-2\n1,3.25,0.1,1000\n",
+    "labels and closing commas": ",a,b,c,\n0,0,1.5,-2,\n1,3.25,0.1,1000,\n",
+    "pandas and closing commas": ",0,1,2,\n0,0,1.5,-2,\n1,3.25,0.1,1000,\n",
     "typographic minus": CSV.replace("-", "\u2212"),
     "npy": saved(np.save, MATRIX),
     "fortran": saved(np.save, np.asfortranarray(MATRIX)),
@@ -95,6 +97,20 @@ def test_every_form_gives_the_same_matrix(read, notes, form):
 
 
 @pytest.mark.parametrize(
+    ("contents", "note"),
+    [
+        ("1,2,\n3,4,\n", "the empty cells after column 2 were skipped"),
+        (",1,2\n,3,4\n", "the empty cells before column 2 were skipped"),
+        ("1,2\n,\n3,4\n", "line 2 was skipped"),
+        ("1\t2\n3\t4\n\t\n", "line 3 was skipped"),
+    ],
+)
+def test_empty_cells_that_may_be_missing_values_are_not_skipped_unsaid(read, notes, contents, note):
+    assert read(contents).tolist() == [[1, 2], [3, 4]]
+    assert [note in each for each in notes] == [True]
+
+
+@pytest.mark.parametrize(
     ("contents", "dtype", "message"),
     [
         ("1,2\n3\n4,5\n", "float32", "line 2 has 1 values, but other lines have 2"),
@@ -102,6 +118,10 @@ def test_every_form_gives_the_same_matrix(read, notes, form):
         ("oops,2\n3,4\n", "float32", "line 1, column 1: expected a number, got 'oops'"),
         ("#N/A,2\n3,4\n", "float32", "line 1, column 1"),
         ("1,,3\n4,5,6\n", "float32", "line 1, column 2: .* an empty cell"),
+        ("a,b,c\n1,2,\n4,5,\n", "float32", "the column 'c' is empty in every row"),
+        ("a,b,c\n,2,3\n,5,6\n", "float32", "the column 'a' is empty in every row"),
+        (",a,b\n0,1,\n1,4,\n", "float32", "the column 'b' is empty in every row"),
+        (",0,1\n0,1,\n1,4,\n", "float32", "an empty cell"),
         ("1,234\t5\n", "float32", "line 1 has '1,234'.* decimals or thousands"),
         ("1.234;2,5\n", "float32", "one decimal mark"),
         ("1,2\n3,4.5\n", "int32", "line 2, column 2 is 4.5, but int32 holds the whole numbers"),

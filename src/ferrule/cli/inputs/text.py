@@ -68,16 +68,21 @@ def _separator(line: str) -> str:
 
 
 def _split(text: str) -> tuple[list[_Row], str]:
+    """The lines that are neither blank nor comments, and what separates their cells."""
     lines = [
         (number, line)
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1)
-        if line.strip(' \t,;|"') and not _COMMENT.match(line)
+        if line.strip(" ") and not _COMMENT.match(line)
     ]
-    numeric = [line for _, line in lines if not re.search(r"[^\W\deE]", line)]
-    votes = Counter(map(_separator, numeric or [line for _, line in lines[-1:]]))
+    filled = [line for _, line in lines if line.strip(' \t,;|"')]
+    numeric = [line for line in filled if not re.search(r"[^\W\deE]", line)]
+    votes = Counter(map(_separator, numeric or filled[-1:]))
     separator = max(votes, key=lambda candidate: votes[candidate], default=",")
     rows = []
     for number, line in lines:
+        if not line.strip(' \t,;|"'):
+            rows.append(_Row(number, []))
+            continue
         try:
             tidy = " ".join(line.split()) if separator == " " else line
             cells = next(csv.reader([tidy], delimiter=separator, skipinitialspace=True))
@@ -95,19 +100,30 @@ def _is_heading(row: _Row, width: int) -> bool:
     return len(cells) != width or not any(map(_NUMBER.fullmatch, cells))
 
 
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max((column + 1 for column, cell in enumerate(cells) if cell), default=0)]
+
+
 def _drop_labels(rows: list[_Row], wanted: Input, note: Callable[[str], None]) -> list[_Row]:
+    """Without titles, a header, and a column that labels the rows."""
     width = sum(map(bool, rows[-1].cells))
     first = next((i for i, row in enumerate(rows) if not _is_heading(row, width)), len(rows) - 1)
     for row in rows[:first]:
         note(f"line {row.line} was skipped as a title or a header")
     header, rows = rows[first - 1].cells if first else [], rows[first:]
+    names = [column for column, name in enumerate(header) if name]
+    for column in names if len(names) > 1 else ():
+        if all(row.cells[column : column + 1] == [""] for row in rows):
+            raise FileError(
+                f"the column {header[column][:40]!r} is empty in every row; fill it in, or remove it"
+            )
 
     # pandas numbers the columns in a first row, and the rows in a column that has no name.
     counting = [str(column) for column in range(width)]
-    if len(rows) > 1 and rows[0].cells == ["", *counting[:-1]] and rows[-1].cells[0]:
+    if len(rows) > 1 and _trimmed(rows[0].cells) == ["", *counting[:-1]] and rows[-1].cells[0]:
         note(f"line {rows[0].line} was skipped as a header")
         header, rows = rows[0].cells, rows[1:]
-    elif len(rows) > 1 and width > 1 and rows[0].cells == counting and not header:
+    elif len(rows) > 1 and width > 1 and _trimmed(rows[0].cells) == counting and not header:
         with_it, without_it = (
             fitting.fits((count, width), wanted.shape)
             or fitting.can_flatten((count, width), wanted.shape)
@@ -118,16 +134,20 @@ def _drop_labels(rows: list[_Row], wanted: Input, note: Callable[[str], None]) -
             rows = rows[1:]
         elif without_it:
             note(f"line {rows[0].line} was read as data; remove it if it numbers the columns")
-    if len(header) == width > 1 and not header[0] and all(row.cells[0] for row in rows):
+    if len(_trimmed(header)) == width > 1 and not header[0] and all(row.cells[0] for row in rows):
         note("the first column was skipped as the rows' labels")
         rows = [_Row(row.line, row.cells[1:]) for row in rows]
     return rows
 
 
-def _drop_margins(rows: list[_Row]) -> list[_Row]:
+def _drop_margins(rows: list[_Row], note: Callable[[str], None]) -> list[_Row]:
     """Without the columns at either side that are empty in every row."""
     used = [[column for column, cell in enumerate(row.cells) if cell] or [0] for row in rows]
     start, end = min(columns[0] for columns in used), max(columns[-1] for columns in used) + 1
+    if start:
+        note(f"the empty cells before column {start + 1} were skipped")
+    if any(len(row.cells) > end for row in rows):
+        note(f"the empty cells after column {end} were skipped")
     return [_Row(row.line, row.cells[start:end]) for row in rows]
 
 
@@ -166,9 +186,12 @@ def read_matrix(path: Path, wanted: Input, note: Callable[[str], None]) -> Array
     with open_input(path) as file:
         limits.check("its size in bytes", os.fstat(file.fileno()).st_size, limits.TEXT_FILE_BYTES)
         rows, separator = _split(_decode(file.read()))
+    empty, rows = [row.line for row in rows if not row.cells], [row for row in rows if row.cells]
     if not rows:
         raise FileError("it holds no numbers")
-    rows = _drop_margins(_drop_labels(rows, wanted, note))
+    rows = _drop_margins(_drop_labels(rows, wanted, note), note)
+    if skipped := [line for line in empty if line >= rows[0].line - 1]:
+        note(f"line {skipped[0]} was skipped, like any row whose cells are all empty")
     _check_cells(rows, separator)
 
     values = [[_value(cell) for cell in row.cells] for row in rows]
