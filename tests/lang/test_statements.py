@@ -28,6 +28,30 @@ def test_loops_follow_pythons_range(device):
     assert out.tolist() == [[len(range(*case)), sum(range(*case))] for case in cases]
 
 
+def test_parallel_loops_and_membership_follow_pythons_range(device):
+    ranges = [range(0, 10**9, 5), range(9, -4, -3), range(2, 2), range(7)]
+
+    @T.prim_func
+    def kernel(
+        far: T.int32,
+        four: T.uint32,
+        steps: T.Buffer((4,), "int32"),
+        found: T.Buffer((16, 4), "bool"),
+    ):
+        for i in T.parallel(-far, far, 2**30):
+            steps[(T.int64(i) + far) >> 30] = round(i)  # Not by way of a float.
+        for _ in T.parallel(four, four // 2):
+            steps[0] = 0
+        for i in T.parallel(-5, 11):
+            for column, numbers in enumerate(ranges):
+                found[i + 5, column] = i in numbers
+
+    top = 2**31 - 1
+    steps, found = run(kernel, device, top, 4, zeros(4), zeros(16, 4, dtype=bool))
+    assert steps.tolist() == list(range(-top, top, 2**30))
+    assert found.tolist() == [[i in numbers for numbers in ranges] for i in range(-5, 11)]
+
+
 def search(n, out, unroll, grid):
     """Runs both as Python and as a kernel's helper."""
     for i in range(2, n):

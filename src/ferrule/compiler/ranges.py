@@ -12,9 +12,6 @@ from ferrule.ir.intrinsics import host, threads
 from ferrule.ir.nodes import Body, Call, Const, Expr, For, Launch, Var
 from ferrule.ir.types import DType, Type
 
-# The hardware's limits, which the runtime enforces on the CPU too.
-MAX_GRID = (2**31 - 1, 65535, 65535)
-MAX_BLOCK = (1024, 1024, 64)
 # Each comparison as `smaller + gap <= larger`: the position of the smaller operand, and the gap.
 _ORDERINGS = {
     ops.LESS: (0, 1),
@@ -87,7 +84,8 @@ class Ranges:
     def enter_launch(self, launch: Launch) -> None:
         indices = (*threads.BLOCK_INDEX, *threads.THREAD_INDEX)
         extents = (*launch.grid, *launch.block)
-        for index, extent, limit in zip(indices, extents, MAX_GRID + MAX_BLOCK, strict=True):
+        limits = (*threads.MAX_GRID, *threads.MAX_BLOCK)
+        for index, extent, limit in zip(indices, extents, limits, strict=True):
             bounds = self.of(extent)
             assert bounds
             self._known[index] = 0, max(min(bounds[1], limit) - 1, 0)

@@ -69,16 +69,11 @@ from ferrule.lang.collectives import (
 )
 from ferrule.lang.dot_products import dot4
 from ferrule.lang.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
-from ferrule.lang.inlining import inline, macro, meta_class, meta_var
-from ferrule.lang.instructions import Instructions as _Instructions
-from ferrule.lang.launch import (
-    attr,
+from ferrule.lang.ids import (
     cluster_id,
     cta_id,
     cta_id_in_cluster,
     cta_id_in_pair,
-    device_entry,
-    func_attr,
     lane_id,
     launch_thread,
     thread_id,
@@ -87,6 +82,9 @@ from ferrule.lang.launch import (
     warp_id_in_wg,
     warpgroup_id,
 )
+from ferrule.lang.inlining import inline, macro, meta_class, meta_var
+from ferrule.lang.instructions import Instructions as _Instructions
+from ferrule.lang.launch import attr, device_entry, func_attr
 from ferrule.lang.loops import grid, parallel, serial, thread_binding, unroll, vectorized
 from ferrule.lang.operations import (
     Broadcast,

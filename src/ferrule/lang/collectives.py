@@ -10,13 +10,13 @@ from ferrule.ir import build
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.nodes import Expr, If
 from ferrule.ir.types import BOOL, INT32, UINT32, DType
-from ferrule.lang import launch, operations, promotion, values
+from ferrule.lang import ids, operations, promotion, values
 from ferrule.lang.allocation import decl_buffer
 from ferrule.lang.buffers import BufferView
 from ferrule.lang.context import current, error
 from ferrule.lang.effects import perform
+from ferrule.lang.ids import WARP_SIZE
 from ferrule.lang.instructions import Instructions
-from ferrule.lang.launch import WARP_SIZE
 from ferrule.lang.values import Value, as_condition, as_constant, as_integer
 
 FULL_MASK = 0xFFFFFFFF
@@ -98,7 +98,7 @@ def all_sync(mask: Any, condition: Any) -> Any:
 def elect_sync(mask: Any = FULL_MASK) -> Any:
     """True in exactly one lane of `mask`: the lowest that has not ended."""
     present = ballot_sync(mask, True)
-    return (present & -present) == values.cast(1, "uint32") << launch.lane_id()
+    return (present & -present) == values.cast(1, "uint32") << ids.lane_id()
 
 
 def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Any:
@@ -191,7 +191,7 @@ def cta_reduce(value: Any, op: Any, num_warps: int, scratch: Any) -> Any:
             raise error(f"the scratch buffer needs {warps} elements, but has {scratch.size}")
         scratch = scratch.data
     memory = build.pointer_of(values.as_pointer(scratch, "the scratch memory"))
-    launch.warp_id([warps])
+    ids.warp_id([warps])
     partial = Value(builder.share(values.as_expr(warp_reduce(value, combine)), "partial"))
     if memory.pointee != partial.type or not memory.scope.startswith("shared"):
         raise error(
@@ -199,13 +199,13 @@ def cta_reduce(value: Any, op: Any, num_warps: int, scratch: Any) -> Any:
             f"but is {memory.scope} {memory.pointee}"
         )
     partials = decl_buffer((warps,), partial.dtype, data=scratch)
-    is_leader = (launch.lane_id() == 0).expr
+    is_leader = (ids.lane_id() == 0).expr
     with builder.nested("branch") as leader:
-        partials[launch.warp_id()] = partial
+        partials[ids.warp_id()] = partial
     builder.emit(If(is_leader, leader.body, (), builder.span))
     cta_sync()
     # Each warp combines all the partial results, which saves passing the total on.
-    lane, width = launch.lane_id(), 1 << (warps - 1).bit_length()
+    lane, width = ids.lane_id(), 1 << (warps - 1).bit_length()
     total = Value(builder.share(partials[operations.min(lane, warps - 1)].expr, "total"))
     cta_sync()
     while width := width // 2:

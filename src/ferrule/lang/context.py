@@ -61,7 +61,6 @@ class Builder:
         self.name_hint = ""
         # What that right side asked to have named instead of copied.
         self.aliases: list[object] = []
-        self.symbols: dict[str, Var] = {}
         self.mutable: set[Var] = set()
         self.from_literal: set[Var] = set()
         self.inline_depth = 0

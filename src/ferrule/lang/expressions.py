@@ -70,6 +70,10 @@ def _any(items: Any) -> Any:
 
 
 def _contains(item: Any, items: Any) -> Any:
+    if isinstance(item, Value) and isinstance(items, range) and items:
+        values.as_integer(item, "a value that is looked for in a range")
+        low, high, step = *sorted((items[0], items[-1])), abs(items.step)
+        return (low <= item) & (item <= high) & (item % step == low % step)
     if _has_value([item, items]) and isinstance(items, tuple | list | set | range):
         return _any(item == candidate for candidate in items)
     return item in items
@@ -85,9 +89,9 @@ def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *items: reduce(function, items[0] if len(items) == 1 else items)
 
 
-def _to_int(value: Value) -> Any:
+def _to_int(value: Value, rounding: Callable[[Any], Any] = lambda x: x) -> Any:
     is_integer = build.dtype_of(values.as_expr(value)).is_integer
-    return value if is_integer else value.astype("int32")
+    return value if is_integer else rounding(value).astype("int32")
 
 
 # What Python's built-in functions mean when they are given a run-time value.
@@ -99,7 +103,7 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.bool): lambda value: computed(as_condition(value)),
     id(builtins.int): _to_int,
     id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
-    id(builtins.round): lambda value: _to_int(math.round(value)),
+    id(builtins.round): lambda value: _to_int(value, math.round),
 }
 
 

@@ -12,7 +12,7 @@ from ferrule.errors import FileError
 from ferrule.ir.intrinsic import Access, Intrinsic
 from ferrule.ir.nodes import Expr
 from ferrule.ir.types import Pointer
-from ferrule.lang import launch, values
+from ferrule.lang import ids, launch, values
 from ferrule.lang.buffers import BufferView, as_sequence
 from ferrule.lang.context import error, require_device, require_host
 from ferrule.lang.effects import perform
@@ -111,8 +111,8 @@ def kernel(path: str | os.PathLike[str], name: str) -> Callable[..., None]:
         parts = _call(name, text, operands, has_result=False)
         host, device = builder.frame, launch.Kernel(name=f"launch_of_{match[2]}")
         builder.frames.append(device)
-        launch.cta_id(as_sequence(grid))
-        launch.thread_id(as_sequence(block))
+        ids.cta_id(as_sequence(grid))
+        ids.thread_id(as_sequence(block))
         launch.attr({"tirx.dyn_smem_bytes": shared_bytes})
         perform(Intrinsic(name, cpu="", user_source=source, **parts), *operands)
         builder.end_kernel_above(host)

@@ -23,7 +23,7 @@ from ferrule.ir.nodes import (
     While,
 )
 from ferrule.ir.types import INT32, INT64, DType, promote
-from ferrule.lang import launch, loops, values
+from ferrule.lang import ids, launch, loops, values
 from ferrule.lang.assignments import Assigner
 from ferrule.lang.context import Frame, error
 from ferrule.lang.diagnostics import unsupported
@@ -264,7 +264,11 @@ class StatementRunner(Assigner):
         builder, host = self.builder, self.builder.frame
         bounds, dtype = self._bounds(items)
         start, stop, step = bounds
-        count = build.binary(ops.CEILDIV, build.binary(ops.SUB, stop, start), step)
+        # In the index's own type, the distance between the bounds could wrap.
+        distance = stop
+        if build.known_int(start) != 0:
+            distance = build.binary(ops.SUB, build.cast(stop, INT64), build.cast(start, INT64))
+        count = build.binary(ops.CEILDIV, distance, step)
         kernel = launch.Kernel(is_parallel_loop=True)
         builder.frames.append(kernel)
         kernel.declare(kernel.grid, 0, Value(build.binary(ops.MAXIMUM, count, build.integer(0))))
@@ -277,7 +281,7 @@ class StatementRunner(Assigner):
 
     def _bound_to_threads(self, node: ast.For, axis: ThreadBinding) -> None:
         builder, outer = self.builder, self.builder.frame
-        index = launch.launch_thread(axis.thread, axis.extent).expr
+        index = ids.launch_thread(axis.thread, axis.extent).expr
         with builder.leavable(after := Label("thread")), self.inner_scope():
             self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
             self._loop_body(node.body, None, after)

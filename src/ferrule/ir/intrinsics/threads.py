@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from ferrule.ir.intrinsic import Access, Intrinsic, Sync
 
+# The hardware's limits, which the runtime enforces on the CPU too.
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+
 
 def _index(name: str, cuda: str, cpu: str) -> tuple[Intrinsic, ...]:
     return tuple(
