@@ -16,6 +16,7 @@ from ferrule.engine.onnx_nodes import Mismatch, match_node, node_fields, node_na
 from ferrule.errors import FerruleError, FileError
 from ferrule.hosts.tensorrt.nodes import parser_problems
 from ferrule.plugins import registry
+from ferrule.rewriting.graphs import all_graphs
 
 
 def _describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
@@ -74,14 +75,17 @@ def _describe_node(node: onnx.NodeProto, position: int, folder: Path) -> dict[st
 
 
 def describe(path: Path) -> dict[str, Any]:
-    graph = onnx_import.read_model(path).graph
+    model = onnx_import.read_model(path)
+    graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     return {
         "kind": "model",
         "inputs": [_describe_value(value) for value in graph.input if value.name not in constants],
         "outputs": [_describe_value(value) for value in graph.output],
         "nodes": [
-            _describe_node(node, position, path.parent) for position, node in enumerate(graph.node)
+            _describe_node(node, position, path.parent)
+            for body in (*all_graphs(graph), *model.functions)
+            for position, node in enumerate(body.node)
         ],
     }
 
