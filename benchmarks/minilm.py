@@ -53,7 +53,7 @@ PREDICATES = (
 
 def command(*arguments):
     subprocess.run(
-        [sys.executable, "-m", "ferrule.cli", *arguments], check=True, stdout=subprocess.DEVNULL
+        [sys.executable, "-m", "ferrule", *arguments], check=True, stdout=subprocess.DEVNULL
     )
 
 

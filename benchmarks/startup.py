@@ -10,7 +10,7 @@ from timing import print_table
 COMMANDS = {
     "An empty program": ["-c", ""],
     "`import ferrule`": ["-c", "import ferrule"],
-    "`ferrule --help`": ["-m", "ferrule.cli", "--help"],
+    "`ferrule --help`": ["-m", "ferrule", "--help"],
     # TVM imports PyTorch if it finds it, which would flatter us.
     "`import tvm`": ["-c", "import sys; sys.modules['torch'] = None; import tvm"],
 }

@@ -30,7 +30,7 @@ def main():
         library = Path(folder, "libdigits.so")
         export = ["export", DIGITS / "plugins.py", "--model", DIGITS / "digits.onnx"]
         subprocess.run(
-            [sys.executable, "-m", "ferrule.cli", *export, "--host", "tensorrt", "-o", library],
+            [sys.executable, "-m", "ferrule", *export, "--host", "tensorrt", "-o", library],
             check=True,
         )
         network, _parser = parse(library)

@@ -1,8 +1,10 @@
 import errno
+import io
 import os
 
 import pytest
 
+import ferrule
 from ferrule import FileError
 from ferrule.files import open_input, write_atomically
 
@@ -47,3 +49,19 @@ def test_what_is_not_a_file_is_refused(tmp_path):
             open_input(tmp_path / name)
     with pytest.raises(FileError, match="not a regular file"), write_atomically(tmp_path / "pipe"):
         pass
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ferrule.load,
+        lambda path: ferrule.Engine.load(path),
+        lambda path: ferrule.Network.from_onnx(path),
+        lambda path: ferrule.QuantizedWeight.load(path, "layer"),
+        lambda path: ferrule.hosts.tensorrt.open_library(path),
+        lambda path: write_atomically(path).__enter__(),
+    ],
+)
+def test_what_is_not_a_path_is_refused(call):
+    with pytest.raises(ferrule.ArgumentError, match="expected the path of"):
+        call(io.BytesIO())

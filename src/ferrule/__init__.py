@@ -47,7 +47,7 @@ _HOMES = {
     "compile": "runtime.executable",
     "synchronize": "runtime.devices",
 }
-_MODULES = {"lang": "lang", "ops": "ops", "registry": "plugins.registry", "tvm": "tvm"}
+_MODULES = ("hosts", "lang", "ops", "primitives", "registry", "tvm")
 
 __all__ = [
     "ArgumentError",
@@ -63,8 +63,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ferrule import hosts as hosts
     from ferrule import lang as lang
     from ferrule import ops as ops
+    from ferrule import primitives as primitives
+    from ferrule import registry as registry
+    from ferrule import torch as torch
+    from ferrule import tvm as tvm
     from ferrule.engine.context import Context as Context
     from ferrule.engine.engine import Engine as Engine
     from ferrule.engine.engine import build as build
@@ -72,7 +77,6 @@ if TYPE_CHECKING:
     from ferrule.lang.host import workspace as workspace
     from ferrule.ops.matmul.weights import QuantizedWeight as QuantizedWeight
     from ferrule.ops.matmul.weights import quantize as quantize
-    from ferrule.plugins import registry as registry
     from ferrule.plugins.declaration import Array as Array
     from ferrule.plugins.declaration import Input as Input
     from ferrule.plugins.declaration import ShapeInput as ShapeInput
@@ -95,11 +99,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            module = globals()[name] = importlib.import_module(f"ferrule.{_MODULES[name]}")
-            return module
-        if name == "torch":  # Not in `__all__`, so that `import *` works without PyTorch.
-            return importlib.import_module("ferrule.torch")
+        # `torch` is not in `__all__`, so that `import *` works without PyTorch.
+        if name in (*_MODULES, "torch"):
+            return importlib.import_module(f"ferrule.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"ferrule.{_HOMES[name]}"), name)

@@ -6,18 +6,24 @@ import contextlib
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from ferrule.errors import FileError, did_you_mean
+from ferrule.errors import ArgumentError, FileError, did_you_mean
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"expected the path of a file, but got a {type(path).__name__}")
+    return Path(path)
+
+
 def open_input(path: PathLike) -> BinaryIO:
     """A regular file, open for reading."""
-    path = Path(path)
+    path = as_path(path)
     try:
         # Checked first, because opening a pipe waits for a writer.
         mode = path.stat().st_mode
@@ -34,10 +40,19 @@ def open_input(path: PathLike) -> BinaryIO:
         raise FileError(f"{path}: cannot be read: {_reason(error)}") from None
 
 
+def refuse_overwriting(targets: Iterable[Path], sources: Iterable[Path]) -> None:
+    present = list(filter(os.path.exists, sources))
+    for target in filter(os.path.exists, targets):
+        if any(map(target.samefile, present)):
+            raise ArgumentError(
+                f"{target} is read by this command, so it cannot be written. Choose another name"
+            )
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary path that becomes `path` when the block succeeds, and is removed otherwise."""
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(as_path(path)))
     temporary = target.parent / f".ferrule-{secrets.token_hex(8)}.tmp"
     try:
         if target.exists() and not target.is_file():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from command_line import ferrule_command
 from networks import (
@@ -121,8 +122,15 @@ def test_inspect_says_why_nodes_match_no_plugin():
     assert "samples::Sum v1" in succeed("inspect odd.onnx")
 
 
+def test_inspect_looks_inside_branches():
+    branch = onnx.helper.make_graph([node("Sum", ["x", "x"], ["z"], typo=1)], "", [], [tensor("z")])
+    choice = onnx.helper.make_node("If", ["c"], ["y"], then_branch=branch)
+    saved(model_of([choice], [tensor("x", [1])], [tensor("y")]), "branches.onnx")
+    assert "no field 'typo'" in succeed("inspect branches.onnx")
+
+
 def test_inspect_shows_a_plan_whose_plugins_are_missing():
-    done = child("-m", "ferrule.cli", "inspect", TESTS / "engine" / "format-1.plan")
+    done = child("-m", "ferrule", "inspect", TESTS / "engine" / "format-1.plan")
     assert done.returncode == 0
     assert "samples::TwoSides v1" in done.stdout
     assert "--plugins FILE" in done.stdout
@@ -146,7 +154,7 @@ def test_a_new_project_works_as_it_stands():
     arguments = (
         "run project/model.onnx --plugins plugins.so -i project/input.csv --device cpu --json"
     )
-    exported = json.loads(child("-m", "ferrule.cli", *arguments.split()).stdout)
+    exported = json.loads(child("-m", "ferrule", *arguments.split()).stdout)
     assert exported["outputs"] == record["outputs"]
 
     Path("project/plugins.py").write_text("mine")
@@ -161,7 +169,7 @@ def test_doctor_tries_each_device(device):
 
 
 def test_doctor_fails_without_a_compiler():
-    done = child("-m", "ferrule.cli", "doctor", env=os.environ | {"CXX": "/no/such/compiler"})
+    done = child("-m", "ferrule", "doctor", env=os.environ | {"CXX": "/no/such/compiler"})
     assert done.returncode == 1
     assert "failed" in done.stdout
     assert not done.stderr

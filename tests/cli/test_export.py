@@ -34,7 +34,7 @@ def save(path, *nodes):
 
 def in_new_process(*arguments):
     """A library that is loaded replaces the classes of its plugins for the rest of a process."""
-    return subprocess.check_output([sys.executable, "-m", "ferrule.cli", *arguments], text=True)
+    return subprocess.check_output([sys.executable, "-m", "ferrule", *arguments], text=True)
 
 
 def test_the_digits_run_from_a_library_exported_for_their_model(tmp_path):
@@ -154,3 +154,12 @@ def test_inspect_lists_a_strangers_library():
     lines = ferrule_command("inspect", library).out.splitlines()
     assert "ROIAlign_TRT" in lines[2]
     assert ["field", "spatial_scale", "float32"] in [line.split() for line in lines]
+
+
+@pytest.mark.parametrize("host", ferrule.hosts.__all__)
+def test_exporting_from_python_takes_lists(tmp_path, host):
+    export, plugin = getattr(ferrule.hosts, host).export, ferrule.ops.NonZeroPlugin
+    with pytest.raises(ferrule.ArgumentError, match="a list of plugins"):
+        export(plugin, tmp_path / "out.so")
+    with pytest.raises(ferrule.ArgumentError, match=r"write archs=\['sm_90a'\]"):
+        export([plugin], tmp_path / "out.so", archs="sm_90a")

@@ -21,7 +21,7 @@ def test_every_command_has_help_with_an_example():
 
 def test_help_imports_nothing_heavy():
     imports = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "ferrule.cli", "--help"],
+        [sys.executable, "-X", "importtime", "-m", "ferrule", "--help"],
         capture_output=True,
         text=True,
         check=True,

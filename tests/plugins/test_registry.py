@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule import registry
+from ferrule.plugins import registry
 
 SOURCE = """
 import ferrule

@@ -345,7 +345,7 @@ def test_no_part_of_the_input_is_overwritten():
     save_with_external_data("other.onnx.data")
     os.symlink("in.onnx", "link.onnx")
     for output in ("in.onnx", "link.onnx", "other.onnx.data", "other.onnx"):
-        assert "is part of the model that is read" in refusal(output=output)
+        assert "is read by this command" in refusal(output=output)
 
 
 def test_bad_input_leaves_no_file():

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ferrule.cli import options, terminal
+from ferrule.files import refuse_overwriting
 
 EXAMPLE = "ferrule build digits.onnx --plugins plugins.py --shape batch=1:8:64 -o digits.plan"
 
@@ -34,7 +35,7 @@ def command(
 
     if models.is_plan(model):
         raise ArgumentError(f"{model} is a plan already; expected an ONNX model")
-    models.refuse_overwriting(output, [model, *(plugins or ())])
+    refuse_overwriting([output], [model, *(plugins or ())])
     models.load_plugins(plugins)
     network = Network.from_onnx(model)
     profile = models.parse_shapes(shapes, network.inputs)

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from ferrule import hosts
 from ferrule.cli import options, terminal
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.files import refuse_overwriting
 
 EXAMPLE = "ferrule export plugins.py --host tensorrt -o libplugins.so"
-# Each is a package in ferrule.hosts with a function `export`.
-_HOSTS = ("tensorrt", "onnxruntime")
+_HOSTS = hosts.__all__
 
 
 def _option(name: str, metavar: str, help: str, *short: str) -> Any:
@@ -67,9 +68,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write a library of plugins that runs without Python."""
-    import importlib
-
-    from ferrule.cli import models, selection
+    from ferrule.cli import selection
     from ferrule.cli.views import creators
 
     if host not in _HOSTS:
@@ -78,7 +77,7 @@ def command(
         )
     if self_register and host != "tensorrt":
         raise ArgumentError("--self-register is for --host tensorrt alone")
-    models.refuse_overwriting(output, [*(files or ()), *filter(None, [model])])
+    refuse_overwriting([output], [*(files or ()), *filter(None, [model])])
     plugins = selection.plugins_to_export(files or (), names or (), model)
     chosen: dict[str, Any] = {"archs": _items(archs), "machine": machine, "cuda": cuda}
     if devices:
@@ -86,8 +85,7 @@ def command(
     if self_register:
         chosen["self_register"] = True
     with terminal.progress("Compiling") as progress:
-        export = importlib.import_module(f"ferrule.hosts.{host}").export
-        written = export(plugins, output, progress=progress, **chosen)
+        written = getattr(hosts, host).export(plugins, output, progress=progress, **chosen)
     for note in written.notes:
         terminal.note(f"note: {note}")
     if as_json:

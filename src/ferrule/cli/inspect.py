@@ -21,7 +21,7 @@ def command(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Show what a file holds, and why a model's node matches no plugin."""
+    """Show what a file holds, and which nodes match no plugin."""
     from ferrule.cli import models
     from ferrule.cli.views import creators, engines, nodes
 

@@ -32,13 +32,6 @@ def is_plan(path: Path) -> bool:
         return tensor_file.has_signature(file.read(16)) or path.suffix == ".plan"
 
 
-def refuse_overwriting(target: Path | None, sources: Sequence[Path]) -> None:
-    if target and target.exists() and any(s.exists() and target.samefile(s) for s in sources):
-        raise ArgumentError(
-            f"{target} is read by this command, so it cannot be written. Choose another name"
-        )
-
-
 def parse_shapes(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> ProfileRequest:
     input_names = {item.name for item in inputs}
     profile: dict[str, Any] = {}

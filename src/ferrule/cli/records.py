@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.cli import environment, models, terminal
+from ferrule.cli import environment, terminal
 from ferrule.cli.running import Outcome
 from ferrule.engine.arrays import Array, format_shape, raw_bytes
-from ferrule.files import open_input, write_atomically
+from ferrule.files import open_input, refuse_overwriting, write_atomically
 
 _MOST_VALUES_RECORDED = 4096
 _MOST_VALUES_SHOWN = 64
@@ -57,8 +57,7 @@ def file_stem(name: str) -> str:
 
 def save_outputs(outputs: Mapping[str, Array], folder: Path, sources: Sequence[Path]) -> None:
     paths = {name: folder / f"{file_stem(name)}.npy" for name in outputs}
-    for path in paths.values():
-        models.refuse_overwriting(path, sources)
+    refuse_overwriting(paths.values(), sources)
     for name, array in outputs.items():
         if (saved := _widened(array)) is not array:
             terminal.note(

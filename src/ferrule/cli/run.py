@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ferrule.cli import options, terminal
+from ferrule.files import refuse_overwriting
 
 EXAMPLE = "ferrule run digits.onnx --plugins plugins.py --input image=7.pgm --output results"
 
@@ -37,7 +38,7 @@ def command(
 
         outcome = run_in_onnxruntime(model, inputs, device, why)
     sources = [model, *(plugins or ()), *outcome.files.values()]
-    models.refuse_overwriting(report, sources)
+    refuse_overwriting([report] if report else [], sources)
     if output:
         records.save_outputs(outcome.outputs, output, sources)
     if report or as_json:

@@ -14,11 +14,11 @@ from ferrule.engine.onnx_data import text
 from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import Mismatch, is_standard, match_node, node_fields, node_name
 from ferrule.errors import ArgumentError, FerruleError, PluginError, did_you_mean
+from ferrule.hosts.tensorrt.nodes import constant_count
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.plugins import registry
 from ferrule.plugins.export import Use
 from ferrule.plugins.library import Creator
-from ferrule.runtime import abi
 from ferrule.runtime.tensor import numpy_dtype
 
 
@@ -94,9 +94,8 @@ class _ModelWalk:
             types |= {name: code for name, code in zip(node.output, results, strict=False) if code}
 
     def _standard_output_types(self, node: onnx.NodeProto, types: dict[str, int]) -> list[int]:
-        with contextlib.suppress(
-            Exception
-        ):  # ONNX raises many kinds for a node that it cannot type.
+        # ONNX raises many kinds for a node that it cannot type.
+        with contextlib.suppress(Exception):
             schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
             given = {
                 name: onnx.helper.make_tensor_type_proto(types[name], None)
@@ -111,8 +110,7 @@ class _ModelWalk:
 
 
 def _input_types(node: onnx.NodeProto, use: Use, types: dict[str, int]) -> tuple[str | None, ...]:
-    constants = str(use.plugin.fields.get(abi.CONSTANT_INPUTS, ""))
-    names = node.input[: len(node.input) - (len(constants.split(",")) if constants else 0)]
+    names = node.input[: len(node.input) - constant_count(use.plugin)]
 
     def type_of(position: int) -> str | None:
         if position >= len(names) or not names[position]:

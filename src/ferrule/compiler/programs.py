@@ -45,8 +45,8 @@ def build_loadable(source: Source) -> Path:
     # Generated code uses no C++ library, and linking one would double the time.
     flags = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
     compiler = toolchain.host_compiler()
-    is_zig = compiler.command[-1] == "c++" and len(compiler.command) > 1
-    return _compile(source, PROGRAM_SYMBOL, image, compiler, flags[:1] if is_zig else flags, "so")
+    last_flags = flags[:1] if compiler.is_zig else flags
+    return _compile(source, PROGRAM_SYMBOL, image, compiler, last_flags, "so")
 
 
 def build_object(

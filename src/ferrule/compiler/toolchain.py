@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ferrule.compiler.target import CPU_ARCHS, runnable_cpu_archs
+from ferrule.compiler.target import CPU_ARCHS
 from ferrule.errors import ToolchainError
 
 PACKAGE = Path(__file__).parents[1]
@@ -38,6 +38,10 @@ class HostCompiler:
         program = Path(self.command[0]).resolve()
         status = program.stat()
         return f"{program} {self.command[1:]} {status.st_size} {status.st_mtime_ns}"
+
+    @property
+    def is_zig(self) -> bool:
+        return "c++" in self.command[1:] and any("zig" in Path(x).name for x in self.command)
 
     def version(self) -> str:
         return self.run(["--version"], Path("/")).partition("\n")[0]
@@ -93,11 +97,8 @@ def zig_compiler() -> HostCompiler | None:
     return HostCompiler((str(Path(package.origin).with_name("zig")), "c++"))
 
 
-def arch_flags(arch: str | None = None) -> tuple[str, ...]:
-    """The flags for a CPU level; by default the lowest one of this kind of machine."""
-    arch = arch or runnable_cpu_archs()[-1]
-    if arch == "aarch64":
-        return ()
+def arch_flags(arch: str) -> tuple[str, ...]:
+    """The flags for a CPU level."""
     widest = ("-mprefer-vector-width=512",) if "avx512f" in CPU_ARCHS[arch] else ()
     return (*(f"-m{feature.replace('_', '')}" for feature in CPU_ARCHS[arch]), *widest)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.conformance.cases import Array
+from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.library import Plugin
@@ -48,7 +49,7 @@ class Guarded:
         self.write(contents)
 
     def write(self, contents: Array) -> None:
-        whole = np.concatenate((_GUARD, as_bytes(contents), _GUARD))
+        whole = np.concatenate((_GUARD, raw_bytes(contents), _GUARD))
         copy, device = bridge.native("copy"), self._memory.device.native
         bridge.check(copy(device, self.address - _GUARD_BYTES, whole.ctypes.data, whole.size, None))
 
@@ -60,10 +61,6 @@ class Guarded:
         if (stray := np.flatnonzero(before != _GUARD)).size:
             raise Failure(check, f"it writes {_GUARD_BYTES - stray[-1]} bytes before {name}")
         return contents
-
-
-def as_bytes(array: Array) -> Array:
-    return np.ravel(array).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -183,7 +180,7 @@ class Call:
                 self._given[index],
             )
             if given is not None and not np.array_equal(
-                memory.read("outputs", name), as_bytes(given)
+                memory.read("outputs", name), raw_bytes(given)
             ):
                 raise Failure("outputs", f"it changes {name}")
         exact = self._infer(self._sizes()) if self.has_size_tensors else self._bounds

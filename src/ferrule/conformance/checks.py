@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,11 @@ import numpy as np
 
 from ferrule.compiler.raw_code import GpuOnlyError
 from ferrule.conformance import comparing
-from ferrule.conformance.calls import Call, Failure, Fills, StatusError, as_bytes
+from ferrule.conformance.calls import Call, Failure, Fills, StatusError
 from ferrule.conformance.cases import Array, Case
 from ferrule.conformance.graphs import run_as_graph
 from ferrule.conformance.results import Result
+from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.plugins.library import Creator, Plugin
 from ferrule.runtime.abi import Status
@@ -171,8 +173,8 @@ class Trial:
     ) -> None:
         names = [info.name for info in plugin.creator.outputs]
         tolerance = comparing.tolerance_of((*case.inputs, *results))
-        if isinstance(declared := getattr(self._class, "tolerance", None), float):
-            tolerance = max(tolerance, declared)
+        if isinstance(declared := getattr(self._class, "tolerance", None), numbers.Real):
+            tolerance = max(tolerance, float(declared))
         same = partial(self._require_same, names, call, results, tolerance)
         with self._checking("outputs"):
             others = call.run(_OTHER_OUTPUTS)
@@ -208,7 +210,7 @@ class Trial:
         del source
         for value in fields.values():
             if isinstance(value, np.ndarray) and value.ndim:
-                as_bytes(value)[:] = 0x7B
+                raw_bytes(value)[:] = 0x7B
         return clone
 
     def _require_same(
@@ -269,7 +271,7 @@ def _differences(
 def _require_written(names: Sequence[str], first: Sequence[Array], second: Sequence[Array]) -> None:
     for name, a, b in zip(names, first, second, strict=True):
         if a.shape == b.shape:
-            is_kept = (as_bytes(a) == Fills().outputs) & (as_bytes(b) == _OTHER_OUTPUTS.outputs)
+            is_kept = (raw_bytes(a) == Fills().outputs) & (raw_bytes(b) == _OTHER_OUTPUTS.outputs)
             if (unwritten := is_kept.reshape(*a.shape, a.itemsize).all(axis=-1)).any():
                 index = np.argwhere(unwritten)[0].tolist()
                 raise Failure(

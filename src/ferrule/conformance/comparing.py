@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ferrule.conformance.calls import as_bytes
 from ferrule.conformance.cases import Array
+from ferrule.engine.arrays import raw_bytes
 from ferrule.ir.types import SCALARS
 
 # Sums in another order must pass, so the wide types get more than a few roundings.
@@ -30,7 +30,7 @@ def tolerance_of(arrays: Iterable[Array | None]) -> float:
 
 def are_identical(results: Sequence[Array], others: Sequence[Array]) -> bool:
     return all(
-        a.shape == b.shape and np.array_equal(as_bytes(a), as_bytes(b))
+        a.shape == b.shape and np.array_equal(raw_bytes(a), raw_bytes(b))
         for a, b in zip(results, others, strict=True)
     )
 
@@ -40,7 +40,7 @@ def difference(name: str, found: Array, wanted: Array, tolerance: float | None) 
     if found.shape != wanted.shape:
         return f"`{name}` has the shape {found.shape}, not {wanted.shape}"
     if tolerance is None:
-        unequal = as_bytes(found) != as_bytes(wanted)
+        unequal = raw_bytes(found) != raw_bytes(wanted)
         wrong = unequal.reshape(*found.shape, found.itemsize).any(axis=-1)
     elif SCALARS[found.dtype.name].is_float:
         wrong = _are_far(found, wanted, tolerance)

@@ -15,17 +15,11 @@ from ferrule.runtime.tensor import dtype_name, numpy_dtype
 Status: TypeAlias = Literal["passed", "unchecked", "failed"]
 _SEVERITY = {"passed": 0, "unchecked": 1, "failed": 2}
 
-CHECKS = {
-    "runs": "no error, crash or hang on inputs that it accepts",
-    "checker": "no race, bad access or deadlock",
-    "reference": "agrees with `reference`",
-    "outputs": "writes every element of its outputs, and nothing else",
-    "workspace": "stays within its workspace, whatever that held",
-    "sizes": "keeps size tensors within their bounds, also into exactly sized outputs",
-    "serialization": "gives identical results from its serialized fields",
-    "clone": "a clone gives identical results, also once its source is gone",
-    "graph": "gives identical results from a CUDA graph",
-}
+# In the order of the report's columns. docs/conformance.md says what each proves.
+CHECKS = (
+    *("runs", "checker", "reference", "outputs", "workspace"),
+    *("sizes", "serialization", "clone", "graph"),
+)
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,10 @@ class Worker:
             built = creator._library.build_info.get("devices", ("cpu", "cuda"))
             usable = [CPU] * wants_cpu + [self._device] * has_gpu
             if not (found := [device for device in usable if device.kind in built]):
-                raise CannotCheck(f"the library has code only for {', '.join(built)}")
+                raise CannotCheck(
+                    f"the library has code only for {', '.join(built)}. Check it on such a device, "
+                    "or export it with both --device cpu and --device cuda"
+                )
             skips_gpu = "cuda" in built and not has_gpu
             yield from (Place(str(x), creator, x, stands_for_gpu=skips_gpu) for x in found)
             if hosted := behind_tensorrt_entries(creator):
@@ -171,7 +174,3 @@ def main() -> None:
             worker.send(error=str(error))
         else:
             worker.send(finished=True)
-
-
-if __name__ == "__main__":
-    main()

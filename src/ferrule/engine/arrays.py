@@ -6,32 +6,21 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 from ferrule.engine import limits
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import SCALARS
+from ferrule.runtime.tensor import dtype_name, numpy_dtype
 
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 # A number is fixed. A name or None is chosen at run time, and equal names have equal extents.
 Dimension: TypeAlias = int | str | None
 
-NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name)) for name in SCALARS
-}
+NUMPY_TYPES = {name: numpy_dtype(name) for name in SCALARS}
 ALIGNMENT = 64
-
-
-def type_name(dtype: object) -> str:
-    """Ferrule's name for a type that is given as text or as a NumPy or PyTorch type."""
-    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", None) or str(dtype)
-    name = str(name).removeprefix("torch.")
-    if name not in NUMPY_TYPES:
-        raise ArgumentError(f"expected one of the types {', '.join(NUMPY_TYPES)}, got {name!r}")
-    return name
 
 
 def check_shape(what: str, shape: Sequence[object]) -> None:
@@ -68,7 +57,7 @@ def frozen_copy(array: Array) -> Array:
     """A read-only copy, dense, in native byte order and aligned for vector loads."""
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    copy = memory[start : start + array.nbytes].view(NUMPY_TYPES[type_name(array.dtype)])
+    copy = memory[start : start + array.nbytes].view(NUMPY_TYPES[dtype_name(array.dtype.name)])
     copy = copy.reshape(array.shape)
     copy[...] = array
     copy.flags.writeable = False

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import MAX_ELEMENTS, MAX_RANK
+from ferrule.runtime.abi import MAX_TENSORS
 
 RANK = MAX_RANK
 ELEMENTS = MAX_ELEMENTS
 LAYERS = 100_000
-LAYER_TENSORS = 32
+LAYER_TENSORS = MAX_TENSORS
 NETWORK_TENSORS = 4096
 PROFILES = 64
 FIELDS = 1024

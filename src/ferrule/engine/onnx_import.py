@@ -12,7 +12,7 @@ from ferrule.engine.network import Network
 from ferrule.engine.onnx_data import read_tensor, text
 from ferrule.engine.onnx_nodes import Mismatch, is_standard, match_node, node_fields, node_name
 from ferrule.errors import ArgumentError, FileError, PluginError
-from ferrule.files import PathLike, open_input
+from ferrule.files import PathLike, as_path, open_input
 from ferrule.plugins.library import Creator
 
 
@@ -33,7 +33,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def import_model(path: PathLike) -> Network:
-    path = Path(path)
+    path = as_path(path)
     graph = read_model(path).graph
     try:
         return _Importer(graph, path.parent).network(_match_nodes(graph, path))

@@ -13,12 +13,13 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 import ferrule
-from ferrule.engine import arrays, limits, tensor_file
+from ferrule.engine import limits, tensor_file
 from ferrule.engine.arrays import Array
 from ferrule.engine.graph import FieldValue, Graph, Input, Layer, Recipe
 from ferrule.engine.profiles import Profile, Range
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike, open_input, write_atomically
+from ferrule.runtime.tensor import dtype_name
 
 FORMAT = "ferrule-plan"
 VERSION = 1
@@ -169,7 +170,7 @@ def _recipe(record: object, stored: Mapping[str, Array]) -> Recipe:
 def _decode(document: object, stored: Mapping[str, Array]) -> Plan:
     graph, none = Graph(), type(None)
     for record in _items(document, "inputs", dict):
-        dtype = arrays.type_name(_member(record, "dtype", str))
+        dtype = dtype_name(_member(record, "dtype", str))
         shape = tuple(_items(record, "shape", int, str, none))
         graph.add_input(Input(_member(record, "name", str), dtype, shape))
     for record in _items(document, "constants", dict):

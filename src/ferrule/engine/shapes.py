@@ -208,9 +208,8 @@ def analyse(graph: Graph, plugins: Sequence[Plugin], profile: Profile) -> Analys
         plugin = plugins[layer.plugin]
         _check_wiring(graph, layer, plugin)
         if len(layer.inputs) > len(plugin.creator.inputs):
-            plugin = (
-                plugin.clone()
-            )  # A plugin is prepared for one set of constant inputs at a time.
+            # A plugin is prepared for one set of constant inputs at a time.
+            plugin = plugin.clone()
         values, depends = {}, False
         for position, length in enumerate(shape_lengths(layer, plugin)):
             if (source := layer.inputs[position]) is not None:

@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +18,7 @@ from ferrule.engine.profiles import Profile, Range
 from ferrule.engine.schedule import Constants, Schedule
 from ferrule.engine.shapes import Analysis, Site, analyse
 from ferrule.errors import ExecutionError, FileError
-from ferrule.files import PathLike, open_input, write_atomically
+from ferrule.files import PathLike, as_path, open_input, write_atomically
 from ferrule.ir.types import SCALARS
 from ferrule.runtime import devices
 from ferrule.runtime.devices import Device
@@ -54,7 +53,7 @@ class TimingCache:
 
     def __init__(self, path: PathLike | None) -> None:
         self._is_chosen = path is not None
-        self._path = cache.directory() / "timings.json" if path is None else Path(path)
+        self._path = cache.directory() / "timings.json" if path is None else as_path(path)
         self.winners = self._read()
         self._saved = dict(self.winners)
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -74,7 +74,7 @@ class Export:
 
 
 def export_library(
-    plugins: Iterable[Creator | Plugin | Use],
+    plugins: Collection[Creator | Plugin | Use],
     path: PathLike,
     adapter: Adapter,
     platform: Platform,
@@ -90,7 +90,7 @@ def export_library(
         for definition, found in uses.items()
     }
     # Zig's start-up code leaves exit handlers registered when a library is unloaded.
-    adapter = replace(adapter, stays_loaded=adapter.stays_loaded or platform.uses_zig)
+    adapter = replace(adapter, stays_loaded=adapter.stays_loaded or platform.compiler.is_zig)
     info: dict[str, Any] = {
         "ferrule": ferrule.__version__,
         "host": adapter.host,
@@ -117,8 +117,10 @@ def export_library(
     return Export(Path(path), info, tuple(notes))
 
 
-def group_uses(plugins: Iterable[Creator | Plugin | Use]) -> dict[Definition, list[Use | None]]:
+def group_uses(plugins: Collection[Creator | Plugin | Use]) -> dict[Definition, list[Use | None]]:
     """None stands for every use."""
+    if not isinstance(plugins, Collection):
+        raise ArgumentError(f"expected a list of plugins to export, but got {plugins!r:.80}")
     uses: dict[Definition, list[Use | None]] = {}
     for item in plugins:
         if not isinstance(item, Creator | Plugin | Use):

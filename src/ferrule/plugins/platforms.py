@@ -29,10 +29,6 @@ class Platform:
     compiler: toolchain.HostCompiler
     nvrtc: Nvrtc | None
 
-    @property
-    def uses_zig(self) -> bool:
-        return Path(self.compiler.command[0]).name == "zig"
-
     def cuda_needs(self) -> dict[str, str]:
         """A cubin runs on any driver of its major version. PTX needs the minor version too."""
         if not self.nvrtc:
@@ -51,6 +47,9 @@ def choose_platform(
     cuda: int | None = None,
 ) -> Platform:
     """A device with none of its own among `archs` gets its default ones."""
+    for name, given in (("devices", devices), ("archs", archs)):
+        if isinstance(given, str):
+            raise ArgumentError(f"`{name}` is a list: write {name}=[{given!r}]")
     for device in devices:
         if device not in ("cpu", "cuda"):
             raise ArgumentError(f"a library is exported for 'cuda' or 'cpu', not {device!r}")

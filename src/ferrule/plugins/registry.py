@@ -23,8 +23,6 @@ from ferrule.files import open_input
 from ferrule.plugins.definition import Definition
 from ferrule.plugins.library import Creator, Library
 
-__all__ = ["creators", "find", "load"]
-
 _Key = tuple[str, str, str]
 _BUILT_IN_NAMESPACE = "ferrule"
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}

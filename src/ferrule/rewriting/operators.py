@@ -14,7 +14,7 @@ from ferrule.engine.onnx_data import text, type_name
 from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, PluginError
-from ferrule.files import write_atomically
+from ferrule.files import refuse_overwriting, write_atomically
 from ferrule.hosts.tensorrt.nodes import make_node
 from ferrule.ir.types import MAX_RANK
 from ferrule.rewriting import graphs, storage
@@ -41,9 +41,7 @@ def rewrite_model(
     model = read_model(source)
     data_path = target.with_name(f"{target.name}.data")
     try:
-        storage.refuse_overwriting(
-            [target, data_path], [source, *storage.data_files(model, source.parent)]
-        )
+        refuse_overwriting([target, data_path], [source, *storage.data_files(model, source.parent)])
         outcomes = _Rewriter(model, source.parent, operators or PLUGINS).run()
         is_split = bool(storage.data_files(model, source.parent))
         with contextlib.ExitStack() as files:
@@ -72,7 +70,7 @@ class _Rewriter:
         if not any(each.plugin for each in self._outcomes):
             reasons = "".join(f"\n  {each.name!r}: {each.reason}" for each in self._outcomes[:20])
             raise FileError(
-                f"it has no {' or '.join(self._operators)} that a plugin can replace{reasons}"
+                f"it has no node that a plugin can replace ({', '.join(self._operators)}){reasons}"
             )
         graphs.remove_unused(self._model.graph, self._consumed - {""})
         if all(each.domain != _DOMAIN for each in self._model.opset_import):

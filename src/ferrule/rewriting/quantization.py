@@ -21,7 +21,7 @@ from ferrule.engine.onnx_data import text
 from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, did_you_mean
-from ferrule.files import write_atomically
+from ferrule.files import refuse_overwriting, write_atomically
 from ferrule.ops.matmul.weights import QuantizedWeight, quantize
 from ferrule.rewriting import graphs, storage
 from ferrule.rewriting.layers import Layer, Unconvertible, WeightReader, find_layer
@@ -86,7 +86,7 @@ def quantize_model(
     data_path = target.with_name(f"{target.name}.data")
     try:
         inputs = [source, *storage.data_files(model, source.parent)]
-        storage.refuse_overwriting([target, data_path], inputs)
+        refuse_overwriting([target, data_path], inputs)
         rewriter = _Rewriter(model, source.parent, settings)
         rewriter.convert(progress)
     except FileError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ferrule.engine.onnx_data import read_external, read_tensor, text
-from ferrule.errors import ArgumentError, FileError
+from ferrule.errors import FileError
 from ferrule.ops.matmul.weights import unpack_codes
 from ferrule.rewriting.graphs import all_graphs, inner_graphs
 
@@ -131,14 +130,6 @@ class Placer:
             self.place(tensor, data, may_leave=may_leave)
         elif self._file and may_leave and tensor.HasField("raw_data"):
             self.place(tensor, tensor.raw_data)
-
-
-def refuse_overwriting(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
-    for target in filter(os.path.exists, targets):
-        if any(os.path.exists(each) and target.samefile(each) for each in inputs):
-            raise ArgumentError(
-                f"{target} is part of the model that is read. Choose another name for the result"
-            )
 
 
 def inferred_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:

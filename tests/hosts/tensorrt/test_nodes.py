@@ -104,6 +104,7 @@ def test_shape_inputs_and_absent_inputs_are_marked():
         ((Blend(), [None, "plus"], ["y"]), {}, r"inputs x, plus \(optional\)"),
         ((Blend(), "abc", ["y"]), {}, "a list of the inputs"),
         ((Blend(), list("abcd"), ["y"]), {}, "a list of the inputs"),
+        ((Blend(), ["x"], [None]), {}, "given by name"),
         ((Blend(), ["x"], ["y", "z"]), {}, "has the outputs y"),
         ((Blend(), ["x"], ["y"]), {"input_types": ["int8"]}, "takes float32, not int8"),
     ],

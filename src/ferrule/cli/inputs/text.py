@@ -115,7 +115,7 @@ def _drop_labels(rows: list[_Row], wanted: Input, note: Callable[[str], None]) -
     for column in names if len(names) > 1 else ():
         if all(row.cells[column : column + 1] == [""] for row in rows):
             raise FileError(
-                f"the column {header[column][:40]!r} is empty in every row; fill it in, or remove it"
+                f"the column {header[column][:40]!r} is empty in every row; fill it in or remove it"
             )
 
     # pandas numbers the columns in a first row, and the rows in a column that has no name.

@@ -121,11 +121,8 @@ class _Instrumenter:
             )
         )
         self._allocated = {s.var for s in visit.statements(body) if isinstance(s, Allocate)}
-        everything = list(visit.all_expressions(body))
-        self._mentions = Counter(expr for expr in everything if isinstance(expr, Var))
-        self._exposed = {
-            e.args[0] for e in everything if isinstance(e, Call) and e.op is ops.ADDRESS_OF
-        }
+        self._mentions = Counter(x for x in visit.all_expressions(body) if isinstance(x, Var))
+        self._exposed = analysis.exposed_variables(body)
         # For each scalar that is declared without a value, a variable that says if it has one.
         self._is_set: dict[Var, Var] = {}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +23,7 @@ ADAPTER = Adapter(
 
 
 def export(
-    plugins: Iterable[Creator | Plugin | Use],
+    plugins: Collection[Creator | Plugin | Use],
     path: PathLike,
     *,
     devices: Sequence[str] | None = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ _LONGEST_NAME = 1023
 
 
 def export(
-    plugins: Iterable[Creator | Plugin | Use],
+    plugins: Collection[Creator | Plugin | Use],
     path: PathLike,
     *,
     devices: Sequence[str] = ("cuda",),
@@ -43,7 +43,6 @@ def export(
 
     The options are those of `ferrule export`. CPU code runs only under Ferrule's own host.
     """
-    plugins = list(plugins)
     clashes: list[str] = []
     for definition in group_uses(plugins):
         for text in (definition.name, definition.version, definition.namespace):

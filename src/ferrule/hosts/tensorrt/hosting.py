@@ -12,7 +12,7 @@ from typing import Any
 
 from ferrule.compiler.native import build_library
 from ferrule.errors import ArgumentError, PluginError, did_you_mean
-from ferrule.files import PathLike
+from ferrule.files import PathLike, as_path
 from ferrule.hosts.tensorrt.exporting import ADAPTER
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins import on_demand, registry
@@ -79,7 +79,7 @@ def open_library(
     declares them by the plugin's name, which shape inputs need. `devices` says where the library's
     code expects its tensors. A library that Ferrule exported knows both.
     """
-    loaded = registry.open_shared_object(Path(path))
+    loaded = registry.open_shared_object(as_path(path))
     if not hasattr(loaded, "getCreators") or not hasattr(loaded, "setLoggerFinder"):
         raise PluginError(
             f"{path} is not a library of TensorRT V3 plugins, which exports getCreators and "

@@ -62,6 +62,8 @@ def make_node(
         raise ArgumentError(
             f"{creator.name} has the outputs {names}, but got the names {outputs!r}"
         )
+    if not all(isinstance(each, str) for each in (*filter(None, given), *outputs)):
+        raise ArgumentError(f"a node's tensors are given by name, not as {(inputs, outputs)!r:.80}")
     if clash := name_clash(creator.name):
         warnings.warn(clash, stacklevel=2)
     kinds = {field.name: field.kind for field in creator.fields}
@@ -91,14 +93,14 @@ def creator_of(plugin: Plugin) -> Creator:
     return plugin.creator
 
 
-def _constant_count(plugin: Plugin) -> int:
+def constant_count(plugin: Plugin) -> int:
     names = str(plugin.fields.get(abi.CONSTANT_INPUTS, ""))
     return len(names.split(",")) if names else 0
 
 
 def wired(plugin: Plugin, inputs: Sequence[Any]) -> list[Any]:
     """The inputs, checked, with None for an absent one and without those at the end."""
-    infos, count = plugin.creator.inputs, len(inputs) - _constant_count(plugin)
+    infos, count = plugin.creator.inputs, len(inputs) - constant_count(plugin)
     declared = [
         None if isinstance(each, str) and not each else each for each in inputs[: max(count, 0)]
     ]
@@ -119,13 +121,13 @@ def wired(plugin: Plugin, inputs: Sequence[Any]) -> list[Any]:
 
 
 def shape_positions(plugin: Plugin, given: Sequence[object]) -> list[int]:
-    infos = plugin.creator.inputs[: len(given) - _constant_count(plugin)]
+    infos = plugin.creator.inputs[: len(given) - constant_count(plugin)]
     return [i for i, info in enumerate(infos) if info.shape_length and given[i] is not None]
 
 
 def pinned_types(plugin: Plugin, given: Sequence[object], input_types: Sequence[object]) -> str:
     """The value of INPUT_TYPES, which also marks the absent inputs that TensorRT cannot."""
-    infos, count = plugin.creator.inputs, len(given) - _constant_count(plugin)
+    infos, count = plugin.creator.inputs, len(given) - constant_count(plugin)
     if len(input_types) > len(infos) or isinstance(input_types, str):
         raise ArgumentError(f"`input_types` lists up to {len(infos)} types, but is {input_types!r}")
     pins = []

@@ -53,6 +53,7 @@ class ShardedLinear(torch.nn.Module):
             part = weight.rows(self.start, self.stop)
             inner_bias, bias = None if bias is None else bias[self.start : self.stop], None
         else:
+            # Refuses, on every rank, shares that would cut the groups too small.
             weight.rows(0, 0).columns(self.share * (self.ranks > 1), extent)
             if layer.input_order is not None:
                 if local:

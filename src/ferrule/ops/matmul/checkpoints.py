@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ferrule.errors import ArgumentError, FileError, did_you_mean
-from ferrule.files import PathLike, open_input
+from ferrule.files import PathLike, as_path, open_input
 from ferrule.ops.matmul.weights import QuantizedWeight, unpack_codes
 
 _METHODS = ("gptq", "awq", "compressed-tensors")
@@ -26,7 +26,7 @@ class Checkpoint:
     """A safetensors file, or a folder of them, with the settings that lie beside it."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         folder = self.path if self.path.is_dir() else self.path.parent
         self._homes: dict[str, Any] = {}
         for file in _tensor_files(folder) if self.path.is_dir() else [self.path]:
