@@ -17,7 +17,7 @@ from ferrule.errors import ArgumentError
 from ferrule.ir.types import MAX_ELEMENTS, SCALARS, TYPE_CODES, TYPE_NAMES
 from ferrule.runtime import abi
 from ferrule.runtime.bridge import check, library_of, native
-from ferrule.runtime.devices import CPU, Device, resolve, synchronize
+from ferrule.runtime.devices import Device, resolve, synchronize
 
 
 class TensorView(NamedTuple):
@@ -100,7 +100,7 @@ class Tensor:
     """Dense, uninitialised memory on a device, which any DLPack library can use without a copy."""
 
     def __init__(
-        self, shape: Sequence[int], dtype: object = "float32", device: object = CPU
+        self, shape: Sequence[int], dtype: object = "float32", device: object = "cpu"
     ) -> None:
         self.shape = checked_shape(shape)
         self.dtype = dtype_name(dtype)
@@ -112,7 +112,7 @@ class Tensor:
         weakref.finalize(self, native("release"), self.device.native, data).atexit = False
 
     @classmethod
-    def from_numpy(cls, array: Any, device: object = CPU) -> Tensor:
+    def from_numpy(cls, array: Any, device: object = "cpu") -> Tensor:
         """A copy of `array` on `device`."""
         source = as_array(array, "array")
         dense = np.asarray(source, source.dtype.newbyteorder("="), order="C")

@@ -38,59 +38,59 @@ class ShardedLinear(torch.nn.Module):
                 "this process is not in the process group. Call "
                 "torch.distributed.init_process_group first"
             )
-        self.by, self.local, self.group = by, local, group
+        self._by, self._local, self._group = by, local, group
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.ranks = dist.get_world_size(group)
+        self._ranks = dist.get_world_size(group)
         extent = self.out_features if by == "rows" else self.in_features
-        self.share = -(-extent // self.ranks)
-        self.start = dist.get_rank(group) * self.share
-        self.stop = min(self.start + self.share, extent)
+        self._share = -(-extent // self._ranks)
+        self._start = dist.get_rank(group) * self._share
+        self._stop = min(self._start + self._share, extent)
         # Every rank must refuse what one does, or the others would wait for it.
-        if (self.ranks - 1) * self.share >= extent:
-            raise ArgumentError(f"{extent} {by} are too few to share among {self.ranks} ranks")
+        if (self._ranks - 1) * self._share >= extent:
+            raise ArgumentError(f"{extent} {by} are too few to share among {self._ranks} ranks")
         weight, bias, order = layer.quantized_weight(), layer.bias, None
         if by == "rows":
-            part = weight.rows(self.start, self.stop)
-            inner_bias, bias = None if bias is None else bias[self.start : self.stop], None
+            part = weight.rows(self._start, self._stop)
+            inner_bias, bias = None if bias is None else bias[self._start : self._stop], None
         else:
             # Refuses, on every rank, shares that would cut the groups too small.
-            weight.rows(0, 0).columns(self.share * (self.ranks > 1), extent)
+            weight.rows(0, 0).columns(self._share * (self._ranks > 1), extent)
             if layer.input_order is not None:
                 if local:
                     raise ArgumentError(
                         "with act-order, a share of the columns needs inputs from every rank. "
                         "Leave out `local`, here and in the layer before"
                     )
-                order = layer.input_order[self.start : self.stop].clone()
-            part, inner_bias = weight.columns(self.start, self.stop), None
+                order = layer.input_order[self._start : self._stop].clone()
+            part, inner_bias = weight.columns(self._start, self._stop), None
         self.part = QuantizedLinear.from_weight(part, inner_bias, device=layer.scales.device)
         self.part.int8_activations = layer.int8_activations
         self.register_buffer("bias", None if bias is None else bias.clone())
         self.register_buffer("input_order", order)
 
     def forward(self, x: Any) -> Any:
-        if self.by == "rows":
-            return self.part(x) if self.local else self._gather(self.part(x))
-        if not self.local:
+        if self._by == "rows":
+            return self.part(x) if self._local else self._gather(self.part(x))
+        if not self._local:
             if x.shape[-1] != self.in_features:
                 raise ArgumentError(
                     f"x has shape {tuple(x.shape)}, but the weights take a last axis of "
                     f"{self.in_features}"
                 )
             order = self.input_order
-            x = x[..., self.start : self.stop] if order is None else x.index_select(-1, order)
+            x = x[..., self._start : self._stop] if order is None else x.index_select(-1, order)
         # Summed in float32 and rounded once, as the whole layer would.
         total = self.part._multiply(x, "float32")
-        dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, group=self._group)
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
     def _gather(self, mine: Any) -> Any:
-        if mine.shape[-1] < self.share:
-            mine = torch.nn.functional.pad(mine, (0, self.share - mine.shape[-1]))
-        parts = [torch.empty_like(mine) for _ in range(self.ranks)]
-        dist.all_gather(parts, mine, group=self.group)
-        parts[-1] = parts[-1][..., : self.out_features - (self.ranks - 1) * self.share]
+        if mine.shape[-1] < self._share:
+            mine = torch.nn.functional.pad(mine, (0, self._share - mine.shape[-1]))
+        parts = [torch.empty_like(mine) for _ in range(self._ranks)]
+        dist.all_gather(parts, mine, group=self._group)
+        parts[-1] = parts[-1][..., : self.out_features - (self._ranks - 1) * self._share]
         return torch.cat(parts, dim=-1)
 
     def extra_repr(self) -> str:
-        return f"{self.by} {self.start} to {self.stop}, local={self.local}"
+        return f"{self._by} {self._start} to {self._stop}, local={self._local}"

@@ -7,8 +7,8 @@ from kernels import define, run
 
 import ferrule
 
-TUTORIAL = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
-PROGRAM = "\n".join(re.findall(r"```python\n(.*?)```", TUTORIAL, re.S))
+PAGE = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text()
+PROGRAM = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S))
 
 
 def test_the_examples_run_as_written():
@@ -32,4 +32,4 @@ def test_the_examples_give_the_same_results_on_each_device(device):
 def test_the_error_is_the_one_shown():
     with pytest.raises(ferrule.KernelError) as info:
         define(PROGRAM.replace("total = 0.0", "total = 0"))
-    assert str(info.value).partition(": ")[2] in TUTORIAL
+    assert str(info.value).partition(": ")[2] in PAGE
