@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
+from kernels import define
 from sample_plugins import Affine, Lookup, RowSums, TwoSides
 
 import ferrule
@@ -53,6 +54,27 @@ def test_variants_that_no_use_selects_are_left_out(creators):
         creators["Affine"](b=[1])(np.ones(1, np.float16))
     with pytest.raises(ferrule.PluginError, match="exported for another model"):
         creators["Lookup"](table=[1], sign="plus")(np.int32([0]))
+
+
+def test_an_exports_fingerprint_follows_code_outside_the_classs_file(tmp_path):
+    """TensorRT's adapter trusts an engine's workspace only while the fingerprint is the same."""
+    source = """
+        @ferrule.plugin(namespace="fingerprints")
+        class Scratch:
+            def outputs(self, x):
+                return x
+
+            def enqueue(self, x, y):
+                ferrule.workspace((imported_size,))
+    """
+
+    def fingerprint(size):
+        creator = define(source, ferrule=ferrule, imported_size=size)["Scratch"]
+        path = tmp_path / f"{size}.so"
+        export_library([creator], path, PLAIN, choose_platform(["cpu"], [BASELINE]))
+        return registry.open_library(path).creators[0].fingerprint
+
+    assert fingerprint(1) != fingerprint(1000)
 
 
 def test_a_library_records_what_it_needs(exported, creators):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels import define
 
 import ferrule
 from ferrule import TensorSpec
@@ -134,3 +135,9 @@ def test_anything_else_is_a_located_error(rule, message):
     with pytest.raises(ferrule.KernelError, match=message) as caught:
         plugin_with(rule)()
     assert caught.value.span[:2] == (__file__, rule.__code__.co_firstlineno)
+
+
+def test_a_bare_assert_in_a_rule_says_what_it_was():
+    rule = define("def rule(self, x):\n    assert x.ndim == 2\n    return x")["rule"]
+    with pytest.raises(ferrule.ArgumentError, match=r"an assert failed \(<cell \w+>:2\)"):
+        plugin_with(rule)().infer(("float32", (3,)))

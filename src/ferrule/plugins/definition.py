@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 
 import ferrule
@@ -44,9 +44,11 @@ class Definition:
             for tactic in self.interface.tactics
         }
 
-    @cached_property
-    def words(self) -> bytes:
-        """What `fr::Definition` is made from."""
+    def words(self, variants: Iterable[bytes] = ()) -> bytes:
+        """What `fr::Definition` is made from.
+
+        An export's fingerprint also covers its `variants`, whose code may come from other files.
+        """
         interface, words = self.interface, Words()
 
         def field(info: FieldInfo) -> None:
@@ -87,7 +89,7 @@ class Definition:
         heading = Words()
         summary = (interface.cls.__doc__ or "").strip().partition("\n")[0]
         fingerprint = cache.digest(
-            (ferrule.__version__, bytes(words.data), *linecache.getlines(self.span.file))
+            (ferrule.__version__, bytes(words.data), *linecache.getlines(self.span.file), *variants)
         )
         for text in (self.name, self.version, self.namespace, summary, fingerprint):
             heading.text(text)

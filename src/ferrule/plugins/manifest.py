@@ -82,7 +82,8 @@ def write_manifest(members: Sequence[Member], archs: Sequence[Arch], build_info:
         masks = (sum(1 << code for code in set(column) - {abi.ABSENT}) for column in columns)
         types = array("uint64_t", masks)
         variants = array("fr::ExportedVariant", map(variant, member.entries))
-        return f"{{{words(member.definition.words)}, {types}, {variants}, {len(member.entries)}}}"
+        definition = words(member.definition.words(entry.words for entry in member.entries))
+        return f"{{{definition}, {types}, {variants}, {len(member.entries)}}}"
 
     def target(arch: Arch) -> str:
         features = "".join(f"{name} " for name in CPU_ARCHS.get(arch.target.arch, ()))

@@ -67,4 +67,4 @@ def define(definition: Definition) -> int:
 
     callback = _FindVariant(find_variant)
     _callbacks.append(callback)
-    return int(_library().fr_define(_aligned(definition.words), callback))
+    return int(_library().fr_define(_aligned(definition.words()), callback))

@@ -221,7 +221,7 @@ class Tracer:
             except (ValueError, IndexError, AssertionError) as error:
                 if isinstance(error, ArgumentError):
                     raise _located(error, method) from error
-                text = f"{error or 'an assert failed'} ({_located(error, method).span})"
+                text = f"{str(error) or 'an assert failed'} ({_located(error, method).span})"
                 return Decision((*run.requirements[settled:], _refusal(run.message(text))))
             except Exception as error:
                 raise _located(error, method) from error
