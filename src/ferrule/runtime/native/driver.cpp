@@ -148,13 +148,23 @@ void prefer_huge_pages(void* data, int64_t bytes) {
   madvise((void*)start, end - start, MADV_HUGEPAGE);
 }
 
+// glibc's posix_memalign trims its blocks, so a freed one is too short for the same request. Each
+// call would then fault in fresh pages, which can cost ten times what its kernels do.
+static void* allocate_aligned(int64_t bytes) {
+  void* block = malloc(size_t(bytes) + workspace_alignment);
+  if (!block) return nullptr;
+  auto* start = (void**)((uintptr_t(block) + workspace_alignment) & -uintptr_t(workspace_alignment));
+  start[-1] = block;
+  return start;
+}
+
 int allocate(const FerruleHost* host, FerruleDevice device, int64_t bytes, void** data) {
   bytes = max<int64_t>(bytes, 1);
   *data = nullptr;
   if (host && host->allocate) {
     *data = host->allocate(host->context, device, bytes);
   } else if (device.kind == FERRULE_CPU) {
-    if (posix_memalign(data, workspace_alignment, bytes)) *data = nullptr;
+    *data = allocate_aligned(bytes);
     prefer_huge_pages(*data, bytes);
   } else {
     DeviceScope scope(device);
@@ -171,7 +181,7 @@ int allocate(const FerruleHost* host, FerruleDevice device, int64_t bytes, void*
 void release(const FerruleHost* host, FerruleDevice device, void* data) {
   if (!data) return;
   if (host && host->allocate) return host->release(host->context, device, data);
-  if (device.kind == FERRULE_CPU) return free(data);
+  if (device.kind == FERRULE_CPU) return free(((void**)data)[-1]);
   // A failure here must not replace the text of the one that is being cleaned up after.
   char text[message_bytes];
   strcpy(text, error_text());
