@@ -101,6 +101,7 @@ def test_bit_instructions(device):
     a[:2], start[2:4], length[4:8] = (0, 2**32 - 1), (255, 32), (0, 255, 32, 64)
     cases = {
         "lop3.b32": ((a, b, c, 0xEA), lambda a, b, c, _: a & b | c),
+        "and.b32": ((a, b), lambda a, b: a & b),
         "prmt.b32": ((a, b, c), prmt),
         "bfe.u32": ((a, start, length), bfe(32, False)),
         "bfe.s32": ((a, start, length), bfe(32, True)),

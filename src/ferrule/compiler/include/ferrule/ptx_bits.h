@@ -5,6 +5,8 @@
 
 namespace fr {
 
+FR_INLINE uint32_t and_bits(uint32_t a, uint32_t b) { return a & b; }
+
 FR_OUTLINE uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, int table) {
   uint32_t result = 0;
   for (int row = 0; row < 8; ++row)

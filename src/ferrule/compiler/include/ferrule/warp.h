@@ -14,6 +14,11 @@ enum class Shuffle { index, up, down, butterfly };
 
 template <Shuffle Mode, class T>
 FR_INLINE T shuffle(uint32_t mask, T value, int operand, int group) {
+  if constexpr (sizeof(T) == 8) {  // NVRTC would copy it to the words through local memory.
+    uint64_t bits = bit_cast<uint64_t>(value);
+    uint64_t high = shuffle<Mode>(mask, uint32_t(bits >> 32), operand, group);
+    return bit_cast<T>(high << 32 | shuffle<Mode>(mask, uint32_t(bits), operand, group));
+  }
   uint32_t words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &value, sizeof value);
 #pragma unroll

@@ -14,6 +14,11 @@ def _three_input_logic(match: Match[str]) -> Instruction:
     return computation(match[0], UINT32, inputs, "fr::lop3")
 
 
+@family("and.b32", r"and\.b32")
+def _and(match: Match[str]) -> Instruction:
+    return computation(match[0], UINT32, (UINT32, UINT32), "fr::and_bits")
+
+
 @family("prmt.b32", r"prmt\.b32")
 def _permute_bytes(match: Match[str]) -> Instruction:
     return computation(match[0], UINT32, (UINT32,) * 3, "fr::permute_bytes")
