@@ -171,7 +171,8 @@ def _combine_atomically(totals: Any, place: Any, value: Any, name: str) -> None:
     if name == "sum":
         T.cuda.atomic_add(totals.ptr_to([place]), value)
     elif name == "prod":
-        found = T.cuda.atomic_or(signed, 0)
+        found = 0
+        T.ptx.ld.relaxed.gpu.global_.s32(found, signed)
         while True:
             guess = found
             product = T.reinterpret("int32", T.reinterpret("float32", guess) * value)
