@@ -58,6 +58,22 @@ def test_order_holds_across_tiles(backend, shape):
         assert_same(indices, np.int32(np.nonzero(x)))
 
 
+@every_backend
+@pytest.mark.parametrize(("size", "capacity"), [(1025, 2000), (4096, 700), (4097, 700), (9, 4097)])
+def test_a_capacity_either_side_of_one_block(backend, size, capacity):
+    x = np.float32(np.random.default_rng(1).random(size) < 0.3)
+    found = np.flatnonzero(x).tolist()
+    indices, count = backend.run(backend.creator(NonZeroPlugin)(capacity=capacity), x)
+    assert (indices.ravel().tolist(), count) == ((found + [-1] * capacity)[:capacity], len(found))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_any_true_byte_counts_at_any_alignment(device, start):
+    x = np.random.default_rng(1).choice(np.uint8([0, 0, 0, 1, 2, 255]), 9000)
+    indices = nonzero(to_device(x.view(bool), device)[start:])
+    assert to_numpy(indices).ravel().tolist() == np.flatnonzero(x[start:]).tolist()
+
+
 def test_large_input(device):
     x = np.random.default_rng(2).random((9001, 8191), np.float32) < 0.003
     assert_same(to_numpy(nonzero(to_device(x, device))), np.argwhere(x))
@@ -65,11 +81,9 @@ def test_large_input(device):
 
 @pytest.mark.parametrize("dtype", SCALARS)
 def test_every_type(device, dtype):
-    x = np.array([[0, 1, 1], [1, 0, 1]]).astype(numpy_dtype(dtype))
-    assert_same(
-        to_numpy(nonzero(to_device(x, device), row_order=False)),
-        np.array([[0, 0, 1, 1], [1, 2, 0, 2]]),
-    )
+    mask = np.random.default_rng(3).random((3, 1000)) < 0.5
+    x = to_device(mask.astype(numpy_dtype(dtype)), device)
+    assert_same(to_numpy(nonzero(x, row_order=False)), np.array(np.nonzero(mask)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.float64])

@@ -11,7 +11,7 @@ import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
 from ferrule.ops.calls import checked_capacity, giving_only, padded, reused
-from ferrule.primitives import argsort, compact, scan, sort
+from ferrule.primitives import argsort, scan, select, sort
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -42,24 +42,27 @@ class UniquePlugin:
         starts = ferrule.workspace((x.size,), "int32")  # Of the runs of equal keys.
 
         def starts_run(i: Any) -> Any:
-            previous, key = keys[T.max(i - 1, 0)], keys[i]
-            return (i == 0) | ((previous != key) & (previous == previous))  # All NaNs are one.
+            previous, key = keys[T.max(T.int32(i) - 1, 0)], keys[i]
+            return (T.int32(i) == 0) | (
+                (previous != key) & (previous == previous)
+            )  # All NaNs are one.
 
-        def note_start(run: Any, i: Any) -> None:
-            if self.with_indices or self.with_counts:
+        def note_value(run: Any, start: tuple[Any, Any]) -> None:
+            i, key = start
+            if self.with_counts:
                 starts[run] = i
-            if not self.with_indices and (self.capacity < 0 or run < self.capacity):
-                values[run] = keys[i]
+            if T.uint64(run) < T.uint64(self.capacity):
+                values[run] = key
 
         def note_run(i: Any, runs: Any) -> None:
             inverse[ordered.values[0, i]] = runs - 1
             if starts_run(i):
-                note_start(runs - 1, i)
+                starts[runs - 1] = i
 
         if self.with_indices:
             scan(x.size, starts_run, note_run, identity=T.int32(0), total=count)
         else:
-            compact(x.size, starts_run, note_start, count)
+            select(x.size, starts_run, count).for_each(note_value, read=lambda i: (i, keys[i]))
         unfinished = x.size if self.with_indices or self.with_counts else 0
         for run in T.parallel(unfinished if self.capacity < 0 else self.capacity):
             is_found = run < count[()]

@@ -11,7 +11,7 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
 from ferrule.ops.calls import checked_capacity, giving_only, reused
-from ferrule.primitives import select
+from ferrule.primitives import select_values
 from ferrule.runtime.tensor import dtype_name
 
 
@@ -38,7 +38,7 @@ class NonZeroPlugin:
         return ferrule.TensorSpec(shape, self.index_dtype), count
 
     def enqueue(self, x: Any, indices: Any, count: Any) -> None:
-        elements, results, total = x.view(-1), indices.view(-1), count.view(1)
+        results, total = indices.view(-1), count.view(1)
         rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
         extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
         is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
@@ -68,22 +68,23 @@ class NonZeroPlugin:
                 rest, results[place(position, rank - 1 - back)] = divmod(rest, extent)
 
         def write_any(position: Any, index: Any) -> None:
-            if is_small:
-                write_coordinates(position, T.uint32(index))
-            else:
+            if not is_small:
                 write_coordinates(position, index)
+            elif rank > 0:
+                write_coordinates(position, T.uint32(index))
 
         def pad(position: Any) -> None:
             for axis in T.serial(rank, unroll=False):
                 results[place(position, axis)] = fill
 
-        found = select(x.size, lambda index: T.bool(elements[index]), count)
+        elements = x.view("uint8") if x.dtype == "bool" else x  # A true byte need not be 1.
+        found = select_values(elements, T.bool, count, capacity=capacity)
         if rank == 1:
-            found.for_each(write_flat, capacity=capacity, pad=pad)
+            found.for_each(write_flat, pad=pad)
         elif rank == 2 and is_small and T.is_aligned(results, 16):
-            found.for_each(write_pair, capacity=capacity, pad=pad)
-        elif rank > 0:
-            found.for_each(write_any, capacity=capacity, pad=pad)
+            found.for_each(write_pair, pad=pad)
+        else:
+            found.for_each(write_any, pad=pad)
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
@@ -96,6 +97,7 @@ class NonZeroPlugin:
         yield {"capacity": 9}, (sparse(20),)
         yield {"capacity": 9, "rowOrder": False}, (sparse(2, 3, 4),)
         yield {"rowOrder": False}, (sparse(3, 70, 101),)
+        yield {"capacity": 1500}, (sparse(4200),)
         yield {"capacity": 50, "fill": 7, "index_dtype": "int64"}, (sparse(9, 11),)
 
     def reference(self, x: Any) -> Any:

@@ -14,6 +14,7 @@ from ferrule import lang as T
 from ferrule.lang.host import workspace
 from ferrule.plugins.host_values import target
 from ferrule.primitives import compaction_gpu
+from ferrule.primitives.compaction_gpu import Candidates
 
 _WORDS = 256  # In a tile on the CPU.
 _TILE = 32 * _WORDS
@@ -24,32 +25,54 @@ Emit = Callable[[Any, Any], None]
 class Selection:
     """The indices that `select` has found."""
 
-    def __init__(self, expand: Callable[..., None]) -> None:
-        self._expand = expand
+    def __init__(self, finish: Callable[..., None]) -> None:
+        self._finish = finish
 
     def for_each(
-        self, emit: Emit, *, capacity: Any = -1, pad: Callable[[Any], None] | None = None
+        self,
+        emit: Emit,
+        *,
+        read: Callable[[Any], Any] | None = None,
+        pad: Callable[[Any], None] | None = None,
     ) -> None:
         """Launches `emit(position, index)` for each of them.
 
-        Unless `capacity` is negative, positions stop there, and `pad(position)` runs for those that
-        are left over.
+        With `read`, `emit` gets `read(index)` in place of the index. A GPU has several reads under
+        way at once. With a capacity, positions stop there, and `pad(position)` runs for those left
+        over.
         """
-        self._expand(emit, T.int64(capacity), pad)
+        self._finish(read or (lambda index: index), emit, pad)
 
 
 @T.inline
-def select(size: Any, keep: Callable[[Any], Any], count: Any) -> Selection:
-    """The first half of `compact`, for host code that picks its `emit` or uses several."""
-    total = count.view(1)
+def select(size: Any, keep: Callable[[Any], Any], count: Any, *, capacity: Any = None) -> Selection:
+    """The first half of `compact`, for host code that picks its `emit` or uses several.
+
+    With a `capacity` from 0 up, `keep` may run and `count` be written as late as in `for_each`.
+    """
+    return _select(Candidates(T.int64(size), keep), count.view(1), capacity)  # type: ignore[no-any-return]
+
+
+@T.inline
+def select_values(
+    x: Any, keep: Callable[[Any], Any], count: Any, *, capacity: Any = None
+) -> Selection:
+    """`select` for the flat indices of `x` whose elements pass `keep(value)`, with wider loads."""
+    elements = x.view(-1)
+    candidates = Candidates(T.int64(x.size), lambda index: keep(elements[index]), elements, keep)
+    return _select(candidates, count.view(1), capacity)  # type: ignore[no-any-return]
+
+
+@T.inline
+def _select(candidates: Candidates, count: Any, capacity: Any) -> Selection:
     if target().device == "cuda":
-        marks = compaction_gpu.mark(T.int64(size), keep, total)
-        return Selection(partial(compaction_gpu.expand, marks, total))
-    tiles = T.ceildiv(T.int64(size), _TILE)
+        return Selection(compaction_gpu.select(candidates, count, capacity))
+    tiles = T.ceildiv(candidates.size, _TILE)
     bits, starts = workspace((tiles, _WORDS), "uint32"), workspace((tiles,), "int64")
-    _mark_on_cpu(T.int64(size), keep, bits, starts, total)
-    expand = partial(_expand_on_cpu, T.int64(size), bits, starts)
-    return Selection(partial(_cut_and_pad_on_cpu, expand, total))
+    _mark_on_cpu(candidates.size, candidates.keep, bits, starts, count)
+    expand = partial(_expand_on_cpu, candidates.size, bits, starts)
+    room = T.int64(-1 if capacity is None else capacity)
+    return Selection(partial(_cut_and_pad_on_cpu, expand, count, room))
 
 
 def compact(size: Any, keep: Callable[[Any], Any], emit: Emit, count: Any) -> None:
@@ -62,10 +85,12 @@ def compact(size: Any, keep: Callable[[Any], Any], emit: Emit, count: Any) -> No
 
 
 @T.inline
-def _cut_and_pad_on_cpu(expand: Any, count: Any, emit: Emit, capacity: Any, pad: Any) -> None:
+def _cut_and_pad_on_cpu(
+    expand: Any, count: Any, capacity: Any, read: Any, emit: Emit, pad: Any
+) -> None:
     def emit_if_room(position: Any, index: Any) -> None:
         if T.uint64(position) < T.uint64(capacity):
-            emit(position, index)
+            emit(position, read(index))
 
     expand(emit_if_room)
     if pad is not None:

@@ -6,14 +6,27 @@ each warp's results start, so that warps expand their bits without waiting for e
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ferrule import lang as T
+from ferrule.ir.types import SCALARS
 from ferrule.lang.host import workspace
+from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.scans import ALL_LANES, block_scan, warp_scan
 
 _WARPS, _ROUND, _MOST_ROUNDS = 8, 1024, 4
 _SCAN_WARPS, _SCAN_SHARE = 16, 4
+_BATCH = 4  # Results that a lane reads before it writes the first.
+_LONE_WARPS, _LONE_SHARE = 32, 4  # Of a block that does everything.
+
+
+class Candidates(NamedTuple):
+    size: Any
+    keep: Callable[[Any], Any]  # Of an index.
+    # Where `keep(index)` is `keep_value(elements[index])`, several elements come with one load.
+    elements: Any = None
+    keep_value: Any = None
 
 
 class Marks(NamedTuple):
@@ -22,14 +35,10 @@ class Marks(NamedTuple):
     warp_starts: Any  # Within the block.
 
 
-def _follow_previous_kernel() -> None:
-    """Each kernel is made ready while the one before it runs, which hides most of its launch."""
-    T.ptx.griddepcontrol.wait()
-    T.ptx.griddepcontrol.launch_dependents()
-
-
 @T.inline
-def mark(size: Any, keep: Any, count: Any) -> Marks:
+def select(candidates: Candidates, count: Any, capacity: Any) -> Callable[..., None]:
+    """Gives the function that launches `read`, `emit` and `pad`."""
+    size = candidates.size
     # Longer rounds make fewer counts to sum, once there are blocks enough to fill the GPU.
     rounds = T.int32(T.max(T.min(size // (2048 * _WARPS * _ROUND), _MOST_ROUNDS), 1))
     blocks = T.max(T.ceildiv(size, rounds * _WARPS * _ROUND), 1)
@@ -38,34 +47,65 @@ def mark(size: Any, keep: Any, count: Any) -> Marks:
         workspace((blocks,), "int64"),
         workspace((blocks, _WARPS), "int32"),
     )
-    _mark_blocks(size, keep, marks, count)
-    if blocks > 1:
-        _sum_blocks(marks.block_starts, count)
-    return marks
+    # With a capacity, nobody needs the count before the results are written.
+    most = _LONE_SHARE * 32 * _LONE_WARPS
+    is_one_launch = T.meta_var(capacity is not None and 0 <= capacity <= most and size <= most)
+    if not is_one_launch:
+        _mark(candidates, marks, count)
+        if blocks > 1:
+            _sum_blocks(marks.block_starts, count)
+
+    def finish(read: Any, emit: Any, pad: Any) -> None:
+        if is_one_launch:
+            _compact_in_one_block(candidates, count, capacity, read, emit, pad)
+        else:
+            _expand(marks, count, T.int64(-1 if capacity is None else capacity), read, emit, pad)
+
+    return finish
 
 
 @T.inline
-def _mark_blocks(size: Any, keep: Any, marks: Marks, count: Any) -> None:
-    blocks, _, rounds, _ = marks.bits.shape
+def _compact_in_one_block(
+    candidates: Candidates, count: Any, capacity: Any, read: Any, emit: Any, pad: Any
+) -> None:
+    size, room = T.int32(candidates.size), T.int32(capacity)
+    share = T.ceildiv(size, 32 * _LONE_WARPS)
+    T.device_entry("compact")
+    thread = T.thread_id([32 * _LONE_WARPS])
+    follow_previous_kernel()
+    first, word = thread * share, 0
+    for i in T.unroll(_LONE_SHARE):
+        if i < share and first + i < size:
+            word |= T.int32(T.bool(candidates.keep(T.int64(first + i)))) << i
+    position, total = block_scan(T.popcount(word), _LONE_WARPS)
+    if thread == 0:
+        count[0] = total
+    while word != 0 and position < room:
+        emit(T.int64(position), read(T.int64(first + T.ctz(word))))
+        position, word = position + 1, word & word - 1
+    if pad is not None:
+        for rest in T.serial(total + thread, room, 32 * _LONE_WARPS, unroll=False):
+            pad(T.int64(rest))
+
+
+@T.inline
+def _mark(candidates: Candidates, marks: Marks, count: Any) -> None:
+    (blocks, _, rounds, _), elements = marks.bits.shape, candidates.elements
+    is_aligned = elements is not None and T.is_aligned(elements, 16)
     T.device_entry("mark")
+    # Left to itself, the compiler saves registers by having few loads under way.
+    T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
     block = T.cta_id([blocks])
     lane, warp = T.thread_id([32, _WARPS])
-    _follow_previous_kernel()
+    follow_previous_kernel()
     found = 0
     for turn in T.serial(rounds, unroll=False):
-        # A warp reads 32 rows of 32 elements, and exchanges bits only when all have arrived.
         first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
-        column = T.uint32(0)
-        if first + _ROUND <= size:
-            for row in T.serial(32, unroll=True):
-                column |= T.uint32(T.bool(keep(first + lane + row * 32))) << row
-        elif first < size:
-            last = T.int32(size - first) - 1
-            for row in T.serial(32, unroll=True):
-                is_kept = T.bool(keep(first + T.min(lane + row * 32, last)))
-                column |= T.uint32(is_kept & (lane + row * 32 <= last)) << row
-        marks.bits[block, warp, turn, lane] = _transpose_bits(column, lane)
-        found += T.popcount(column)
+        words, is_whole = marks.bits[block, warp, turn], first + _ROUND <= candidates.size
+        if elements is not None and is_aligned and is_whole:
+            found += _mark_vectors(candidates, first, lane, words)
+        else:
+            found += _mark_indices(candidates, first, lane, words)
     before, total = block_scan(found, _WARPS)
     if lane == 0:
         marks.warp_starts[block, warp] = before
@@ -76,19 +116,56 @@ def _mark_blocks(size: Any, keep: Any, marks: Marks, count: Any) -> None:
 
 
 @T.inline
-def _transpose_bits(column: Any, lane: Any) -> Any:
-    """Bit j of lane i becomes bit i of lane j, by swapping ever smaller blocks off the diagonal."""
+def _mark_indices(candidates: Candidates, first: Any, lane: Any, words: Any) -> Any:
+    """A warp reads 32 rows of 32 elements, and exchanges bits only when all have arrived."""
+    keep, column = candidates.keep, T.uint32(0)
+    # With `elements`, this is only for the ends, and for a tensor that is not aligned.
+    if candidates.elements is None and first + _ROUND <= candidates.size:
+        for row in T.serial(32, unroll=True):
+            column |= T.uint32(T.bool(keep(first + lane + row * 32))) << row
+    elif first < candidates.size:
+        last = T.int32(T.min(candidates.size - first, _ROUND)) - 1
+        for row in T.serial(32, unroll=True):
+            is_kept = T.bool(keep(first + T.min(lane + row * 32, last)))
+            column |= T.uint32(is_kept & (lane + row * 32 <= last)) << row
+    words[lane] = _transpose_bits(column, lane, 1)
+    return T.popcount(column)
+
+
+@T.inline
+def _mark_vectors(candidates: Candidates, first: Any, lane: Any, words: Any) -> Any:
+    """The same with fewer, longer rows, of which each lane reads 16 bytes."""
+    dtype, column = candidates.elements.dtype, T.uint32(0)
+    width = 16 // SCALARS[dtype].bytes
+    rows = 32 // width
+    places = [first + (row * 32 + lane) * width for row in range(rows)]
+    vectors = [_load(candidates.elements, place, f"{dtype}x{width}") for place in places]
+    for bit in T.unroll(32):
+        column |= T.uint32(T.bool(candidates.keep_value(vectors[bit // width][bit % width]))) << bit
+    words[lane % rows * width + lane // rows] = _transpose_bits(column, lane, width)
+    return T.popcount(column)
+
+
+@T.inline
+def _load(elements: Any, place: Any, dtype: str) -> Any:
+    """As a streaming load, so that the input does not push the bits out of the L2 cache."""
+    words = T.alloc_local((4,), "uint32")
+    T.ptx.ld.global_.cs.v4.b32(*words, elements.ptr_to([place]))
+    return T.reinterpret(dtype, T.vector(*words))
+
+
+@T.inline
+def _transpose_bits(column: Any, lane: Any, width: int) -> Any:
+    """Among 32 / `width` adjacent lanes, field j of lane i becomes field i of lane j.
+
+    A field has `width` bits. Ever smaller blocks are swapped across the diagonal.
+    """
     word = column
-    for width, low in (
-        (16, 0xFFFF),
-        (8, 0xFF00FF),
-        (4, 0xF0F0F0F),
-        (2, 0x33333333),
-        (1, 0x55555555),
-    ):
-        other = T.tvm_warp_shuffle_xor(ALL_LANES, word, width)
-        kept = ~T.uint32(low) if lane & width else T.uint32(low)
-        word = (word & kept) | ((other >> width if lane & width else other << width) & ~kept)
+    for bits in [bits for bits in (16, 8, 4, 2, 1) if bits >= width]:
+        low, is_upper = T.uint32(ALL_LANES // ((1 << bits) + 1)), lane & bits // width != 0
+        other = T.tvm_warp_shuffle_xor(ALL_LANES, word, bits // width)
+        kept = ~low if is_upper else low
+        word = (word & kept) | ((other >> bits if is_upper else other << bits) & ~kept)
     return word
 
 
@@ -97,7 +174,7 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
     """Replaces each block's count by the sum of those before it."""
     T.device_entry()
     thread = T.thread_id([32 * _SCAN_WARPS])
-    _follow_previous_kernel()
+    follow_previous_kernel()
     total = T.int64(0)
     for chunk in range(0, starts.size, _SCAN_SHARE * 32 * _SCAN_WARPS):
         places = [chunk + thread * _SCAN_SHARE + i for i in range(_SCAN_SHARE)]
@@ -113,7 +190,7 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
 
 
 @T.inline
-def expand(marks: Marks, count: Any, emit: Any, capacity: Any, pad: Any) -> None:
+def _expand(marks: Marks, count: Any, capacity: Any, read: Any, emit: Any, pad: Any) -> None:
     blocks, _, rounds, _ = marks.bits.shape
     room = capacity if capacity >= 0 else T.max_value("int64")
     # A capacity far above the input's size gets blocks that do nothing but pad.
@@ -123,7 +200,7 @@ def expand(marks: Marks, count: Any, emit: Any, capacity: Any, pad: Any) -> None
     lane, warp = T.thread_id([32, _WARPS])
     # Going through shared memory lets adjacent lanes write adjacent results.
     offsets = T.alloc_shared((_WARPS, _ROUND), "uint16")[warp]
-    _follow_previous_kernel()
+    follow_previous_kernel()
     total = count[0]
     if block < blocks:
         start = marks.block_starts[block] + marks.warp_starts[block, warp]
@@ -134,8 +211,7 @@ def expand(marks: Marks, count: Any, emit: Any, capacity: Any, pad: Any) -> None
             found = _list_bits(word, lane, offsets)
             first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
             hits = T.int32(T.max(T.min(T.min(room - start, found), _ROUND), 0))
-            for hit in T.serial(lane, hits, 32, unroll=4):
-                emit(start + hit, first + offsets[hit])
+            _emit_round(start, first, offsets, hits, read, emit)
             T.cuda.warp_sync()
             start += found
     if pad is not None:
@@ -143,6 +219,18 @@ def expand(marks: Marks, count: Any, emit: Any, capacity: Any, pad: Any) -> None
         while position < capacity:
             pad(position)
             position += grid * _WARPS * 32
+
+
+@T.inline
+def _emit_round(start: Any, first: Any, offsets: Any, hits: Any, read: Any, emit: Any) -> None:
+    hit = T.lane_id()
+    for _ in T.serial(hits // (32 * _BATCH), unroll=False):
+        items = [read(first + offsets[hit + 32 * i]) for i in range(_BATCH)]
+        for i, item in enumerate(items):
+            emit(start + hit + 32 * i, item)
+        hit += 32 * _BATCH
+    for rest in T.serial(hit, hits, 32, unroll=False):
+        emit(start + rest, read(first + offsets[rest]))
 
 
 @T.inline

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from arrays import assert_identical
+from backends import every_backend
+
+import ferrule
+from ferrule import TensorSpec
+from ferrule.primitives import select_values
+
+
+@ferrule.plugin(namespace="compaction_tests")
+class Negatives:
+    """Where the negative elements are, for two widths of element."""
+
+    narrow = ferrule.Input("int8")
+    wide = ferrule.Input("int64")
+
+    def outputs(self, narrow, wide):
+        return TensorSpec((2, narrow.size), "int32"), TensorSpec((2,), "int32")
+
+    def enqueue(self, narrow, wide, places, counts):
+        for row, x in enumerate((narrow, wide)):
+
+            def emit(position, index, row=row):
+                places[row, position] = index
+
+            def pad(position, row=row):
+                places[row, position] = -1
+
+            found = select_values(x, lambda value: value < 0, counts[row:][:1], capacity=x.size)
+            found.for_each(emit, pad=pad)
+
+
+@every_backend
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "shifted"])
+def test_wide_loads_keep_the_order(backend, start):
+    x = np.random.default_rng(0).integers(-5, 9, 9300)[start:]
+    expected = np.flatnonzero(x < 0).astype(np.int32)
+    places, counts = backend.run_checked(Negatives, x.astype(np.int8), x)
+    for row, count in zip(places, counts, strict=True):
+        assert_identical(row[:count], expected)
+        assert (row[count:] == -1).all()
