@@ -19,9 +19,9 @@ def sort_code(key: Any, descending: bool = False) -> Any:
     sign = T.cast(1 << (8 * kind.bytes - 1), unsigned)
     code = T.reinterpret(unsigned, key) if kind.is_float else T.cast(key, unsigned)
     if kind.is_float:
-        # With no branch on the sign, which a CPU would often guess wrong.
-        negative = T.cast(-T.cast(code >> 8 * kind.bytes - 1, unsigned), unsigned)
-        code = (((code & ~sign) ^ negative) - negative) ^ sign
+        # With no branch on the sign, which a CPU would often guess wrong. Negating a negative
+        # key's bits turns its order round, clears its sign, and makes -0.0 meet 0.0.
+        code = T.cast(abs(T.reinterpret(unsigned[1:], key)), unsigned) | ~code & sign
         code |= -T.cast(T.isnan(key), unsigned)
     elif kind.lowest < 0:
         code ^= sign

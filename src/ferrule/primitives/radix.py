@@ -35,10 +35,8 @@ class RadixSort:
 
     @T.inline
     def _destination(self, byte: Any) -> Any:
-        varying, side = self.varying[0], 0
-        for later in range(byte + 1, self.bytes):
-            side ^= (varying >> 8 * later) & 255 != 0
-        return side
+        later = self.varying[0] >> 8 * byte
+        return sum(T.int32(later & 255 << 8 * i != 0) for i in range(1, self.bytes)) & 1
 
     @T.inline
     def _length(self, byte: Any, row: Any) -> Any:

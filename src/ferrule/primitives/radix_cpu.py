@@ -14,6 +14,7 @@ from ferrule.primitives.radix import DIGITS, RadixSort
 
 _CHUNK = 1 << 15
 _BATCH = 256
+_LINE = 64  # Bytes in a cache line.
 
 
 class CpuRadixSort(RadixSort):
@@ -55,11 +56,11 @@ class CpuRadixSort(RadixSort):
         for copy, digit in T.grid(4, DIGITS):
             counts[copy, digit] = 0
 
-        def count(_: Any, index: Any, key: Any, digit: Any) -> None:
-            counts[index & 3, digit] += 1
+        def count(_: Any, index: Any, key: Any, counter: Any) -> None:
+            counts.view(-1)[counter] += 1
 
         source = 1 - self._destination(byte) if byte else 0
-        varying = self._each_key(byte, source, row, start, stop, count)
+        varying = self._each_key(byte, source, row, start, stop, count, copies=4)
         for digit in range(DIGITS):
             self.starts[row, digit, chunk] = sum(counts[copy, digit] for copy in range(4))
         if byte == 0:
@@ -75,29 +76,39 @@ class CpuRadixSort(RadixSort):
             place, value = places[digit], self._value(byte, 1 - side, row, index)
             places[digit] = place + 1
             self._store(side, row, place, key, value)
+            # A CPU does not foresee writes to hundreds of places at once.
+            for each in (self.sides.keys, self.sides.values)[: 1 if self.value is None else 2]:
+                T.ptx.prefetch.global_.L1(T.ptx.addr(each.ptr_to([side, row, place]), _LINE))
 
-        self._each_key(byte, 1 - side, row, start, stop, move)
+        self._each_key(byte, 1 - side, row, start, stop, move, copies=1)
 
     @T.inline
-    def _each_key(self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any) -> Any:
-        """Calls `use(byte, index, key, digit)`, and gives the bits in which the keys vary."""
+    def _each_key(
+        self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any, copies: int
+    ) -> Any:
+        """Calls `use(byte, index, key, digit)`, and gives the bits in which the keys vary.
+
+        Adjacent keys' digits point into different `copies` of a table.
+        """
         # Digits are found a batch at a time, in a loop that can be vectorised.
         digits = T.alloc_local((_BATCH,), "int32")
         sample = self.code(self.keys[0, 0])
         varying = sample ^ sample
         for first in range(start, stop, _BATCH):
-            length = T.min(stop - first, _BATCH)
+            length = T.int32(T.min(stop - first, _BATCH))
             if byte == 0:
                 for i in range(length):
                     code = self.code(self.keys[row, first + i])
-                    digits[i], varying = code & 255, varying | code ^ sample
-                for i in range(length):
-                    if self.keep(row, first + i):
+                    varying |= code ^ sample
+                    digit = T.int32(code & 255) + i % copies * DIGITS
+                    digits[i] = T.Select(T.bool(self.keep(row, first + i)), digit, -1)
+                for i in T.serial(length, unroll=4):
+                    if digits[i] >= 0:
                         use(0, first + i, self.keys[row, first + i], digits[i])
             else:
                 keys = self.sides.keys[source, row, first:]
                 for i in range(length):
-                    digits[i] = self._digit(keys[i], byte)
+                    digits[i] = self._digit(keys[i], byte) + i % copies * DIGITS
                 for i in T.serial(length, unroll=4):
                     use(1, first + i, keys[i], digits[i])
         return varying

@@ -11,31 +11,35 @@ from typing import Any
 from ferrule import lang as T
 from ferrule.ir.types import SCALARS
 from ferrule.lang.host import workspace
+from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.radix import DIGITS, RadixSort
 from ferrule.primitives.scans import ALL_LANES, block_scan
 
 _WARPS = DIGITS // 32
-_MOST_ITEMS = 16  # Keys in one thread.
+_MOST_ITEMS, _MOST_PAIRS = 32, 16  # In one thread: keys alone, or with their values.
 _STAGED_BYTES = 36 * 1024
-_RESIDENT_BLOCKS = 3
 _WINDOW = 8  # Earlier tiles whose reports are fetched at once.
 _MOST_COUNTING_BLOCKS = 512  # For a row. Each ends with an atomic for every digit.
+_COUNTING_ITEMS = 8
+_ABSENT = DIGITS  # The digit of what takes no part. Counting it too saves a branch for each key.
+_NOT_A = 0x0F
 
 
 class GpuRadixSort(RadixSort):
     @property
     def items(self) -> int:
         value_bytes = 0 if self.value is None else SCALARS[self.sides.values.dtype].bytes
-        return min(_MOST_ITEMS, _STAGED_BYTES // DIGITS // int(self.bytes + value_bytes))
+        fitting = _STAGED_BYTES // DIGITS // int(self.bytes + value_bytes)
+        return min(_MOST_ITEMS if self.value is None else _MOST_PAIRS, fitting)
 
     @T.inline
     def run(self) -> None:
         self.tiles = T.ceildiv(self.length, self.items * DIGITS)
         self.totals = workspace((self.rows, self.bytes, DIGITS), "int32")
-        self.tickets = workspace((self.bytes,), "int32")
+        self.tickets = workspace((self.rows, self.bytes), "int32")
         # For each side, tile and digit: 0 at first, then ~(the tile's count), and at last 1 + the
-        # count up to the tile's end.
-        self.reports = workspace((2, self.rows * self.tiles, DIGITS), "int32")
+        # place after the tile's last such key. A window may reach back before the first tile.
+        self.reports = workspace((2, _WINDOW + self.rows * self.tiles, DIGITS), "int32")
         for i in T.parallel(T.max(self.reports.size, self.totals.size)):
             for each in (self.reports, self.totals, self.tickets, self.varying):
                 if i < each.size:
@@ -45,43 +49,30 @@ class GpuRadixSort(RadixSort):
             self._move(byte)
 
     @T.inline
-    def _load(self, byte: Any, side: Any, row: Any, indices: Any, stop: Any) -> Any:
-        """The keys, and a bit for each that takes part. No load waits for the one before it."""
-        keys, kept = T.alloc_local((len(indices),), self.keys.dtype), 0
-        if byte == 0:
-            for i, index in enumerate(indices):
-                keys[i] = self.keys[row, T.min(index, stop - 1)]
-                kept |= (
-                    T.int32(T.bool(self.keep(row, T.min(index, stop - 1))) & (index < stop)) << i
-                )
-        else:
-            for i, index in enumerate(indices):
-                keys[i] = self.sides.keys[side, row, T.min(index, stop - 1)]
-                kept |= T.int32(index < stop) << i
-        return keys, kept
-
-    @T.inline
     def _count(self) -> None:
-        blocks = T.min(self.tiles, _MOST_COUNTING_BLOCKS)
+        share = _COUNTING_ITEMS * DIGITS
+        blocks = T.min(T.ceildiv(self.length, 2 * share), _MOST_COUNTING_BLOCKS)
         T.device_entry("count_digits")
         thread, (row, block) = T.thread_id([DIGITS]), divmod(T.cta_id([self.rows * blocks]), blocks)
         counts = T.alloc_shared((self.bytes, DIGITS), "int32")
         for byte in T.unroll(self.bytes):
             counts[byte, thread] = 0
         T.cuda.cta_sync()
-        sample, varying = self.code(self.keys[0, 0]), T.uint64(0)
-        for first in range(T.int32(block) * 8 * DIGITS, self.length, blocks * 8 * DIGITS):
-            indices = [first + i * DIGITS + thread for i in range(8)]
-            keys, kept = self._load(0, 0, row, indices, self.length)
-            for i in T.unroll(8):
-                if kept >> i & 1:
+        follow_previous_kernel()
+        sample = self.code(self.keys[0, 0])
+        varying, own = sample ^ sample, thread // 32 * _COUNTING_ITEMS * 32 + thread % 32
+        for start in range(T.int32(block) * share, self.length, blocks * share):
+            first, keys = start + own, T.alloc_local((_COUNTING_ITEMS,), self.keys.dtype)
+            _gather(keys, lambda i: self.keys[row, i], first, self.length)
+            for i in T.unroll(_COUNTING_ITEMS):
+                if 32 * i < self.length - first and self.keep(row, first + 32 * i):
                     varying |= self.code(keys[i]) ^ sample
                     for byte in T.unroll(self.bytes):
                         T.cuda.atomic_add(counts.ptr_to([byte, self._digit(keys[i], byte)]), 1)
         scratch = T.alloc_shared((_WARPS,), "uint64")
-        varying = T.cuda.cta_reduce(varying, lambda a, b: a | b, _WARPS, scratch)
+        in_block = T.cuda.cta_reduce(T.uint64(varying), lambda a, b: a | b, _WARPS, scratch)
         if thread == 0:
-            T.cuda.atomic_or(self.varying.data, varying)
+            T.cuda.atomic_or(self.varying.data, in_block)
         for byte in T.unroll(self.bytes):
             if counts[byte, thread]:
                 T.cuda.atomic_add(self.totals.ptr_to([row, byte, thread]), counts[byte, thread])
@@ -89,96 +80,129 @@ class GpuRadixSort(RadixSort):
     @T.inline
     def _move(self, byte: Any) -> None:
         T.device_entry("move_keys")
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": _RESIDENT_BLOCKS})
-        T.cta_id([self.rows * self.tiles])
-        thread, ticket = T.thread_id([DIGITS]), T.shared_scalar("uint32")
-        if not self._is_needed(byte):
-            return
-        if thread == 0:  # A block may only wait for those that have started.
-            ticket = T.cuda.atomic_add(self.tickets.ptr_to([byte]), 1)
-        side, (warp, lane) = self._destination(byte), divmod(thread, 32)
-        seen = T.alloc_shared((_WARPS, DIGITS), "int32")
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 3 if self.items <= _MOST_PAIRS else 2})
+        row = T.uint32(T.cta_id([self.rows * self.tiles])) // T.uint32(self.tiles)
+        thread, ticket = T.thread_id([DIGITS]), T.shared_scalar("int32")
+        warp, lane = divmod(thread, 32)
+        seen = T.alloc_shared((_WARPS, DIGITS + 1), "int32")
         for other in T.unroll(_WARPS):
             seen[other, thread] = 0
+        if lane == 0:
+            seen[warp, _ABSENT] = 0
+        follow_previous_kernel()
+        if thread == 0:  # A block may only wait for those that have started.
+            ticket = T.cuda.atomic_add(self.tickets.ptr_to([row, byte]), 1)
+        side, stop = self._destination(byte), self._length(byte, row)
+        if not self._is_needed(byte):
+            return
         T.cuda.cta_sync()
-        number = T.int32(ticket)
-        row, tile = (T.int32(x) for x in divmod(ticket, T.uint32(self.tiles)))
+        tile = ticket
+        number, start = _WINDOW + row * self.tiles + tile, tile * self.items * DIGITS
         self.reports[1 - side, number, thread] = 0  # For the next pass.
-        start, stop = tile * self.items * DIGITS, self._length(byte, row)
         if start >= stop:
             return
 
-        indices = [start + (warp * self.items + i) * 32 + lane for i in range(self.items)]
-        keys, kept = self._load(byte, 1 - side, row, indices, stop)
-        # Counting before ranking starts all the loads together, and lets the tile report early.
-        in_row = self.totals[row, byte, thread]
-        digits = [self._digit(keys[i], byte) for i in range(self.items)]
-        for i, digit in enumerate(digits):
-            if kept >> i & 1:
-                T.cuda.atomic_add(seen.ptr_to([warp, digit]), 1)
-        values = [self._value(byte, 1 - side, row, T.min(i, stop - 1)) for i in indices]
+        first = start + warp * self.items * 32 + lane
+        keys, digits, values = self._load_tile(byte, 1 - side, row, first, stop)
+        # Counting before ranking lets the tile report early.
+        for i in T.unroll(self.items):
+            T.cuda.atomic_add(seen.ptr_to([warp, digits[i]]), 1)
         T.cuda.cta_sync()
         counts = [seen[other, thread] for other in range(_WARPS)]
-        count, reports = sum(counts), self.reports[side, :, thread]
-        T.ptx.st.relaxed.gpu.global_.s32(reports.ptr_to([number]), ~count)
+        count, report, place = sum(counts), self.reports.ptr_to([side, number, thread]), 0
+        if tile == 0:
+            place, length = block_scan(self.totals[row, byte, thread], _WARPS)
+            if byte == 0 and thread == 0:
+                self.sides.counts[row] = length
+        T.ptx.st.relaxed.gpu.global_.s32(report, ~count if tile else 1 + place + count)
 
         # The tile is sorted in shared memory first, so that adjacent threads write adjacent keys.
-        place, length = block_scan(in_row, _WARPS)
-        if byte == 0 and tile == 0 and thread == 0:
-            self.sides.counts[row] = length
-        slot, staged = block_scan(count, _WARPS)
-        place -= slot
+        first_slot, staged = block_scan(count, _WARPS)
         for other in T.unroll(_WARPS):
-            seen[other, thread] = slot
-            slot += counts[other]
+            seen[other, thread] = first_slot + sum(counts[:other])
         T.cuda.cta_sync()
         staged_keys = T.alloc_shared((self.items * DIGITS,), self.keys.dtype)
         if self.value is not None:
             staged_values = T.alloc_shared(staged_keys.shape, self.sides.values.dtype)
-        for i, digit in enumerate(digits):
-            slot = _rank_in_warp(digit, kept >> i & 1 != 0, seen[warp])
-            if kept >> i & 1:
+        for i in T.unroll(self.items):
+            slot = _rank_in_warp(digits[i], seen[warp])
+            if digits[i] != _ABSENT:
                 staged_keys[slot] = keys[i]
                 if self.value is not None:
                     staged_values[slot] = values[i]
 
-        earlier = _look_back(reports, number, tile)
-        T.ptx.st.relaxed.gpu.global_.s32(reports.ptr_to([number]), 1 + earlier + count)
+        if tile > 0:
+            place = _look_back(self.reports[side, :, thread], number)
+            T.ptx.st.relaxed.gpu.global_.s32(report, 1 + place + count)
         shifts = T.alloc_shared((DIGITS,), "int32")
-        shifts[thread] = place + earlier
+        shifts[thread] = place - first_slot
         T.cuda.cta_sync()
-        for i in T.serial(thread, staged, DIGITS, unroll=4):
-            key, value = staged_keys[i], 0 if self.value is None else staged_values[i]
-            self._store(side, row, shifts[self._digit(key, byte)] + i, key, value)
+        for slot in T.serial(thread, staged, DIGITS, unroll=4):
+            key, value = staged_keys[slot], 0 if self.value is None else staged_values[slot]
+            self._store(side, row, T.uint32(shifts[self._digit(key, byte)] + slot), key, value)
+
+    @T.inline
+    def _load_tile(self, byte: Any, side: Any, row: Any, first: Any, stop: Any) -> Any:
+        """A thread's keys, their digits and their values."""
+        keys = T.alloc_local((self.items,), self.keys.dtype)
+        values = None if self.value is None else T.alloc_local(keys.shape, self.sides.values.dtype)
+        kept = [32 * i < stop - first for i in range(self.items)]
+        if byte == 0:
+            _gather(keys, lambda i: self.keys[row, i], first, stop)
+            if self.value is not None:
+                _gather(values, lambda i: self.value(row, i), first, stop)
+        else:
+            _gather(keys, lambda i: self.sides.keys[side, row, i], first, stop)
+            if self.value is not None:
+                _gather(values, lambda i: self.sides.values[side, row, i], first, stop)
+        digits = T.alloc_local(keys.shape, "int32")
+        for i in T.unroll(self.items):
+            digits[i] = T.Select(kept[i], self._digit(keys[i], byte), _ABSENT)
+        if byte == 0:
+            for i in T.unroll(self.items):
+                if kept[i] and not self.keep(row, first + 32 * i):
+                    digits[i] = _ABSENT
+        return keys, digits, values
 
 
 @T.inline
-def _look_back(reports: Any, number: Any, tiles: Any) -> Any:
-    """One digit's count in the `tiles` that come before the tile with this number."""
-    total, window = 0, T.alloc_local((_WINDOW,), "int32")
-    while tiles > 0:
-        for i in T.unroll(_WINDOW):
-            earlier = reports.ptr_to([number - T.min(i + 1, tiles)])
-            T.ptx.ld.relaxed.gpu.global_.s32(window[i], earlier)
-        for i in T.unroll(_WINDOW):
-            if window[i] == 0 or tiles == 0:
-                break
-            total += window[i] - 1 if window[i] > 0 else ~window[i]
-            number, tiles = number - 1, 0 if window[i] > 0 else tiles - 1
-    return total
+def _gather(items: Any, read: Any, first: Any, stop: Any) -> None:
+    """Reads every 32nd element, from `first` up to `stop`. No load waits for another."""
+    for i in T.unroll(len(items)):
+        is_there = 32 * i < stop - first
+        items[i] = read(T.int64(first) + 32 * i) if is_there else T.cast(0, items.dtype)
 
 
 @T.inline
-def _rank_in_warp(digit: Any, is_kept: Any, seen: Any) -> Any:
+def _look_back(reports: Any, number: Any) -> Any:
+    """Where one digit's keys go, for the tile with this number. A row's first tile knows."""
+    place, latest, window = 0, -1, T.alloc_local((_WINDOW,), "int32")
+    while latest <= 0:
+        earlier = reports[number - _WINDOW :]
+        for i in T.unroll(_WINDOW):
+            T.ptx.ld.relaxed.gpu.global_.s32(window[i], earlier.ptr_to([_WINDOW - 1 - i]))
+        latest = -1
+        for i in T.unroll(_WINDOW):
+            latest = window[i] if latest < 0 else latest
+            if latest < 0:
+                place, number = place + ~latest, number - 1
+    return place + latest - 1
+
+
+@T.inline
+def _rank_in_warp(digit: Any, seen: Any) -> Any:
     """This lane's slot for its digit. `seen` holds each digit's next free one, and moves on."""
-    alike = T.cuda.ballot_sync(ALL_LANES, is_kept)
-    for bit in T.unroll(8):
-        spread = digit << 31 - bit >> 31
-        alike &= ~(T.cuda.ballot_sync(ALL_LANES, spread != 0) ^ T.uint32(spread))
-    lower = T.popcount(alike & (T.uint32(1) << T.lane_id()) - 1)
+    alike, lane, is_set = T.uint32(ALL_LANES), T.lane_id(), 0
+    for bit in T.unroll(_ABSENT.bit_length()):
+        # Only as PTX do these tests become one instruction for all bits, in place of three each.
+        T.ptx.and_.b32(is_set, digit, 1 << bit)
+        votes = T.cuda.ballot_sync(ALL_LANES, is_set != 0)
+        T.ptx.lop3.b32(votes, votes, 0, 0, _NOT_A, pred=is_set == 0)
+        alike &= votes
+    lower = T.popcount(alike & (T.uint32(1) << lane) - 1)
     T.cuda.warp_sync()
-    earlier = seen[digit]
+    slot = seen[digit] + lower
     T.cuda.warp_sync()
-    if is_kept and lower == 0:
-        seen[digit] = earlier + T.popcount(alike)
-    return earlier + lower
+    if alike >> lane == 1:
+        seen[digit] = slot + 1
+    return slot
