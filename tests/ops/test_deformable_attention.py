@@ -35,6 +35,19 @@ def test_matches_the_pytorch_form(backend, dtype, channels):
         np.testing.assert_allclose(result, expected, np.finfo(dtype).eps, 1e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_matches_transformers(dtype):
+    model = pytest.importorskip("transformers.models.deformable_detr.modeling_deformable_detr")
+    tensors = [to_device(array, "cuda") for array in inputs(32, dtype, queries=300)]
+    value, shapes, starts, locations, weights = tensors
+    expected = model.MultiScaleDeformableAttention()(
+        value.double(), shapes, SHAPES, starts, locations.double(), weights.double(), 64
+    )
+    found = to_numpy(deformable_attention(*tensors))
+    np.testing.assert_allclose(found, to_numpy(expected), np.finfo(dtype).eps, 1e-5)
+
+
 @every_backend
 @pytest.mark.parametrize("location", [np.nan, np.inf, -1e30])
 def test_wild_locations_are_outside(backend, location):

@@ -69,6 +69,27 @@ def test_many_boxes_in_float16(device):
     assert_identical(to_numpy(found), onnx_nms()(boxes, scores, 9000, 0.6, 0.25))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "iou"), [(0, 0.5), (1000, 0.3), (9000, 0.5), (9000, 0.7)])
+def test_matches_torchvision(size, iou):
+    torchvision = pytest.importorskip("torchvision")
+    boxes, scores = (to_device(x, "cuda") for x in detections(1, 1, size))
+    boxes, scores = boxes[0], scores[0, 0].round(decimals=3)  # Ties go by index.
+    assert nms(boxes, scores, iou).tolist() == torchvision.ops.nms(boxes, scores, iou).tolist()
+
+
+@pytest.mark.gpu
+def test_each_class_matches_torchvision():
+    torchvision = pytest.importorskip("torchvision")
+    boxes, scores = (to_device(x, "cuda") for x in detections(2, 3, 2000))
+    expected = []
+    for image, label in np.ndindex(2, 3):
+        passing = (scores[image, label] > 0.25).nonzero()[:, 0]
+        kept = torchvision.ops.nms(boxes[image, passing], scores[image, label, passing], 0.5)
+        expected += [[image, label, box] for box in passing[kept[:100]].tolist()]
+    assert nms(boxes, scores, 0.5, score_threshold=0.25, max_per_class=100).tolist() == expected
+
+
 @pytest.mark.parametrize("capacity", [0, 4, 200])
 def test_padded(device, capacity):
     arrays = detections(2, 2, 30)
