@@ -223,8 +223,12 @@ def _expand(marks: Marks, count: Any, capacity: Any, read: Any, emit: Any, pad: 
 
 @T.inline
 def _emit_round(start: Any, first: Any, offsets: Any, hits: Any, read: Any, emit: Any) -> None:
-    hit = T.lane_id()
-    for _ in T.serial(hits // (32 * _BATCH), unroll=False):
+    # Going on from a multiple of 32 lets each store of the warp fill whole sectors.
+    head, hit = T.int32(-start & 31) if hits >= 32 * _BATCH else 0, T.lane_id()
+    if hit < head:
+        emit(start + hit, read(first + offsets[hit]))
+    hit += head
+    for _ in T.serial((hits - head) // (32 * _BATCH), unroll=False):
         items = [read(first + offsets[hit + 32 * i]) for i in range(_BATCH)]
         for i, item in enumerate(items):
             emit(start + hit + 32 * i, item)
