@@ -3,7 +3,6 @@
 import numpy as np
 
 import ferrule
-from ferrule.runtime.tensor import view_of
 
 try:
     import tensorrt as trt
@@ -42,7 +41,7 @@ def run(network, inputs):
         length = context.get_max_output_size(name) // dtype.itemsize
         tensors[name] = ferrule.Tensor((length,), dtype, "cuda")
     for name, tensor in tensors.items():
-        context.set_tensor_address(name, view_of(tensor, name).address)
+        context.set_tensor_address(name, tensor.address)
     if not context.execute_async_v3(0):
         raise SystemExit("error: TensorRT could not run the engine")
     return {name: tensors[name].numpy() for name in outputs}

@@ -76,6 +76,13 @@ def test_the_tutorial_leads_from_an_empty_folder_to_each_host(request):
     assert blocks(page, "text")[0].splitlines()[-1] in printed.splitlines()
 
 
+def test_the_examples_import_only_what_is_public():
+    public = re.findall(r"^## `(.*)`", (ROOT / "docs" / "api.md").read_text(), re.M)
+    for file in (*PAGES, *ROOT.glob("examples/**/*.py")):
+        for module in re.findall(r"^ *(?:from|import) (ferrule[\w.]*)", file.read_text(), re.M):
+            assert module in public, file
+
+
 def test_the_shortest_plugin_is_the_one_shown():
     source = (ROOT / "examples" / "keep_above.py").read_text()
     assert source in (ROOT / "docs" / "primitives.md").read_text()

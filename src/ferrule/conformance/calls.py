@@ -16,7 +16,7 @@ from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.library import Plugin
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.devices import Device
-from ferrule.runtime.tensor import Tensor, numpy_dtype, view_of
+from ferrule.runtime.tensor import Tensor, numpy_dtype
 
 # A multiple of the 256 bytes that a workspace is aligned to.
 _GUARD_BYTES = 4096
@@ -45,7 +45,7 @@ class Guarded:
     def __init__(self, contents: Array, device: Device) -> None:
         self.size = contents.nbytes
         self._memory = Tensor((self.size + 2 * _GUARD_BYTES,), "uint8", device)
-        self.address = view_of(self._memory, "memory").address + _GUARD_BYTES
+        self.address = self._memory.address + _GUARD_BYTES
         self.write(contents)
 
     def write(self, contents: Array) -> None:

@@ -15,7 +15,7 @@ from ferrule.engine.shapes import Analysis
 from ferrule.ir.types import TYPE_CODES
 from ferrule.runtime import abi
 from ferrule.runtime.devices import Device
-from ferrule.runtime.tensor import Tensor, view_of
+from ferrule.runtime.tensor import Tensor
 
 _COPY_BELOW_BYTES = 1 << 20
 _NAME_CHARACTERS_IN_MESSAGES = 120
@@ -37,7 +37,7 @@ class Constants:
             array = self._named[name]
             if self.device.kind == "cuda":
                 tensor = Tensor.from_numpy(array, self.device)
-                self._placed[name] = tensor, view_of(tensor, "constant").address
+                self._placed[name] = tensor, tensor.address
             else:
                 aligned = (
                     arrays.frozen_copy(array) if array.ctypes.data % arrays.ALIGNMENT else array

@@ -134,6 +134,11 @@ class Tensor:
         return view
 
     @property
+    def address(self) -> int:
+        """Of its first element, for an API that takes raw pointers."""
+        return int(self._layout.data or 0)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * SCALARS[self.dtype].bytes
 
