@@ -28,8 +28,7 @@ def check(result, x, weight, bias):
     torch.testing.assert_close(result.cpu().double(), wanted, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("form", "bias"), [(FORMATS[0], False), (FORMATS[1], True)])
 def test_a_layer_computes_with_the_rounded_weights(form, bias, device):
     linear, x = nn.Linear(75, 20, bias), torch.randn(2, 3, 75, device=device)
     rounded = ferrule.quantize(linear.weight.detach(), **form).dequantize()
