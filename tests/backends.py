@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from arrays import to_device, to_numpy
 
-from ferrule.plugins.emulation import emulated
+from ferrule.plugins.emulation import _MULTIPROCESSORS, emulated
+from ferrule.runtime import devices
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,12 @@ class Backend:
     @property
     def device(self):
         return "cuda" if self.name == "cuda" else "cpu"
+
+    @property
+    def multiprocessors(self):
+        if self.name == "emulated":
+            return _MULTIPROCESSORS
+        return devices.describe(devices.resolve(self.device)).multiprocessors
 
     def creator(self, creator):
         return emulated(creator) if self.name == "emulated" else creator
@@ -40,5 +47,10 @@ class Backend:
 every_backend = pytest.mark.parametrize(
     "backend",
     [Backend("cpu"), Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu)],
+    ids=lambda backend: backend.name,
+)
+on_hopper = pytest.mark.parametrize(
+    "backend",
+    [Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu("sm_90a"))],
     ids=lambda backend: backend.name,
 )

@@ -26,8 +26,10 @@ def device(request):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        from ferrule.runtime.devices import cuda_device_count
+    if marker := item.get_closest_marker("gpu"):
+        from ferrule.runtime import devices
 
-        if not cuda_device_count():
+        if not devices.cuda_device_count():
             pytest.skip("no GPU")
+        if marker.args and devices.target_of(devices.resolve("cuda")).arch not in marker.args:
+            pytest.skip(f"the GPU is not {' or '.join(marker.args)}")

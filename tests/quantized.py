@@ -21,3 +21,13 @@ def assert_close(result, expected, *dtypes):
     assert result.shape == expected.shape
     allowed = max(1e-5, *(2 * float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes))
     assert np.linalg.norm(np.float64(result) - expected) <= allowed * np.linalg.norm(expected)
+
+
+def check_product(run, dtype, bits, m, n, k, group_size, has_zero_points, c_shape, **fields):
+    """`run` takes x, c and the plugin's fields."""
+    rng = np.random.default_rng(0)
+    weight, dense = random_weight(rng, n, k, bits, group_size, has_zero_points)
+    x, c = rng.standard_normal((m, k)).astype(dtype), np.float32(rng.standard_normal(c_shape or 1))
+    beta = 2.0 if c_shape else 0.0
+    y = run(x, c, **weight.fields(), alpha=0.5, beta=beta, **fields)
+    assert_close(y, 0.5 * np.float64(x) @ dense.T + beta * c, dtype)

@@ -23,6 +23,7 @@ PROBLEMS = [
     (8, 16, 64, 16, False),
     (13, 49, 416, 32, True),
     (16, 130, 520, 128, False),
+    (11, 200, 1344, 128, False),
     (41, 65, 144, 48, True),
     (130, 20, 72, 64, False),
     (5, 17, 75, 20, True),
@@ -136,6 +137,23 @@ def test_only_the_result_has_to_fit_its_type(backend, group_size):
     assert ones_times(backend, huge, np.full((1, 64), 2.0**-20)) == {127 * 64}
     tiny = constant_weight(2, 64, 127, 2.0**-30, group_size)
     assert ones_times(backend, tiny, np.full((1, 64), 2.0**15)) == {127 * 64 / 2**15}
+
+
+@every_backend
+@pytest.mark.parametrize("m", [1, 9])
+def test_float32_keeps_every_bit_large_or_small(backend, m):
+    def times(weight, values):
+        x = np.tile(np.float32(values), (m, 1))
+        return backend.run(backend.creator(QuantizedMatmulPlugin)(**weight.fields()), x)[-1]
+
+    identity = QuantizedWeight(np.eye(64, dtype=np.int8), np.ones((64, 2)), group_size=32)
+    values = np.float32(np.random.default_rng(4).uniform(1, 2, 64) * np.logspace(-28, 38, 64))
+    values[-1] = np.finfo(np.float32).max
+    np.testing.assert_array_equal(times(identity, values), values)
+    small = constant_weight(2, 64, 127, 2.0**-20, 32)
+    assert times(small, np.full(64, 2.0**110)).tolist() == [127 * 2.0**96] * 2
+    for special in (np.inf, -np.inf, np.uint32(0x7F800001).view(np.float32)):
+        np.testing.assert_array_equal(times(small, np.full(64, special)), [special] * 2)
 
 
 @every_backend

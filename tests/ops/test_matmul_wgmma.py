@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 import pytest
-from backends import Backend
+from backends import Backend, on_hopper
 from ml_dtypes import bfloat16
-from quantized import assert_close, random_weight
+from quantized import check_product
 
 import ferrule
 from ferrule import lang as T
@@ -15,27 +15,14 @@ from ferrule.compiler import programs
 from ferrule.compiler.nvrtc import nvrtc
 from ferrule.compiler.target import Target
 from ferrule.ops import QuantizedMatmulPlugin
-from ferrule.ops.matmul import wgmma_choice
+from ferrule.ops.matmul import hopper
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
 from ferrule.ops.matmul.wgmma import multiply_with_wgmma
 from ferrule.plugins.definition import TYPE_CODES
 from ferrule.plugins.variants import VariantKey
-from ferrule.runtime import devices
 
-TILINGS = {choice.tiling.tokens: choice.tiling for choice in wgmma_choice.CHOICES}
-on_hopper = pytest.mark.parametrize(
-    "backend",
-    [Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu)],
-    ids=lambda backend: backend.name,
-)
-
-
-@pytest.fixture(autouse=True)
-def _needs_hopper(request):
-    is_on_gpu = request.node.get_closest_marker("gpu")
-    if is_on_gpu and devices.target_of(devices.resolve("cuda")).arch != "sm_90a":
-        pytest.skip("not a Hopper GPU")
+TILINGS = {choice.tiling.tokens: choice.tiling for choice in hopper.CHOICES}
 
 
 @cache
@@ -52,22 +39,12 @@ def with_tiling(tokens):
     return Fixed
 
 
-def check(run, dtype, bits, m, n, k, group_size, has_zero_points, c_shape, **fields):
-    rng = np.random.default_rng(0)
-    weight, dense = random_weight(rng, n, k, bits, group_size, has_zero_points)
-    x, c = rng.standard_normal((m, k)).astype(dtype), np.float32(rng.standard_normal(c_shape or 1))
-    beta = 2.0 if c_shape else 0.0
-    y = run(x, c, **weight.fields(), alpha=0.5, beta=beta, **fields)
-    assert_close(y, 0.5 * np.float64(x) @ dense.T + beta * c, dtype)
-
-
 @on_hopper
 @pytest.mark.parametrize(
     ("tokens", "dtype", "bits"),
     [
-        (16, bfloat16, 8),
         (32, np.float16, 4),
-        (64, bfloat16, 4),
+        (64, bfloat16, 8),
         (128, np.float16, 8),
         (256, bfloat16, 4),
     ],
@@ -86,15 +63,15 @@ def test_every_way_in_and_out(backend, tokens, dtype, bits):
         (tokens - 1, 8, 2100, None, True, None, 7),
         (3, 8, 2100, 256, False, None, 8),  # Some blocks have no rows to add.
     ]:
-        check(run, dtype, bits, *problem, splits=splits)
+        check_product(run, dtype, bits, *problem, splits=splits)
 
 
 def test_the_checker_finds_no_fault():
     def run(*inputs, **fields):
         return Backend("emulated").run_checked(with_tiling(32), *inputs, **fields)
 
-    check(run, bfloat16, 4, 70, 72, 1100, 128, False, (72,))
-    check(run, bfloat16, 4, 20, 60, 3000, 32, True, (20, 60), splits=3)
+    check_product(run, bfloat16, 4, 70, 72, 1100, 128, False, (72,))
+    check_product(run, bfloat16, 4, 20, 60, 3000, 32, True, (20, 60), splits=3)
 
 
 @on_hopper
@@ -102,8 +79,9 @@ def test_a_short_last_wave_is_launched_apart(backend):
     def run(*inputs, **fields):
         return backend.run(backend.creator(QuantizedMatmulPlugin)(**fields), *inputs)
 
-    workers = devices.describe(devices.resolve(backend.device)).multiprocessors
-    check(run, np.float16, 8, 128, 128 * workers + 24, 2560, None, False, None)
+    check_product(
+        run, np.float16, 8, 128, 128 * backend.multiprocessors + 24, 1536, None, False, None
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,6 +91,7 @@ def test_a_short_last_wave_is_launched_apart(backend):
         ("sm_90a", "float16", 8, "float16"),
         ("sm_90a", "float32", 4, None),
         ("sm_80", "float16", 4, None),
+        ("sm_80", "float32", 8, None),
     ],
 )
 def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):

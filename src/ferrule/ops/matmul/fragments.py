@@ -84,32 +84,41 @@ def group_tables(stored: StoredWeights, largest: Any, dtype: str) -> Any:
     """[tile, span, kind, 8] words, each for channels i and i + 8 of a tile.
 
     Kind 0 is a group's scale over its channel's largest, which no 16-bit float can overflow on.
-    Kind 1, when there are zero points, is what `to_fragment` adds to take them away.
+    For float32 it takes two kinds, one for each channel, and is the scale itself.
+    The last kind, when there are zero points, is what `to_fragment` adds to take them away.
     """
-    shift = span_shift(stored)
+    shift, kinds = span_shift(stored), scale_kinds(dtype) + stored.has_zero_points
     spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
-    tables = ferrule.workspace(
-        (T.ceildiv(stored.channels, TILE), spans, 1 + stored.has_zero_points, 8, 2), dtype
-    )
-    _fill_group_tables(stored, largest, tables, shift)
-    return tables.view("uint32").view(*tables.shape[:4])
+    tables = ferrule.workspace((T.ceildiv(stored.channels, TILE), spans, kinds, 8), "uint32")
+    _fill_group_tables(stored, largest, tables, shift, dtype)
+    return tables
+
+
+def scale_kinds(dtype: str) -> int:
+    return 2 if dtype == "float32" else 1
 
 
 @T.inline
-def _fill_group_tables(stored: StoredWeights, largest: Any, tables: Any, shift: Any) -> None:
+def _fill_group_tables(
+    stored: StoredWeights, largest: Any, tables: Any, shift: Any, dtype: str
+) -> None:
     tiles, spans = tables.shape[:2]
+    narrow = "bfloat16" if dtype == "float32" else dtype
+    pairs = tables.view(narrow).view(*tables.shape, 2)
     T.device_entry("fill_group_tables")
     tile, span = divmod(T.cta_id([tiles * spans]), spans)
     half, row = T.thread_id([2, 8])
     channel = T.min(tile * TILE + half * 8 + row, stored.channels - 1)
     group = (span << shift) // stored.group_size
-    tables[tile, span, 0, row, half] = (
-        stored.scale(channel, group) / largest[channel] if largest[channel] != 0 else 0.0
-    )
+    scale = stored.scale(channel, group)
+    if dtype == "float32":
+        tables.view(dtype)[tile, span, half, row] = scale
+    else:
+        pairs[tile, span, 0, row, half] = scale / largest[channel] if largest[channel] != 0 else 0.0
     if stored.has_zero_points:
         point = stored.zero_point(channel, group)
         assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"
-        tables[tile, span, 1, row, half] = -(point + _bias(stored.bits, tables.dtype))
+        pairs[tile, span, scale_kinds(dtype), row, half] = -(point + _bias(stored.bits, narrow))
 
 
 def _bias(bits: int, dtype: str) -> int:
@@ -150,10 +159,10 @@ def _biased_pair(codes: Any, bits: int, dtype: str) -> Any:
 
 
 @T.inline
-def load_words(buffer: Any, indices: list[Any]) -> list[Any]:
-    """Four words, in one access."""
-    loaded = buffer.vload(indices, "uint32x4")
-    return [loaded[i] for i in range(4)]
+def load_block(start: Any, bits: int) -> list[Any]:
+    """A lane's words of a block, from a flat buffer that starts with the first of them."""
+    quads = [start.vload([load * 128], "uint32x4") for load in range(bits // 4)]
+    return [quad[i] for quad in quads for i in range(4)]
 
 
 def both_halves(word: Any) -> list[Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul import cpu, cpu_panels, fragments, wgmma_choice
+from ferrule.ops.matmul import cpu, cpu_panels, fragments, hopper
 from ferrule.ops.matmul.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.problem import GpuProblem
@@ -118,42 +119,42 @@ class QuantizedMatmulPlugin:
     def bfloat16_tables(self) -> Any:
         return fragments.group_tables(StoredWeights(self), self.largest_scales, "bfloat16")
 
+    @ferrule.prepare
+    def float32_tables(self) -> Any:
+        return fragments.group_tables(StoredWeights(self), None, "float32")
+
     def enqueue(self, x: Any, c: Any, y: Any) -> None:
-        self._multiply(x, c, y, None)
+        self._multiply(x, c, y, hopper.multiply)
 
     @ferrule.tactic(100, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
     def square_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
-        self._multiply(x, c, y, wgmma_choice.SQUARE)
+        self._multiply(x, c, y, partial(hopper.multiply_in_waves, choices=(hopper.SQUARE,)))
 
     @ferrule.tactic(101, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
     def wide_wgmma_tiles(self, x: Any, c: Any, y: Any) -> None:
-        self._multiply(x, c, y, wgmma_choice.WIDE)
+        self._multiply(x, c, y, partial(hopper.multiply_in_waves, choices=(hopper.WIDE,)))
 
-    def _multiply(self, x: Any, c: Any, y: Any, only: wgmma_choice.Choice | None) -> None:
+    @ferrule.tactic(102, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
+    def narrow_mma_tiles(self, x: Any, c: Any, y: Any) -> None:
+        self._multiply(x, c, y, hopper.multiply_in_narrow_tiles, fragments.STEP)
+
+    def _multiply(self, x: Any, c: Any, y: Any, on_hopper: Any, row_multiple: int = 8) -> None:
         stored, epilogue = StoredWeights(self), Epilogue(self, c, y)
         rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
-        tokens, has_whole_groups = rows.shape[0], fragments.span_shift(stored) >= 4
-        if ferrule.target().device == "cpu":
+        target = ferrule.target()
+        if target.device == "cpu":
             cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.int8_activations)
             return
-        if has_whole_groups and T.is_aligned(x, 16):
-            if x.dtype != "float32" and ferrule.target().arch == "sm_90a":
-                problem = GpuProblem(self, rows, epilogue)
-                if only is None and tokens <= 8:
-                    multiply_streaming(problem, most_tokens=8)
-                    return
-                if wgmma_choice.is_possible(problem):
-                    wgmma_choice.multiply(problem, (only,) if only else wgmma_choice.CHOICES)
-                    return
-            elif x.dtype != "float32" and ferrule.target().compute_capability >= 80:
-                multiply_streaming(GpuProblem(self, rows, epilogue))
+        is_readable = x.dtype == "float32" or T.is_aligned(x, 16)
+        if target.compute_capability >= 80 and fragments.span_shift(stored) >= 4 and is_readable:
+            problem = GpuProblem(self, rows, epilogue, row_multiple)
+            if target.arch != "sm_90a":
+                multiply_streaming(problem)
                 return
-            if x.dtype == "float32" and stored.depth % 16 == 0:
-                for tile in (1, 4, 16):
-                    if tokens <= tile or tile == 16:
-                        multiply_in_float32(rows, self.blocks, stored, epilogue, tile, True)
-                        return
-        multiply_in_float32(rows, self.blocks, stored, epilogue, 4, False)
+            if hopper.is_possible(problem):
+                on_hopper(problem)
+                return
+        multiply_in_float32(rows, self.blocks, stored, epilogue)
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
@@ -161,13 +162,15 @@ class QuantizedMatmulPlugin:
         for dtype, bits, group_size, symmetric, n, x_shape, c_shape in (
             ("float16", 8, None, True, 40, (13, 272), None),
             ("float16", 8, 64, True, 8, (20, 128), None),
+            ("float16", 8, 32, True, 20, (3, 64), None),
             ("float16", 8, 32, False, 8, (40, 128), None),
             ("float16", 8, 16, False, 7, (2, 77), None),
             ("float16", 8, 24, False, 7, (2, 77), None),
             ("bfloat16", 4, 128, False, 72, (13, 400), (72,)),
             ("bfloat16", 4, None, True, 17, (2, 3, 512), (2, 1, 17)),
+            ("bfloat16", 4, 32, True, 24, (9, 64), (24,)),
             ("float32", 4, 32, True, 40, (3, 272), None),
-            ("float32", 4, None, False, 9, (3, 33), None),
+            ("float32", 4, 24, False, 9, (3, 33), None),
         ):
             fields = quantize(
                 rng.standard_normal((n, x_shape[-1])), bits, group_size, symmetric

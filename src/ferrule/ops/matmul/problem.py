@@ -8,29 +8,47 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.matmul import fragments
 from ferrule.ops.matmul.epilogue import Epilogue
+from ferrule.ops.matmul.float32_parts import PARTS, in_bfloat16_parts
 from ferrule.ops.matmul.stored import StoredWeights
 
+LOAD_BOX = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _THREADS = 256
+
+
+@T.inline
+def on_host(expression: Any) -> Any:
+    """An int32 that the kernel gets as a parameter, instead of working it out at each use."""
+    number: T.let = T.int32(expression)
+    return number
 
 
 @T.meta_class
 class GpuProblem:
-    def __init__(self, plugin: Any, x: Any, epilogue: Epilogue) -> None:
+    def __init__(self, plugin: Any, x: Any, epilogue: Epilogue, row_multiple: int = 8) -> None:
+        """The rows of `self.x` are padded to `row_multiple`. Wide copies need 8."""
         stored = StoredWeights(plugin)
         self.bits, self.channels, self.depth = stored.bits, stored.channels, stored.depth
-        self.tokens = x.shape[0]
-        self.x = _with_aligned_rows(x)
-        self.blocks, self.largest_scales = plugin.blocks, plugin.largest_scales
+        # The rows of `self.x` for each of the call's.
+        self.parts = PARTS if x.dtype == "float32" else 1
+        self.tokens = x.shape[0] * self.parts
+        self.x = in_bfloat16_parts(x) if self.parts > 1 else _with_padded_rows(x, row_multiple)
+        self.blocks = plugin.blocks
+        self.largest_scales: Any = None if self.parts > 1 else plugin.largest_scales
         self.tables = getattr(plugin, f"{x.dtype}_tables")
-        self.span_shift = fragments.span_shift(stored)
+        _, spans, kinds, _ = self.tables.shape
+        self.span_shift, self.span_words = on_host(fragments.span_shift(stored)), on_host(kinds * 8)
+        self.has_offsets = on_host(stored.has_zero_points) != 0
+        # The usual formats have no zero points, and at most one scale in a step.
+        self.is_usual = on_host((kinds == 1) & (self.span_shift >= 6)) != 0
+        self.has_tables = on_host((kinds > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
 
 
 @T.inline
-def _with_aligned_rows(x: Any) -> Any:
-    """x, or a padded copy when its rows do not start on the 16 bytes that wide copies need."""
+def _with_padded_rows(x: Any, multiple: int) -> Any:
+    """x itself, if it needs no padding."""
     tokens, depth = x.shape
-    width = T.ceildiv(depth, 8) * 8
+    width = T.ceildiv(depth, multiple) * multiple
     padded = ferrule.workspace((0 if width == depth else tokens, width), x.dtype)
     _pad_rows(x, padded)
     return T.decl_buffer((tokens, width), x.dtype, data=x.data if width == depth else padded.data)

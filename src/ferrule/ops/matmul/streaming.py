@@ -1,4 +1,4 @@
-"""The `mma.sync` kernel, for Ampere and later.
+"""The `mma.sync` kernel, for Ampere, Ada and whatever else lacks Hopper's copy engine.
 
 A block owns a few tiles of channels, and its warps share out K. Each warp streams its own weights
 and activations through a ring in shared memory, so no warp waits for another until the final sum.
@@ -8,21 +8,17 @@ the ring holds a run of blocks and its addresses are worked out once.
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule import lang as T
 from ferrule.ops.matmul import fragments
-from ferrule.ops.matmul.fragments import STEP, TILE
+from ferrule.ops.matmul.fragments import STEP
 from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.warp_sums import WarpSums, load_activations, partial_words
 
 _SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a block.
 _MOST_WARPS = 16
-_MMA = {
-    dtype: f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"
-    for dtype, name in (("float16", "f16"), ("bfloat16", "bf16"))
-}
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Tiling:
     stages: int
     warps_per_multiprocessor: int
     span: int = 64  # The K that shares its scales: 64 or 16.
-    is_symmetric: bool = False  # Promises that there are no zero points, which saves instructions.
+    is_usual: bool = False  # Promises `GpuProblem.is_usual`, which saves instructions.
 
 
 _FEW_TOKENS = {  # By the bits of a weight.
@@ -42,25 +38,28 @@ _FEW_TOKENS = {  # By the bits of a weight.
 }
 _FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16)
 _SOME_TOKENS = Tiling(
-    tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_symmetric=True
+    tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_usual=True
 )
 _MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
+_MANY_PARTS = Tiling(tiles=2, tokens=24, run=1, stages=2, warps_per_multiprocessor=16, span=16)
 
 
 @T.inline
-def multiply_streaming(problem: GpuProblem, *, most_tokens: int | None = None) -> None:
-    """Launches the tiling that suits the problem, which has no more than `most_tokens`."""
-    few, is_coarse = _FEW_TOKENS[problem.bits], problem.span_shift >= 6
-    is_simple = is_coarse and problem.tables.shape[2] == 1
-    if problem.tokens <= 4 and is_simple:
-        stream_weights(problem, replace(few, is_symmetric=True))
-    elif problem.bits == 4 and problem.tokens <= 4 and is_coarse:  # What AWQ and GPTQ make.
-        stream_weights(problem, few)
+def multiply_streaming(problem: GpuProblem) -> None:
+    """Launches the tiling that suits the problem."""
+    few = _FEW_TOKENS[problem.bits]
+    if problem.parts > 1:
+        if problem.tokens <= 8:
+            stream_weights(problem, _FINE_GROUPS)
+        else:
+            stream_weights(problem, _MANY_PARTS)
+    elif problem.tokens <= 4 and problem.is_usual:
+        stream_weights(problem, replace(few, is_usual=True))
+    elif problem.bits == 4 and problem.tokens <= 4 and problem.span_shift >= 6:
+        stream_weights(problem, few)  # What AWQ and GPTQ make.
     elif problem.tokens <= 8:
         stream_weights(problem, _FINE_GROUPS)
-    elif most_tokens is not None and most_tokens <= 8:
-        return
-    elif problem.tokens <= 16 and is_simple:
+    elif problem.tokens <= 16 and problem.is_usual:
         stream_weights(problem, _SOME_TOKENS)
     else:
         stream_weights(problem, _MANY_TOKENS)
@@ -75,7 +74,7 @@ class _Stage:
         self.block_words = problem.bits * 32
         self.tile_words = tiling.run * self.block_words
         self.tables_at = tiling.tiles * self.tile_words
-        self.table_words = self.depth // tiling.span * 16
+        self.table_words = self.depth // tiling.span * (24 if problem.parts > 1 else 16)
         self.x_at = self.tables_at + tiling.tiles * self.table_words
         self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
         self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
@@ -89,19 +88,19 @@ def _copy(target: Any, word: Any, source: Any, offset: Any, is_present: Any) -> 
 
 @T.inline
 def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
-    layout, dtype = _Stage(problem, tiling), problem.x.dtype
+    layout = _Stage(problem, tiling)
     steps, width = T.int32(problem.blocks.shape[1]), T.int32(problem.x.shape[1])
     runs = T.ceildiv(steps, tiling.run)
     channel_blocks = T.uint32(T.ceildiv(problem.blocks.shape[0], tiling.tiles))
     blocks = channel_blocks * T.ceildiv(problem.tokens, tiling.tokens)
-    sums_words = tiling.tokens * (tiling.tiles * TILE + 4)
+    sums_words = partial_words(tiling.tiles, tiling.tokens)
     wanted = T.multiprocessors() * tiling.warps_per_multiprocessor // T.max(blocks, 1)
     room = _SHARED_WORDS // T.max(tiling.stages * layout.words, sums_words)
     most = T.int32(max(min(max(wanted, 2), _MOST_WARPS, room, runs), 1))
     turns = T.max(T.ceildiv(runs, most), 1)
     warps = T.max(T.ceildiv(runs, turns), 1)  # No more than it takes for that many turns.
     warp_words = T.max(T.min(tiling.stages, turns) * layout.words, sums_words)
-    shift, span_words = problem.span_shift, T.int32(problem.tables.shape[2]) * 8
+    shift, span_words = problem.span_shift, problem.span_words
     table_words = T.int32(problem.tables.shape[1]) * span_words
     stage_table_words = T.max(layout.depth >> shift, 1) * span_words
 
@@ -161,65 +160,31 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                     target, row * layout.row_words, source, T.int64(width) * (row * 2), is_present
                 )
 
-    def load_activations(stage: Any, step: Any, group: Any) -> Any:
-        # Tokens that do not exist repeat the last one; their sums are never stored.
-        row = stage[
-            layout.x_at
-            + T.min(group * 8 + lane % 8, tokens - 1) * layout.row_words
-            + lane // 8 * 4 :
-        ]
-        b = T.alloc_local((8,), "uint32")
-        for half in T.unroll(2):
-            registers = [b[half * 4 + i].as_reference() for i in range(4)]
-            T.ptx.ldmatrix.sync.aligned.m8n8.x4.shared.b16(
-                *registers, row.ptr_to([step * 32 + half * 16])
-            )
-        return b
+    def multiply_step(stage: Any, step: Any) -> None:
+        def activations_of(group: Any) -> Any:
+            # Tokens that do not exist repeat the last one; their sums are never stored.
+            line = layout.x_at + T.min(group * 8 + lane % 8, tokens - 1) * layout.row_words
+            row = stage[line + lane // 8 * 4 :]
+            return load_activations([row.ptr_to([step * 32 + half * 16]) for half in range(2)])
 
-    def read_factors(stage: Any, i: Any, k: Any) -> Any:
-        table = stage[(k >> shift) * span_words + lane // 4 :]
-        at = layout.tables_at + i * layout.table_words
-        if tiling.is_symmetric:
-            return fragments.symmetric_factors(table[at], problem.bits, dtype)
-        offsets = (
-            table[at + 8] if span_words > 8 else fragments.symmetric_offsets(problem.bits, dtype)
-        )
-        return fragments.both_halves(table[at]), fragments.both_halves(offsets)
+        def table(i: Any, k: Any, kind: Any) -> Any:
+            span = stage[(step * STEP + k >> shift) * span_words + lane // 4 :]
+            return span[layout.tables_at + i * layout.table_words + kind * 8]
 
-    def multiply(stage: Any) -> None:
-        own = stage[lane * 4 :]
-        convert = fragments.symmetric_fragment if tiling.is_symmetric else fragments.to_fragment
-        for step in tuple(range(tiling.run)):
-            b = [load_activations(stage, step, group) for group in range(tiling.tokens // 8)]
-            for i in tuple(range(tiling.tiles)):
-                places = [
-                    [i * layout.tile_words + step * layout.block_words + load * 128]
-                    for load in range(problem.bits // 4)
-                ]
-                words = [word for place in places for word in fragments.load_words(own, place)]
-                spans = [
-                    read_factors(stage, i, step * STEP + k) for k in range(0, STEP, tiling.span)
-                ]
-                for part in tuple(range(4)):
-                    a = convert(words, part, problem.bits, dtype, *spans[part * 16 // tiling.span])
-                    for group, operand in enumerate(b):
-                        d = [sums[i, group, j].as_reference() for j in range(4)]
-                        T.ptx[_MMA[dtype]](*d, *a, operand[2 * part], operand[2 * part + 1], *d)
+        b = [activations_of(group) for group in range(tiling.tokens // 8)]
+        starts = [i * layout.tile_words + step * layout.block_words for i in range(tiling.tiles)]
+        words = [fragments.load_block(stage[lane * 4 + at :], problem.bits) for at in starts]
+        if tiling.is_usual:
+            sums.add_usual_step(words, b, [table(i, 0, 0) for i in range(tiling.tiles)])
+        else:
+            sums.add_step(words, b, table, tiling.span)
 
-    sums = T.alloc_local((tiling.tiles, tiling.tokens // 8, 4), "float32")
-    for j in T.unroll(sums.size):
-        sums.view(-1)[j] = 0.0
+    sums = WarpSums(problem, (first_tile, first_tile + tiling.tiles), tiling.tiles, tiling.tokens)
     ring = shared[warp]
     # No kernel writes the weights, so they are fetched while the one before is still running.
     for turn in T.serial(T.min(tiling.stages, turns), unroll=False):
         if warp + turn * warps < runs:
             fetch_weights(warp + turn * warps, ring[turn * layout.words :])
-    channels = [
-        T.min(tile * TILE + lane // 4 + half * 8, problem.channels - 1)
-        for tile in tiles
-        for half in range(2)
-    ]
-    scales = [problem.largest_scales[channel] for channel in channels]
     T.ptx.griddepcontrol.wait()
     T.ptx.griddepcontrol.launch_dependents()
     for turn in T.serial(tiling.stages, unroll=False):
@@ -231,44 +196,14 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         stage, ahead = ring[start:], run + tiling.stages * warps
         T.ptx.cp.async_.wait_group(tiling.stages - 1)
         T.cuda.warp_sync()
-        multiply(stage)
+        for step in tuple(range(tiling.run)):
+            multiply_step(stage, step)
         T.cuda.warp_sync()
         if ahead < runs:
             fetch_weights(ahead, stage)
             fetch_activations(ahead, stage)
         T.ptx.cp.async_.commit_group()
         start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
-    if tiling.is_symmetric:
-        for j in T.unroll(sums.size):
-            sums.view(-1)[j] *= fragments.shrinkage(dtype)
-    _add_across_warps(
-        problem, shared.view("float32"), sums, scales, first_token, tokens, first_tile * TILE
-    )
-
-
-@T.inline
-def _add_across_warps(
-    problem: GpuProblem,
-    partial: Any,
-    sums: Any,
-    scales: Any,
-    first_token: Any,
-    tokens: Any,
-    first_channel: Any,
-) -> None:
-    """In a fixed order, so that every run gives the same result."""
-    warp, lane = divmod(T.thread_id(), 32)
-    warps, columns = T.int32(partial.shape[0]), sums.shape[0] * TILE
-    for i, group, j in itertools.product(*map(range, sums.shape)):
-        row, column = group * 8 + lane % 4 * 2 + j % 2, i * TILE + lane // 4 + j // 2 * 8
-        partial[warp, row * (columns + 4) + column] = sums[i, group, j] * scales[2 * i + j // 2]
-    T.cuda.cta_sync()
-    result = warp * 32 + lane
-    while result < tokens * columns:
-        row, column = divmod(result, columns)
-        if first_channel + column < problem.channels:
-            total = 0.0
-            for other in T.serial(warps, unroll=4):
-                total += partial[other, row * (columns + 4) + column]
-            problem.epilogue.store(first_token + row, first_channel + column, total)
-        result += warps * 32
+    if tiling.is_usual:
+        sums.end_usual()
+    sums.add_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)

@@ -12,11 +12,9 @@ from typing import Any
 from ferrule import lang as T
 from ferrule.ops.matmul import fragments
 from ferrule.ops.matmul.fragments import STEP, TILE
-from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.problem import LOAD_BOX, GpuProblem, on_host
 from ferrule.ops.matmul.wgmma_results import Results
-from ferrule.ops.matmul.wgmma_tiles import Schedule, Tiling, on_host
-
-_LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+from ferrule.ops.matmul.wgmma_tiles import Schedule, Tiling
 
 
 @T.meta_class
@@ -25,22 +23,17 @@ class _Sources:
 
     def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
         tiles, steps, loads = problem.blocks.shape[:3]
-        _, spans, kinds, _ = problem.tables.shape
         self.x = T.tensor_map(problem.x, (tiling.tokens, STEP), swizzle=128)
         box = (tiling.channels // TILE, tiling.steps, problem.bits * 32)
         blocks = problem.blocks.view(tiles, steps, loads * 128)
         self.weights = T.tensor_map(blocks, box, l2_promotion=256)
-        self.span_shift, self.span_words = on_host(problem.span_shift), on_host(kinds * 8)
-        self.row_words = on_host(T.max(tiling.depth >> self.span_shift, 1) * self.span_words)
-        tables = problem.tables.view(tiles, spans * self.span_words)
+        self.row_words = on_host(T.max(tiling.depth >> problem.span_shift, 1) * problem.span_words)
+        tables = problem.tables.view(tiles, problem.tables.shape[1] * problem.span_words)
         self.tables = T.tensor_map(tables, (box[0], self.row_words))
-        # The usual formats have no zero points, and at most one scale in a step.
-        self.is_usual = on_host((kinds == 1) & (self.span_shift >= 6)) != 0
-        self.has_tables = on_host((kinds > 1) | (spans > 1)) != 0
         self.stage_bytes = on_host(
             tiling.steps * self.x.box_bytes
             + self.weights.box_bytes
-            + self.has_tables * self.tables.box_bytes
+            + problem.has_tables * self.tables.box_bytes
         )
 
 
@@ -51,7 +44,7 @@ class _Ring:
     def __init__(self, pool: Any, tiling: Tiling, bits: int, dtype: str) -> None:
         self.length = stages = tiling.stages(bits)
         self.x = pool.alloc((stages, tiling.steps, tiling.tokens, STEP), dtype, align=1024)
-        shape = (stages, tiling.channels // TILE, tiling.steps, bits // 4, 32, 4)
+        shape = (stages, tiling.channels // TILE, tiling.steps, bits * 32)
         self.weights = pool.alloc(shape, "uint32", align=128)
         self.tables = pool.alloc((stages, tiling.table_words), "uint32", align=128)
         self.memory = T.decl_buffer((pool.offset,), "uint8", data=self.x.data)
@@ -99,16 +92,16 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
         filled = ring.filled.ptr_to([stage])
         T.ptx.mbarrier.arrive.expect_tx.shared.b64(filled, sources.stage_bytes)
         corner = (0, index * tiling.steps, channel // TILE)
-        T.ptx[_LOAD.format(3)](ring.weights[stage].data, sources.weights, *corner, filled)
-        if sources.has_tables:
-            word = (index * tiling.depth >> sources.span_shift) * sources.span_words
+        T.ptx[LOAD_BOX.format(3)](ring.weights[stage].data, sources.weights, *corner, filled)
+        if problem.has_tables:
+            word = (index * tiling.depth >> problem.span_shift) * problem.span_words
             target = ring.tables[stage].data
-            T.ptx[_LOAD.format(2)](target, sources.tables, word, channel // TILE, filled)
+            T.ptx[LOAD_BOX.format(2)](target, sources.tables, word, channel // TILE, filled)
 
     def fetch_activations(stage: Any, token: Any, index: Any) -> None:
         for step in T.unroll(tiling.steps):
             k, filled = (index * tiling.steps + step) * STEP, ring.filled.ptr_to([stage])
-            T.ptx[_LOAD.format(2)](ring.x[stage, step].data, sources.x, k, token, filled)
+            T.ptx[LOAD_BOX.format(2)](ring.x[stage, step].data, sources.x, k, token, filled)
 
     def produce() -> None:
         # The weights do not come from the previous kernel, so the first need not wait for it.
@@ -130,12 +123,11 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
             tile += schedule.clusters
 
     def table_word(k: Any, kind: int) -> Any:
-        at = warp * sources.row_words + (k >> sources.span_shift) * sources.span_words
+        at = warp * sources.row_words + (k >> problem.span_shift) * problem.span_words
         return ring.tables[ring.stage, at + kind * 8 + lane // 4]
 
     def words_of(step: Any) -> Any:
-        places = [[ring.stage, warp, step, load, lane, 0] for load in range(bits // 4)]
-        return tuple(word for at in places for word in fragments.load_words(ring.weights, at))
+        return fragments.load_block(ring.weights[ring.stage, warp, step, lane * 4 :], bits)
 
     def release(stage: Any) -> None:
         if stage >= 0 and lane == 0:
@@ -154,7 +146,7 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
     def multiply_usual_stage(sums: Any, previous: Any) -> None:
         steps, ones = range(tiling.steps), fragments.pair(1, 1, dtype)
         words = [words_of(step) for step in steps]
-        scales = [table_word(step * STEP, 0) if sources.has_tables else ones for step in steps]
+        scales = [table_word(step * STEP, 0) if problem.has_tables else ones for step in steps]
         factors = [fragments.symmetric_factors(word, bits, dtype) for word in scales]
         convert = fragments.symmetric_fragment
         for batch, places in enumerate(tiling.fragments_by_batch):
@@ -167,7 +159,7 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
 
     def any_factors(k: Any) -> Any:
         symmetric = fragments.symmetric_offsets(bits, dtype)
-        return table_word(k, 0), table_word(k, 1) if sources.span_words > 8 else symmetric
+        return table_word(k, 0), table_word(k, 1) if problem.has_offsets else symmetric
 
     def multiply_any_stage(sums: Any, previous: Any) -> None:
         # ptxas gives each wgmma in the code registers of its own, so this loop stays rolled.
@@ -207,14 +199,14 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
             for i in T.serial(sums.size, unroll=True):
                 sums[i] = 0.0
             T.cuda.wgmma.noop_barrier(*sums)
-            if sources.is_usual:
+            if problem.is_usual:
                 multiply_tile(sums, multiply_usual_stage)
             else:
                 multiply_tile(sums, multiply_any_stage)
             T.cuda.wgmma.noop_barrier(*sums)
             if dtype == "bfloat16":
                 for i in T.serial(sums.size, unroll=True):
-                    sums[i] *= fragments.shrinkage(dtype) if sources.is_usual else 1.0
+                    sums[i] *= fragments.shrinkage(dtype) if problem.is_usual else 1.0
             if results.are_copied:
                 results.copy_out(sums, factors, token, channel, warp)
             else:

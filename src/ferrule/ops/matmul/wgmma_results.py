@@ -7,8 +7,8 @@ from typing import Any
 from ferrule import lang as T
 from ferrule.ops.matmul.epilogue import DTYPES
 from ferrule.ops.matmul.fragments import TILE
-from ferrule.ops.matmul.problem import GpuProblem
-from ferrule.ops.matmul.wgmma_tiles import SLAB, Tiling, on_host
+from ferrule.ops.matmul.problem import GpuProblem, on_host
+from ferrule.ops.matmul.wgmma_tiles import SLAB, Tiling
 
 _ALL_CONSUMERS = 1  # A named barrier. Each warpgroup has one of those that follow.
 _ROWS_AT_ONCE = 4

@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule import lang as T
 from ferrule.ops.matmul.fragments import STEP, TILE
-from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.problem import GpuProblem, on_host
 
 SLAB = 4 * TILE  # The channels of one wgmma, and so of one consumer.
 _SHARED_BYTES = 228 * 1024  # Of a multiprocessor, which keeps 1 KiB for each block.
@@ -71,13 +71,6 @@ class Tiling:
         pieces = self.consumers * self.piece_buffers * self.piece_tokens * SLAB * 2
         stage = (2 * self.tokens + self.channels * bits // 8) * self.depth + 4 * self.table_words
         return min((_SHARED_BYTES // self.residents - 2048 - pieces) // stage, 16)
-
-
-@T.inline
-def on_host(expression: Any) -> Any:
-    """An int32 that the kernel gets as a parameter, instead of working it out at each use."""
-    number: T.let = T.int32(expression)
-    return number
 
 
 @T.meta_class

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from re import Match
 
 from ferrule.ir.intrinsics.ptx.table import REGISTERS, Immediate, Instruction, computation, family
@@ -21,7 +22,17 @@ def _and(match: Match[str]) -> Instruction:
 
 @family("prmt.b32", r"prmt\.b32")
 def _permute_bytes(match: Match[str]) -> Instruction:
-    return computation(match[0], UINT32, (UINT32,) * 3, "fr::permute_bytes")
+    general = computation(match[0], UINT32, (UINT32,) * 3, "fr::permute_bytes")
+
+    def repeating(half: str) -> Instruction:
+        # Only when it is spelled as a move does ptxas fold this into the arithmetic that follows.
+        code = (
+            f"{{.reg .b16 low, high; mov.b32 {{low, high}}, %1; mov.b32 %0, {{{half}, {half}}};}}"
+        )
+        return replace(general, op=replace(general.op, cuda=f'asm("{code}" : "=r"($0) : "r"($1))'))
+
+    forms: dict[int | None, Instruction] = {0x1010: repeating("low"), 0x3232: repeating("high")}
+    return replace(general, form_for=lambda given: forms.get(given[3]) if given[3:] else None)
 
 
 @family("bfe.u32", r"bfe\.([us](?:32|64))")

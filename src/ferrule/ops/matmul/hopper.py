@@ -1,4 +1,4 @@
-"""Chooses the `wgmma` kernel's tiles and its split of K, from an estimate of the time."""
+"""Chooses Hopper's kernel, its tiles and its split of K, from an estimate of the time."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule import lang as T
+from ferrule.ops.matmul.float32_parts import PARTS
+from ferrule.ops.matmul.fragments import STEP, TILE
+from ferrule.ops.matmul.narrow import multiply_narrow
+from ferrule.ops.matmul.narrow_tiles import WARPS
+from ferrule.ops.matmul.narrow_tiles import Tiling as NarrowTiling
 from ferrule.ops.matmul.problem import GpuProblem
 from ferrule.ops.matmul.wgmma import multiply_with_wgmma
 from ferrule.ops.matmul.wgmma_tiles import Tiling
@@ -23,14 +28,14 @@ class Choice:
 
 SQUARE = Choice(Tiling(128, steps=2), step=325, exchange=3000)
 WIDE = Choice(Tiling(256), step=630, exchange=0)
-# Converting the weights takes most of a narrow tile's time, so more tokens get a wider one.
+# Converting the weights takes most of a small tile's time, so more tokens get a larger one.
 CHOICES = (
-    Choice(Tiling(16, consumers=1, steps=2, residents=2), step=100, exchange=700, most_tokens=16),
     Choice(Tiling(32, consumers=1, steps=2, residents=2), step=104, exchange=900, most_tokens=32),
     Choice(Tiling(64, consumers=1, steps=2, residents=2), step=128, exchange=1200),
     SQUARE,
     WIDE,
 )
+_NARROW_ROUND = {8: 200, 16: 300}  # By tokens, for a step in each warp of the narrow kernel.
 _LAUNCH, _EACH_SPLIT = 3000, 300
 _ALONE = 1.2  # How much slower a block is when it lacks the neighbour that hides its waits.
 _MOST_SPLITS = 8
@@ -88,7 +93,35 @@ def _first_launch_channels(problem: GpuProblem, choices: Any) -> Any:
 
 
 @T.inline
-def multiply(problem: GpuProblem, choices: Any) -> None:
+def multiply(problem: GpuProblem) -> None:
+    if problem.parts > 1 or _is_narrow_quicker(problem):
+        multiply_in_narrow_tiles(problem)
+    else:
+        multiply_in_waves(problem, CHOICES)
+
+
+@T.inline
+def _is_narrow_quicker(problem: GpuProblem) -> Any:
+    """For a few tokens it is, unless the channels are so few that it takes a split of K."""
+    if problem.tokens > 16 or problem.x.shape[1] % STEP != 0:
+        return False
+    channels, rounds = T.int32(problem.channels), T.ceildiv(problem.blocks.shape[1], WARPS)
+    time = _LAUNCH + rounds * (_NARROW_ROUND[8] if problem.tokens <= 8 else _NARROW_ROUND[16])
+    return channels > TILE * T.multiprocessors() or time <= _quickest(problem, CHOICES, channels)[0]
+
+
+@T.inline
+def multiply_in_narrow_tiles(problem: GpuProblem) -> None:
+    # Two steps in a stage are quicker, but with 8 bits or float32 too few such stages would fit.
+    steps, most = T.meta_var((1, 8 * PARTS) if problem.parts > 1 else (8 // problem.bits, 16))
+    if problem.tokens <= 8:
+        multiply_narrow(problem, NarrowTiling(8, steps))
+    else:
+        multiply_narrow(problem, NarrowTiling(most, steps))
+
+
+@T.inline
+def multiply_in_waves(problem: GpuProblem, choices: Any) -> None:
     start, stop = T.int32(0), _first_launch_channels(problem, choices)
     for _launch in range(1 + (stop < problem.channels)):
         _, chosen, splits = _quickest(problem, choices, stop - start)
