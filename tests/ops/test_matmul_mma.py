@@ -25,7 +25,7 @@ STREAMING_PROBLEMS = [
 
 
 @ferrule.plugin(namespace="streaming")
-class Streaming(QuantizedMatmulPlugin.definition.interface.cls):
+class Streaming(QuantizedMatmulPlugin._definition.interface.cls):
     """Lets Hopper run what other GPUs do."""
 
     def enqueue(self, x, c, y):
