@@ -34,9 +34,8 @@ class QuantizedMatmulPlugin:
     c = ferrule.Input(*DTYPES)
     weight: ferrule.Array[np.int8]  # Row by row. With 4 bits, each row starts on a byte.
     scales: ferrule.Array[np.float32]  # [N, groups], or one for all.
-    zero_points: ferrule.Array[np.int8] = ferrule.field(
-        default=()
-    )  # Unsigned, and so are the codes then.
+    # Unsigned, and so are the codes then.
+    zero_points: ferrule.Array[np.int8] = ferrule.field(default=())
     bits: Literal[8, 4] = 8
     group_size: int = 0  # 0 makes a whole row one group.
     in_features: int = 0  # K. With 0 it follows from N = len(scales).

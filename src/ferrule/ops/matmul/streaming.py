@@ -1,4 +1,4 @@
-"""The `mma.sync` kernel, for Ampere, Ada and whatever else lacks Hopper's copy engine.
+"""The `mma.sync` kernel, for every GPU from Ampere on but Hopper.
 
 A block owns a few tiles of channels, and its warps share out K. Each warp streams its own weights
 and activations through a ring in shared memory, so no warp waits for another until the final sum.
