@@ -36,7 +36,7 @@ _HOMES = {
     "emulated": "plugins.emulation",
     "Creator": "plugins.library",
     "Plugin": "plugins.library",
-    "load": "plugins.registry",
+    "load": "plugins.loading",
     "plugin": "plugins.registry",
     "TensorSpec": "plugins.shapes",
     "require": "plugins.shapes",
@@ -87,7 +87,7 @@ if TYPE_CHECKING:
     from ferrule.plugins.host_values import target as target
     from ferrule.plugins.library import Creator as Creator
     from ferrule.plugins.library import Plugin as Plugin
-    from ferrule.plugins.registry import load as load
+    from ferrule.plugins.loading import load as load
     from ferrule.plugins.registry import plugin as plugin
     from ferrule.plugins.shapes import TensorSpec as TensorSpec
     from ferrule.plugins.shapes import require as require

@@ -11,7 +11,7 @@ from sample_plugins import Affine, Lookup, RowSums, TwoSides
 
 import ferrule
 from ferrule.compiler.target import Target, runnable_cpu_archs
-from ferrule.plugins import registry
+from ferrule.plugins import loading
 from ferrule.plugins.export import Adapter, Use, export_library
 from ferrule.plugins.manifest import Arch
 from ferrule.plugins.platforms import choose_platform
@@ -34,7 +34,7 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def creators(exported):
-    return {creator.name: creator for creator in registry.open_library(exported.path).creators}
+    return {creator.name: creator for creator in loading.open_library(exported.path).creators}
 
 
 def test_an_export_computes_what_its_classes_do(creators, device):
@@ -72,7 +72,7 @@ def test_an_exports_fingerprint_follows_code_outside_the_classs_file(tmp_path):
         creator = define(source, ferrule=ferrule, imported_size=size)["Scratch"]
         path = tmp_path / f"{size}.so"
         export_library([creator], path, PLAIN, choose_platform(["cpu"], [BASELINE]))
-        return registry.open_library(path).creators[0].fingerprint
+        return loading.open_library(path).creators[0].fingerprint
 
     assert fingerprint(1) != fingerprint(1000)
 
@@ -91,10 +91,10 @@ def test_every_cpu_level_runs_without_a_compiler_and_unloads(exported, level):
     script = """if True:
         import _ctypes, ctypes, pathlib, sys
         import numpy as np
-        from ferrule.plugins import registry
+        from ferrule.plugins import loading
         from ferrule.runtime import abi
 
-        opened = registry.open_library(pathlib.Path(sys.argv[1]))
+        opened = loading.open_library(pathlib.Path(sys.argv[1]))
         plugin = opened.creators[2]()
         x, y = np.ones((4096, 300), np.float32), np.zeros(4096, np.float32)
         x_, y_ = (abi.tensor(12, a.shape, a.ctypes.data) for a in (x, y))
@@ -117,7 +117,7 @@ def test_types_that_a_host_bars_are_left_out_with_a_note(tmp_path):
         "TwoSides is exported without the types that Plain does not allow on a plugin: "
         "`mask` as bool (declare it as int32, and cast)",
     )
-    (creator,) = registry.open_library(export.path).creators
+    (creator,) = loading.open_library(export.path).creators
     assert creator()(np.float32([-1, 2]))[0].tolist() == [-1]
     with pytest.raises(ferrule.ArgumentError, match="`mask` must be left out"):
         creator()(np.float32([1]), np.array([True]))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule.plugins import registry
+from ferrule.plugins import loading, registry
 
 SOURCE = """
 import ferrule
@@ -22,8 +22,8 @@ class Constant:
 @pytest.fixture(autouse=True)
 def private_registry(monkeypatch):
     registry.creators()
-    for table in ("_classes", "_compiled", "_files"):
-        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    for module, table in ((registry, "_classes"), (registry, "_compiled"), (loading, "_files")):
+        monkeypatch.setattr(module, table, dict(getattr(module, table)))
 
 
 def write(path, namespace="acme", version="1", value=1):
@@ -93,7 +93,7 @@ def test_a_library_that_was_replaced_is_loaded_again(tmp_path):
         (tmp_path / "a.cpp").write_text(f'extern "C" int number() {{ return {number}; }}')
         host_compiler().run(["-shared", "-nostdlib", "a.cpp", "-o", "new.so"], tmp_path)
         library = (tmp_path / "new.so").replace(tmp_path / "lib.so")
-        assert [registry.open_shared_object(library).number() for _ in "ab"] == [number] * 2
+        assert [loading.open_shared_object(library).number() for _ in "ab"] == [number] * 2
 
 
 @pytest.mark.parametrize(

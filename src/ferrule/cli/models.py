@@ -17,14 +17,14 @@ from ferrule.engine.network import Network
 from ferrule.engine.profiles import ProfileRequest
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.files import open_input
-from ferrule.plugins import registry
+from ferrule.plugins import loading
 
 _SHAPE = r"[0-9]{1,18}(?:x[0-9]{1,18})*"
 
 
 def load_plugins(paths: Sequence[Path] | None) -> None:
     for path in paths or ():
-        registry.load(path)
+        loading.load(path)
 
 
 def is_plan(path: Path) -> bool:

@@ -16,7 +16,7 @@ from ferrule.engine.onnx_nodes import Mismatch, is_standard, match_node, node_fi
 from ferrule.errors import ArgumentError, FerruleError, PluginError, did_you_mean
 from ferrule.hosts.tensorrt.nodes import constant_count
 from ferrule.ir.types import TYPE_NAMES
-from ferrule.plugins import registry
+from ferrule.plugins import loading, registry
 from ferrule.plugins.export import Use
 from ferrule.plugins.library import Creator
 from ferrule.runtime.tensor import numpy_dtype
@@ -25,7 +25,7 @@ from ferrule.runtime.tensor import numpy_dtype
 def plugins_to_export(
     files: Sequence[Path], names: Sequence[str], model: Path | None
 ) -> Sequence[Creator | Use]:
-    loaded = [creator for file in files for creator in registry.load(file)]
+    loaded = [creator for file in files for creator in loading.load(file)]
     if model:
         uses = list(_ModelWalk(model).uses())
         if not uses:

@@ -19,7 +19,7 @@ from ferrule.conformance.results import Request, Result
 from ferrule.errors import ArgumentError, FerruleError, did_you_mean
 from ferrule.files import open_input
 from ferrule.hosts.tensorrt.hosting import behind_tensorrt_entries
-from ferrule.plugins import registry
+from ferrule.plugins import loading, registry
 from ferrule.plugins.emulation import emulated, kernels_never_run
 from ferrule.plugins.library import Creator
 from ferrule.runtime import devices
@@ -48,14 +48,14 @@ class Worker:
         """Each creator to check, with the class that has its examples and its reference."""
         request = self._request
         for source in request.sources:
-            registry.load(source)
+            loading.load(source)
         classes = {
             (c.name, c.version, c.namespace): c for c in registry.creators() if c._definition
         }
         path = Path(request.path)
         with open_input(path) as file:
             is_library = file.read(4) == b"\x7fELF"
-        creators = registry.open_library(path).creators if is_library else registry.load(path)
+        creators = loading.open_library(path).creators if is_library else loading.load(path)
         known = {
             "plugin": (request.names, [creator.name for creator in creators]),
             "field": (request.fields, [x.name for creator in creators for x in creator.fields]),

@@ -1,37 +1,26 @@
-"""Finds creators by name, version and namespace, and loads files of plugins."""
+"""Registers creators, and finds them by name, version and namespace."""
 
 from __future__ import annotations
 
-import ctypes
 import difflib
 import importlib
-import linecache
 import os
-import platform
-import struct
-import sys
 import threading
-import traceback
-import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import overload
 
-from ferrule.compiler import cache
-from ferrule.errors import ArgumentError, FerruleError, FileError, KernelError, PluginError, Span
-from ferrule.files import open_input
+from ferrule.errors import ArgumentError, PluginError
 from ferrule.plugins.definition import Definition
-from ferrule.plugins.library import Creator, Library
+from ferrule.plugins.library import Creator
 
 _Key = tuple[str, str, str]
 _BUILT_IN_NAMESPACE = "ferrule"
-_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
-_lock = threading.RLock()
+lock = threading.RLock()  # Loading shares it, since a file that runs may load another.
 _classes: dict[_Key, Creator] = {}
 # These win over classes, so that a loaded library serves even where its source is imported.
 _compiled: dict[_Key, Creator] = {}
-_files: dict[str, tuple[Creator, ...]] = {}  # By a hash of their contents.
-_opened: dict[Path, list[tuple[int, int]]] = {}  # The libraries that each path has held.
 
 
 def _key(creator: Creator) -> _Key:
@@ -60,7 +49,7 @@ def plugin(
             )
         definition = Definition(cls, *texts)
         creator = Creator(definition)
-        with _lock:
+        with lock:
             earlier = _classes.get(_key(creator))
             if (
                 earlier
@@ -87,7 +76,7 @@ def _is_redefinition(old: Definition, new: Definition) -> bool:
 def creators() -> tuple[Creator, ...]:
     """All that are registered, the built-in ones included."""
     importlib.import_module("ferrule.ops")
-    with _lock:
+    with lock:
         return tuple((_classes | _compiled).values())
 
 
@@ -128,107 +117,34 @@ def find(name: str, version: str = "1", namespace: str | None = None) -> Creator
 def register(library_creators: Iterable[Creator]) -> tuple[Creator, ...]:
     """Add the creators of a compiled library."""
     added = tuple(library_creators)
-    with _lock:
+    with lock:
         _compiled.update((_key(creator), creator) for creator in added)
     return added
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Creator, ...]:
-    """Register the plugins in a Python file or an exported library. Either runs the file's code."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"expected the path of a plugin file, but got {path!r:.80}")
-    file = Path(path)
-    try:
-        with open_input(file) as opened:
-            start = opened.read(4)
-            source = None if start == b"\x7fELF" else start + opened.read()
-    except OSError as error:
-        raise FileError(f"cannot read the plugin file {file}: {error.strerror}") from error
-    if source is None:
-        return register(open_library(file).creators)
-    with _lock:
-        name = f"ferrule_plugins_{cache.digest((source,))[:12]}"
-        if name not in _files or any(_classes.get(_key(c)) is not c for c in _files[name]):
-            _files[name] = _run_file(file.absolute(), source, name)
-        return _files[name]
+def is_declared(creator: Creator) -> bool:
+    """Whether no other class has taken this one's place."""
+    return _classes.get(_key(creator)) is creator
 
 
-def open_library(file: Path) -> Library:
-    loaded = open_shared_object(file)
-    if hasattr(loaded, "ferrule_library"):
-        loaded.ferrule_library.restype = ctypes.c_void_p
-        return Library(loaded.ferrule_library(), str(file), loaded)
-    if hasattr(loaded, "getCreators"):
-        hosted: Library = importlib.import_module("ferrule.hosts.tensorrt").open_library(file)
-        return hosted
-    raise PluginError(
-        f"{file} is a library, but not one made by `ferrule export`, nor one of TensorRT V3 plugins"
-    )
+@contextmanager
+def declaring(file: Path) -> Iterator[list[Creator]]:
+    """Around the running of a file. If that fails, its classes are withdrawn.
 
-
-def open_shared_object(file: Path) -> ctypes.CDLL:
-    with open_input(file) as opened:
-        header, status = opened.read(64).ljust(64, b"\0"), os.fstat(opened.fileno())
-    if header.startswith(b"\x7fELF\2\1"):
-        # The loader calls the first a missing file, and crashes on the second.
-        machine, sections = struct.unpack_from("<H20xQ", header, 18)
-        if (built_for := _ELF_MACHINES.get(machine, "another machine")) != platform.machine():
-            raise PluginError(f"{file} was built for {built_for}, but this is {platform.machine()}")
-        if sections + int.from_bytes(header[60:62], "little") * 64 > status.st_size:
-            raise FileError(f"{file} is cut short. Copy or export it again")
-    # The loader answers a path that it knows with the old library, so a new one is spelled anew.
-    file, identity = file.absolute(), (status.st_dev, status.st_ino)
-    with _lock:
-        if identity not in (held := _opened.setdefault(file, [])):
-            held.append(identity)
-    try:
-        return ctypes.CDLL(os.path.join(file.parent, *"." * held.index(identity), file.name))
-    except OSError as error:
-        raise PluginError(f"cannot load the library {file}: {error}") from error
-
-
-def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:
-    try:
-        code = compile(source, str(file), "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        raise FileError(f"{file} is neither a library nor valid Python: {error}") from error
-    except (RecursionError, MemoryError) as error:
-        raise FileError(f"{file} is nested too deeply for Python. Split its expressions") from error
-    linecache.checkcache(str(file))
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(file)
-    before = dict(_classes)
-    sys.path.insert(0, str(file.parent))  # As for a script, its neighbours can be imported.
-    try:
-        exec(code, vars(module))
-    except BaseException as error:
-        for key in [
-            key
-            for key, creator in _classes.items()
-            if creator._definition and creator._definition.span.file == str(file)
-        ]:
-            del _classes[key]
-        _classes.update(before)
-        if isinstance(error, FerruleError) or not isinstance(error, Exception):
+    Otherwise the list then has the classes that were declared, apart from the built-in ones.
+    """
+    with lock:
+        before, added = dict(_classes), list[Creator]()
+        try:
+            yield added
+        except BaseException:
+            for key, creator in list(_classes.items()):
+                if creator._definition and creator._definition.span.file == str(file):
+                    del _classes[key]
+            _classes.update(before)
             raise
-        line = [
-            frame.lineno
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename == str(file)
-        ][-1]
-        raise KernelError(Span(str(file), line or 1), f"{type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(file.parent))
-    is_new = (
-        c
-        for key, c in _classes.items()
-        if before.get(key) is not c and c.namespace != _BUILT_IN_NAMESPACE
-    )
-    found = tuple(
-        dict.fromkeys(
-            (*is_new, *(value for value in vars(module).values() if isinstance(value, Creator)))
+        added.extend(
+            creator
+            for key, creator in _classes.items()
+            if before.get(key) is not creator and creator.namespace != _BUILT_IN_NAMESPACE
         )
-    )
-    if not found:
-        raise PluginError(f"{file} declares no plugin. Decorate a class with @ferrule.plugin")
-    return found

@@ -8,7 +8,7 @@ from typing import Any
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
 from ferrule.files import open_input
-from ferrule.plugins import registry
+from ferrule.plugins import loading
 from ferrule.plugins.library import Creator
 
 
@@ -52,7 +52,7 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    creators = registry.load(path)
+    creators = loading.load(path)
     record = {"kind": "plugins", "creators": [_describe_creator(each) for each in creators]}
     if not creators or creators[0]._definition:
         return record

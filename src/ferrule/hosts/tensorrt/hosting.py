@@ -15,7 +15,7 @@ from ferrule.errors import ArgumentError, PluginError, did_you_mean
 from ferrule.files import PathLike, as_path
 from ferrule.hosts.tensorrt.exporting import ADAPTER
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins import on_demand, registry
+from ferrule.plugins import loading, on_demand
 from ferrule.plugins.declaration import Input
 from ferrule.plugins.interface import OutputInfo
 from ferrule.plugins.library import Creator, Library, Plugin
@@ -79,7 +79,7 @@ def open_library(
     declares them by the plugin's name, which shape inputs need. `devices` says where the library's
     code expects its tensors. A library that Ferrule exported knows both.
     """
-    loaded = registry.open_shared_object(as_path(path))
+    loaded = loading.open_shared_object(as_path(path))
     if not hasattr(loaded, "getCreators") or not hasattr(loaded, "setLoggerFinder"):
         raise PluginError(
             f"{path} is not a library of TensorRT V3 plugins, which exports getCreators and "
@@ -91,7 +91,7 @@ def open_library(
     count = c_int32()
     found = loaded.getCreators(ctypes.byref(count))
     addresses = [address for address in found[: count.value] if address] if found else []
-    ours = registry.open_library(Path(path)) if hasattr(loaded, "ferrule_library") else None
+    ours = loading.open_library(Path(path)) if hasattr(loaded, "ferrule_library") else None
     return HostedLibrary(str(path), addresses, ours, inputs or {}, devices)
 
 
