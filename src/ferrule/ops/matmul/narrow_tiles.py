@@ -33,8 +33,9 @@ class Shares:
 
     def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
         tiles, token_blocks = problem.blocks.shape[0], T.ceildiv(problem.tokens, tiling.tokens)
-        fewest = T.ceildiv(tiles, WARPS * WARP_TILES) * token_blocks
-        wanted = T.ceildiv(fewest, T.multiprocessors()) * T.multiprocessors() // token_blocks
+        down = T.max(token_blocks, 1)  # With no tokens nothing runs, but the boxes must be valid.
+        fewest = T.ceildiv(tiles, WARPS * WARP_TILES) * down
+        wanted = T.ceildiv(fewest, T.multiprocessors()) * T.multiprocessors() // down
         self._across = on_host(T.max(T.min(wanted, tiles), 1))
         self.blocks = on_host(T.min(self._across, tiles) * token_blocks)
         self.most_tiles = on_host(T.max(T.ceildiv(tiles, self._across), 1))
