@@ -28,7 +28,9 @@ PROBLEMS = [
     (130, 20, 72, 64, False),
     (5, 17, 75, 20, True),
     (0, 5, 16, None, False),
+    (0, 4100, 64, 32, False),
     (2, 0, 16, None, False),
+    (300, 0, 64, 32, True),
     (2, 5, 0, None, False),
 ]
 
@@ -198,6 +200,18 @@ def test_dropping_a_weight_drops_its_packed_form():
     del weight
     gc.collect()
     assert plugin() is None
+
+
+def test_many_settings_do_not_free_what_a_graph_may_use():
+    from ferrule.ops.matmul import call
+
+    weight, x = constant_weight(2, 4), np.ones(4, np.float16)
+    plain = quantized_matmul(x, weight)
+    first = weakref.ref(*call._plugins[weight].values())
+    for alpha in range(40):
+        assert (quantized_matmul(x, weight, alpha=alpha) == alpha * plain).all()
+    assert first() is not None
+    assert len(call._plugins[weight]) == call._MOST_SETTINGS
 
 
 @pytest.mark.parametrize(

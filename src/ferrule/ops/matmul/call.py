@@ -58,7 +58,8 @@ def quantized_matmul(
             else creator.create(w.fields() | settings, borrow=True)
         )
         if len(known) >= _MOST_SETTINGS:
-            known.clear()
+            # The earlier ones stay, since a CUDA graph may point to what only they have prepared.
+            known.popitem()
         known[key] = plugin
     return plugin(x if w.input_order is None else _gathered(x, w), c)
 
