@@ -30,6 +30,7 @@ class Tiling:
     warps_per_multiprocessor: int
     span: int = 64  # The K that shares its scales: 64 or 16.
     is_usual: bool = False  # Promises `GpuProblem.is_usual`, which saves instructions.
+    most_registers: int = 0  # For a kernel that could take more than a full block leaves it.
 
 
 _FEW_TOKENS = {  # By the bits of a weight.
@@ -41,7 +42,9 @@ _SOME_TOKENS = Tiling(
     tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_usual=True
 )
 _MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
-_MANY_PARTS = Tiling(tiles=2, tokens=24, run=1, stages=2, warps_per_multiprocessor=16, span=16)
+_MANY_PARTS = Tiling(
+    tiles=2, tokens=24, run=1, stages=2, warps_per_multiprocessor=16, span=16, most_registers=128
+)
 
 
 @T.inline
@@ -105,6 +108,8 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     stage_table_words = T.max(layout.depth >> shift, 1) * span_words
 
     T.device_entry("stream_weights")
+    if tiling.most_registers:
+        T.attr({"tirx.max_registers": tiling.most_registers})
     token_block, channel_block = divmod(
         T.cta_id([blocks], dtype="uint32"), T.max(channel_blocks, 1)
     )
