@@ -68,6 +68,10 @@ class DeviceError(FerruleError):
     """A device is missing, unsupported or out of memory, or its driver reported a failure."""
 
 
+class OutOfMemoryError(DeviceError):
+    """Lets a host free its spare memory and try again. Users catch it as a `DeviceError`."""
+
+
 class ExecutionError(FerruleError):
     """A running kernel failed an `assert`, overflowed an output or could not make progress."""
 

@@ -72,7 +72,7 @@ class Operation(IntEnum):
 _ERRORS: dict[int, type[errors.FerruleError]] = {
     Status.BAD_ARGUMENT: errors.ArgumentError,
     Status.DEVICE_FAILED: errors.DeviceError,
-    Status.OUT_OF_MEMORY: errors.DeviceError,
+    Status.OUT_OF_MEMORY: errors.OutOfMemoryError,
     Status.ASSERT_FAILED: errors.ExecutionError,
     Status.OVERFLOW: errors.ExecutionError,
     Status.KERNEL_FAULT: errors.ExecutionError,

@@ -2,6 +2,7 @@ import copy
 import gc
 import io
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
 from ferrule.hosts.torch import operators
+from ferrule.runtime import abi
 from ferrule.torch import PluginModule, operator
 
 
@@ -204,6 +206,23 @@ def test_a_gradient_is_refused_only_when_it_is_computed():
         torch.testing.assert_close(y, module[0](torch.ones(1, 2)) + torch.tensor([1, 2]))
         with pytest.raises(ferrule.PluginError, match="Affine has no gradient"):
             y.sum().backward()
+
+
+def test_a_call_that_runs_out_of_memory_is_repeated_with_an_empty_cache(monkeypatch):
+    statuses, emptied = [abi.Status.DEVICE_FAILED, abi.Status.OUT_OF_MEMORY], []
+
+    def call(*_):
+        if statuses:
+            raise abi.error_for(statuses.pop(0), b"while loading kernels")
+        return "result"
+
+    affine = operators.operator_for((Affine.name, Affine.version, Affine.namespace))
+    monkeypatch.setattr(affine._instances, "find", lambda _: (SimpleNamespace(_call=call), []))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    with pytest.raises(ferrule.DeviceError):
+        affine.run(torch.ones(3), torch.ones(3))
+    assert (affine.run(torch.ones(3), torch.ones(3)), emptied) == ("result", [True])
 
 
 def test_mistakes_are_explained():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ferrule.errors import ArgumentError, DeviceError, PluginError
+from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
 from ferrule.hosts.torch.fake import fake_outputs
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
@@ -131,8 +131,8 @@ class Operator:
         call = plugin._call or plugin._bind()
         try:
             return call(*passed, host_address(torch.get_num_threads()), _empty)
-        except DeviceError as error:
-            if "has no room" not in str(error) or not torch.cuda.is_initialized():
+        except OutOfMemoryError:
+            if not torch.cuda.is_initialized():
                 raise
         # Prepared data comes from the driver, which cannot see what PyTorch's allocator has spare.
         torch.cuda.empty_cache()
