@@ -26,15 +26,19 @@ def reused(name: str) -> Callable[[_Made], _Made]:
     """
 
     def decorate(make: _Made) -> _Made:
-        cached = lru_cache(maxsize=64, typed=True)(make)
+        @lru_cache(maxsize=64, typed=True)
+        def cached(creator: Any, *options: Any) -> ferrule.Plugin:
+            if any(hasattr(option, "__dlpack__") for option in options):
+                raise TypeError  # A PyTorch tensor keeps its hash when its value changes.
+            return make(creator, *options)
 
         def plugin(*options: Any) -> ferrule.Plugin:
             creator = find(name, "1", "ferrule")
             try:
                 return cached(creator, *options)
-            except (
-                TypeError
-            ):  # An array cannot be a key. The plugin takes it, or says what is wrong.
+            except ferrule.FerruleError:  # An ArgumentError is a TypeError too.
+                raise
+            except TypeError:  # An array cannot be a key. The plugin takes it, or refuses it.
                 return make(creator, *options)
 
         return plugin

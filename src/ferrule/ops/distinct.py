@@ -43,9 +43,8 @@ class UniquePlugin:
 
         def starts_run(i: Any) -> Any:
             previous, key = keys[T.max(T.int32(i) - 1, 0)], keys[i]
-            return (T.int32(i) == 0) | (
-                (previous != key) & (previous == previous)
-            )  # All NaNs are one.
+            # All NaNs are one.
+            return (T.int32(i) == 0) | ((previous != key) & (previous == previous))
 
         def note_value(run: Any, start: tuple[Any, Any]) -> None:
             i, key = start
