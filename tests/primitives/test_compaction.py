@@ -40,3 +40,25 @@ def test_wide_loads_keep_the_order(backend, start):
     for row, count in zip(places, counts, strict=True):
         assert_identical(row[:count], expected)
         assert (row[count:] == -1).all()
+
+
+@ferrule.plugin(namespace="compaction_tests")
+class FalsePlaces:
+    x = ferrule.Input("bool")
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.size)
+        return TensorSpec((count,), "int64"), count
+
+    def enqueue(self, x, places, count):
+        def emit(position, index):
+            places[position] = index
+
+        select_values(x, lambda value: not value, count).for_each(emit)
+
+
+@every_backend
+def test_booleans_come_with_wide_loads_too(backend):
+    x = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), 2100)
+    places, _ = backend.run(backend.creator(FalsePlaces)(), x.view(bool))
+    assert_identical(places, np.flatnonzero(x == 0))

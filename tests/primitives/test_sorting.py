@@ -117,6 +117,11 @@ def test_top_k_refuses_more_than_there_are():
         TopK(k=4)(np.zeros((1, 3), np.float32))
 
 
+def test_values_must_have_the_shape_of_the_keys():
+    with pytest.raises(ferrule.FerruleError, match="values has 2 elements, not the keys' 3"):
+        SortKept()(np.zeros((1, 3), np.float32), np.zeros((1, 2), np.int64))
+
+
 def test_keys_must_have_rows():
     @ferrule.plugin(namespace="sorting_tests")
     class Flat:

@@ -77,8 +77,7 @@ class NonZeroPlugin:
             for axis in T.serial(rank, unroll=False):
                 results[place(position, axis)] = fill
 
-        elements = x.view("uint8") if x.dtype == "bool" else x  # A true byte need not be 1.
-        found = select_values(elements, T.bool, count, capacity=capacity)
+        found = select_values(x, T.bool, count, capacity=capacity)
         if rank == 1:
             found.for_each(write_flat, pad=pad)
         elif rank == 2 and is_small and T.is_aligned(results, 16):

@@ -58,8 +58,14 @@ def select_values(
     x: Any, keep: Callable[[Any], Any], count: Any, *, capacity: Any = None
 ) -> Selection:
     """`select` for the flat indices of `x` whose elements pass `keep(value)`, with wider loads."""
-    elements = x.view(-1)
-    candidates = Candidates(T.int64(x.size), lambda index: keep(elements[index]), elements, keep)
+    # Booleans are loaded as bytes, and a true one need not be 1.
+    is_bool = T.meta_var(x.dtype == "bool")
+    elements = (x.view("uint8") if is_bool else x).view(-1)
+
+    def passes(value: Any) -> Any:
+        return keep(value != 0 if is_bool else value)
+
+    candidates = Candidates(T.int64(x.size), lambda at: passes(elements[at]), elements, passes)
     return _select(candidates, count.view(1), capacity)  # type: ignore[no-any-return]
 
 

@@ -34,7 +34,17 @@ def sort(
     """
     if values is None:
         return _sort(keys, None, None, descending, keep)  # type: ignore[no-any-return]
+    _require_same_shape(keys, values)
     return _sort(keys, lambda row, index: values[row, index], values.dtype, descending, keep)  # type: ignore[no-any-return]
+
+
+@T.inline
+def _require_same_shape(keys: Any, values: Any) -> None:
+    T.static_assert(values.ndim == keys.ndim, "values must have the shape of the keys")
+    for wanted, found in zip(keys.shape, values.shape, strict=True):
+        assert found == wanted, (
+            f"an axis of the values has {found} elements, not the keys' {wanted}"
+        )
 
 
 def argsort(keys: Any, *, descending: bool = False, keep: Predicate | None = None) -> Sorted:
