@@ -105,3 +105,51 @@ def test_threads_on_their_own_streams_get_their_own_sizes(device):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+@ferrule.plugin(namespace="direct")
+class Reverse:
+    """Passes through the workspace in both directions."""
+
+    x = ferrule.Input("int32", ndim=1)
+
+    def outputs(self, x):
+        return x
+
+    def enqueue(self, x, y):
+        kept = ferrule.workspace((x.size,), "int32")
+        for i in T.parallel(x.size):
+            kept[i] = x[i]
+        for i in T.parallel(x.size):
+            y[i] = kept[x.size - 1 - i]
+
+
+@pytest.mark.gpu
+def test_only_a_graph_and_a_large_call_allocate_a_workspace():
+    def allocations(length):
+        x = torch.zeros(length, dtype=torch.int32, device="cuda")
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        Reverse()(x)
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+    assert (allocations(1 << 18), allocations((1 << 18) + 1)) == (1, 2)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert allocations(1 << 18) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stream_count", [1, 4, 20])
+def test_calls_at_the_same_time_never_share_a_workspace(stream_count):
+    plugin, streams = Reverse(), [torch.cuda.Stream() for _ in range(stream_count)]
+    plugin(torch.zeros(1, dtype=torch.int32, device="cuda"))  # The default stream asks first.
+
+    def work(number):
+        with torch.cuda.stream(streams[number % stream_count]):
+            length = (1 << 18) + (number == 5)  # The most that a stream keeps, and once more.
+            x = torch.arange(length, dtype=torch.int32, device="cuda") + number
+            torch.cuda._sleep(5_000_000)  # So that the streams have work at the same time.
+            results = [plugin(x) for _ in range(20)]
+            return all(torch.equal(y, x.flip(0)) for y in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(20)))

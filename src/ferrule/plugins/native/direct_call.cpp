@@ -4,6 +4,7 @@
 
 #include "mirrors.h"
 #include "runtime/native/tensors.h"
+#include "stream_workspace.h"
 
 namespace fr {
 namespace {
@@ -186,7 +187,7 @@ class DirectCall {
     if (call_.device.kind == FERRULE_CPU) {
       FR_TRY(allocate(nullptr, call_.device, total, &cpu_workspace_));
       bytes.data = cpu_workspace_;
-    } else {
+    } else if (!(bytes.data = stream_workspace_.borrow(call_.device, call_.stream, total))) {
       FR_TRY(allocate_like_input(bytes, workspace_));
     }
     call_.workspace = bytes.data;
@@ -256,6 +257,7 @@ class DirectCall {
   int64_t sizes_[FERRULE_MAX_TENSORS];
   Reference results_[FERRULE_MAX_TENSORS], workspace_;
   void* cpu_workspace_ = nullptr;
+  StreamWorkspace stream_workspace_;
 };
 
 // The arguments are the inputs; the tactic; the versions; the address of what the host lends, or 0;

@@ -43,6 +43,7 @@ struct LaunchConfig {
   X(create_stream, cuStreamCreate, (Handle*, unsigned))                                 \
   X(destroy_stream, cuStreamDestroy_v2, (Handle))                                       \
   X(synchronize_stream, cuStreamSynchronize, (Handle))                                  \
+  X(stream_id, cuStreamGetId, (Handle, uint64_t*))                                      \
   X(is_capturing, cuStreamIsCapturing, (Handle, int*))                                  \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                   \
   X(fill_words, cuMemsetD32Async, (void*, unsigned, uint64_t, Handle))                  \
