@@ -1,5 +1,6 @@
 """What a direct call does on PyTorch's tensors: its results, and how it learns their sizes."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -10,6 +11,7 @@ from sample_plugins import Affine, Append, TwoSides
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.calls import direct
 from ferrule.runtime import bridge
 from ferrule.runtime.tensor import to_numpy
 
@@ -66,9 +68,9 @@ def test_each_call_follows_its_own_shapes_and_types(device):
 
 
 def test_outputs_that_are_not_wanted_get_no_tensor(device):
-    plugin, x = TwoSides(limit=1), torch.tensor([-3.0, 2, 5], device=device)
-    plugin._bind(0b0100)
-    values, below, pairs, above = plugin(x)
+    call = direct(TwoSides(limit=1), False, False, True, False)
+    gc.collect()  # Nothing else refers to the plugin.
+    values, below, pairs, above = call(torch.tensor([-3.0, 2, 5], device=device))
     assert (values, below, pairs.tolist(), above) == (None, None, [[1, 0], [2, 1]], None)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import reused
+from ferrule.ops.calls import direct, reused
 
 _GPU_LANES = {"float32": 4, "float16": 8}  # What one load holds.
 
@@ -129,9 +129,9 @@ def deformable_attention(value: Any, shapes: Any, starts: Any, locations: Any, w
     Level l is `shapes[l]` = (height, width) and begins at pixel `starts[l]`. `weights` is
     [batch, queries, heads, levels, points], and `locations` adds an axis with x and y from 0 to 1.
     """
-    return _plugin()(value, shapes, starts, locations, weights)
+    return _call()(value, shapes, starts, locations, weights)
 
 
 @reused("DeformableAttentionPlugin")
-def _plugin(creator: Any) -> Any:
-    return creator()
+def _call(creator: Any) -> Any:
+    return direct(creator())

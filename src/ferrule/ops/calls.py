@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 import ferrule
 from ferrule.plugins.registry import find
+from ferrule.runtime.arrays import empty_like_library
 
-_Made = Callable[..., ferrule.Plugin]
+_Made = Callable[..., Callable[..., Any]]
 
 
 def built_in(name: str, **fields: Any) -> ferrule.Plugin:
@@ -20,7 +21,7 @@ def built_in(name: str, **fields: Any) -> ferrule.Plugin:
 
 
 def reused(name: str) -> Callable[[_Made], _Made]:
-    """Decorates `make(creator, *options)` into a function of the options that keeps its plugins.
+    """Decorates `make(creator, *options)` into a function of the options that keeps its results.
 
     It runs in every call of an operator, where even keywords would take a noticeable time.
     """
@@ -32,7 +33,7 @@ def reused(name: str) -> Callable[[_Made], _Made]:
                 raise TypeError  # A PyTorch tensor keeps its hash when its value changes.
             return make(creator, *options)
 
-        def plugin(*options: Any) -> ferrule.Plugin:
+        def call_for(*options: Any) -> Callable[..., Any]:
             creator = find(name, "1", "ferrule")
             try:
                 return cached(creator, *options)
@@ -41,15 +42,20 @@ def reused(name: str) -> Callable[[_Made], _Made]:
             except TypeError:  # An array cannot be a key. The plugin takes it, or refuses it.
                 return make(creator, *options)
 
-        return plugin
+        return call_for
 
     return decorate
 
 
-def giving_only(plugin: ferrule.Plugin, *is_used: bool) -> ferrule.Plugin:
-    """Makes a new plugin's calls give None for the outputs that are not used, which is quicker."""
-    plugin._bind(sum(bool(flag) << position for position, flag in enumerate(is_used)))
-    return plugin
+def direct(plugin: ferrule.Plugin, *is_used: bool) -> Callable[..., Any]:
+    """Calls a plugin that has no shape inputs or constant inputs, with no Python in between.
+
+    An output that is marked as not used comes back as None, which saves making its tensor.
+    """
+    unused = sum(1 << position for position, flag in enumerate(is_used) if not flag)
+    call = partial(plugin._caller(wanted=~unused), 0, (), 0, empty_like_library)
+    vars(call)["plugin"] = plugin  # It must outlive the native function.
+    return call
 
 
 def checked_capacity(capacity: object) -> int:

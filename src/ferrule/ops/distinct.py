@@ -10,7 +10,7 @@ import numpy as np
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
-from ferrule.ops.calls import checked_capacity, giving_only, padded, reused
+from ferrule.ops.calls import checked_capacity, direct, padded, reused
 from ferrule.primitives import argsort, scan, select, sort
 
 
@@ -88,15 +88,15 @@ class UniquePlugin:
 
 
 @reused("UniquePlugin")
-def _plugin(creator: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> Any:
+def _call(creator: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> Any:
     plugin = creator(
         with_indices=bool(index or inverse), with_counts=bool(counts), capacity=capacity
     )
-    return giving_only(plugin, True, index, inverse, counts, capacity >= 0)
+    return direct(plugin, True, index, inverse, counts, capacity >= 0)
 
 
 def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
-    results = _plugin(index, inverse, counts, capacity)(x)
+    results = _call(index, inverse, counts, capacity)(x)
     return tuple([result for result in results if result is not None])
 
 

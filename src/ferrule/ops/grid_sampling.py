@@ -11,7 +11,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import reused
+from ferrule.ops.calls import direct, reused
 
 _PADDING_MODES = ("zeros", "border", "reflection")
 _GPU_WORKERS = 1024  # For each multiprocessor. With fewer points, workers share the channels.
@@ -195,10 +195,10 @@ def grid_sample(
     `mode` is "linear" (or "bilinear") or "nearest". `padding_mode` is "zeros", "border" or
     "reflection". The grid may be float32 when `x` is float16.
     """
-    return _plugin(mode, padding_mode, align_corners)(x, grid)
+    return _call(mode, padding_mode, align_corners)(x, grid)
 
 
 @reused("GridSamplePlugin")
-def _plugin(creator: Any, mode: str, padding_mode: str, align_corners: bool) -> Any:
+def _call(creator: Any, mode: str, padding_mode: str, align_corners: bool) -> Any:
     mode = "linear" if mode == "bilinear" else mode
-    return creator(mode=mode, padding_mode=padding_mode, align_corners=align_corners)
+    return direct(creator(mode=mode, padding_mode=padding_mode, align_corners=align_corners))

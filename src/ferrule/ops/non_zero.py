@@ -10,7 +10,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import checked_capacity, giving_only, reused
+from ferrule.ops.calls import checked_capacity, direct, reused
 from ferrule.primitives import select_values
 from ferrule.runtime.tensor import dtype_name
 
@@ -111,10 +111,10 @@ class NonZeroPlugin:
 
 
 @reused("NonZeroPlugin")
-def _plugin(creator: Any, row_order: bool, index_dtype: object, capacity: int, fill: int) -> Any:
+def _call(creator: Any, row_order: bool, index_dtype: object, capacity: int, fill: int) -> Any:
     dtype = dtype_name(index_dtype)
     plugin = creator(rowOrder=row_order, index_dtype=dtype, capacity=capacity, fill=fill)
-    return giving_only(plugin, True, capacity >= 0)
+    return direct(plugin, True, capacity >= 0)
 
 
 def nonzero(x: Any, row_order: bool = True, index_dtype: object = "int64") -> Any:
@@ -122,7 +122,7 @@ def nonzero(x: Any, row_order: bool = True, index_dtype: object = "int64") -> An
 
     NaN is non-zero and -0.0 is zero. On a GPU the call waits for K, to allocate the result.
     """
-    return _plugin(row_order, index_dtype, -1, -1)(x)[0]
+    return _call(row_order, index_dtype, -1, -1)(x)[0]
 
 
 def nonzero_padded(
@@ -133,5 +133,5 @@ def nonzero_padded(
     It never waits, so a CUDA graph can capture it.
     """
     capacity = checked_capacity(capacity)
-    indices, count = _plugin(row_order, index_dtype, capacity, fill)(x)
+    indices, count = _call(row_order, index_dtype, capacity, fill)(x)
     return indices, count

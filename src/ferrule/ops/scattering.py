@@ -11,7 +11,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import reused
+from ferrule.ops.calls import direct, reused
 
 _IDENTITIES = {"sum": -0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
 _ITEMS = 2  # For one GPU thread.
@@ -203,9 +203,9 @@ def scatter_reduce(
     A negative index counts from the end. One that is outside `x` writes nothing and raises
     `ExecutionError`, on a GPU from a later call. There, sums and products round in no fixed order.
     """
-    return _plugin(dim, reduce, include_self)(x, index, src)
+    return _call(dim, reduce, include_self)(x, index, src)
 
 
 @reused("ScatterReducePlugin")
-def _plugin(creator: Any, dim: int, reduce: str, include_self: bool) -> Any:
-    return creator(dim=dim, reduce=reduce, include_self=include_self)
+def _call(creator: Any, dim: int, reduce: str, include_self: bool) -> Any:
+    return direct(creator(dim=dim, reduce=reduce, include_self=include_self))

@@ -10,7 +10,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import checked_capacity, giving_only, padded, reused
+from ferrule.ops.calls import checked_capacity, direct, padded, reused
 from ferrule.ops.suppression_kernels import select_on_cpu, select_on_gpu
 from ferrule.primitives import argsort, scan
 
@@ -161,7 +161,7 @@ def nms(
     `box_format` is "corners" for (x1, y1, x2, y2), "any_corners" where those may be swapped, or
     "center" for (x, y, width, height). On a GPU the call waits for K.
     """
-    return _plugin(iou_threshold, score_threshold, max_per_class, box_format, -1)(boxes, scores)[0]
+    return _call(iou_threshold, score_threshold, max_per_class, box_format, -1)(boxes, scores)[0]
 
 
 def nms_padded(
@@ -179,13 +179,13 @@ def nms_padded(
     It never waits, so a CUDA graph can capture it.
     """
     capacity = checked_capacity(capacity)
-    plugin = _plugin(iou_threshold, score_threshold, max_per_class, box_format, capacity)
-    indices, count = plugin(boxes, scores)
+    call = _call(iou_threshold, score_threshold, max_per_class, box_format, capacity)
+    indices, count = call(boxes, scores)
     return indices, count
 
 
 @reused("NmsPlugin")
-def _plugin(creator: Any, iou: float, score: float, most: int, form: str, capacity: int) -> Any:
+def _call(creator: Any, iou: float, score: float, most: int, form: str, capacity: int) -> Any:
     plugin = creator(
         iou_threshold=iou,
         score_threshold=score,
@@ -193,4 +193,4 @@ def _plugin(creator: Any, iou: float, score: float, most: int, form: str, capaci
         box_format=form,
         capacity=capacity,
     )
-    return giving_only(plugin, True, capacity >= 0)
+    return direct(plugin, True, capacity >= 0)

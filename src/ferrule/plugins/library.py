@@ -229,7 +229,6 @@ class Plugin(_Shared):
         self._handle = handle.value or 0
         self._entries = creator._library.entries
         self._borrowed = tuple(borrowed)
-        self._call: Callable[..., Any] | None = None  # Made by the first call.
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
         self._constants = {name: _Version() for name in str(names or "").split(",") if name}
@@ -280,17 +279,19 @@ class Plugin(_Shared):
         if self._constants:
             constants = inputs[-len(self._constants) :]
             versions = tuple(map(_Version.of, self._constants.values(), constants))
-        return (self._call or self._bind())(inputs, tactic, versions, 0, arrays.empty_like_library)
+        return self._call(tactic, versions, 0, arrays.empty_like_library, *inputs)
 
-    def _bind(self, wanted: int = -1) -> Callable[..., Any]:
-        """Sets `_call`, to `call_plugin` of native/direct_call.cpp.
+    @cached_property
+    def _call(self) -> Callable[..., Any]:
+        return self._caller(wanted=-1)
+
+    def _caller(self, wanted: int) -> Callable[..., Any]:
+        """`call_plugin` of native/direct_call.cpp, for as long as this plugin lives.
 
         An output whose bit is not in `wanted` comes back as None, and needs no tensor of its own.
         """
         addresses = self.creator._library.address, self.creator._address, self._handle
-        call = _caller_factory()((*addresses, wanted, arrays.shrink_result))
-        object.__setattr__(self, "_call", call)
-        return call
+        return _caller_factory()((*addresses, wanted, arrays.shrink_result))
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)

@@ -127,16 +127,17 @@ class Operator:
         for position in constants:
             inputs.append(arguments[position])
         # A changed array has a new plugin, so its version is always 0.
-        passed = tuple(inputs), arguments[-1] or 0, (0,) * len(constants)
-        call = plugin._call or plugin._bind()
+        tactic, versions = arguments[-1] or 0, (0,) * len(constants)
         try:
-            return call(*passed, host_address(torch.get_num_threads()), _empty)
+            return plugin._call(
+                tactic, versions, host_address(torch.get_num_threads()), _empty, *inputs
+            )
         except OutOfMemoryError:
             if not torch.cuda.is_initialized():
                 raise
         # Prepared data comes from the driver, which cannot see what PyTorch's allocator has spare.
         torch.cuda.empty_cache()
-        return call(*passed, 0, _empty)
+        return plugin._call(tactic, versions, 0, _empty, *inputs)
 
     def _run_fake(self, *given: Any) -> Any:
         self._keep_inductor_from_reusing_arrays()

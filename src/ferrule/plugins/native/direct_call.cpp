@@ -59,8 +59,9 @@ class DirectCall {
   ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
 
   // `versions` has an entry for each constant input.
-  int run(PyObject* inputs, int tactic, PyObject* versions, const FerruleHost* host) {
-    FR_TRY(read_inputs(inputs, versions));
+  int run(PyObject* const* inputs, int count, int tactic, PyObject* versions,
+          const FerruleHost* host) {
+    FR_TRY(read_inputs(inputs, count, versions));
     call_.host = host;
     call_.tactic = tactic;
     DeviceScope scope(call_.device);
@@ -103,13 +104,13 @@ class DirectCall {
   // An exported library has an error text of its own.
   int passed(int status) { return status ? fail(status, "%s", library_.error_text()) : FERRULE_OK; }
 
-  int read_inputs(PyObject* objects, PyObject* versions) {
-    const int count = int(PyTuple_Size(objects)), declared = count - int(PyTuple_Size(versions));
+  int read_inputs(PyObject* const* objects, int count, PyObject* versions) {
+    const int declared = count - int(PyTuple_Size(versions));
     if (count > FERRULE_MAX_TENSORS || declared > creator_.input_count)
       return fail(FERRULE_BAD_ARGUMENT, "%s takes %d inputs, but got %d", creator_.name,
                   creator_.input_count, declared);
     for (int index = 0; index < count; ++index) {
-      PyObject* object = PyTuple_GetItem(objects, index);
+      PyObject* object = objects[index];
       const FerruleInputInfo* info = index < declared ? &creator_.inputs[index] : nullptr;
       inputs_[index] = {};
       if (object == python_none) continue;
@@ -121,6 +122,8 @@ class DirectCall {
         inputs_[index].version = PyLong_AsLongLong(PyTuple_GetItem(versions, index - declared));
       if (!is_shape && example_ == python_none) example_ = object;
     }
+    if (shape_reader_.device.kind == FERRULE_CUDA)
+      return fail(FERRULE_BAD_ARGUMENT, "%s: a shape input must be on the CPU", creator_.name);
     call_.device = reader_.device.kind ? reader_.device : FerruleDevice{FERRULE_CPU, 0};
     call_.stream = reader_.stream;
     has_constant_inputs_ = declared < count;
@@ -260,17 +263,17 @@ class DirectCall {
   StreamWorkspace stream_workspace_;
 };
 
-// The arguments are the inputs; the tactic; the versions; the address of what the host lends, or 0;
-// a function like `empty_like_library` of `runtime/arrays.py`.
-PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t) {
-  long long tactic = PyLong_AsLongLong(arguments[1]);
+// The arguments are the tactic; the versions; the address of what the host lends, or 0; a function
+// like `empty_like_library` of `runtime/arrays.py`; and then the inputs.
+PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  long long tactic = PyLong_AsLongLong(arguments[0]);
   if (tactic < 0 || tactic > highest<int>) {
     PyErr_Clear();
     return raise(fail(FERRULE_BAD_ARGUMENT, "a tactic is an integer from `plugin.tactics(...)`"));
   }
-  auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[3]);
-  DirectCall call(*(Callee*)PyCapsule_GetPointer(self, nullptr), arguments[4]);
-  int status = call.run(arguments[0], tactic, arguments[2], host);
+  auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[2]);
+  DirectCall call(*(Callee*)PyCapsule_GetPointer(self, nullptr), arguments[3]);
+  int status = call.run(arguments + 4, int(count - 4), tactic, arguments[1], host);
   return status ? raise(status) : call.results();
 }
 
