@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 
 import ferrule
 from ferrule.compiler import cache, programs
@@ -23,6 +23,7 @@ from ferrule.plugins.tracing import Tracer
 from ferrule.plugins.variant_cache import remembered
 from ferrule.plugins.variants import Variant, VariantKey, compile_variant, output_forms
 from ferrule.runtime import abi
+from ferrule.runtime.lazy import cached_property
 
 
 class Definition:

@@ -8,7 +8,7 @@ import json
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
@@ -22,6 +22,7 @@ from ferrule.plugins.definition import Definition
 from ferrule.plugins.fields import FieldInfo, FieldValue, PackedFields, read_info, unpack
 from ferrule.plugins.interface import InputInfo, OutputInfo
 from ferrule.runtime import abi, arrays, bridge, devices
+from ferrule.runtime.lazy import cached_property
 from ferrule.runtime.tensor import checked_shape, dtype_name
 
 if TYPE_CHECKING:

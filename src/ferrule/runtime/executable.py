@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import NoReturn
 
 from ferrule.compiler import checking, programs
@@ -18,6 +18,7 @@ from ferrule.lang.functions import JitFunc, PrimFunc
 from ferrule.lang.host import launcher
 from ferrule.runtime import bridge, checker, devices
 from ferrule.runtime.devices import Device
+from ferrule.runtime.lazy import cached_property
 
 
 def compile(
