@@ -28,7 +28,7 @@ def reused(name: str) -> Callable[[_Made], _Made]:
 
     def decorate(make: _Made) -> _Made:
         @lru_cache(maxsize=64, typed=True)
-        def cached(creator: Any, *options: Any) -> ferrule.Plugin:
+        def cached(creator: Any, *options: Any) -> Callable[..., Any]:
             if any(hasattr(option, "__dlpack__") for option in options):
                 raise TypeError  # A PyTorch tensor keeps its hash when its value changes.
             return make(creator, *options)
