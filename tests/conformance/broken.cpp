@@ -20,10 +20,10 @@ struct FerrulePlugin {
 namespace {
 
 const char* const names[] = {
-    "Sound",       "SkipsLast",     "WritesPastOutput", "ChangesInput",  "WritesPastWorkspace",
-    "TrustsZeros", "AsksTooLittle", "WrongOverRange",   "CountsTooMany", "WritesWholeBound",
-    "LosesField",  "CloneForgets",  "CloneBorrows",     "Crashes",       "Exits",
-    "Hangs",       "Synchronises",  "IgnoresStream",    "CloneMiscounts"};
+    "Sound",       "SkipsLast",     "WritesPastOutput", "ChangesInput",   "WritesPastWorkspace",
+    "TrustsZeros", "AsksTooLittle", "WrongOverRange",   "CountsTooMany",  "WritesWholeBound",
+    "LosesField",  "CloneForgets",  "CloneBorrows",     "Crashes",        "Exits",
+    "Hangs",       "Synchronises",  "IgnoresStream",    "CloneMiscounts", "RoundsOddlyOnce"};
 constexpr int count = sizeof names / sizeof *names;
 
 const float one = 1, zero = 0;
@@ -77,6 +77,8 @@ int32_t enqueue(FerrulePlugin* plugin, FerruleCall* call) {
   if (plugin->is("WritesPastWorkspace")) scratch[call->workspace_bytes / 4] = 0;
   const int64_t written = plugin->is("WritesWholeBound") ? n : kept - plugin->is("SkipsLast");
   for (int64_t i = 0; i < written; ++i) y[i] = scratch[i] + x[i] + *plugin->used;
+  static int runs;
+  if (plugin->is("RoundsOddlyOnce") && kept && ++runs == 2) ++*(int*)y;
   if (plugin->is("WritesPastOutput")) y[n] = 0;
   if (plugin->is("ChangesInput") && n) x[0] = 100;
   return FERRULE_OK;

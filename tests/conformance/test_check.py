@@ -43,7 +43,7 @@ def broken():
 
 @pytest.fixture(scope="module")
 def broken_results(broken):
-    request = Request(broken, names=["Sound", *DEFECTS], device="cpu")
+    request = Request(broken, names=["Sound", "RoundsOddlyOnce", *DEFECTS], device="cpu")
     return {result.plugin: result for result in check(request)}
 
 
@@ -63,6 +63,11 @@ def test_a_library_passes_and_says_what_is_left(broken_results):
         ),
         **dict.fromkeys(("checker", "reference", "graph"), "unchecked"),
     }
+
+
+def test_a_rare_difference_in_rounding_is_no_failure(broken_results):
+    result = broken_results["RoundsOddlyOnce"]
+    assert (failures(result), result.verdicts["outputs"].status) == ({}, "unchecked")
 
 
 def test_a_hang_is_a_result(broken):

@@ -225,15 +225,12 @@ class Trial:
     ) -> None:
         if comparing.are_identical(results, others):
             return
-        repeats = [call.run() for _ in range(_REPEATS)]
-        varies = not all(comparing.are_identical(results, repeat) for repeat in repeats)
-        if varies:
-            self._result.record(check, "unchecked", "its results vary from one run to the next")
-            # Results that vary only in their last bits can still show a gross difference.
-            if any(_differences(names, repeat, results, tolerance) for repeat in repeats):
-                return
-        if problem := _differences(names, others, results, tolerance if varies else None):
+        problem = _differences(names, others, results, tolerance)
+        # Atomics may keep one order for many runs, so no repeat can prove rounding to be a fault.
+        repeats = (call.run() for _ in range(_REPEATS))
+        if problem and not any(_differences(names, each, results, tolerance) for each in repeats):
             raise Failure(check, f"{when}, {problem}")
+        self._result.record(check, "unchecked", "its results vary from one run to the next")
 
     def _check_ranges(self, cases: Sequence[Case]) -> None:
         """TensorRT sizes one workspace for a whole profile, from its two ends."""
@@ -262,7 +259,7 @@ def _is_within(low: Case, high: Case) -> bool:
 
 
 def _differences(
-    names: Sequence[str], found: Sequence[Array], wanted: Sequence[Array], tolerance: float | None
+    names: Sequence[str], found: Sequence[Array], wanted: Sequence[Array], tolerance: float
 ) -> str:
     triples = zip(names, found, wanted, strict=True)
     return next(filter(None, (comparing.difference(*each, tolerance) for each in triples)), "")

@@ -35,14 +35,11 @@ def are_identical(results: Sequence[Array], others: Sequence[Array]) -> bool:
     )
 
 
-def difference(name: str, found: Array, wanted: Array, tolerance: float | None) -> str:
-    """The first element that is wrong, or nothing. Without a tolerance, every bit counts."""
+def difference(name: str, found: Array, wanted: Array, tolerance: float) -> str:
+    """The first element that is wrong, or nothing."""
     if found.shape != wanted.shape:
         return f"`{name}` has the shape {found.shape}, not {wanted.shape}"
-    if tolerance is None:
-        unequal = raw_bytes(found) != raw_bytes(wanted)
-        wrong = unequal.reshape(*found.shape, found.itemsize).any(axis=-1)
-    elif SCALARS[found.dtype.name].is_float:
+    if SCALARS[found.dtype.name].is_float:
         wrong = _are_far(found, wanted, tolerance)
     else:
         wrong = found != wanted
