@@ -84,9 +84,10 @@ def flat_kernels():
 
 
 def bandwidth():
-    """Against the bytes per second of a large copy, counting what it reads and what it writes."""
+    """Against the bytes per second of a kernel that copies, counting its reads and writes."""
     source = torch.randn(1 << 27, device="cuda")
-    copy = partial(torch.empty_like(source).copy_, source)
+    # In a graph `copy_` goes to the copy engine, which reaches two thirds of a kernel's speed.
+    copy = partial(torch.neg, source, out=torch.empty_like(source))
     ceiling = 2 * source.nbytes / graph_time([copy], least_calls=4)
     print(
         f"\nA copy moves {ceiling / 1e3:.0f} GB/s; a plain read of the input takes "

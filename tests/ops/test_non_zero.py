@@ -50,7 +50,7 @@ def test_any_shape_matches_numpy(backend, shape, density, row_order, capacity):
 
 @every_backend
 @pytest.mark.parametrize(
-    "shape", [(8191,), (8192,), (8193,), (3, 5, 7001), (2, 3, 4, 5, 2, 3, 4, 9)]
+    "shape", [(8191,), (8192,), (8193,), (71, 301), (3, 5, 7001), (2, 3, 4, 5, 2, 3, 4, 9)]
 )
 def test_order_holds_across_tiles(backend, shape):
     x = np.float32(np.random.default_rng(1).random(shape) < 0.3)
@@ -77,6 +77,17 @@ def test_any_true_byte_counts_at_any_alignment(device, start):
 def test_large_input(device):
     x = np.random.default_rng(2).random((9001, 8191), np.float32) < 0.003
     assert_same(to_numpy(nonzero(to_device(x, device))), np.argwhere(x))
+
+
+@every_backend
+def test_sparse_and_dense_stretches_of_a_long_input(backend):
+    block, rng = 3 * 8192, np.random.default_rng(2)  # What a GPU's block takes at this size.
+    x = np.zeros(2048 * block + 5, np.uint8)
+    for number, hits in enumerate((1, 300, 8192, 8193, 20000, block)):
+        x[number * block + rng.permutation(block)[:hits]] = 1
+    x[-1] = 1
+    indices, _ = backend.run(backend.creator(NonZeroPlugin)(), x)
+    assert_same(indices, np.int32(np.argwhere(x)))
 
 
 @pytest.mark.parametrize("dtype", SCALARS)

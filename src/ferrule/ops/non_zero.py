@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import checked_capacity, direct, reused
+from ferrule.ops.calls import checked_capacity, direct, padded, reused
 from ferrule.primitives import select_values
+from ferrule.primitives.compaction_gpu import EmitRows
 from ferrule.runtime.tensor import dtype_name
 
 
@@ -49,29 +51,34 @@ class NonZeroPlugin:
             return axis * (total[0] if capacity < 0 else capacity) + position
 
         def write_flat(position: Any, index: Any) -> None:
-            results[position] = index
+            _stream(results, position, [index])
+
+        def pair(index: Any) -> Any:
+            return divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
 
         def write_pair(position: Any, index: Any) -> None:
-            pair = divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
-            if row_order:  # As one store, or each would fill only half of every sector.
-                results.vstore([2 * position], T.vector(*(T.cast(i, results.dtype) for i in pair)))
-            else:
-                results[position], results[place(position, 1)] = pair
+            # As one store, or each would fill only half of every sector.
+            _stream(results, 2 * position, pair(index))
 
-        def write_coordinates(position: Any, index: Any) -> None:
+        def write_axis(axis: int, position: Any, index: Any) -> None:
+            _stream(results, place(position, axis), [pair(index)[axis]])
+
+        def write_coordinates(position: Any, index: Any, is_unrolled: bool) -> None:
             rest = index
-            for back in T.unroll(MAX_RANK):
+            for back in T.serial(MAX_RANK, unroll=is_unrolled):
                 if back == rank - 1:
                     results[place(position, 0)] = rest
                     return
-                extent = T.max(T.cast(extents[back], rest.dtype), 1)
+                # Indexing at run time would put the extents in local memory.
+                chosen = sum(T.Select(back == i, each, 0) for i, each in enumerate(extents))
+                extent = T.max(T.cast(chosen, rest.dtype), 1)
                 rest, results[place(position, rank - 1 - back)] = divmod(rest, extent)
 
         def write_any(position: Any, index: Any) -> None:
-            if not is_small:
-                write_coordinates(position, index)
+            if not is_small:  # Unrolled, these divisions would be most of the code.
+                write_coordinates(position, index, False)
             elif rank > 0:
-                write_coordinates(position, T.uint32(index))
+                write_coordinates(position, T.uint32(index), True)
 
         def pad(position: Any) -> None:
             for axis in T.serial(rank, unroll=False):
@@ -80,6 +87,9 @@ class NonZeroPlugin:
         found = select_values(x, T.bool, count, capacity=capacity)
         if rank == 1:
             found.for_each(write_flat, pad=pad)
+        elif rank == 2 and is_small and not row_order:
+            rows = [(partial(write_axis, axis), partial(place, 0, axis)) for axis in range(2)]
+            found.for_each(EmitRows(*rows), pad=pad)
         elif rank == 2 and is_small and T.is_aligned(results, 16):
             found.for_each(write_pair, pad=pad)
         else:
@@ -96,18 +106,28 @@ class NonZeroPlugin:
         yield {"capacity": 9}, (sparse(20),)
         yield {"capacity": 9, "rowOrder": False}, (sparse(2, 3, 4),)
         yield {"rowOrder": False}, (sparse(3, 70, 101),)
+        yield {"rowOrder": False}, (sparse(60, 101),)
+        yield {"capacity": 9, "rowOrder": False}, (sparse(5, 7),)
         yield {"capacity": 1500}, (sparse(4200),)
         yield {"capacity": 50, "fill": 7, "index_dtype": "int64"}, (sparse(9, 11),)
 
     def reference(self, x: Any) -> Any:
         found = np.argwhere(x != 0).astype(self.index_dtype)
         count = np.array(len(found), self.index_dtype)
-        if self.capacity >= 0:
-            missing = max(self.capacity - len(found), 0)
-            found = np.concatenate(
-                [found[: self.capacity], np.full((missing, x.ndim), self.fill, found.dtype)]
-            )
+        found = padded(found, self.capacity, self.fill)
         return found if self.row_order else found.T, count
+
+
+@T.inline
+def _stream(results: Any, at: Any, values: Any) -> None:
+    """One store of one or two values, which on a GPU are the first to leave the cache."""
+    indices = [T.cast(value, results.dtype) for value in values]
+    if ferrule.target().device == "cuda":
+        form = f"{'v2.' * (len(indices) - 1)}{results.dtype.replace('int', 's')}"
+        T.ptx[f"st.global.cs.{form}"](results.ptr_to([at]), *indices)
+    else:
+        for i, index in enumerate(indices):
+            results[at + i] = index
 
 
 @reused("NonZeroPlugin")

@@ -1,7 +1,7 @@
 """Ordered compaction on a GPU.
 
-A warp takes a few rounds of 1024 elements, with a word of bits for each lane. Marking notes where
-each warp's results start, so that warps expand their bits without waiting for each other.
+A warp takes a few rounds of 1024 elements, with a word of bits for each lane. A block then
+expands its bits together, because memory takes long runs of writes faster than short ones.
 """
 
 from __future__ import annotations
@@ -13,11 +13,13 @@ from ferrule import lang as T
 from ferrule.ir.types import SCALARS
 from ferrule.lang.host import workspace
 from ferrule.primitives.launches import follow_previous_kernel
-from ferrule.primitives.scans import ALL_LANES, block_scan, warp_scan
+from ferrule.primitives.scans import ALL_LANES, block_reduce, block_scan
 
 _WARPS, _ROUND, _MOST_ROUNDS = 8, 1024, 4
+_THREADS = 32 * _WARPS
+_LIST = 32 * _THREADS  # The hits that a block lists at a time.
 _SCAN_WARPS, _SCAN_SHARE = 16, 4
-_BATCH = 4  # Results that a lane reads before it writes the first.
+_BATCH = 4  # Results that a thread reads before it writes the first.
 _LONE_WARPS, _LONE_SHARE = 32, 4  # Of a block that does everything.
 
 
@@ -29,10 +31,24 @@ class Candidates(NamedTuple):
     keep_value: Any = None
 
 
+@T.meta_class
+class EmitRows:
+    """An `emit` in parts, for results that go to rows which start at different alignments.
+
+    A part is an `emit`, and a function that gives the element at which its row starts.
+    """
+
+    def __init__(self, *parts: tuple[Callable[[Any, Any], None], Callable[[], Any]]) -> None:
+        self.parts = parts
+
+    def __call__(self, position: Any, item: Any) -> None:
+        for emit, _ in self.parts:
+            emit(position, item)
+
+
 class Marks(NamedTuple):
     bits: Any  # [block, warp, round, lane]
-    block_starts: Any
-    warp_starts: Any  # Within the block.
+    starts: Any  # Of each block's results.
 
 
 @T.inline
@@ -45,7 +61,6 @@ def select(candidates: Candidates, count: Any, capacity: Any) -> Callable[..., N
     marks = Marks(
         workspace((blocks, _WARPS, rounds, 32), "uint32"),
         workspace((blocks,), "int64"),
-        workspace((blocks, _WARPS), "int32"),
     )
     # With a capacity, nobody needs the count before the results are written.
     most = _LONE_SHARE * 32 * _LONE_WARPS
@@ -53,7 +68,7 @@ def select(candidates: Candidates, count: Any, capacity: Any) -> Callable[..., N
     if not is_one_launch:
         _mark(candidates, marks, count)
         if blocks > 1:
-            _sum_blocks(marks.block_starts, count)
+            _sum_blocks(marks.starts, count)
 
     def finish(read: Any, emit: Any, pad: Any) -> None:
         if is_one_launch:
@@ -106,11 +121,9 @@ def _mark(candidates: Candidates, marks: Marks, count: Any) -> None:
             found += _mark_vectors(candidates, first, lane, words)
         else:
             found += _mark_indices(candidates, first, lane, words)
-    before, total = block_scan(found, _WARPS)
-    if lane == 0:
-        marks.warp_starts[block, warp] = before
+    total = block_reduce(found, _WARPS)
     if lane == 0 and warp == 0:
-        marks.block_starts[block] = total if blocks > 1 else 0
+        marks.starts[block] = total if blocks > 1 else 0
         if blocks == 1:
             count[0] = total
 
@@ -194,58 +207,67 @@ def _expand(marks: Marks, count: Any, capacity: Any, read: Any, emit: Any, pad: 
     blocks, _, rounds, _ = marks.bits.shape
     room = capacity if capacity >= 0 else T.max_value("int64")
     # A capacity far above the input's size gets blocks that do nothing but pad.
-    grid = T.max(blocks, 0 if pad is None else T.min(capacity // (_WARPS * _ROUND), 1024))
+    grid = T.max(blocks, 0 if pad is None else T.min(capacity // _LIST, 1024))
+    parts = emit.parts if isinstance(emit, EmitRows) else [(emit, lambda: 0)]
     T.device_entry("expand")
-    block = T.cta_id([grid])
-    lane, warp = T.thread_id([32, _WARPS])
-    # Going through shared memory lets adjacent lanes write adjacent results.
-    offsets = T.alloc_shared((_WARPS, _ROUND), "uint16")[warp]
+    block, thread = T.cta_id([grid]), T.thread_id([_THREADS])
+    # Going through shared memory lets adjacent threads write adjacent results.
+    offsets = T.alloc_shared((_LIST,), "uint16")
     follow_previous_kernel()
     total = count[0]
     if block < blocks:
-        start = marks.block_starts[block] + marks.warp_starts[block, warp]
-        upcoming = marks.bits[block, warp, 0, lane]
-        for turn in T.serial(rounds, unroll=False):
-            word = upcoming
-            upcoming = marks.bits[block, warp, T.min(turn + 1, rounds - 1), lane]
-            found = _list_bits(word, lane, offsets)
-            first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
-            hits = T.int32(T.max(T.min(T.min(room - start, found), _ROUND), 0))
-            _emit_round(start, first, offsets, hits, read, emit)
-            T.cuda.warp_sync()
+        words, start = marks.bits[block].view(-1), marks.starts[block]
+        end = marks.starts[block + 1] if block + 1 < blocks else T.int64(total)
+        # A turn costs much the same however few its bits, so sparse blocks take only one.
+        share = T.int32(rounds if end - start <= _LIST else 1)
+        for first in T.serial(0, T.int32(rounds) * _THREADS, share * _THREADS, unroll=False):
+            place = first + thread * share
+            own = [words[place + i] if i < share else T.uint32(0) for i in range(_MOST_ROUNDS)]
+            found = _list_bits(own, place * 32, offsets)
+            hits = T.int32(T.max(T.min(T.min(room - start, found), _LIST), 0))
+            for part, row_start in parts:
+                # Going on from a multiple of 32 lets each store of a warp fill whole sectors.
+                head = T.int32(-(row_start() + start) & 31) if hits >= _THREADS * _BATCH else 0
+                _emit_list(start, block * rounds * _LIST, offsets, (head, hits), read, part)
             start += found
     if pad is not None:
-        position = total + (block * _WARPS + warp) * 32 + lane
+        position = total + block * _THREADS + thread
         while position < capacity:
             pad(position)
-            position += grid * _WARPS * 32
+            position += grid * _THREADS
 
 
 @T.inline
-def _emit_round(start: Any, first: Any, offsets: Any, hits: Any, read: Any, emit: Any) -> None:
-    # Going on from a multiple of 32 lets each store of the warp fill whole sectors.
-    head, hit = T.int32(-start & 31) if hits >= 32 * _BATCH else 0, T.lane_id()
+def _list_bits(words: Any, place: Any, offsets: Any) -> Any:
+    """Writes the places of a block's set bits in order, and gives their number.
+
+    A thread has adjacent `words`, whose first bit is at `place`.
+    """
+    own = sum(map(T.popcount, words))
+    before, found = block_scan(own, _WARPS)  # Its barrier also ends the use of the last list.
+    slot = before + own
+    for i in tuple(reversed(range(len(words)))):
+        rest = words[i]
+        while rest != 0:  # From the top, since the highest bit takes one instruction to find.
+            bit = 31 - T.clz(rest)
+            rest ^= T.uint32(1) << (bit & 31)
+            slot -= 1
+            offsets[slot] = place + i * 32 + bit
+    T.cuda.cta_sync()
+    return found
+
+
+@T.inline
+def _emit_list(start: Any, first: Any, offsets: Any, counts: Any, read: Any, emit: Any) -> None:
+    """`counts` has the hits that come before the first whole batch, and all of them."""
+    (head, hits), hit = counts, T.thread_id()
     if hit < head:
         emit(start + hit, read(first + offsets[hit]))
     hit += head
-    for _ in T.serial((hits - head) // (32 * _BATCH), unroll=False):
-        items = [read(first + offsets[hit + 32 * i]) for i in range(_BATCH)]
+    for _ in T.serial((hits - head) // (_THREADS * _BATCH), unroll=False):
+        items = [read(first + offsets[hit + _THREADS * i]) for i in range(_BATCH)]
         for i, item in enumerate(items):
-            emit(start + hit + 32 * i, item)
-        hit += 32 * _BATCH
-    for rest in T.serial(hit, hits, 32, unroll=False):
+            emit(start + hit + _THREADS * i, item)
+        hit += _THREADS * _BATCH
+    for rest in T.serial(hit, hits, _THREADS, unroll=False):
         emit(start + rest, read(first + offsets[rest]))
-
-
-@T.inline
-def _list_bits(word: Any, lane: Any, offsets: Any) -> Any:
-    """Writes the places of a warp's set bits in order, and gives their number."""
-    slot = warp_scan(T.popcount(word))
-    found, rest = T.tvm_warp_shuffle(ALL_LANES, slot, 31), word
-    while rest != 0:  # From the top, since the highest bit takes one instruction to find.
-        bit = 31 - T.clz(rest)
-        rest ^= T.uint32(1) << (bit & 31)
-        slot -= 1
-        offsets[slot] = lane * 32 + bit
-    T.cuda.warp_sync()
-    return found
