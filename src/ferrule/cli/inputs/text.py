@@ -26,6 +26,7 @@ _NUMBER = re.compile(
     r"[+-]?(?:(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:e[+-]?\d++)?|inf|infinity|nan)|true|false",
     re.IGNORECASE | re.ASCII,
 )
+_FILLER = ' \t,;|"'  # All that a spreadsheet writes for an empty row.
 _INTEGER = re.compile(r"[+-]?\d{1,20}")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _FAULTY_VALUE = re.compile(r"[+-]?[.,]?\d\S*|n/?a|#.*|null|none|-+|\?", re.IGNORECASE)
@@ -74,13 +75,13 @@ def _split(text: str) -> tuple[list[_Row], str]:
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1)
         if line.strip(" ") and not _COMMENT.match(line)
     ]
-    filled = [line for _, line in lines if line.strip(' \t,;|"')]
+    filled = [line for _, line in lines if line.strip(_FILLER)]
     numeric = [line for line in filled if not re.search(r"[^\W\deE]", line)]
     votes = Counter(map(_separator, numeric or filled[-1:]))
     separator = max(votes, key=lambda candidate: votes[candidate], default=",")
     rows = []
     for number, line in lines:
-        if not line.strip(' \t,;|"'):
+        if not line.strip(_FILLER):
             rows.append(_Row(number, []))
             continue
         try:

@@ -126,8 +126,7 @@ class Call {
       if (!result) return FERRULE_OUT_OF_MEMORY;
       FR_TRY(reader_.read(result, output.name, &found, true));
     } else {
-      bool is_exact =
-          found.rank == wanted.rank && !memcmp(found.shape, wanted.shape, found.rank * 8);
+      bool is_exact = same_shape(found, wanted);
       bool has_room = output.is_dependent && element_count(found) >= element_count(wanted);
       if (found.type != wanted.type || !(is_exact || has_room))
         return fail(FERRULE_BAD_ARGUMENT,

@@ -35,6 +35,7 @@ class GpuProblem:
         self.blocks = plugin.blocks
         self.largest_scales: Any = None if self.parts > 1 else plugin.largest_scales
         self.tables = getattr(plugin, f"{x.dtype}_tables")
+        self.scale_kinds = fragments.scale_kinds(x.dtype)
         _, spans, kinds, _ = self.tables.shape
         self.span_shift, self.span_words = on_host(fragments.span_shift(stored)), on_host(kinds * 8)
         self.has_offsets = on_host(stored.has_zero_points) != 0

@@ -77,7 +77,7 @@ class _Stage:
         self.block_words = problem.bits * 32
         self.tile_words = tiling.run * self.block_words
         self.tables_at = tiling.tiles * self.tile_words
-        self.table_words = self.depth // tiling.span * (24 if problem.parts > 1 else 16)
+        self.table_words = self.depth // tiling.span * (problem.scale_kinds + 1) * 8
         self.x_at = self.tables_at + tiling.tiles * self.table_words
         self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
         self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words

@@ -89,10 +89,11 @@ class WarpSums:
     @T.inline
     def add_step(self, words: Any, b: Any, table: Callable[..., Any], span: int) -> None:
         """For any format whose scales hold for `span` of K."""
-        bits, dtype, is_split = T.meta_var((self._bits, self._dtype, self._problem.parts > 1))
+        problem = self._problem
+        bits, dtype, is_split = T.meta_var((self._bits, self._dtype, problem.parts > 1))
         for k, i in itertools.product(range(0, STEP, span), range(len(words))):
             symmetric = fragments.symmetric_offsets(bits, dtype)
-            offsets = table(i, k, 1 + is_split) if self._problem.has_offsets else symmetric
+            offsets = table(i, k, problem.scale_kinds) if problem.has_offsets else symmetric
             small = fragments.pair(1 / SHRINKAGE, 1 / SHRINKAGE, dtype)
             scales = small if is_split else table(i, k, 0)
             factors = [fragments.both_halves(word) for word in (scales, offsets)]

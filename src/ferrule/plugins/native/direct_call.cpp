@@ -9,10 +9,6 @@
 namespace fr {
 namespace {
 
-bool same_shape(const FerruleTensor& a, const FerruleTensor& b) {
-  return a.rank == b.rank && !memcmp(a.shape, b.shape, a.rank * sizeof(int64_t));
-}
-
 // What the library said of the last call, for which it is still prepared. Most calls repeat its
 // shapes, and need not ask again. Guarded by the GIL.
 struct LastCall {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <string.h>
 
 #include "ferrule/frame.h"
 
@@ -29,6 +30,10 @@ constexpr int64_t max_elements = int64_t(1) << 48;
 FR_API int64_t element_count(const FerruleTensor&);
 inline int64_t byte_count(const FerruleTensor& tensor) {
   return element_count(tensor) * type_bytes(tensor.type);
+}
+
+inline bool same_shape(const FerruleTensor& a, const FerruleTensor& b) {
+  return a.rank == b.rank && !memcmp(a.shape, b.shape, a.rank * sizeof(int64_t));
 }
 
 inline bool same_device(FerruleDevice a, FerruleDevice b) {
