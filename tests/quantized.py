@@ -31,3 +31,24 @@ def check_product(run, dtype, bits, m, n, k, group_size, has_zero_points, c_shap
     beta = 2.0 if c_shape else 0.0
     y = run(x, c, **weight.fields(), alpha=0.5, beta=beta, **fields)
     assert_close(y, 0.5 * np.float64(x) @ dense.T + beta * c, dtype)
+
+
+def check_extremes(run, dtype, bits, m):
+    """Huge and tiny x and scales. `run` takes x and the plugin's fields, and gives a list."""
+    rng = np.random.default_rng(5)
+    # For x, and for the scales of each channel. No sign differs, so that the sums grow most.
+    for x_power, scale_powers in [
+        (127, [-20, -17, -34, -35, -90, -130]),
+        (113, [-3, -8, -60]),
+        (-90, [100, 10, 0, -5]),
+    ]:
+        for group_size, has_zero_points in [(None, False), (None, True), (128, False), (32, True)]:
+            top = 2**bits // (2 - has_zero_points)
+            codes = rng.integers(top // 2, top, (len(scale_powers), 256))
+            scales = rng.uniform(0.5, 1, (len(codes), 256 // (group_size or 256)))
+            scales = np.float32(np.ldexp(scales, np.array(scale_powers)[:, None]))
+            points = np.zeros(scales.shape, int) if has_zero_points else None
+            x = np.ldexp(rng.uniform(1, 1.9, (m, 256)), x_power).astype(dtype)
+            expected = np.float64(x) @ (codes * np.float64(scales).repeat(group_size or 256, 1)).T
+            for y in run(x, **QuantizedWeight(codes, scales, points, bits, group_size).fields()):
+                assert_close(np.float64(y) / expected, np.ones(y.shape), dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from arrays import to_device, to_numpy
 from backends import Backend, every_backend
-from quantized import assert_close, random_weight
+from quantized import assert_close, check_extremes, random_weight
 
 import ferrule
 from ferrule import QuantizedWeight
@@ -139,6 +139,16 @@ def test_only_the_result_has_to_fit_its_type(backend, group_size):
     assert ones_times(backend, huge, np.full((1, 64), 2.0**-20)) == {127 * 64}
     tiny = constant_weight(2, 64, 127, 2.0**-30, group_size)
     assert ones_times(backend, tiny, np.full((1, 64), 2.0**15)) == {127 * 64 / 2**15}
+
+
+@every_backend
+@pytest.mark.parametrize("m", [1, 33])
+@pytest.mark.parametrize(("dtype", "bits"), [(bfloat16, 8), (bfloat16, 4), (np.float32, 8)])
+def test_x_times_the_codes_need_not_fit_float32(backend, dtype, bits, m):
+    def run(x, **fields):
+        return backend.run_each_tactic(backend.creator(QuantizedMatmulPlugin)(**fields), x)
+
+    check_extremes(run, dtype, bits, m)
 
 
 @every_backend

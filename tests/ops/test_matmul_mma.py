@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from backends import Backend, on_hopper
 from ml_dtypes import bfloat16
-from quantized import check_product
+from quantized import check_extremes, check_product
 
 import ferrule
 from ferrule import lang as T
@@ -55,6 +55,7 @@ def test_streaming_as_ampere_runs_it(dtype, bits):
 
     for problem in STREAMING_PROBLEMS:
         check_product(run, dtype, bits, *problem)
+    check_extremes(lambda x, **fields: [run(x, np.zeros(1, "f"), **fields)], dtype, bits, 1)
 
 
 @pytest.mark.gpu
@@ -66,3 +67,5 @@ def test_streaming_on_a_gpu(dtype, bits):
 
     for problem in (*STREAMING_PROBLEMS, *((m, 4099, 2100, 128, False, None) for m in (1, 16, 70))):
         check_product(run, dtype, bits, *problem)
+    if dtype != np.float16:
+        check_extremes(lambda x, **fields: [run(x, np.zeros(1, "f"), **fields)], dtype, bits, 1)

@@ -171,8 +171,9 @@ class _Span:
         for i in _each(self.vectors):
             scale = self.scale(i)
             for j in _each(size):
+                x_scale = T.Broadcast(self.x.scales[self.index, self.first + token + j], self.lanes)
                 self.results[token + j, i] = _multiply_add(
-                    sums[j, i], scale, self.results[token + j, i]
+                    sums[j, i] * scale, x_scale, self.results[token + j, i]
                 )
 
     @T.inline

@@ -20,6 +20,7 @@ _MAGIC = {"float16": (1024, 0x64006400), "bfloat16": (128, 0x43004300)}
 _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 _NEGATIVE_ZEROS = 0x80008000
 _A_AND_B_OR_C, _NOT_A_AND_B_OR_C = 0xEA, 0xAE
+_MOST_HALVINGS = 34  # After so many, 2**26 codes of 8 bits add up to less than 1.
 _THREADS = 256
 
 
@@ -59,16 +60,21 @@ def span_shift(stored: StoredWeights) -> Any:
 
 
 @T.inline
-def largest_scales(stored: StoredWeights) -> Any:
-    """Each channel's scale of greatest magnitude, which is applied in float32 to its sums."""
-    largest = ferrule.workspace((stored.channels,))
-    _find_largest_scales(stored, largest)
-    return largest
+def split_scales(stored: StoredWeights, dtype: str) -> tuple[Any, Any]:
+    """For 16-bit activations: a factor for each channel's float32 sums, and the `group_tables`.
+
+    The factor is the channel's largest scale, which leaves weights that no 16-bit float overflows
+    on. A bfloat16 x times those could overflow a sum, so there the weights keep a small scale's
+    power of two, and a sum is no larger than its result.
+    """
+    factors = ferrule.workspace((stored.channels,))
+    _find_factors(stored, factors, dtype)
+    return factors, group_tables(stored, factors, dtype)
 
 
 @T.inline
-def _find_largest_scales(stored: StoredWeights, largest: Any) -> None:
-    T.device_entry("find_largest_scales")
+def _find_factors(stored: StoredWeights, factors: Any, dtype: str) -> None:
+    T.device_entry("find_factors")
     channel = T.cta_id([T.ceildiv(stored.channels, _THREADS)]) * _THREADS + T.thread_id([_THREADS])
     if channel < stored.channels:
         found = stored.scale(channel, 0)
@@ -76,21 +82,25 @@ def _find_largest_scales(stored: StoredWeights, largest: Any) -> None:
             scale = stored.scale(channel, group)
             if abs(scale) > abs(found) or T.isnan(scale):
                 found = scale
-        largest[channel] = found
+        if dtype == "bfloat16":
+            exponent = (T.reinterpret("int32", found) >> 23 & 255) - 127
+            halvings = T.min(T.max(-exponent, 0), _MOST_HALVINGS)
+            found *= T.reinterpret("float32", 127 + halvings << 23)
+        factors[channel] = found
 
 
 @T.inline
-def group_tables(stored: StoredWeights, largest: Any, dtype: str) -> Any:
+def group_tables(stored: StoredWeights, factors: Any, dtype: str) -> Any:
     """[tile, span, kind, 8] words, each for channels i and i + 8 of a tile.
 
-    Kind 0 is a group's scale over its channel's largest, which no 16-bit float can overflow on.
+    Kind 0 is a group's scale over its channel's factor, which is at most 1.
     For float32 it takes two kinds, one for each channel, and is the scale itself.
     The last kind, when there are zero points, is what `to_fragment` adds to take them away.
     """
     shift, kinds = span_shift(stored), scale_kinds(dtype) + stored.has_zero_points
     spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
     tables = ferrule.workspace((T.ceildiv(stored.channels, TILE), spans, kinds, 8), "uint32")
-    _fill_group_tables(stored, largest, tables, shift, dtype)
+    _fill_group_tables(stored, factors, tables, shift, dtype)
     return tables
 
 
@@ -100,7 +110,7 @@ def scale_kinds(dtype: str) -> int:
 
 @T.inline
 def _fill_group_tables(
-    stored: StoredWeights, largest: Any, tables: Any, shift: Any, dtype: str
+    stored: StoredWeights, factors: Any, tables: Any, shift: Any, dtype: str
 ) -> None:
     tiles, spans = tables.shape[:2]
     narrow = "bfloat16" if dtype == "float32" else dtype
@@ -114,7 +124,7 @@ def _fill_group_tables(
     if dtype == "float32":
         tables.view(dtype)[tile, span, half, row] = scale
     else:
-        pairs[tile, span, 0, row, half] = scale / largest[channel] if largest[channel] != 0 else 0.0
+        pairs[tile, span, 0, row, half] = scale / factors[channel] if factors[channel] != 0 else 0.0
     if stored.has_zero_points:
         point = stored.zero_point(channel, group)
         assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from ferrule import lang as T
-from ferrule.ops.matmul import fragments
 from ferrule.ops.matmul.narrow_tiles import WARP_TILES, Shares, Stage, Tiling, WarpPlaces
 from ferrule.ops.matmul.problem import GpuProblem, on_host
 from ferrule.ops.matmul.warp_sums import WarpSums, partial_words
@@ -69,13 +68,10 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
 
     def multiply_step(sums: Any, places: Any, memory: Any, step: Any, is_usual: Any) -> None:
         b, weights = places.activations(memory, step), places.weights(memory, step)
-        table = partial(places.table_word, memory, step)
         if is_usual:
-            ones = fragments.pair(1, 1, problem.x.dtype)
-            scales = [table(i, 0, 0) if problem.has_tables else ones for i in range(WARP_TILES)]
-            sums.add_usual_step(weights, b, scales)
+            sums.add_usual_step(weights, b, places.usual_scales(memory, step))
         else:
-            sums.add_step(weights, b, table, 16)
+            sums.add_step(weights, b, partial(places.table_word, memory, step), 16)
 
     def multiply_all(sums: Any, places: Any, is_usual: Any) -> None:
         parity, left = 0, slices
@@ -96,7 +92,7 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
         column, row = warp >> T.ctz(shares.rows), warp & shares.rows - 1
         own_tiles = (first_tile + column * WARP_TILES, first_tile + tiles)
         sums = WarpSums(problem, own_tiles, WARP_TILES, tiling.tokens)
-        places = WarpPlaces(stage, tiling, row, column * WARP_TILES, tiles)
+        places = WarpPlaces(stage, tiling, row, column * WARP_TILES, first_tile, tiles)
         T.ptx.griddepcontrol.wait()
         if problem.parts == 1 and problem.is_usual:
             multiply_all(sums, places, True)

@@ -113,9 +113,14 @@ class Stage:
 class WarpPlaces:
     """Where a lane finds its operands, which is the same in every stage."""
 
-    def __init__(self, stage: Stage, tiling: Tiling, row: Any, first_tile: Any, tiles: Any) -> None:
+    def __init__(
+        self, stage: Stage, tiling: Tiling, row: Any, first_tile: Any, block_start: Any, tiles: Any
+    ) -> None:
+        """`first_tile` counts from the block's first, which is `block_start`."""
         self._stage, self._problem = stage, stage.problem
         self._x, self._weights, self._tables = self._find(tiling, row, first_tile, tiles)
+        own_tiles = (block_start + first_tile + i for i in range(WARP_TILES))
+        self._only_scales = [self._problem.only_scales(tile) for tile in own_tiles]
 
     @T.inline
     def _find(self, tiling: Tiling, row: Any, first_tile: Any, tiles: Any) -> Any:
@@ -150,6 +155,13 @@ class WarpPlaces:
     def weights(self, memory: Any, step: int) -> list[Any]:
         bits = self._problem.bits
         return [fragments.load_block(memory[at + step * bits * 32 :], bits) for at in self._weights]
+
+    @T.inline
+    def usual_scales(self, memory: Any, step: int) -> list[Any]:
+        return [
+            self.table_word(memory, step, tile, 0, 0) if self._problem.has_tables else only
+            for tile, only in enumerate(self._only_scales)
+        ]
 
     def table_word(self, memory: Any, step: int, tile: int, k: int, kind: int) -> Any:
         later = (step * STEP + k >> self._problem.span_shift) * self._problem.span_words

@@ -107,16 +107,12 @@ class QuantizedMatmulPlugin:
         return fragments.pack_blocks(StoredWeights(self))
 
     @ferrule.prepare
-    def largest_scales(self) -> Any:
-        return fragments.largest_scales(StoredWeights(self))
+    def float16_scales(self) -> Any:
+        return fragments.split_scales(StoredWeights(self), "float16")
 
     @ferrule.prepare
-    def float16_tables(self) -> Any:
-        return fragments.group_tables(StoredWeights(self), self.largest_scales, "float16")
-
-    @ferrule.prepare
-    def bfloat16_tables(self) -> Any:
-        return fragments.group_tables(StoredWeights(self), self.largest_scales, "bfloat16")
+    def bfloat16_scales(self) -> Any:
+        return fragments.split_scales(StoredWeights(self), "bfloat16")
 
     @ferrule.prepare
     def float32_tables(self) -> Any:

@@ -33,8 +33,10 @@ class GpuProblem:
         self.tokens = x.shape[0] * self.parts
         self.x = in_bfloat16_parts(x) if self.parts > 1 else _with_padded_rows(x, row_multiple)
         self.blocks = plugin.blocks
-        self.largest_scales: Any = None if self.parts > 1 else plugin.largest_scales
-        self.tables = getattr(plugin, f"{x.dtype}_tables")
+        if self.parts > 1:
+            self.tables = plugin.float32_tables
+        else:
+            self.channel_factors, self.tables = getattr(plugin, f"{x.dtype}_scales")
         self.scale_kinds = fragments.scale_kinds(x.dtype)
         _, spans, kinds, _ = self.tables.shape
         self.span_shift, self.span_words = on_host(fragments.span_shift(stored)), on_host(kinds * 8)
@@ -43,6 +45,16 @@ class GpuProblem:
         self.is_usual = on_host((kinds == 1) & (self.span_shift >= 6)) != 0
         self.has_tables = on_host((kinds > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
+
+    @T.inline
+    def only_scales(self, tile: Any) -> Any:
+        """Without `has_tables`, the lane's word of a tile's scales, which holds for all of K."""
+        word = T.uint32(0)
+        if self.parts == 1 and not self.has_tables:
+            word = self.tables[
+                T.min(tile, T.int32(self.tables.shape[0]) - 1), 0, 0, T.lane_id() // 4
+            ]
+        return word
 
 
 @T.inline

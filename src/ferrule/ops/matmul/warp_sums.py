@@ -64,7 +64,7 @@ class WarpSums:
             channel = (self._first_tile + i) * TILE + T.lane_id() // 4 + half * 8
             channel = T.min(channel, T.int32(self._problem.channels) - 1)
             is_split = T.meta_var(self._problem.parts > 1)
-            scales[i, half] = SHRINKAGE if is_split else self._problem.largest_scales[channel]
+            scales[i, half] = SHRINKAGE if is_split else self._problem.channel_factors[channel]
         return scales
 
     @T.inline

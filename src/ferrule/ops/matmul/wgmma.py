@@ -7,6 +7,7 @@ activations where those lie.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ferrule import lang as T
@@ -143,10 +144,10 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
             T.ptx[instruction](*sums, *a, x + offset, True, 1, 1, 0)
         T.ptx.wgmma.commit_group.sync.aligned()
 
-    def multiply_usual_stage(sums: Any, previous: Any) -> None:
-        steps, ones = range(tiling.steps), fragments.pair(1, 1, dtype)
+    def multiply_usual_stage(only: Any, sums: Any, previous: Any) -> None:
+        steps = range(tiling.steps)
         words = [words_of(step) for step in steps]
-        scales = [table_word(step * STEP, 0) if problem.has_tables else ones for step in steps]
+        scales = [table_word(step * STEP, 0) if problem.has_tables else only for step in steps]
         factors = [fragments.symmetric_factors(word, bits, dtype) for word in scales]
         convert = fragments.symmetric_fragment
         for batch, places in enumerate(tiling.fragments_by_batch):
@@ -200,7 +201,8 @@ def multiply_with_wgmma(problem: GpuProblem, tiling: Tiling, channels: Any, spli
                 sums[i] = 0.0
             T.cuda.wgmma.noop_barrier(*sums)
             if problem.is_usual:
-                multiply_tile(sums, multiply_usual_stage)
+                only = problem.only_scales(channel // TILE + warp)
+                multiply_tile(sums, partial(multiply_usual_stage, only))
             else:
                 multiply_tile(sums, multiply_any_stage)
             T.cuda.wgmma.noop_barrier(*sums)

@@ -66,7 +66,7 @@ class Results:
         for half in T.unroll(2):
             channel = first_channel + warp * TILE + half * 8 + T.lane_id() // 4
             channel = T.min(channel, T.int32(self._problem.channels) - 1)
-            factors[half, 0] = self._problem.largest_scales[channel]
+            factors[half, 0] = self._problem.channel_factors[channel]
             factors[half, 1] = self._epilogue.finish(0, channel, 0.0)
         return factors
 
