@@ -20,7 +20,8 @@ from ferrule.ops.matmul.stored import StoredWeights
 _TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
 _MOST_TOKENS_PER_TASK = 132
 _LINE_WORDS = 16
-_SPANS_AHEAD = 2
+_SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
+_WORDS_AHEAD = 1024  # and codes.
 # A float with this exponent counts in ones, so a code becomes a number by being set into it.
 _COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
 
@@ -44,9 +45,12 @@ def multiply_on_cpu(
         for i in range(count * vectors):
             results.view(-1)[i] = 0.0
         for index in range(spans.count):
-            span = _Span(panels, panel, index, stored.bits, activations, first, results)
+            factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
+            span = _Span(
+                panels, panel, index, codes_ahead, stored.bits, activations, first, results
+            )
             for factors in panels[1:]:
-                _prefetch_row(factors, span.ahead)
+                _prefetch_row(factors, factors_ahead)
             if rounds_x:
                 _in_tiles(count, span.add_rounded)
             elif count == 1:
@@ -77,6 +81,17 @@ def _each(count: int) -> Any:
 
 
 @T.inline
+def _rows_ahead(codes: Any, panel: Any, index: Any, tokens: Any) -> tuple[Any, Any]:
+    """The row of factors, and the first row of codes, that a span prefetches."""
+    panel_count, span_count, rows = codes.shape[:3]
+    # In memory, the spans after a panel's last are the next panel's.
+    span, last = panel * span_count + index, panel_count * span_count - 1
+    # One token streams its codes. More read a span in one burst, so all the next must be there.
+    distance = T.max(_WORDS_AHEAD // math.prod(panel_shape()), 0 if tokens == 1 else rows)
+    return T.min(span + _SPANS_AHEAD, last), T.min(span * rows + distance, last * rows)
+
+
+@T.inline
 def _prefetch_row(array: Any, row: Any) -> None:
     width = math.prod(panel_shape())
     for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, _LINE_WORDS)):
@@ -97,6 +112,7 @@ class _Span:
         panels: Any,
         panel: Any,
         index: Any,
+        row_ahead: Any,
         bits: int,
         x: Activations,
         first: Any,
@@ -107,10 +123,7 @@ class _Span:
         self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
         self.codes, self.scales, self.points = (each[panel, index] for each in panels)
         self.words = self.codes.shape[0]
-        # In memory, the spans after a panel's last are the next panel's.
-        count, length = panels[0].shape[:2]
-        self.panels = panels
-        self.ahead = T.min(panel * length + index + _SPANS_AHEAD, count * length - 1)
+        self.all_codes, self.row_ahead = panels[0], row_ahead
 
     def load(self, word: Any, i: Any) -> Any:
         return self.codes.vload([word, i * self.lanes], f"uint32x{self.lanes}")
@@ -136,7 +149,7 @@ class _Span:
 
     def prefetch(self, word: Any) -> None:
         """Spread over the arithmetic, these keep memory busy all the time."""
-        _prefetch_row(self.panels[0], self.ahead * self.words + word)
+        _prefetch_row(self.all_codes, self.row_ahead + word)
 
     @T.inline
     def decode(self, decoded: Any) -> None:

@@ -136,7 +136,10 @@ def _atomic(match: Match[str]) -> Instruction | None:
 
 @family("prefetch.global.L2", r"prefetch\.global\.L[12]")
 def _prefetch(match: Match[str]) -> Instruction:
-    return instruction(match[0], (), ("global",), "__builtin_prefetch($0)", syntax="[%0]")
+    # The level matters on a CPU too: a stream of prefetches into L1 can read a fifth slower.
+    locality = 3 if match[0].endswith("L1") else 2
+    on_cpu = f"__builtin_prefetch($0, 0, {locality})"
+    return instruction(match[0], (), ("global",), on_cpu, syntax="[%0]")
 
 
 @family(
