@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 from ferrule.compiler.passes.arithmetic import lower_arithmetic
 from ferrule.compiler.passes.dead_code import remove_dead_code
@@ -20,8 +22,8 @@ _FOR_DEVICE = {"cpu": (yield_in_spin_waits, split_full_blocks), "cuda": (pack_pa
 
 def lower(function: Function, target: Target) -> Function:
     """Make a function ready for printing."""
-    passes = (
-        flatten_buffers,
+    passes: tuple[Callable[[Function], Function], ...] = (
+        partial(flatten_buffers, target=target),
         propagate_copies,
         remove_dead_code,
         *_FOR_DEVICE[target.device],

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, reduce
 
+from ferrule.compiler.target import Target
 from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Address, Buffer, Call, Expr, Function, Load
 from ferrule.ir.types import INT32, INT64
 
 
-def flatten_buffers(function: Function) -> Function:
+def flatten_buffers(function: Function, target: Target) -> Function:
     @cache
     def flat(buffer: Buffer) -> Buffer:
         return replace(buffer, shape=(build.product(buffer.shape),), strides=(build.integer(1),))
@@ -19,14 +20,17 @@ def flatten_buffers(function: Function) -> Function:
     def flatten(expr: Expr) -> Expr:
         if not isinstance(expr, Load | Address):
             return expr
-        return replace(expr, buffer=flat(expr.buffer), indices=(offset(expr.buffer, expr.indices),))
+        offset = _offset(expr.buffer, expr.indices, target)
+        return replace(expr, buffer=flat(expr.buffer), indices=(offset,))
 
     return replace(function, body=visit.rewrite_expressions(function.body, flatten))
 
 
-def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+def _offset(buffer: Buffer, indices: tuple[Expr, ...], target: Target) -> Expr:
     """The position of an element, counted in elements from the buffer's pointer."""
-    dtype = INT32 if _is_small(buffer) else INT64
+    # Once a counter is narrowed, a CPU's compiler cannot see that a loop's accesses are adjacent.
+    stays_wide = target.device == "cpu" and any(index.type == INT64 for index in indices)
+    dtype = INT32 if _is_small(buffer) and not stays_wide else INT64
     terms = []
     for position, stride in zip(positions(buffer, indices), buffer.strides, strict=True):
         terms.append(build.binary(ops.MUL, build.cast(position, dtype), build.cast(stride, dtype)))
