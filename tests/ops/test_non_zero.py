@@ -7,10 +7,13 @@ from arrays import to_device, to_numpy
 from backends import every_backend
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernels import run
 
 import ferrule
+from ferrule import lang as T
 from ferrule.ir.types import SCALARS
 from ferrule.ops import NonZeroPlugin, nonzero, nonzero_padded
+from ferrule.ops.non_zero import _split
 from ferrule.runtime.tensor import numpy_dtype
 
 DATA = Path(__file__).parents[1] / "data"
@@ -101,6 +104,23 @@ def test_every_type(device, dtype):
 def test_negative_zero_is_zero_but_nan_and_subnormals_are_not(device, dtype):
     x = np.array([-0.0] * 100 + [1.0, np.nan, ml_dtypes.finfo(dtype).smallest_subnormal], dtype)
     assert to_numpy(nonzero(to_device(x, device))).tolist() == [[100], [101], [102]]
+
+
+def test_rows_and_columns_are_exact_up_to_two_to_the_32():
+    @T.prim_func
+    def split(pairs: T.Buffer(("n", 2), "uint32"), results: T.Buffer(("n", 2), "uint32")):
+        for i in T.parallel(pairs.shape[0]):
+            results[i, 0], results[i, 1] = _split(pairs[i, 0], pairs[i, 1])
+
+    top = 2**32 - 1
+    widths = [1, 2, 3, 7, 641, 4096, 65535, 65537, 2**31 - 1, 2**31, 2**31 + 1, top]
+    pairs = [
+        (index, width)
+        for width in widths
+        for index in (0, width - 1, width, top // width * width - 1, top // width * width, top)
+    ]
+    _, results = run(split, "cpu", np.uint32(pairs), np.zeros((len(pairs), 2), np.uint32))
+    assert results.tolist() == [list(divmod(*pair)) for pair in pairs]
 
 
 def test_rank_zero(device):

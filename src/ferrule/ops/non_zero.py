@@ -44,6 +44,7 @@ class NonZeroPlugin:
         rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
         extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
         is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
+        split = T.meta_var(_split if ferrule.target().device == "cpu" else divmod)
 
         def place(position: Any, axis: Any) -> Any:
             if row_order:
@@ -54,7 +55,7 @@ class NonZeroPlugin:
             _stream(results, position, [index])
 
         def pair(index: Any) -> Any:
-            return divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
+            return split(T.uint32(index), T.max(T.uint32(extents[0]), 1))
 
         def write_pair(position: Any, index: Any) -> None:
             # As one store, or each would fill only half of every sector.
@@ -116,6 +117,14 @@ class NonZeroPlugin:
         count = np.array(len(found), self.index_dtype)
         found = padded(found, self.capacity, self.fill)
         return found if self.row_order else found.T, count
+
+
+@T.inline
+def _split(index: Any, width: Any) -> Any:
+    """`divmod` of two uint32 for a CPU, by a reciprocal whose product may be one short."""
+    row = T.uint32(index * (T.uint64(2**32) // width) >> 32)
+    row += T.uint32(index - row * width >= width)
+    return row, index - row * width
 
 
 @T.inline

@@ -144,7 +144,8 @@ def _expand_on_cpu(size: Any, bits: Any, starts: Any, emit: Any) -> None:
             found += T.popcount(word)
             while True:
                 for i in T.unroll(_BATCH):
-                    offsets[written + i] = slot * 32 + T.ctz(word)
+                    # The top bit spares `ctz` its branch for a zero.
+                    offsets[written + i] = slot * 32 + T.ctz(word | T.uint64(1) << 63)
                     word &= word - 1
                 written += _BATCH
                 if word == 0:
