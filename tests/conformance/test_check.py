@@ -68,6 +68,7 @@ def test_a_library_passes_and_says_what_is_left(broken_results):
 def test_a_rare_difference_in_rounding_is_no_failure(broken_results):
     result = broken_results["RoundsOddlyOnce"]
     assert (failures(result), result.verdicts["outputs"].status) == ({}, "unchecked")
+    assert "differ within the tolerance" in result.verdicts["outputs"].detail
 
 
 def test_a_hang_is_a_result(broken):

@@ -230,7 +230,9 @@ class Trial:
         repeats = (call.run() for _ in range(_REPEATS))
         if problem and not any(_differences(names, each, results, tolerance) for each in repeats):
             raise Failure(check, f"{when}, {problem}")
-        self._result.record(check, "unchecked", "its results vary from one run to the next")
+        slight = f"{when}, its results differ within the tolerance"
+        varying = "its results vary from one run to the next"
+        self._result.record(check, "unchecked", varying if problem else slight)
 
     def _check_ranges(self, cases: Sequence[Case]) -> None:
         """TensorRT sizes one workspace for a whole profile, from its two ends."""
