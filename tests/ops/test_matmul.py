@@ -212,7 +212,26 @@ def test_dropping_a_weight_drops_its_packed_form():
     assert plugin() is None
 
 
-def test_many_settings_do_not_free_what_a_graph_may_use():
+@pytest.mark.gpu
+def test_a_graph_outlasts_any_number_of_other_settings():
+    import torch
+
+    weight, graph = constant_weight(64, 256), torch.cuda.CUDAGraph()
+    x = torch.ones(256, dtype=torch.float16)
+    for alpha in range(20):  # On the CPU, so that none of these holds the GPU's weights.
+        quantized_matmul(x, weight, alpha=alpha)
+    on_gpu = x.cuda()
+    with torch.cuda.graph(graph):
+        y = quantized_matmul(on_gpu, weight, alpha=0.5)
+    for alpha in range(20, 24):
+        quantized_matmul(x, weight, alpha=alpha)
+    other = constant_weight(64, 256, code=3)  # It would take over the memory that was freed.
+    assert quantized_matmul(on_gpu, other).tolist() == [768] * 64
+    graph.replay()
+    assert y.tolist() == [128] * 64
+
+
+def test_only_a_few_settings_of_a_weight_are_kept():
     from ferrule.ops.matmul import call
 
     weight, x = constant_weight(2, 4), np.ones(4, np.float16)

@@ -230,6 +230,7 @@ class Plugin(_Shared):
         self._handle = handle.value or 0
         self._entries = creator._library.entries
         self._borrowed = tuple(borrowed)
+        self._is_in_graph = ctypes.c_bool()  # Whether a CUDA graph may point to its prepared data.
         self._shape_inputs = [i for i, info in enumerate(creator.inputs) if info.shape_length]
         names = self.fields.get(abi.CONSTANT_INPUTS)
         self._constants = {name: _Version() for name in str(names or "").split(",") if name}
@@ -292,7 +293,8 @@ class Plugin(_Shared):
         An output whose bit is not in `wanted` comes back as None, and needs no tensor of its own.
         """
         addresses = self.creator._library.address, self.creator._address, self._handle
-        return _caller_factory()((*addresses, wanted, arrays.shrink_result))
+        is_in_graph = ctypes.addressof(self._is_in_graph)
+        return _caller_factory()((*addresses, wanted, arrays.shrink_result, is_in_graph))
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)
@@ -424,3 +426,11 @@ class _Version:
         if seen[0] is not tensor or seen[1] != mark:
             seen = self.seen = tensor, mark, next(self._numbers)
         return seen[2]
+
+
+def remember(plugins: dict[Any, Plugin], key: object, plugin: Plugin, most: int) -> None:
+    """Adds to a cache. A full one drops its newest plugin, unless a CUDA graph has captured it."""
+    known = list(plugins.items())
+    if len(known) >= most and not known[-1][1]._is_in_graph:
+        plugins.pop(known[-1][0], None)
+    plugins[key] = plugin

@@ -280,3 +280,20 @@ def test_a_cuda_graph_replays_operators_and_refuses_a_size_from_data():
     x.copy_(torch.tensor([0, 2, 0, 1]))
     graph.replay()
     assert lists((squares, indices, count)) == ([0, 9, 0, 4], [[1], [3], [-1]], 2)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_outlasts_any_number_of_other_settings():
+    lookup, graph = operator(Lookup), torch.cuda.CUDAGraph()
+    x, table = torch.zeros(1, dtype=torch.int32), torch.tensor([3.0])
+    for offset in range(40):  # On the CPU, so that none of these holds the GPU's squares.
+        lookup(x, table=table, addThis=offset)
+    on_gpu = x.cuda()
+    with torch.cuda.graph(graph):
+        y = lookup(on_gpu, table=table, addThis=0.5)
+    for offset in range(40, 44):
+        lookup(x, table=table, addThis=offset)
+    other = torch.tensor([5.0])  # Its squares would take over the memory that was freed.
+    assert lookup(on_gpu, table=other).item() == 25
+    graph.replay()
+    assert y.item() == 9.5

@@ -18,7 +18,7 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.schema import CODES, Schema
 from ferrule.ir.types import TYPE_NAMES
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.library import Creator, Plugin, remember
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import numpy_dtype
 
@@ -110,16 +110,14 @@ class Instances:
     def _add_plugin(self, family: Family, settings: tuple[Any, ...]) -> Plugin:
         chosen = dict(zip(self._schema.settings, settings, strict=True))
         fields = {name: value for name, value in chosen.items() if value is not None}
-        if relatives := list(family.plugins.items()):
+        if relatives := list(family.plugins.values()):
             defaults = {
                 info.name: info.default for info in self.creator.fields if info.name in chosen
             }
-            plugin = relatives[-1][1].clone(**(defaults | fields))
-            if len(relatives) >= _MOST_SETTINGS:
-                family.plugins.pop(relatives[-1][0], None)
+            plugin = relatives[-1].clone(**(defaults | fields))
         else:
             plugin = self.creator.create(family.arrays | fields, borrow=True)
-        family.plugins[settings] = plugin
+        remember(family.plugins, settings, plugin, _MOST_SETTINGS)
         return plugin
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import ferrule
 from ferrule.ops.matmul.weights import QuantizedWeight
+from ferrule.plugins.library import remember
 from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
 
@@ -57,10 +58,7 @@ def quantized_matmul(
             if relatives
             else creator.create(w.fields() | settings, borrow=True)
         )
-        if len(known) >= _MOST_SETTINGS:
-            # The earlier ones stay, since a CUDA graph may point to what only they have prepared.
-            known.popitem()
-        known[key] = plugin
+        remember(known, key, plugin, _MOST_SETTINGS)
     return plugin(x if w.input_order is None else _gathered(x, w), c)
 
 

@@ -43,8 +43,9 @@ struct Callee {
   const FerruleLibrary* library;
   const FerruleCreator* creator;
   FerrulePlugin* plugin;
-  uint32_t wanted;   // The outputs that the caller gets. The others are None.
-  PyObject* shrink;  // See `runtime/arrays.py`.
+  uint32_t wanted;    // The outputs that the caller gets. The others are None.
+  PyObject* shrink;   // See `runtime/arrays.py`.
+  bool* is_in_graph;  // Set once a CUDA graph has captured a call.
   LastCall last;
 };
 
@@ -65,6 +66,8 @@ class DirectCall {
     if (scope.gpu) {
       FR_TRY(take_python_fault());
       FR_TRY(python_fault_slot(scope, &call_.fault));
+      // The default stream cannot be captured.
+      if (call_.stream && is_capturing()) *callee_.is_in_graph = true;
     }
     FR_TRY(plan());
     bool has_dependent_output = false;
@@ -95,6 +98,11 @@ class DirectCall {
   bool is_wanted(int index) const { return callee_.wanted >> index & 1; }
   PyObject* result(int index) {
     return is_wanted(index) ? results_[index].release() : share(python_none);
+  }
+
+  bool is_capturing() const {
+    int status = 0;
+    return driver.is_capturing(call_.stream, &status) || status;
   }
 
   // An exported library has an error text of its own.
@@ -196,8 +204,7 @@ class DirectCall {
   }
 
   int run_in_halves(const DeviceScope& scope) {
-    int is_capturing = 0;
-    if (scope.gpu && (driver.is_capturing(call_.stream, &is_capturing) || is_capturing))
+    if (scope.gpu && is_capturing())
       return fail(FERRULE_BAD_ARGUMENT,
                   "%s: a CUDA graph cannot hold a call whose output's shape depends on data. Use a "
                   "fixed capacity",
@@ -282,8 +289,8 @@ extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* description) {
   Reference capsule = PyCapsule_New(
       callee, nullptr, [](PyObject* self) { free(PyCapsule_GetPointer(self, nullptr)); });
   if (!capsule) return free(callee), nullptr;
-  if (!PyArg_ParseTuple(description, "KKKIO", &callee->library, &callee->creator, &callee->plugin,
-                        &callee->wanted, &callee->shrink))
+  if (!PyArg_ParseTuple(description, "KKKIOK", &callee->library, &callee->creator, &callee->plugin,
+                        &callee->wanted, &callee->shrink, &callee->is_in_graph))
     return nullptr;
   static PyMethodDef method{"call_plugin", call_plugin, METH_FASTCALL, nullptr};
   return PyCFunction_NewEx(&method, capsule, nullptr);
