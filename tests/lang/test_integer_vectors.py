@@ -9,6 +9,7 @@ from kernels import run
 import ferrule
 from ferrule import lang as T
 from ferrule.compiler.target import runnable_cpu_archs
+from ferrule.lang.dot_products import dot2
 
 SIGNS = list(itertools.product(("int8", "uint8"), repeat=2))
 LANES = (4, 8, 16, 32, 64)
@@ -49,6 +50,28 @@ def test_dot4_is_exact_for_every_sign_and_length(level):
         sums = (np.int64(a.view(left)) * b.view(right)).reshape(16, 4).sum(axis=1) + 2**31 - 1
         for lanes, result in zip(LANES, results, strict=True):
             assert result[: lanes // 4].tolist() == sums.astype(np.int32)[: lanes // 4].tolist()
+
+
+@pytest.mark.parametrize("types", [("uint8", "int8", "int16"), ("int16", "int16", "int32")])
+def test_dot2_adds_neighbouring_products(level, types):
+    left, right, wide = types
+    most = 64 // np.dtype(left).itemsize
+
+    @T.prim_func
+    def kernel(
+        a: T.Buffer((most,), left), b: T.Buffer((most,), right), out: T.Buffer((2, 32), wide)
+    ):
+        for _ in T.parallel(1):
+            for i, lanes in enumerate((most, most // 2)):
+                x, y = (side.vload([0], f"{side.dtype}x{lanes}") for side in (a, b))
+                out.vstore([i, 0], dot2(x, y, T.cast(7, f"{wide}x{lanes // 2}")))
+
+    rng, limit = np.random.default_rng(0), np.iinfo(right).max
+    a, b = rng.integers(0, limit, most, left), rng.integers(-limit, limit, most, right)
+    *_, out = run(kernel, level, a, b, np.zeros((2, 32), wide))
+    sums = ((np.int64(a) * b).reshape(-1, 2).sum(axis=1) + 7).tolist()
+    assert out[0, : most // 2].tolist() == sums
+    assert out[1, : most // 4].tolist() == sums[: most // 4]
 
 
 def test_each_lane_shifts_as_a_scalar_does(level):

@@ -63,7 +63,7 @@ def test_shapes_that_fill_a_gpu(dtype, bits):
     )
 
 
-@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64-v3", "x86-64"])
 def test_older_cpus(arch):
     from ferrule.compiler.target import runnable_cpu_archs
 
@@ -75,7 +75,7 @@ def test_older_cpus(arch):
 
     name = os.path.join(os.path.dirname(__file__), "test_matmul_cpu.py")
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", name, "-k", "span and 4"],
+        [sys.executable, "-m", "pytest", "-q", name, "-k", "(span or int8_holds) and 4"],
         env=os.environ | {"FERRULE_CPU_ARCH": arch},
         check=True,
     )

@@ -11,6 +11,7 @@ from ferrule.lang import values
 from ferrule.lang.context import error
 
 _DOT4 = Intrinsic("dot4", "fr::dot4($*)", "fr::dot4($*)")
+_DOT2 = Intrinsic("dot2", "fr::dot2($*)", "fr::dot2($*)")
 
 
 def dot4(a: Any, b: Any, sums: Any = 0) -> Any:
@@ -34,3 +35,13 @@ def dot4(a: Any, b: Any, sums: Any = 0) -> Any:
     if start.type not in (INT32, result):
         raise error(f"the sums of this T.dot4 are {result}, not {start.type}", "convert them first")
     return values.computed(Call(_DOT4, (left, right, values.convert(sums, result)), result))
+
+
+def dot2(a: Any, b: Any, sums: Any) -> Any:
+    """`sums` plus the dot product of each two lanes, which is quick with AVX2 or AVX-512.
+
+    It takes uint8, int8 and int16, or int16, int16 and int32. Two products of bytes must fit int16
+    together, which is why this is not part of the language.
+    """
+    operands = tuple(map(values.as_expr, (a, b, sums)))
+    return values.computed(Call(_DOT2, operands, operands[-1].type))

@@ -12,6 +12,7 @@ from typing import Any
 
 import ferrule
 from ferrule import lang as T
+from ferrule.lang.dot_products import dot2
 from ferrule.ops.matmul.cpu_activations import Activations
 from ferrule.ops.matmul.cpu_panels import LONGEST_SPAN, Spans, panel_shape
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
@@ -24,6 +25,9 @@ _SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
 _WORDS_AHEAD = 1024  # and codes.
 # A float with this exponent counts in ones, so a code becomes a number by being set into it.
 _COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
+# These multiply pairs of bytes, but not fours.
+_PAIRWISE_ARCHS = ("x86-64-v3", "x86-64-v4")
+_WORDS_IN_16_BITS = 4  # A word adds up to 4 * 15 * 128 to a lane.
 
 
 @T.inline
@@ -190,13 +194,11 @@ class _Span:
                 )
 
     @T.inline
-    def add_rounded(self, token: Any, size: int) -> None:
-        sums = T.alloc_local((size, self.vectors), f"int32x{self.lanes}")
-        for j in _each(sums.size):
-            sums.view(-1)[j] = 0
-        row, halves, bytes_ = self.first + token, 8 // self.bits, f"int8x{4 * self.lanes}"
+    def sum_words(self, row: Any, start: Any, stop: Any, dot: Any, sums: Any) -> None:
+        """Adds the products of some words' codes and the rounded tokens from `row` on."""
+        halves, bytes_ = 8 // self.bits, f"int8x{4 * self.lanes}"
         x, codes = self.x.words[self.index], T.alloc_local((self.vectors,), f"u{bytes_}")
-        for word in T.serial(self.words, unroll=False):
+        for word in T.serial(start, stop, unroll=False):
             self.prefetch(word)
             for half in T.serial(halves, unroll=False):
                 for i in _each(self.vectors):
@@ -205,10 +207,33 @@ class _Span:
                         f"u{bytes_}",
                         words if halves == 1 else words >> T.uint32(4 * half) & 0x0F0F0F0F,
                     )
-                for j in _each(size):
+                for j in _each(sums.shape[0]):
                     four = T.Broadcast(x[row + j, word * halves + half], self.lanes)
                     for i in _each(self.vectors):
-                        sums[j, i] = T.dot4(codes[i], T.reinterpret(bytes_, four), sums[j, i])
+                        sums[j, i] = dot(codes[i], T.reinterpret(bytes_, four), sums[j, i])
+
+    @T.inline
+    def sum_in_pairs(self, row: Any, sums: Any) -> None:
+        """Products of 4-bit codes are small enough to be summed in 16 bits, for a few words."""
+        halves = f"int16x{2 * self.lanes}"
+        for start in T.serial(0, self.words, _WORDS_IN_16_BITS, unroll=False):
+            pairs = T.alloc_local(sums.shape, halves)
+            for j in _each(pairs.size):
+                pairs.view(-1)[j] = 0
+            self.sum_words(row, start, T.min(start + _WORDS_IN_16_BITS, self.words), dot2, pairs)
+            for j in _each(pairs.size):
+                sums.view(-1)[j] = dot2(pairs.view(-1)[j], T.cast(1, halves), sums.view(-1)[j])
+
+    @T.inline
+    def add_rounded(self, token: Any, size: int) -> None:
+        sums = T.alloc_local((size, self.vectors), f"int32x{self.lanes}")
+        for j in _each(sums.size):
+            sums.view(-1)[j] = 0
+        row = self.first + token
+        if self.bits == 4 and ferrule.target().arch in _PAIRWISE_ARCHS:
+            self.sum_in_pairs(row, sums)
+        else:
+            self.sum_words(row, 0, self.words, T.dot4, sums)
         # These whole numbers are below 2 ** 24, so floats hold them exactly.
         for i in _each(self.vectors):
             scale, point = self.scale(i), self.point(i)

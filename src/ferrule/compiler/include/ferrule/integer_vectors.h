@@ -100,4 +100,33 @@ FR_INLINE vec<int, N> dot4(vec<A, 4 * N> a, vec<B, 4 * N> b, vec<int, N> sums) {
 #endif
 }
 
+// Two products of bytes must fit 16 bits together, since x86 saturates them.
+template <class A, class B, class Sum, int N>
+FR_INLINE vec<Sum, N> dot2(vec<A, 2 * N> a, vec<B, 2 * N> b, vec<Sum, N> sums) {
+#if defined(__AVX2__) && !defined(__CUDACC__)
+#ifdef __AVX512BW__
+  constexpr int register_bytes = 64;
+#else
+  constexpr int register_bytes = 32;
+#endif
+  if constexpr (sizeof sums == register_bytes) {
+    typename vec<Sum, N>::Lanes total = sums.lanes, pairs;
+    if constexpr (sizeof(A) == 1) {
+      // With the addition in sight, GCC regroups a loop's sums and runs out of registers.
+      asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+v"(total), "=&v"(pairs)
+          : "v"(a.lanes), "v"(b.lanes));
+      return {total};
+    } else {
+      asm("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(a.lanes), "v"(b.lanes));
+      return {total + pairs};
+    }
+  }
+#endif
+  return sums.generate([&](int i) {
+    auto product = [&](int lane) { return Sum(a.get(lane) * b.get(lane)); };
+    return add(sums.get(i), add(product(2 * i), product(2 * i + 1)));
+  });
+}
+
 }  // namespace fr
