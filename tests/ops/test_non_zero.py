@@ -13,7 +13,7 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import SCALARS
 from ferrule.ops import NonZeroPlugin, nonzero, nonzero_padded
-from ferrule.ops.non_zero import _split
+from ferrule.ops.non_zero import _Divisor
 from ferrule.runtime.tensor import numpy_dtype
 
 DATA = Path(__file__).parents[1] / "data"
@@ -110,7 +110,7 @@ def test_rows_and_columns_are_exact_up_to_two_to_the_32():
     @T.prim_func
     def split(pairs: T.Buffer(("n", 2), "uint32"), results: T.Buffer(("n", 2), "uint32")):
         for i in T.parallel(pairs.shape[0]):
-            results[i, 0], results[i, 1] = _split(pairs[i, 0], pairs[i, 1])
+            results[i, 0], results[i, 1] = _Divisor(pairs[i, 1]).divmod(pairs[i, 0])
 
     top = 2**32 - 1
     widths = [1, 2, 3, 7, 641, 4096, 65535, 65537, 2**31 - 1, 2**31, 2**31 + 1, top]

@@ -44,7 +44,8 @@ class NonZeroPlugin:
         rank, capacity, row_order, fill = x.ndim, self.capacity, self.row_order, self.fill
         extents = [x.shape[-1 - axis] for axis in range(MAX_RANK)]  # From the last axis back.
         is_small = x.size < 2**32  # Dividing in 32 bits is several times as quick.
-        split = T.meta_var(_split if ferrule.target().device == "cpu" else divmod)
+        on_cpu = T.meta_var(ferrule.target().device == "cpu")
+        by_width = T.meta_var(_Divisor(T.max(T.uint32(extents[0]), 1)) if on_cpu else None)
 
         def place(position: Any, axis: Any) -> Any:
             if row_order:
@@ -55,7 +56,9 @@ class NonZeroPlugin:
             _stream(results, position, [index])
 
         def pair(index: Any) -> Any:
-            return split(T.uint32(index), T.max(T.uint32(extents[0]), 1))
+            if on_cpu:
+                return by_width.divmod(T.uint32(index))
+            return divmod(T.uint32(index), T.max(T.uint32(extents[0]), 1))
 
         def write_pair(position: Any, index: Any) -> None:
             # As one store, or each would fill only half of every sector.
@@ -119,12 +122,24 @@ class NonZeroPlugin:
         return found if self.row_order else found.T, count
 
 
+@T.meta_class
+class _Divisor:
+    """Divides uint32 by multiplying. Made in host code, or each result would pay for a division."""
+
+    def __init__(self, divisor: Any) -> None:
+        self._divisor, self._reciprocal = divisor, _reciprocal(divisor)
+
+    @T.inline
+    def divmod(self, value: Any) -> Any:
+        quotient = T.uint32(value * self._reciprocal >> 32)  # At most one short.
+        quotient += T.uint32(value - quotient * self._divisor >= self._divisor)
+        return quotient, value - quotient * self._divisor
+
+
 @T.inline
-def _split(index: Any, width: Any) -> Any:
-    """`divmod` of two uint32 for a CPU, by a reciprocal whose product may be one short."""
-    row = T.uint32(index * (T.uint64(2**32) // width) >> 32)
-    row += T.uint32(index - row * width >= width)
-    return row, index - row * width
+def _reciprocal(divisor: Any) -> Any:
+    reciprocal = T.uint64(2**32) // divisor
+    return reciprocal
 
 
 @T.inline
