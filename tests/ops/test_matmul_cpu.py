@@ -12,6 +12,7 @@ PROBLEMS = [
     (13, 65, 333, None, False),
     (3, 9, 600, 300, False),
     (7, 17, 75, 17, True),
+    (14, 5, 40, None, True),
     (139, 20, 160, 32, False),
     (2, 5, 0, None, True),
 ]

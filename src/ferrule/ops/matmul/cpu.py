@@ -74,6 +74,8 @@ def _in_tiles(count: Any, add: Any) -> None:
     done = T.int64(0)
     for size in _TILES:
         tiles = (count - done) // size
+        if size == 6 and tiles > 0 and count % 6 == 2:
+            tiles -= 1  # 4 + 4 beats 6 + 2, since a tile of 2 waits on its own sums.
         for tile in T.serial(tiles, unroll=False):
             add(done + tile * size, size)
         done += tiles * size
