@@ -90,8 +90,7 @@ class Family::Preparation {
   // The caller's stream, which orders us after whatever made the constant inputs. A stream that is
   // being captured runs nothing, so then we use another.
   Handle stream() {
-    int is_capturing = 0;
-    if (!own_stream_ && (driver.is_capturing(call_.stream, &is_capturing) || is_capturing)) {
+    if (!own_stream_ && may_be_capturing(call_.stream)) {
       constexpr unsigned non_blocking = 1;
       check(checked(driver.create_stream(&own_stream_, non_blocking), "creating a stream"));
     }

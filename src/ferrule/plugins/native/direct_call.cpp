@@ -67,7 +67,7 @@ class DirectCall {
       FR_TRY(take_python_fault());
       FR_TRY(python_fault_slot(scope, &call_.fault));
       // The default stream cannot be captured.
-      if (call_.stream && is_capturing()) *callee_.is_in_graph = true;
+      if (call_.stream && may_be_capturing(call_.stream)) *callee_.is_in_graph = true;
     }
     FR_TRY(plan());
     bool has_dependent_output = false;
@@ -98,11 +98,6 @@ class DirectCall {
   bool is_wanted(int index) const { return callee_.wanted >> index & 1; }
   PyObject* result(int index) {
     return is_wanted(index) ? results_[index].release() : share(python_none);
-  }
-
-  bool is_capturing() const {
-    int status = 0;
-    return driver.is_capturing(call_.stream, &status) || status;
   }
 
   // An exported library has an error text of its own.
@@ -204,7 +199,7 @@ class DirectCall {
   }
 
   int run_in_halves(const DeviceScope& scope) {
-    if (scope.gpu && is_capturing())
+    if (scope.gpu && may_be_capturing(call_.stream))
       return fail(FERRULE_BAD_ARGUMENT,
                   "%s: a CUDA graph cannot hold a call whose output's shape depends on data. Use a "
                   "fixed capacity",

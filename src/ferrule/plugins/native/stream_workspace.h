@@ -17,11 +17,9 @@ class StreamWorkspace {
 
   // Null if the caller must allocate instead.
   void* borrow(FerruleDevice device, Handle stream, int64_t bytes) {
-    int is_capturing = 0;
     uint64_t id;  // Unlike a handle, it is never given to another stream.
     // A graph is replayed on any stream, so it needs memory of its own.
-    if (bytes > capacity || driver.is_capturing(stream, &is_capturing) || is_capturing ||
-        driver.stream_id(stream, &id))
+    if (bytes > capacity || may_be_capturing(stream) || driver.stream_id(stream, &id))
       return nullptr;
     for (Kept& kept : all_) {
       if (!kept.data) {

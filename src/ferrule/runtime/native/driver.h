@@ -107,6 +107,12 @@ class FR_API DeviceScope {
   bool pushed_ = false;
 };
 
+// Also true when the driver cannot say.
+inline bool may_be_capturing(Handle stream) {
+  int status = 0;
+  return driver.is_capturing(stream, &status) || status;
+}
+
 // Lets this thread allocate and load code while some stream is being captured in a graph.
 class FR_API OutsideCapture {
  public:

@@ -32,6 +32,13 @@ template <class T, int N> FR_INLINE vec<T, N> shift_right(vec<T, N> a, vec<T, N>
 
 #endif
 
+// The widest register of AVX's instructions on 8-bit and 16-bit lanes.
+#ifdef __AVX512BW__
+constexpr int avx_bytes = 64;
+#else
+constexpr int avx_bytes = 32;
+#endif
+
 template <class A, class B> FR_INLINE int dot4(vec<A, 4> a, vec<B, 4> b, int sum) {
 #ifdef __CUDACC__
 #define FR_DP4A(types) \
@@ -75,12 +82,7 @@ FR_INLINE vec<int, N> dot4(vec<A, 4 * N> a, vec<B, 4 * N> b, vec<int, N> sums) {
   };
   auto add_pairs = [](Halves left, Halves right) {
 #if defined(__AVX512BW__) || defined(__AVX2__)
-#ifdef __AVX512BW__
-    constexpr int most_lanes = 16;
-#else
-    constexpr int most_lanes = 8;
-#endif
-    if constexpr (N >= 4 && N <= most_lanes) {
+    if constexpr (N >= 4 && sizeof(Words) <= avx_bytes) {
       asm("vpmaddwd %2, %1, %0" : "=v"(left) : "v"(left), "v"(right));
       return Words(left);
     }
@@ -104,12 +106,7 @@ FR_INLINE vec<int, N> dot4(vec<A, 4 * N> a, vec<B, 4 * N> b, vec<int, N> sums) {
 template <class A, class B, class Sum, int N>
 FR_INLINE vec<Sum, N> dot2(vec<A, 2 * N> a, vec<B, 2 * N> b, vec<Sum, N> sums) {
 #if defined(__AVX2__) && !defined(__CUDACC__)
-#ifdef __AVX512BW__
-  constexpr int register_bytes = 64;
-#else
-  constexpr int register_bytes = 32;
-#endif
-  if constexpr (sizeof sums == register_bytes) {
+  if constexpr (sizeof sums == avx_bytes) {
     typename vec<Sum, N>::Lanes total = sums.lanes, pairs;
     if constexpr (sizeof(A) == 1) {
       // With the addition in sight, GCC regroups a loop's sums and runs out of registers.

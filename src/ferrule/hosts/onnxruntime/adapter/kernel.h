@@ -210,8 +210,7 @@ class Run {
   }
 
   void run_in_halves(uint32_t dependent) {
-    int is_capturing = 0;
-    if (scope_.gpu && (driver.is_capturing(call_.stream, &is_capturing) || is_capturing))
+    if (scope_.gpu && may_be_capturing(call_.stream))
       check(fail(FERRULE_BAD_ARGUMENT,
                  "%s: a CUDA graph cannot hold a node whose output's shape depends on data. Use a "
                  "fixed capacity",
