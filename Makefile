@@ -9,14 +9,17 @@ endif
 # The oldest supported release, beside the newest. It has wheels up to Python 3.12.
 ONNXRUNTIME := $(if $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info < (3, 13)))'),$(VENV)/onnxruntime/1.19.2)
 
-.PHONY: demo test test-jetson lint format
+.PHONY: demo test test-slow test-jetson lint format
 
 demo: $(VENV)/.run
 	$(BIN)/ferrule run examples/digits/digits.onnx --plugins examples/digits/plugins.py \
 		--input image=examples/digits/images/7.pgm
 
 test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
+	$(BIN)/pytest -q -n auto -m slow
 
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
 test-jetson: $(VENV)/.dev

@@ -23,7 +23,7 @@ LIBRARIES = {
     "ferrule_plugins": ["plugins/native/on_demand.cpp", *ABI],
     "ferrule_calls": ["plugins/native/direct_call.cpp"],
     "ferrule_checker": ["runtime/checker/*.cpp"],
-    "ferrule_tensorrt": ["hosts/tensorrt/host/*.cpp", *ABI],
+    "ferrule_tensorrt": ["hosts/tensorrt/harness/*.cpp", *ABI],
     "ferrule_torch": ["hosts/torch/*.cpp"],
     "engine": ["engine/native/*.cpp"],
 }

@@ -12,7 +12,7 @@ import torch
 import ferrule
 from ferrule.hosts import tensorrt
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import abi, devices
 
 GPU = devices.resolve("cuda")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 from arrays import to_device, to_numpy
 
-from ferrule.plugins.emulation import _MULTIPROCESSORS, emulated
+from ferrule.plugins.calling.emulation import _MULTIPROCESSORS, emulated
 from ferrule.runtime import devices
 
 

@@ -10,8 +10,8 @@ from arrays import to_device, to_numpy
 import ferrule
 from ferrule import lang as T
 from ferrule.compiler import programs
-from ferrule.compiler.target import Target
-from ferrule.lang import host
+from ferrule.ir.target import Target
+from ferrule.lang.parser import host
 
 
 def define(source, **names):
@@ -26,7 +26,8 @@ def define(source, **names):
 
 def compile_for_gpu(kernel, arch="sm_90a"):
     """The kernel's cubin, which takes no GPU to make."""
-    return programs.build_image(programs.generate(host.launcher(kernel), Target("cuda", arch)))
+    target = Target("cuda", arch)
+    return programs.build_image(programs.generate(host.launcher(kernel.ir_for(target)), target))
 
 
 def run(kernel, device, *arguments):

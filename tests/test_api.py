@@ -23,7 +23,7 @@ INTERNAL = {
     "Input": {"dtypes", "like", "ndim", "shape_length"},
     "ShapeInput": {"shape_length"},
     "Creator": {"fingerprint"},
-    "PrimFunc": {"ir"},
+    "PrimFunc": {"ir_for"},
     "Buffer": {"shape", "dtype", "align"},
     "Optional": {"annotation"},
     "QuantizedLinear": {"input_order"},

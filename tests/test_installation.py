@@ -14,9 +14,9 @@ import pytest
 
 import ferrule
 from ferrule.compiler import native
-from ferrule.compiler.target import runnable_cpu_archs
-from ferrule.plugins.export import Adapter, Use, export_library
-from ferrule.plugins.platforms import choose_platform
+from ferrule.ir.target import runnable_cpu_archs
+from ferrule.plugins.exporting.export import Adapter, Use, export_library
+from ferrule.plugins.exporting.platforms import choose_platform
 
 ROOT = Path(__file__).parents[1]
 pytest.importorskip("hatchling")

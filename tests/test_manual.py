@@ -12,8 +12,8 @@ from command_line import ferrule_command
 from kernels import define
 
 from ferrule import cli
-from ferrule.compiler.target import runnable_cpu_archs
-from ferrule.plugins import registry
+from ferrule.ir.target import runnable_cpu_archs
+from ferrule.plugins.calling import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
@@ -97,7 +97,7 @@ def test_the_intrinsics_shown_are_the_real_ones():
 def test_the_commands_shown_are_understood():
     commands = typer.main.get_command(cli._application()).commands
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    lines += [sys.modules[f"ferrule.cli.{name}"].EXAMPLE for name in commands]
+    lines += [sys.modules[f"ferrule.cli.commands.{name}"].EXAMPLE for name in commands]
     shown = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ferrule ")]
     assert {name for name, *_ in shown} == commands.keys()
     for name, *arguments in shown:

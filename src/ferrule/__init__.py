@@ -20,28 +20,28 @@ __version__ = "0.1.0"
 
 # Everything else is imported on first use, which keeps `import ferrule` and `--help` quick.
 _HOMES = {
-    "QuantizedWeight": "ops.matmul.weights",
-    "quantize": "ops.matmul.weights",
+    "QuantizedWeight": "quantization.weights",
+    "quantize": "quantization.weights",
     "Context": "engine.context",
     "Engine": "engine.engine",
     "build": "engine.engine",
-    "Network": "engine.network",
-    "Array": "plugins.declaration",
-    "Input": "plugins.declaration",
-    "ShapeInput": "plugins.declaration",
-    "field": "plugins.declaration",
-    "prepare": "plugins.declaration",
-    "tactic": "plugins.declaration",
-    "target": "plugins.host_values",
-    "emulated": "plugins.emulation",
-    "Creator": "plugins.library",
-    "Plugin": "plugins.library",
-    "load": "plugins.loading",
-    "plugin": "plugins.registry",
-    "TensorSpec": "plugins.shapes",
-    "require": "plugins.shapes",
-    "size_tensor": "plugins.shapes",
-    "workspace": "lang.host",
+    "Network": "engine.networks.network",
+    "Array": "plugins.authoring.declaration",
+    "Input": "plugins.authoring.declaration",
+    "ShapeInput": "plugins.authoring.declaration",
+    "field": "plugins.authoring.declaration",
+    "prepare": "plugins.authoring.declaration",
+    "tactic": "plugins.authoring.declaration",
+    "target": "lang.core.targets",
+    "emulated": "plugins.calling.emulation",
+    "Creator": "plugins.calling.library",
+    "Plugin": "plugins.calling.library",
+    "load": "loading",
+    "plugin": "plugins.calling.registry",
+    "TensorSpec": "plugins.rules.shapes",
+    "require": "plugins.rules.shapes",
+    "size_tensor": "plugins.rules.shapes",
+    "workspace": "lang.parser.host",
     "Executable": "runtime.executable",
     "Tensor": "runtime.tensor",
     "compile": "runtime.executable",
@@ -73,25 +73,25 @@ if TYPE_CHECKING:
     from ferrule.engine.context import Context as Context
     from ferrule.engine.engine import Engine as Engine
     from ferrule.engine.engine import build as build
-    from ferrule.engine.network import Network as Network
-    from ferrule.lang.host import workspace as workspace
-    from ferrule.ops.matmul.weights import QuantizedWeight as QuantizedWeight
-    from ferrule.ops.matmul.weights import quantize as quantize
-    from ferrule.plugins.declaration import Array as Array
-    from ferrule.plugins.declaration import Input as Input
-    from ferrule.plugins.declaration import ShapeInput as ShapeInput
-    from ferrule.plugins.declaration import field as field
-    from ferrule.plugins.declaration import prepare as prepare
-    from ferrule.plugins.declaration import tactic as tactic
-    from ferrule.plugins.emulation import emulated as emulated
-    from ferrule.plugins.host_values import target as target
-    from ferrule.plugins.library import Creator as Creator
-    from ferrule.plugins.library import Plugin as Plugin
-    from ferrule.plugins.loading import load as load
-    from ferrule.plugins.registry import plugin as plugin
-    from ferrule.plugins.shapes import TensorSpec as TensorSpec
-    from ferrule.plugins.shapes import require as require
-    from ferrule.plugins.shapes import size_tensor as size_tensor
+    from ferrule.engine.networks.network import Network as Network
+    from ferrule.lang.core.targets import target as target
+    from ferrule.lang.parser.host import workspace as workspace
+    from ferrule.loading import load as load
+    from ferrule.plugins.authoring.declaration import Array as Array
+    from ferrule.plugins.authoring.declaration import Input as Input
+    from ferrule.plugins.authoring.declaration import ShapeInput as ShapeInput
+    from ferrule.plugins.authoring.declaration import field as field
+    from ferrule.plugins.authoring.declaration import prepare as prepare
+    from ferrule.plugins.authoring.declaration import tactic as tactic
+    from ferrule.plugins.calling.emulation import emulated as emulated
+    from ferrule.plugins.calling.library import Creator as Creator
+    from ferrule.plugins.calling.library import Plugin as Plugin
+    from ferrule.plugins.calling.registry import plugin as plugin
+    from ferrule.plugins.rules.shapes import TensorSpec as TensorSpec
+    from ferrule.plugins.rules.shapes import require as require
+    from ferrule.plugins.rules.shapes import size_tensor as size_tensor
+    from ferrule.quantization.weights import QuantizedWeight as QuantizedWeight
+    from ferrule.quantization.weights import quantize as quantize
     from ferrule.runtime.devices import synchronize as synchronize
     from ferrule.runtime.executable import Executable as Executable
     from ferrule.runtime.executable import compile as compile

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ferrule.errors import ArgumentError, did_you_mean
-from ferrule.lang.functions import PrimFunc
+from ferrule.lang.parser.functions import PrimFunc
 from ferrule.runtime import executable
 from ferrule.runtime.devices import CPU, Device, cuda_device_count, synchronize
 from ferrule.runtime.tensor import Tensor

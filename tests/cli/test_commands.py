@@ -26,7 +26,7 @@ from numpy.testing import assert_equal
 from onnx import TensorProto, helper
 
 import ferrule
-from ferrule.cli import records
+from ferrule.cli.runs import records
 
 TESTS = Path(__file__).parents[1]
 X = rows(4)

@@ -16,8 +16,8 @@ from sample_plugins import Affine, Fill, TwoSides
 
 import ferrule
 from ferrule.cli.selection import plugins_to_export
-from ferrule.compiler.target import runnable_cpu_archs
 from ferrule.hosts.tensorrt import make_node
+from ferrule.ir.target import runnable_cpu_archs
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 ON_CPU = ("--host", "tensorrt", "--device", "cpu", "--arch", runnable_cpu_archs()[-1])

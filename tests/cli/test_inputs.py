@@ -14,7 +14,7 @@ from PIL import Image
 
 from ferrule import FileError
 from ferrule.cli.inputs import read_input
-from ferrule.engine.graph import Input
+from ferrule.engine.networks.graph import Input
 
 MATRIX = np.array([[0, 1.5, -2], [3.25, 0.1, 1000]], np.float32)
 CSV = "0,1.5,-2\n3.25,0.1,1000\n"

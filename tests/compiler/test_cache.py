@@ -8,8 +8,8 @@ import pytest
 import ferrule
 from ferrule import lang as T
 from ferrule.compiler import cache, programs, toolchain
-from ferrule.compiler.target import Target, runnable_cpu_archs
-from ferrule.lang.host import launcher
+from ferrule.ir.target import Target, runnable_cpu_archs
+from ferrule.lang.parser.host import launcher
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def build(value=1.0, arch=None):
     arch = arch or runnable_cpu_archs()[-1]
     target = Target("cuda" if arch.startswith("sm") else "cpu", arch)
     return programs.build_loadable(
-        programs.generate(launcher(fill.specialize(value=value)), target)
+        programs.generate(launcher(fill.specialize(value=value).ir_for(target)), target)
     )
 
 

@@ -7,7 +7,7 @@ import ferrule
 from ferrule.conformance import Result
 from ferrule.conformance.cases import Cases
 from ferrule.conformance.checks import Place, Trial, cases_by_tactic
-from ferrule.plugins.emulation import kernels_never_run
+from ferrule.plugins.calling.emulation import kernels_never_run
 from ferrule.runtime.devices import CPU, Device
 
 BUILT_INS = [creator for creator in ferrule.registry.creators() if creator.namespace == "ferrule"]

@@ -9,8 +9,8 @@ from hosts.tensorrt.support import runtime_file
 import ferrule
 from ferrule.compiler.native import build_library
 from ferrule.conformance import Request, check
-from ferrule.plugins.export import Adapter, export_library
-from ferrule.plugins.platforms import choose_platform
+from ferrule.plugins.exporting.export import Adapter, export_library
+from ferrule.plugins.exporting.platforms import choose_platform
 
 FLAWED = Path(__file__).with_name("flawed_plugins.py")
 DEFECTS = {

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ferrule.engine.arena import Lifetime, plan_arena
+from ferrule.engine.building.arena import Lifetime, plan_arena
 
 lifetimes = st.builds(
     lambda size, first, length: Lifetime(size, first, first + length),

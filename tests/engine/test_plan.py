@@ -15,9 +15,9 @@ from sample_plugins import Affine, Fill
 
 import ferrule
 from ferrule import Engine, FileError
-from ferrule.engine import tensor_file
-from ferrule.plugins.export import Adapter, Use, export_library
-from ferrule.plugins.platforms import choose_platform
+from ferrule.engine.plans import tensor_file
+from ferrule.plugins.exporting.export import Adapter, Use, export_library
+from ferrule.plugins.exporting.platforms import choose_platform
 
 TESTS = Path(__file__).parents[1]
 # Written by the first release. Never write it again: it proves that old plans still open.

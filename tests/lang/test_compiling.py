@@ -7,8 +7,8 @@ from kernels import run
 import ferrule
 from ferrule import lang as T
 from ferrule.compiler import cache, programs
-from ferrule.compiler.target import Target
-from ferrule.lang import host
+from ferrule.ir.target import Target
+from ferrule.lang.parser import host
 
 
 def adding(amount):
@@ -28,7 +28,8 @@ def test_the_same_source_with_another_helper_is_another_kernel(device):
 
 
 def test_gpu_code_points_at_python_lines():
-    source = programs.generate(host.launcher(adding(lambda: 1)), Target("cuda", "sm_75"))
+    target = Target("cuda", "sm_75")
+    source = programs.generate(host.launcher(adding(lambda: 1).ir_for(target)), target)
     ptx = cache.contents(programs.build_image(source, ptx=True)).decode()
     assert f'"{__file__}"' in ptx
     assert f".loc\t1 {adding.__code__.co_firstlineno + 5} " in ptx

@@ -4,8 +4,8 @@ from kernels import compile_for_gpu, run
 
 from ferrule import lang as T
 from ferrule.compiler import programs
-from ferrule.compiler.target import Target
-from ferrule.lang import host
+from ferrule.ir.target import Target
+from ferrule.lang.parser import host
 
 N = 1 << 14
 
@@ -35,7 +35,8 @@ def test_each_kernel_sees_what_the_one_before_wrote(device):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_only_hopper_and_later_wait(arch):
     compile_for_gpu(rotate, arch)
-    source = programs.generate(host.launcher(rotate), Target("cuda", arch))
+    target = Target("cuda", arch)
+    source = programs.generate(host.launcher(rotate.ir_for(target)), target)
     text = programs.build_image(source, ptx=True).read_bytes()
     assert (b"griddepcontrol.wait;" in text) == (arch == "sm_90a")
     assert b"ld.global.nc" not in text.partition(b"griddepcontrol.wait;")[2]

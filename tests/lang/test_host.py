@@ -4,8 +4,9 @@ from ferrule import KernelError
 from ferrule import lang as T
 from ferrule.ir import verifier, visit
 from ferrule.ir.nodes import Assign, Launch, Let
+from ferrule.ir.target import HOPPER
 from ferrule.ir.types import FLOAT16, FLOAT32
-from ferrule.lang import host
+from ferrule.lang.parser import host
 
 
 @T.prim_func
@@ -28,7 +29,7 @@ def launches(function):
 
 
 def test_a_launcher_binds_every_parameter_from_a_slot():
-    function = host.launcher(scale)
+    function = host.launcher(scale.ir_for(HOPPER))
     verifier.verify(function)
     (launch,) = launches(function)
     assert function.params == ()
@@ -68,4 +69,4 @@ def test_a_kernel_that_is_called_directly_has_no_workspace():
         scale(x, T.alloc_buffer((256,)))
 
     with pytest.raises(KernelError, match="only a plugin has workspace"):
-        host.launcher(kernel)
+        host.launcher(kernel.ir_for(HOPPER))

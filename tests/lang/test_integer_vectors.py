@@ -8,8 +8,7 @@ from kernels import run
 
 import ferrule
 from ferrule import lang as T
-from ferrule.compiler.target import runnable_cpu_archs
-from ferrule.lang.dot_products import dot2
+from ferrule.ir.target import runnable_cpu_archs
 
 SIGNS = list(itertools.product(("int8", "uint8"), repeat=2))
 LANES = (4, 8, 16, 32, 64)
@@ -64,12 +63,14 @@ def test_dot2_adds_neighbouring_products(level, types):
         for _ in T.parallel(1):
             for i, lanes in enumerate((most, most // 2)):
                 x, y = (side.vload([0], f"{side.dtype}x{lanes}") for side in (a, b))
-                out.vstore([i, 0], dot2(x, y, T.cast(7, f"{wide}x{lanes // 2}")))
+                out.vstore([i, 0], T.dot2(x, y, T.cast(7, f"{wide}x{lanes // 2}")))
 
     rng, limit = np.random.default_rng(0), np.iinfo(right).max
     a, b = rng.integers(0, limit, most, left), rng.integers(-limit, limit, most, right)
+    a[:4], b[:4] = np.iinfo(left).max, [limit, limit, -limit, -limit]  # Bytes saturate.
     *_, out = run(kernel, level, a, b, np.zeros((2, 32), wide))
-    sums = ((np.int64(a) * b).reshape(-1, 2).sum(axis=1) + 7).tolist()
+    pairs = (np.int64(a) * b).reshape(-1, 2).sum(axis=1)
+    sums = (pairs.clip(np.iinfo(wide).min, np.iinfo(wide).max) + 7).astype(wide).tolist()
     assert out[0, : most // 2].tolist() == sums
     assert out[1, : most // 4].tolist() == sums[: most // 4]
 

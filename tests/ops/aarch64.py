@@ -7,8 +7,8 @@ import numpy as np
 
 import ferrule
 from ferrule.hosts import onnxruntime
-from ferrule.plugins.export import Use
-from ferrule.plugins.platforms import choose_platform
+from ferrule.plugins.exporting.export import Use
+from ferrule.plugins.exporting.platforms import choose_platform
 
 
 def test_the_portable_kernel(tmp_path):

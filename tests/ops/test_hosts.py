@@ -8,7 +8,7 @@ from hosts.tensorrt.support import export_for_this_machine
 
 from ferrule import ops
 from ferrule.hosts import tensorrt
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 from ferrule.torch import PluginModule
 
 CREATORS = [

@@ -65,7 +65,7 @@ def test_shapes_that_fill_a_gpu(dtype, bits):
 
 @pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64-v3", "x86-64"])
 def test_older_cpus(arch):
-    from ferrule.compiler.target import runnable_cpu_archs
+    from ferrule.ir.target import runnable_cpu_archs
 
     if arch not in runnable_cpu_archs():
         pytest.skip(f"this CPU cannot run {arch}")

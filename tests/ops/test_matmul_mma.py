@@ -10,8 +10,8 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops import QuantizedMatmulPlugin
 from ferrule.ops.matmul.epilogue import Epilogue
-from ferrule.ops.matmul.problem import GpuProblem
-from ferrule.ops.matmul.streaming import multiply_streaming
+from ferrule.ops.matmul.gpu.problem import GpuProblem
+from ferrule.ops.matmul.mma.streaming import multiply_streaming
 
 NARROW = 102
 # M, N, K, the group size, whether there are zero points, and the shape of c.

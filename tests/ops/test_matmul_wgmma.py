@@ -13,14 +13,14 @@ import ferrule
 from ferrule import lang as T
 from ferrule.compiler import programs
 from ferrule.compiler.nvrtc import nvrtc
-from ferrule.compiler.target import Target
+from ferrule.ir.target import Target
 from ferrule.ops import QuantizedMatmulPlugin
-from ferrule.ops.matmul import hopper
 from ferrule.ops.matmul.epilogue import Epilogue
-from ferrule.ops.matmul.problem import GpuProblem
-from ferrule.ops.matmul.wgmma import multiply_with_wgmma
-from ferrule.plugins.definition import TYPE_CODES
-from ferrule.plugins.variants import VariantKey
+from ferrule.ops.matmul.gpu.problem import GpuProblem
+from ferrule.ops.matmul.hopper import choice as hopper
+from ferrule.ops.matmul.hopper.wgmma import multiply_with_wgmma
+from ferrule.plugins.compiling.definition import TYPE_CODES
+from ferrule.plugins.compiling.variants import VariantKey
 
 TILINGS = {choice.tiling.tokens: choice.tiling for choice in hopper.CHOICES}
 

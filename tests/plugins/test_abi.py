@@ -12,8 +12,8 @@ from sample_plugins import Affine, Append, Lookup, RowSums, TwoSides
 import ferrule
 from ferrule.compiler import toolchain
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins.formulas import Op
-from ferrule.plugins.library import Library
+from ferrule.plugins.calling.library import Library
+from ferrule.plugins.rules.formulas import Op
 from ferrule.runtime import abi
 
 X = np.float32([[-3, 2, 0.5], [5, -7, -4]])

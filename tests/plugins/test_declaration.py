@@ -6,7 +6,7 @@ import pytest
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
-from ferrule.compiler.target import cpu_target
+from ferrule.ir.target import cpu_target
 
 X = np.float32([1, 2, 3])
 

@@ -10,11 +10,11 @@ from kernels import define
 from sample_plugins import Affine, Lookup, RowSums, TwoSides
 
 import ferrule
-from ferrule.compiler.target import Target, runnable_cpu_archs
-from ferrule.plugins import loading
-from ferrule.plugins.export import Adapter, Use, export_library
-from ferrule.plugins.manifest import Arch
-from ferrule.plugins.platforms import choose_platform
+from ferrule import loading
+from ferrule.ir.target import Target, runnable_cpu_archs
+from ferrule.plugins.exporting.export import Adapter, Use, export_library
+from ferrule.plugins.exporting.manifest import Arch
+from ferrule.plugins.exporting.platforms import choose_platform
 
 PLAIN = Adapter("Plain", casts={"bool": "int32"})
 BASELINE = runnable_cpu_archs()[-1]
@@ -91,7 +91,7 @@ def test_every_cpu_level_runs_without_a_compiler_and_unloads(exported, level):
     script = """if True:
         import _ctypes, ctypes, pathlib, sys
         import numpy as np
-        from ferrule.plugins import loading
+        from ferrule import loading
         from ferrule.runtime import abi
 
         opened = loading.open_library(pathlib.Path(sys.argv[1]))

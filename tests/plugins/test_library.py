@@ -10,7 +10,7 @@ from sample_plugins import Affine, Append, Fill, Lookup, RowSums, TwoSides
 
 import ferrule
 from ferrule.compiler import programs
-from ferrule.compiler.target import Target
+from ferrule.ir.target import Target
 
 X = np.float32([[-3, 2, 0.5], [5, -7, -4]])
 

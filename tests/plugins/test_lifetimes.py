@@ -12,8 +12,8 @@ from sample_plugins import Affine, Lookup
 
 import ferrule
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins import on_demand
-from ferrule.plugins.definition import Definition
+from ferrule.plugins.calling import on_demand
+from ferrule.plugins.compiling.definition import Definition
 from ferrule.runtime import arrays, bridge
 
 ONES = np.ones(3, np.float32)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import ferrule
-from ferrule.plugins import loading, registry
+from ferrule import loading
+from ferrule.plugins.calling import registry
 
 SOURCE = """
 import ferrule

@@ -1,8 +1,8 @@
 from sample_plugins import RowSums
 
-from ferrule.compiler.target import Target
+from ferrule.ir.target import Target
 from ferrule.ops import NonZeroPlugin
-from ferrule.plugins import variant_cache
+from ferrule.plugins.compiling import variant_cache
 
 
 def test_only_built_ins_are_remembered_and_only_for_these_sources(tmp_path, monkeypatch):

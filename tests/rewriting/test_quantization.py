@@ -15,7 +15,7 @@ import ferrule
 from ferrule.engine import limits
 from ferrule.hosts import onnxruntime as host
 from ferrule.hosts.tensorrt.nodes import parser_problems
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import devices
 
 pytest.importorskip("onnxruntime")

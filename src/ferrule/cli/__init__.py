@@ -1,6 +1,6 @@
 """The `ferrule` command.
 
-Each command is the function `command` of the module with its name. Those modules import the rest
+Each command is the function `command` of its module in `commands`. Those modules import the rest
 of Ferrule inside that function, which keeps `--help` quick.
 """
 
@@ -59,7 +59,7 @@ def _application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.commands.{name}")
         application.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(module.command)
     return application
 

@@ -8,17 +8,18 @@ from pathlib import Path
 
 import onnx
 
+from ferrule import loading
 from ferrule.cli import terminal
-from ferrule.compiler.target import cpu_target
+from ferrule.engine.networks.onnx_import import read_model
 from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import Mismatch, is_standard, match_node, node_fields, node_name
 from ferrule.errors import ArgumentError, FerruleError, PluginError, did_you_mean
 from ferrule.hosts.tensorrt.nodes import constant_count
+from ferrule.ir.target import cpu_target
 from ferrule.ir.types import TYPE_NAMES
-from ferrule.plugins import loading, registry
-from ferrule.plugins.export import Use
-from ferrule.plugins.library import Creator
+from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime.tensor import numpy_dtype
 
 

@@ -9,9 +9,9 @@ from ferrule.compiler.host import Source
 from ferrule.compiler.names import string_literal
 from ferrule.compiler.passes.instrument import HAS_RUN, Site, instrument
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
-from ferrule.compiler.target import Target
 from ferrule.ir import visit
 from ferrule.ir.nodes import Function, Launch
+from ferrule.ir.target import Target
 
 # Two excerpts and their explanation must fit in the runtime's error text.
 _LONGEST_EXCERPT = 1000

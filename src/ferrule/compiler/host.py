@@ -9,9 +9,9 @@ from ferrule.compiler.expressions import ExpressionPrinter
 from ferrule.compiler.kernels import KernelPrinter, estimated_cost, located
 from ferrule.compiler.names import Names, string_literal
 from ferrule.compiler.statements import STATUS_NAMES, Listing, StatementPrinter
-from ferrule.compiler.target import Target
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.nodes import Allocate, Body, Effect, Fail, Function, Launch, Text
+from ferrule.ir.target import Target
 
 
 @dataclass(frozen=True, slots=True)

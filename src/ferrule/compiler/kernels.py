@@ -7,12 +7,12 @@ from collections import Counter
 from ferrule.compiler.expressions import ExpressionPrinter
 from ferrule.compiler.names import string_literal
 from ferrule.compiler.statements import STATUS_NAMES, StatementPrinter
-from ferrule.compiler.target import Target
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.intrinsics.ptx.dependent_launch import GRID_WAIT
 from ferrule.ir.nodes import Allocate, Body, Effect, Fail, For, Launch, Text, Var, While
+from ferrule.ir.target import Target
 from ferrule.ir.types import Pointer, TensorMapType
 
 _DYNAMIC_SHARED_ALIGNMENT = 1024

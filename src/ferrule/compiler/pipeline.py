@@ -13,8 +13,8 @@ from ferrule.compiler.passes.full_blocks import split_full_blocks
 from ferrule.compiler.passes.parallel_loops import pack_parallel_loops
 from ferrule.compiler.passes.propagate import propagate_copies
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
-from ferrule.compiler.target import Target
 from ferrule.ir.nodes import Function
+from ferrule.ir.target import Target
 from ferrule.ir.verifier import verify
 
 _FOR_DEVICE = {"cpu": (yield_in_spin_waits, split_full_blocks), "cuda": (pack_parallel_loops,)}

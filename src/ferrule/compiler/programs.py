@@ -8,8 +8,8 @@ from ferrule.compiler import cache, raw_code, toolchain
 from ferrule.compiler.host import Source, print_function
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
-from ferrule.compiler.target import Target
 from ferrule.ir.nodes import Function
+from ferrule.ir.target import Target
 
 PROGRAM_SYMBOL = "ferrule_program"
 _CUDA_FLAGS = (

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ferrule.compiler.target import CPU_ARCHS
 from ferrule.errors import ToolchainError
+from ferrule.ir.target import CPU_ARCHS
 
 PACKAGE = Path(__file__).parents[1]
 INCLUDE = PACKAGE / "compiler" / "include"

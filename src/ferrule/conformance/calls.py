@@ -13,7 +13,7 @@ from ferrule.conformance.cases import Array
 from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.library import Plugin
+from ferrule.plugins.calling.library import Plugin
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.devices import Device
 from ferrule.runtime.tensor import Tensor, numpy_dtype

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError, FerruleError, PluginError
 from ferrule.ir.types import SCALARS
-from ferrule.plugins.declaration import FieldOptions
-from ferrule.plugins.interface import InputInfo
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.authoring.declaration import FieldOptions
+from ferrule.plugins.authoring.interface import InputInfo
+from ferrule.plugins.calling.library import Creator, Plugin
 from ferrule.runtime.tensor import numpy_dtype, to_numpy
 
 Array: TypeAlias = NDArray[Any]

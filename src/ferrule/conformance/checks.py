@@ -18,7 +18,7 @@ from ferrule.conformance.graphs import run_as_graph
 from ferrule.conformance.results import Result
 from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.calling.library import Creator, Plugin
 from ferrule.runtime.abi import Status
 from ferrule.runtime.devices import Device
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule.engine import bindings
 from ferrule.engine.arrays import Array
-from ferrule.engine.schedule import Schedule
+from ferrule.engine.building.schedule import Schedule
 from ferrule.errors import ArgumentError, DeviceError, did_you_mean
 from ferrule.runtime import devices
 from ferrule.runtime.arrays import empty_like_library, host_integers, shrink

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.engine import limits, profiles
+from ferrule.engine import limits
 from ferrule.engine.arrays import format_shape
+from ferrule.engine.building.schedule import Constants, Schedule
+from ferrule.engine.building.tuning import Progress, choose_tactics, device_model
 from ferrule.engine.context import Context
-from ferrule.engine.graph import Graph, Input, Recipe
-from ferrule.engine.network import Network
-from ferrule.engine.plan import Plan, read_plan, write_plan
-from ferrule.engine.profiles import Profile, ProfileRequest
-from ferrule.engine.schedule import Constants, Schedule
-from ferrule.engine.shapes import Analysis, Facts, analyse, shape_inputs
-from ferrule.engine.tuning import Progress, choose_tactics, device_model
+from ferrule.engine.networks import profiles
+from ferrule.engine.networks.graph import Graph, Input, Recipe
+from ferrule.engine.networks.network import Network
+from ferrule.engine.networks.profiles import Profile, ProfileRequest
+from ferrule.engine.networks.shapes import Analysis, Facts, analyse, shape_inputs
+from ferrule.engine.plans.plan import Plan, read_plan, write_plan
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike
-from ferrule.plugins import registry
-from ferrule.plugins.library import Plugin
+from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.library import Plugin
 from ferrule.runtime import devices
 from ferrule.runtime.devices import Device
 

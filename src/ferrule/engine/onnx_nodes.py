@@ -10,11 +10,11 @@ import onnx
 from onnx import AttributeProto
 
 from ferrule.engine import limits
-from ferrule.engine.graph import FieldValue
+from ferrule.engine.networks.graph import FieldValue
 from ferrule.engine.onnx_data import read_tensor, text
 from ferrule.errors import FileError, PluginError
-from ferrule.plugins import registry
-from ferrule.plugins.library import Creator
+from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.library import Creator
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _ONNX_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft")

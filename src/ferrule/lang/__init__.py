@@ -46,9 +46,8 @@ from ferrule.ir.intrinsics.math import (
     trunc,
 )
 from ferrule.ir.types import parse_dtype as _parse_dtype
-from ferrule.lang import annotations as _annotations
 from ferrule.lang import cuda
-from ferrule.lang.allocation import (
+from ferrule.lang.builtins.allocation import (
     SMEMPool,
     alloc_buffer,
     alloc_local,
@@ -58,8 +57,7 @@ from ferrule.lang.allocation import (
     local_scalar,
     shared_scalar,
 )
-from ferrule.lang.buffers import address_of
-from ferrule.lang.collectives import (
+from ferrule.lang.builtins.collectives import (
     tvm_storage_sync,
     tvm_warp_activemask,
     tvm_warp_shuffle,
@@ -67,9 +65,8 @@ from ferrule.lang.collectives import (
     tvm_warp_shuffle_up,
     tvm_warp_shuffle_xor,
 )
-from ferrule.lang.dot_products import dot4
-from ferrule.lang.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
-from ferrule.lang.ids import (
+from ferrule.lang.builtins.dot_products import dot2, dot4
+from ferrule.lang.builtins.ids import (
     cluster_id,
     cta_id,
     cta_id_in_cluster,
@@ -82,11 +79,10 @@ from ferrule.lang.ids import (
     warp_id_in_wg,
     warpgroup_id,
 )
-from ferrule.lang.inlining import inline, macro, meta_class, meta_var
-from ferrule.lang.instructions import Instructions as _Instructions
-from ferrule.lang.launch import attr, device_entry, func_attr
-from ferrule.lang.loops import grid, parallel, serial, thread_binding, unroll, vectorized
-from ferrule.lang.operations import (
+from ferrule.lang.builtins.instructions import Instructions as _Instructions
+from ferrule.lang.builtins.launch import attr, device_entry, func_attr
+from ferrule.lang.builtins.loops import grid, parallel, serial, thread_binding, unroll, vectorized
+from ferrule.lang.builtins.operations import (
     Broadcast,
     Cast,
     Select,
@@ -112,11 +108,15 @@ from ferrule.lang.operations import (
     truncmod,
     vector,
 )
-from ferrule.lang.printing import print_buffer
-from ferrule.lang.slots import is_aligned, multiprocessors, prod
-from ferrule.lang.tensor_maps import tensor_map
-from ferrule.lang.values import TypeName as _TypeName
-from ferrule.lang.values import cast
+from ferrule.lang.builtins.printing import print_buffer
+from ferrule.lang.builtins.tensor_maps import tensor_map
+from ferrule.lang.core import annotations as _annotations
+from ferrule.lang.core.buffers import address_of
+from ferrule.lang.core.slots import is_aligned, multiprocessors, prod
+from ferrule.lang.core.values import TypeName as _TypeName
+from ferrule.lang.core.values import cast
+from ferrule.lang.parser.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
+from ferrule.lang.parser.inlining import inline, macro, meta_class, meta_var
 
 # These are both annotations and run-time objects, which type checkers allow only of `Any`.
 Buffer: _Any = _annotations.BufferType
@@ -199,6 +199,7 @@ __all__ = [
     "cuda",
     "decl_buffer",
     "device_entry",
+    "dot2",
     "dot4",
     "erf",
     "erfc",

@@ -7,9 +7,9 @@ from typing import Any
 from ferrule.ir import build
 from ferrule.ir.intrinsics import math, threads
 from ferrule.ir.types import INT64, UINT32
-from ferrule.lang import operations, values, wgmma
-from ferrule.lang.allocation import decl_buffer
-from ferrule.lang.atomics import (
+from ferrule.lang.builtins import operations, wgmma
+from ferrule.lang.builtins.allocation import decl_buffer
+from ferrule.lang.builtins.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -19,7 +19,7 @@ from ferrule.lang.atomics import (
     atomic_or,
     atomic_xor,
 )
-from ferrule.lang.collectives import (
+from ferrule.lang.builtins.collectives import (
     all_sync,
     any_sync,
     ballot_sync,
@@ -39,11 +39,12 @@ from ferrule.lang.collectives import (
     warp_sync,
     warpgroup_sync,
 )
-from ferrule.lang.context import current, error
-from ferrule.lang.effects import perform
-from ferrule.lang.hopper import cluster_sync, map_shared_rank, mbarrier_wait, swizzle
-from ferrule.lang.printing import printf
-from ferrule.lang.raw import func_call, kernel
+from ferrule.lang.builtins.hopper import cluster_sync, map_shared_rank, mbarrier_wait, swizzle
+from ferrule.lang.builtins.printing import printf
+from ferrule.lang.builtins.raw import func_call, kernel
+from ferrule.lang.core import values
+from ferrule.lang.core.context import current, error
+from ferrule.lang.core.effects import perform
 
 __all__ = [
     "all_sync",

@@ -1,13 +1,13 @@
 """The built-in operators: a function for direct calls, and a plugin for every host."""
 
-from ferrule.ops.attention import DeformableAttentionPlugin, deformable_attention
-from ferrule.ops.distinct import UniquePlugin, unique, unique_padded
-from ferrule.ops.grid_sampling import GridSamplePlugin, grid_sample
+from ferrule.ops._deformable_attention import DeformableAttentionPlugin, deformable_attention
+from ferrule.ops._grid_sample import GridSamplePlugin, grid_sample
+from ferrule.ops._nms import NmsPlugin, nms, nms_padded
+from ferrule.ops._nonzero import NonZeroPlugin, nonzero, nonzero_padded
+from ferrule.ops._scatter_reduce import ScatterReducePlugin, scatter_reduce
+from ferrule.ops._unique import UniquePlugin, unique, unique_padded
 from ferrule.ops.matmul.call import quantized_matmul
 from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
-from ferrule.ops.non_zero import NonZeroPlugin, nonzero, nonzero_padded
-from ferrule.ops.scattering import ScatterReducePlugin, scatter_reduce
-from ferrule.ops.suppression import NmsPlugin, nms, nms_padded
 
 __all__ = [
     "DeformableAttentionPlugin",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.plugins.registry import find
+from ferrule.plugins.calling.registry import find
 from ferrule.runtime.arrays import empty_like_library
 
 _Made = Callable[..., Callable[..., Any]]

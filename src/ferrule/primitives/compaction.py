@@ -11,8 +11,7 @@ from functools import partial
 from typing import Any
 
 from ferrule import lang as T
-from ferrule.lang.host import workspace
-from ferrule.plugins.host_values import target
+from ferrule import target, workspace
 from ferrule.primitives import compaction_gpu
 from ferrule.primitives.compaction_gpu import Candidates
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ferrule import lang as T
+from ferrule import workspace
 from ferrule.ir.types import SCALARS
-from ferrule.lang.host import workspace
 from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.scans import ALL_LANES, block_reduce, block_scan
 

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule import lang as T
-from ferrule.lang.host import workspace
-from ferrule.plugins.host_values import target
+from ferrule import target, workspace
 from ferrule.primitives.scans import Operation, as_function, block_reduce, block_scan
 
 _WARPS = 16

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from ferrule import lang as T
+from ferrule import workspace
 from ferrule.ir.types import SCALARS
-from ferrule.lang.host import workspace
 from ferrule.primitives.ordering import sort_code
 
 DIGITS = 256

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule import lang as T
-from ferrule.lang.host import workspace
+from ferrule import workspace
 from ferrule.primitives.radix import DIGITS, RadixSort
 
 _CHUNK = 1 << 15

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule import lang as T
+from ferrule import workspace
 from ferrule.ir.types import SCALARS
-from ferrule.lang.host import workspace
 from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.radix import DIGITS, RadixSort
 from ferrule.primitives.scans import ALL_LANES, block_scan

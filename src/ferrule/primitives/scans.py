@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ferrule import lang as T
-from ferrule.lang.context import error
+from ferrule.lang.core.context import error
 
 ALL_LANES = 0xFFFFFFFF
 # "sum", "min", "max", or an associative function of two values. It need not commute.

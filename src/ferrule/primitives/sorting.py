@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ferrule import lang as T
-from ferrule.lang.host import workspace
-from ferrule.plugins.host_values import target
+from ferrule import target, workspace
 from ferrule.primitives.ordering import sort_code
 from ferrule.primitives.radix_cpu import CpuRadixSort
 from ferrule.primitives.radix_gpu import GpuRadixSort

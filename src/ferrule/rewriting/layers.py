@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto
 
 from ferrule.engine.onnx_nodes import is_standard
 from ferrule.errors import FileError
-from ferrule.ops.matmul.weights import SMALLEST_GROUP, QuantizedWeight
+from ferrule.quantization.weights import SMALLEST_GROUP, QuantizedWeight
 from ferrule.rewriting import storage
 from ferrule.rewriting.graphs import Scope, attribute, input_at
 

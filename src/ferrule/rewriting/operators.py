@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 
 from ferrule.engine import limits
+from ferrule.engine.networks.onnx_import import read_model
 from ferrule.engine.onnx_data import text, type_name
-from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, PluginError
 from ferrule.files import refuse_overwriting, write_atomically

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ferrule.engine import limits
+from ferrule.engine.networks.onnx_import import read_model
 from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_import import read_model
 from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import refuse_overwriting, write_atomically
-from ferrule.ops.matmul.weights import QuantizedWeight, quantize
+from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.rewriting import graphs, storage
 from ferrule.rewriting.layers import Layer, Unconvertible, WeightReader, find_layer
 from ferrule.runtime.abi import CONSTANT_INPUTS

@@ -15,7 +15,7 @@ from onnx import TensorProto
 
 from ferrule.engine.onnx_data import read_external, read_tensor, text
 from ferrule.errors import FileError
-from ferrule.ops.matmul.weights import unpack_codes
+from ferrule.quantization.weights import unpack_codes
 from ferrule.rewriting.graphs import all_graphs, inner_graphs
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}

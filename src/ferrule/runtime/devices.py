@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ferrule.compiler.target import Target, cpu_target, cuda_target, runnable_cpu_archs
 from ferrule.errors import ArgumentError, DeviceError
+from ferrule.ir.target import Target, cpu_target, cuda_target, runnable_cpu_archs
 from ferrule.runtime import abi
 from ferrule.runtime.bridge import check, native
 

@@ -9,13 +9,13 @@ from typing import NoReturn
 
 from ferrule.compiler import checking, programs
 from ferrule.compiler.host import Source
-from ferrule.compiler.target import Target
 from ferrule.errors import ArgumentError
 from ferrule.ir import analysis, build
 from ferrule.ir.nodes import Const, Function, TensorParam, Var
+from ferrule.ir.target import HOPPER, Target, cpu_target
 from ferrule.ir.types import TYPE_CODES
-from ferrule.lang.functions import JitFunc, PrimFunc
-from ferrule.lang.host import launcher
+from ferrule.lang.parser.functions import JitFunc, PrimFunc
+from ferrule.lang.parser.host import launcher
 from ferrule.runtime import bridge, checker, devices
 from ferrule.runtime.devices import Device
 from ferrule.runtime.lazy import cached_property
@@ -30,7 +30,8 @@ def compile(
     "sm_90a" compiles for that GPU, whether or not this machine has one.
 
     With `check`, the kernel runs on the CPU under the checker, and a call raises ExecutionError at
-    the first race, bad access or deadlock.
+    the first race, bad access or deadlock. `ferrule.target()` is then `arch`, or Hopper unless
+    `target` is "cpu".
     """
     if isinstance(kernel, JitFunc):
         raise ArgumentError("a @T.jit kernel is a template: compile kernel.specialize(...) instead")
@@ -38,14 +39,14 @@ def compile(
         raise ArgumentError(f"expected a function decorated with @T.prim_func, but got {kernel!r}")
     if target not in ("auto", "cpu", "cuda"):
         raise ArgumentError(f"target is 'auto', 'cpu' or 'cuda', not {target!r}")
-    if check:
-        if target == "cuda" or str(arch).startswith("sm"):
-            raise ArgumentError(
-                "check=True runs a GPU kernel on the CPU: leave out target and arch, and pass "
-                "tensors that are in host memory"
-            )
-        target = "cpu"
-    if arch is None:
+    if check and target == "cuda":
+        raise ArgumentError(
+            "check=True runs a GPU kernel on the CPU: leave out target, and pass tensors that "
+            "are in host memory"
+        )
+    if check and target == "auto" and arch is None:
+        chosen = HOPPER
+    elif arch is None:
         chosen = devices.target_of(devices.resolve(target))
     else:
         is_cuda = target == "cuda" or (target == "auto" and str(arch).startswith("sm"))
@@ -54,7 +55,7 @@ def compile(
         kernel,
         chosen,
         is_pinned=arch is not None,
-        any_device=target == "auto" and not arch,
+        any_device=target == "auto" and not arch and not check,
         check=check,
     )
 
@@ -83,13 +84,17 @@ class Executable:
         any_device: bool,
         check: bool = False,
     ) -> None:
-        function, name = launcher(kernel), kernel.name
+        name = kernel.name
+        # The checker runs on the CPU what was parsed for any target.
+        self._function = kernel.ir_for(target)
+        target = cpu_target() if check and target.device == "cuda" else target
 
         @cache
         def program(chosen: Target, may_alias: bool) -> tuple[Source, int]:
             if check:
-                source = checking.generate(function, chosen)
+                source = checking.generate(launcher(self._function), chosen)
             else:
+                function = launcher(kernel.ir_for(chosen))
                 source = programs.generate(function, chosen, may_alias=may_alias)
             return source, load_program(source)
 
@@ -111,7 +116,6 @@ class Executable:
 
         self.name = name
         self.target = target
-        self._function = kernel.ir
         self._source = program(target, False)[0]
         self._find_program = find_program
 

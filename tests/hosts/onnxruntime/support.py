@@ -9,7 +9,7 @@ from sample_plugins import Affine, Append, Fill, Lookup, TwoSides
 import ferrule
 from ferrule import lang as T
 from ferrule.hosts import onnxruntime as host
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import devices
 
 

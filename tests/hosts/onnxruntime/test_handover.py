@@ -8,7 +8,7 @@ from command_line import ferrule_command
 from hosts.onnxruntime.support import declare, model_of
 from onnx import helper
 
-from ferrule.plugins import registry
+from ferrule.plugins.calling import registry
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

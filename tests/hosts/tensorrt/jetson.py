@@ -5,7 +5,7 @@ import subprocess
 from hosts.tensorrt.support import SAMPLES, link_lifecycle
 
 from ferrule.hosts import tensorrt
-from ferrule.plugins.platforms import choose_platform
+from ferrule.plugins.exporting.platforms import choose_platform
 
 
 def test_a_library_for_orin_runs_under_qemu(tmp_path):

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "hosts/tensorrt/host/host.cpp"
+#include "hosts/tensorrt/harness/host.cpp"
 
 namespace {
 

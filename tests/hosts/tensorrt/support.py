@@ -8,10 +8,10 @@ import sample_plugins
 from hosts.tensorrt import more_plugins
 
 from ferrule.compiler.native import build_objects
-from ferrule.compiler.target import runnable_cpu_archs
 from ferrule.hosts import tensorrt
-from ferrule.plugins import on_demand
-from ferrule.plugins.export import Use
+from ferrule.ir.target import runnable_cpu_archs
+from ferrule.plugins.calling import on_demand
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import bridge, devices
 
 HERE = Path(__file__).parent

@@ -11,7 +11,7 @@ from hosts.tensorrt.support import HERE, export_for_this_machine, runtime_file
 
 import ferrule
 from ferrule.hosts import tensorrt
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 
 RANDOM = np.random.default_rng(0)
 CODES = RANDOM.integers(-127, 128, (40, 96), np.int8)

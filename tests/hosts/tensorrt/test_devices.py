@@ -9,7 +9,7 @@ from sample_plugins import Affine
 
 from ferrule.compiler import toolchain
 from ferrule.hosts import tensorrt
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import bridge
 
 SCRIPT = """if True:

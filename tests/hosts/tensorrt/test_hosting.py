@@ -124,7 +124,7 @@ def test_fields_survive_a_plan_in_a_new_process(hosted, exported, device, tmp_pa
             ferrule.Engine.load(plan, device=device)
         except ferrule.PluginError as error:
             print(error)
-        ferrule.plugins.registry.register(tensorrt.open_library(library).creators)
+        ferrule.plugins.calling.registry.register(tensorrt.open_library(library).creators)
         context = ferrule.Engine.load(plan, device=device).context()
         print(context.run({"x": np.float32([2, 2, 2])})["y0"].tolist())
     """

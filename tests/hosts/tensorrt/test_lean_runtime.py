@@ -8,7 +8,7 @@ from hosts.tensorrt.support import run_beside_tensorrt, runtime_file
 
 import ferrule
 from ferrule.hosts import tensorrt
-from ferrule.plugins.export import Use
+from ferrule.plugins.exporting.export import Use
 
 DIGITS = Path(__file__).parents[3] / "examples" / "digits"
 # Any GPU that the tests may find can run this.

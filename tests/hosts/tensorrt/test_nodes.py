@@ -7,11 +7,11 @@ from onnx import AttributeProto, TensorProto, helper
 from sample_plugins import Affine, Fill, Lookup
 
 import ferrule
-from ferrule.compiler.target import runnable_cpu_archs
 from ferrule.engine.onnx_nodes import match_node, node_fields
 from ferrule.hosts import tensorrt
 from ferrule.hosts.tensorrt.nodes import parser_problems
-from ferrule.plugins.export import Use
+from ferrule.ir.target import runnable_cpu_archs
+from ferrule.plugins.exporting.export import Use
 
 WIDE = [
     {},

@@ -3,10 +3,10 @@ import subprocess
 
 from hosts.tensorrt.support import SAMPLES, link_lifecycle
 
-from ferrule.compiler.target import runnable_cpu_archs
 from ferrule.hosts.tensorrt.exporting import ADAPTER
-from ferrule.plugins.export import export_library
-from ferrule.plugins.platforms import choose_platform
+from ferrule.ir.target import runnable_cpu_archs
+from ferrule.plugins.exporting.export import export_library
+from ferrule.plugins.exporting.platforms import choose_platform
 
 FLAGS = ("-O0", "-fsanitize=address")
 

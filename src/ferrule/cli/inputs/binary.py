@@ -13,8 +13,9 @@ from typing import IO
 
 import numpy as np
 
-from ferrule.engine import arrays, limits, tensor_file
+from ferrule.engine import arrays, limits
 from ferrule.engine.arrays import Array
+from ferrule.engine.plans import tensor_file
 from ferrule.errors import FileError
 from ferrule.files import open_input
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from ferrule.cli.inputs import fitting
 from ferrule.engine import limits
 from ferrule.engine.arrays import NUMPY_TYPES, Array, format_shape
-from ferrule.engine.graph import Input
+from ferrule.engine.networks.graph import Input
 from ferrule.errors import FileError
 from ferrule.files import open_input
 from ferrule.ir.types import SCALARS

@@ -17,7 +17,7 @@ import numpy as np
 from ferrule.cli.inputs import fitting
 from ferrule.engine import limits
 from ferrule.engine.arrays import Array
-from ferrule.engine.graph import Input
+from ferrule.engine.networks.graph import Input
 from ferrule.errors import FileError
 from ferrule.files import open_input
 from ferrule.ir.types import SCALARS

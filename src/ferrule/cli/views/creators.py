@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from ferrule import loading
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
 from ferrule.files import open_input
-from ferrule.plugins import loading
-from ferrule.plugins.library import Creator
+from ferrule.plugins.calling.library import Creator
 
 
 def holds_plugins(path: Path) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.cli import terminal
-from ferrule.engine import plan as plans
 from ferrule.engine.arrays import format_range, format_shape
 from ferrule.engine.engine import Engine
+from ferrule.engine.plans import plan as plans
 from ferrule.errors import PluginError
 
 

@@ -9,13 +9,13 @@ import onnx
 
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
-from ferrule.engine import onnx_import
 from ferrule.engine.arrays import format_shape
+from ferrule.engine.networks import onnx_import
 from ferrule.engine.onnx_data import text
 from ferrule.engine.onnx_nodes import Mismatch, match_node, node_fields, node_name
 from ferrule.errors import FerruleError, FileError
 from ferrule.hosts.tensorrt.nodes import parser_problems
-from ferrule.plugins import registry
+from ferrule.plugins.calling import registry
 from ferrule.rewriting.graphs import all_graphs
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, reduce
 
-from ferrule.compiler.target import Target
 from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Address, Buffer, Call, Expr, Function, Load
+from ferrule.ir.target import Target
 from ferrule.ir.types import INT32, INT64
 
 

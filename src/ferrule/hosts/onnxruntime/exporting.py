@@ -9,9 +9,9 @@ from pathlib import Path
 from ferrule.compiler.nvrtc import nvrtc
 from ferrule.errors import ToolchainError
 from ferrule.files import PathLike
-from ferrule.plugins.export import Adapter, Export, Progress, Use, export_library
-from ferrule.plugins.library import Creator, Plugin
-from ferrule.plugins.platforms import choose_platform
+from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.exporting.export import Adapter, Export, Progress, Use, export_library
+from ferrule.plugins.exporting.platforms import choose_platform
 
 # A session option, which the adapter reads.
 EXTRA_DOMAINS = "ferrule.extra_domains"

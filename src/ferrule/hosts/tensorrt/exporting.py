@@ -9,9 +9,16 @@ from pathlib import Path
 from ferrule.errors import PluginError
 from ferrule.files import PathLike
 from ferrule.hosts.tensorrt.nodes import INPUT_TYPES, name_clash
-from ferrule.plugins.export import Adapter, Export, Progress, Use, export_library, group_uses
-from ferrule.plugins.library import Creator, Plugin
-from ferrule.plugins.platforms import choose_platform
+from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.exporting.export import (
+    Adapter,
+    Export,
+    Progress,
+    Use,
+    export_library,
+    group_uses,
+)
+from ferrule.plugins.exporting.platforms import choose_platform
 
 ADAPTER = Adapter(
     "TensorRT",

@@ -1,4 +1,4 @@
-"""Ferrule's own host for TensorRT's V3 plugins. `host/` holds its native part."""
+"""Ferrule's own host for TensorRT's V3 plugins. `harness/` holds its native part."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from ferrule.errors import ArgumentError, PluginError, did_you_mean
 from ferrule.files import PathLike, as_path
 from ferrule.hosts.tensorrt.exporting import ADAPTER
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins import loading, on_demand
-from ferrule.plugins.declaration import Input
-from ferrule.plugins.interface import OutputInfo
-from ferrule.plugins.library import Creator, Library, Plugin
+from ferrule.plugins.authoring.declaration import Input
+from ferrule.plugins.authoring.interface import OutputInfo
+from ferrule.plugins.calling import on_demand
+from ferrule.plugins.calling.library import Creator, Library, Plugin
+from ferrule.plugins.calling.shared_objects import library_in, open_shared_object
 from ferrule.runtime import abi, bridge
 
-SOURCES = (Path(__file__).with_name("host") / "host.cpp", *on_demand.SOURCES)
+SOURCES = (Path(__file__).with_name("harness") / "host.cpp", *on_demand.SOURCES)
 _TENSOR_TYPES = ("float32", "float16", "bfloat16", "int8", "int32", "int64", "float8_e4m3fn")
 # By TensorRT's numbers. Fields of Dims and of four-bit types are not offered.
 _FIELD_TYPES = {
@@ -48,7 +49,7 @@ class _Fields(ctypes.Structure):
 
 
 class _Hosted(ctypes.Structure):
-    """`HostedCreator` of host/plugin.h."""
+    """`HostedCreator` of harness/plugin.h."""
 
     _fields_ = (
         ("description", abi.Creator),
@@ -79,7 +80,7 @@ def open_library(
     declares them by the plugin's name, which shape inputs need. `devices` says where the library's
     code expects its tensors. A library that Ferrule exported knows both.
     """
-    loaded = loading.open_shared_object(as_path(path))
+    loaded = open_shared_object(as_path(path))
     if not hasattr(loaded, "getCreators") or not hasattr(loaded, "setLoggerFinder"):
         raise PluginError(
             f"{path} is not a library of TensorRT V3 plugins, which exports getCreators and "
@@ -91,7 +92,7 @@ def open_library(
     count = c_int32()
     found = loaded.getCreators(ctypes.byref(count))
     addresses = [address for address in found[: count.value] if address] if found else []
-    ours = loading.open_library(Path(path)) if hasattr(loaded, "ferrule_library") else None
+    ours = library_in(loaded, Path(path))
     return HostedLibrary(str(path), addresses, ours, inputs or {}, devices)
 
 

@@ -21,8 +21,8 @@ from ferrule.hosts.tensorrt.nodes import (
     shape_positions,
     wired,
 )
-from ferrule.plugins.fields import FieldInfo, FieldValue
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.authoring.fields import FieldInfo, FieldValue
+from ferrule.plugins.calling.library import Creator, Plugin
 from ferrule.runtime import devices
 
 _lock = threading.Lock()

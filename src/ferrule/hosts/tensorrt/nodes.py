@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ferrule.errors import ArgumentError
-from ferrule.plugins.fields import FieldValue
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.authoring.fields import FieldValue
+from ferrule.plugins.calling.library import Creator, Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import dtype_name
 

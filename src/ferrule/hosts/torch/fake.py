@@ -12,7 +12,7 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.schema import DTYPES, Schema, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.library import Creator, Plugin
+from ferrule.plugins.calling.library import Creator, Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.abi import Operation
 

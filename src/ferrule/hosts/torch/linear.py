@@ -10,7 +10,7 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import is_unobserved, operator_for, registered
-from ferrule.ops.matmul.weights import QuantizedWeight, check_format, quantize, unpack_codes
+from ferrule.quantization.weights import QuantizedWeight, check_format, quantize, unpack_codes
 
 
 class QuantizedLinear(ArrayModule):

@@ -13,8 +13,8 @@ from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import PathLike
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.modules import to_tensor
-from ferrule.ops.matmul.checkpoints import Checkpoint
-from ferrule.ops.matmul.weights import check_format
+from ferrule.quantization.checkpoints import Checkpoint
+from ferrule.quantization.weights import check_format
 
 
 def quantize_model(

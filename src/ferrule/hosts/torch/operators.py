@@ -14,8 +14,8 @@ from ferrule.hosts.torch.fake import fake_outputs
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
-from ferrule.plugins import registry
-from ferrule.plugins.library import Creator
+from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.library import Creator
 
 Key = tuple[str, str, str]  # A plugin's name, version and namespace.
 _DEFAULT_NAMESPACE = "ferrule_plugins"

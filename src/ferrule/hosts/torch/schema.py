@@ -11,8 +11,8 @@ import torch
 
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import TYPE_CODES
-from ferrule.plugins.fields import FieldInfo
-from ferrule.plugins.library import Creator
+from ferrule.plugins.authoring.fields import FieldInfo
+from ferrule.plugins.calling.library import Creator
 
 DTYPES = {code: getattr(torch, name) for name, code in TYPE_CODES.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}

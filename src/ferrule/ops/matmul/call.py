@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import ferrule
-from ferrule.ops.matmul.weights import QuantizedWeight
-from ferrule.plugins.library import remember
+from ferrule.plugins.calling.library import remember
+from ferrule.quantization.weights import QuantizedWeight
 from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
 

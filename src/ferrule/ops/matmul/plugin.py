@@ -10,13 +10,16 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul import cpu, cpu_panels, fragments, hopper
-from ferrule.ops.matmul.cuda_cores import multiply_in_float32
+from ferrule.ops.matmul.cpu import kernel as cpu
+from ferrule.ops.matmul.cpu import panels as cpu_panels
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
-from ferrule.ops.matmul.problem import GpuProblem
+from ferrule.ops.matmul.gpu import fragments
+from ferrule.ops.matmul.gpu.cuda_cores import multiply_in_float32
+from ferrule.ops.matmul.gpu.problem import GpuProblem
+from ferrule.ops.matmul.hopper import choice as hopper
+from ferrule.ops.matmul.mma.streaming import multiply_streaming
 from ferrule.ops.matmul.stored import StoredWeights
-from ferrule.ops.matmul.streaming import multiply_streaming
-from ferrule.ops.matmul.weights import SMALLEST_GROUP, quantize, unpack_codes
+from ferrule.quantization.weights import SMALLEST_GROUP, quantize, unpack_codes
 from ferrule.runtime.tensor import numpy_dtype
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.

@@ -1,4 +1,4 @@
-// A plugin class as data. `plugins/encoding.py` writes what this reads.
+// A plugin class as data. `plugins/compiling/encoding.py` writes what this reads.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-// What an exported library holds. `plugins/manifest.py` writes the tables that this describes.
+// What an exported library holds. `plugins/exporting/manifest.py` writes the tables that this describes.
 #pragma once
 
 #include "definition.h"

@@ -102,7 +102,7 @@ FR_INLINE vec<int, N> dot4(vec<A, 4 * N> a, vec<B, 4 * N> b, vec<int, N> sums) {
 #endif
 }
 
-// Two products of bytes must fit 16 bits together, since x86 saturates them.
+// Two products of bytes saturate together, as x86 has it.
 template <class A, class B, class Sum, int N>
 FR_INLINE vec<Sum, N> dot2(vec<A, 2 * N> a, vec<B, 2 * N> b, vec<Sum, N> sums) {
 #if defined(__AVX2__) && !defined(__CUDACC__)
@@ -121,8 +121,10 @@ FR_INLINE vec<Sum, N> dot2(vec<A, 2 * N> a, vec<B, 2 * N> b, vec<Sum, N> sums) {
   }
 #endif
   return sums.generate([&](int i) {
-    auto product = [&](int lane) { return Sum(a.get(lane) * b.get(lane)); };
-    return add(sums.get(i), add(product(2 * i), product(2 * i + 1)));
+    auto product = [&](int lane) { return int(a.get(lane)) * int(b.get(lane)); };
+    int pair = add(product(2 * i), product(2 * i + 1));
+    if constexpr (sizeof(A) == 1) pair = pair > 32767 ? 32767 : pair < -32768 ? -32768 : pair;
+    return add(sums.get(i), Sum(pair));
   });
 }
 

@@ -1,0 +1,160 @@
+"""Running a model that has standard operators in ONNX Runtime, with its plugins inside."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ferrule.cli import selection, terminal
+from ferrule.cli.runs.running import Outcome, read_all_inputs
+from ferrule.engine.networks.graph import Input
+from ferrule.engine.networks.onnx_import import StandardOperatorsError, declaration, read_model
+from ferrule.engine.onnx_data import text
+from ferrule.engine.onnx_nodes import is_standard, match_node, node_name
+from ferrule.errors import DeviceError, ExecutionError, FerruleError, FileError, PluginError
+from ferrule.hosts.onnxruntime import export
+from ferrule.hosts.onnxruntime.exporting import ADAPTER, EXTRA_DOMAINS
+from ferrule.hosts.tensorrt.nodes import DOMAIN_WITHOUT_NAMESPACE
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.exporting.export import Use
+from ferrule.rewriting.graphs import all_graphs
+from ferrule.runtime import devices
+
+_CUDA = "CUDAExecutionProvider"
+_ONLY_FATAL_MESSAGES = 4  # It would log each error that it also raises.
+
+
+def run_in_onnxruntime(
+    path: Path, arguments: Sequence[str] | None, wanted: str, why: StandardOperatorsError
+) -> Outcome:
+    started = time.perf_counter()
+    try:
+        import onnxruntime
+    except ImportError:
+        raise PluginError(
+            f"{why}\nWith `pip install onnxruntime`, this command runs it there."
+        ) from None
+    host = f"ONNX Runtime {onnxruntime.__version__}"
+    terminal.note(f"note: {terminal.printable(path)} has standard operators, so {host} runs it")
+    device = _choose_device(wanted, _CUDA in onnxruntime.get_available_providers())
+    model = read_model(path)
+    files, inputs = read_all_inputs(arguments, list(_inputs(model.graph, path)))
+    nodes = list(_plugin_nodes(model))
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL_MESSAGES
+    # TensorRT's parser ignores a node's domain, so a model made for it can have any.
+    strays = {
+        text(node.domain) or "ai.onnx"
+        for _, node, creator in nodes
+        if node.domain != (creator.namespace or DOMAIN_WITHOUT_NAMESPACE)
+    }
+    options.add_session_config_entry(EXTRA_DOMAINS, ",".join(strays))
+    providers = [(_CUDA, {"device_id": device.index})] if device.kind == "cuda" else []
+    with tempfile.TemporaryDirectory(prefix="ferrule-run-") as scratch:
+        libraries = _libraries(path, [creator for *_, creator in nodes], device, Path(scratch))
+        with _reported(PluginError, f"{host} cannot load {path}"):
+            for library in libraries:
+                options.register_custom_ops_library(str(library.absolute()))
+            session = onnxruntime.InferenceSession(
+                str(path), options, [*providers, "CPUExecutionProvider"], enable_fallback=False
+            )
+    if providers and _CUDA not in session.get_providers():
+        raise DeviceError(f"{host} could not start its CUDA provider. Try --device cpu")
+    ready = time.perf_counter()
+    with _reported(ExecutionError, f"{host} cannot run {path}"):
+        results = session.run(None, inputs)
+    seconds = ready - started, time.perf_counter() - ready
+    outputs = dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+    layers: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "plugin": c.name,
+            "version": c.version,
+            "namespace": c.namespace,
+            "tactic": 0,
+        }
+        for name, _, c in nodes
+    ]
+    return Outcome(host, device, files, inputs, outputs, layers, {}, *seconds)
+
+
+@contextlib.contextmanager
+def _reported(kind: type[FerruleError], problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's kinds have no common base.
+        raise kind(f"{problem}: {str(error).strip()}") from None
+
+
+def _choose_device(wanted: str, has_cuda: bool) -> devices.Device:
+    device = devices.resolve(wanted)
+    if device.kind == "cpu" or has_cuda:
+        return device
+    problem = "this ONNX Runtime has no CUDA provider, which the package onnxruntime-gpu has"
+    if wanted != "auto":
+        raise DeviceError(problem)
+    terminal.note(f"note: it runs on the CPU, since {problem}")
+    return devices.CPU
+
+
+def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
+    for value in graph.output:
+        if (
+            value.type.WhichOneof("value") not in (None, "tensor_type")
+            or value.type.tensor_type.elem_type == onnx.TensorProto.STRING
+        ):
+            raise FileError(f"{path}: the output {value.name!r} must be a tensor of numbers")
+    constants = {tensor.name for tensor in graph.initializer}
+    for value in graph.input:
+        if value.name not in constants:
+            dtype, shape = declaration(value)
+            if dtype is None or shape is None:
+                raise FileError(
+                    f"{path}: the input {value.name!r} must be a tensor with a type and a rank"
+                )
+            yield Input(text(value.name), dtype, shape)
+
+
+def _plugin_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto, Creator]]:
+    for body in (*all_graphs(model.graph), *model.functions):
+        for position, node in enumerate(body.node):
+            if not is_standard(node, "NonZero") and isinstance(found := match_node(node), Creator):
+                yield node_name(node, position), node, found
+
+
+def _libraries(
+    path: Path, creators: Sequence[Creator], device: devices.Device, scratch: Path
+) -> list[Path]:
+    """Those that the plugins came from, and one exported now for the plugins that have source."""
+    loaded = {creator._library for creator in creators if creator._definition is None}
+    for library in loaded:
+        if library.build_info.get("host") != ADAPTER.host:
+            raise PluginError(
+                f"ONNX Runtime cannot load {library.origin}, which was exported for another host. "
+                "Give --plugins the Python file, or export it with --host onnxruntime"
+            )
+    paths = [Path(library.origin) for library in loaded]
+    if any(creator._definition for creator in creators):
+        uses = [
+            use
+            for use in selection.plugins_to_export((), (), path)
+            if isinstance(use, Use) and use.plugin.creator._definition
+        ]
+        with terminal.progress("Compiling") as progress:
+            archs = [devices.target_of(device).arch]
+            paths.append(
+                export(
+                    uses,
+                    scratch / "plugins.so",
+                    devices=[device.kind],
+                    archs=archs,
+                    progress=progress,
+                ).path
+            )
+    return paths

@@ -1,0 +1,118 @@
+"""From a command's arguments to an engine and its inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ferrule import loading
+from ferrule.cli import terminal
+from ferrule.cli.inputs import read_input
+from ferrule.engine.arrays import Array
+from ferrule.engine.engine import Engine, build
+from ferrule.engine.networks.graph import Input
+from ferrule.engine.networks.network import Network
+from ferrule.engine.networks.profiles import ProfileRequest
+from ferrule.engine.plans import tensor_file
+from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.files import open_input
+
+_SHAPE = r"[0-9]{1,18}(?:x[0-9]{1,18})*"
+
+
+def load_plugins(paths: Sequence[Path] | None) -> None:
+    for path in paths or ():
+        loading.load(path)
+
+
+def is_plan(path: Path) -> bool:
+    with open_input(path) as file:
+        return tensor_file.has_signature(file.read(16)) or path.suffix == ".plan"
+
+
+def parse_shapes(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> ProfileRequest:
+    input_names = {item.name for item in inputs}
+    profile: dict[str, Any] = {}
+    for argument in arguments or ():
+        name, _, written = argument.rpartition("=")
+        if not name or not re.fullmatch(f"{_SHAPE}(?::{_SHAPE}:{_SHAPE})?", written):
+            raise ArgumentError(
+                "--shape takes NAME=MIN:OPT:MAX, like x=1x784:8x784:64x784 or batch=1:8:64, "
+                f"but got {argument!r}"
+            )
+        if name in profile:
+            raise ArgumentError(f"--shape gives {name!r} twice")
+        points = [tuple(map(int, point.split("x"))) for point in written.split(":")]
+        points *= 3 // len(points)
+        is_dimension = name not in input_names and "x" not in written
+        profile[name] = [point[0] for point in points] if is_dimension else points
+    return profile
+
+
+def parse_inputs(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> dict[str, Path]:
+    """The file for each input that has one. A name may be left out when there is just one input."""
+    names = [item.name for item in inputs]
+    files = {}
+    for argument in arguments or ():
+        # Both names and paths can hold "=", so the model's own names decide where to split.
+        name = max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None)
+        if name is not None:
+            path = argument[len(name) + 1 :]
+        elif len(names) == 1 and ("=" not in argument or Path(argument).exists()):
+            name, path = names[0], argument
+        else:
+            given = argument.partition("=")[0]
+            hint = did_you_mean(given, names) or f"its inputs are {', '.join(map(repr, names))}"
+            raise ArgumentError(
+                f"--input takes NAME=FILE, and the model has no input {given!r}; {hint}"
+            )
+        if name in files:
+            raise ArgumentError(f"--input gives {name!r} twice")
+        files[name] = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    return files
+
+
+def read_inputs(files: Mapping[str, Path], inputs: Sequence[Input]) -> dict[str, Array]:
+    def note(remark: str) -> None:
+        terminal.note(f"note: {remark}")
+
+    return {
+        item.name: read_input(files[item.name], item, note) for item in inputs if item.name in files
+    }
+
+
+def exact_profile(network: Network, arrays: Mapping[str, Array]) -> ProfileRequest:
+    """The profile that holds these inputs and no others."""
+    return {
+        name: [_extents(array, name in network.shape_inputs)] * 3 for name, array in arrays.items()
+    }
+
+
+def _extents(array: Array, is_shape: bool) -> tuple[int, ...]:
+    return tuple(array.reshape(-1).tolist()) if is_shape else array.shape
+
+
+def choose_profile(engine: Engine, arrays: Mapping[str, Array]) -> int:
+    """The first profile that holds these inputs. Without one, running the first says why."""
+
+    def holds(number: int) -> bool:
+        for name, array in arrays.items():
+            low, _, high = engine.profiles[number][name]
+            extents = _extents(array, name in engine.shape_inputs)
+            if not all(a <= e <= b for a, e, b in zip(low, extents, high, strict=True)):
+                return False
+        return True
+
+    return next(filter(holds, range(len(engine.profiles))), 0)
+
+
+def build_timed(network: Network, profile: ProfileRequest, device: str, **options: Any) -> Engine:
+    with terminal.progress("Timing tactics") as progress:
+        return build(network, profile, device=device, progress=progress, **options)
+
+
+def load_timed(path: Path, device: str, **options: Any) -> Engine:
+    with terminal.progress("Timing tactics") as progress:
+        return Engine.load(path, device=device, progress=progress, **options)

@@ -1,0 +1,1 @@
+"""Choosing a network's tactics, and planning its memory and its waits."""

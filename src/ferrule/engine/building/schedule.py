@@ -1,0 +1,212 @@
+"""From a network's shapes to what the native loop needs: where to wait, and where tensors lie."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ferrule.engine import arrays, bindings
+from ferrule.engine.arrays import Array, format_range
+from ferrule.engine.bindings import ABSENT
+from ferrule.engine.building.arena import Lifetime, plan_arena
+from ferrule.engine.networks.shapes import Analysis
+from ferrule.ir.types import TYPE_CODES
+from ferrule.runtime import abi
+from ferrule.runtime.devices import Device
+from ferrule.runtime.tensor import Tensor
+
+_COPY_BELOW_BYTES = 1 << 20
+_NAME_CHARACTERS_IN_MESSAGES = 120
+_versions = itertools.count(1 << 62)
+
+
+class Constants:
+    """A network's constants on its device, each put there once for all profiles and contexts."""
+
+    def __init__(self, named: Mapping[str, Array], device: Device) -> None:
+        self.device = device
+        # Tells plugins that these are not the constants which once lay at the same addresses.
+        self.version = next(_versions)
+        self._named = named
+        self._placed: dict[str, tuple[object, int]] = {}
+
+    def address(self, name: str) -> int:
+        if name not in self._placed:
+            array = self._named[name]
+            if self.device.kind == "cuda":
+                tensor = Tensor.from_numpy(array, self.device)
+                self._placed[name] = tensor, tensor.address
+            else:
+                aligned = (
+                    arrays.frozen_copy(array) if array.ctypes.data % arrays.ALIGNMENT else array
+                )
+                self._placed[name] = aligned, aligned.ctypes.data
+        return self._placed[name][1]
+
+
+def _for_message(name: str) -> bytes:
+    return repr(name[:_NAME_CHARACTERS_IN_MESSAGES])[1:-1].encode()
+
+
+def _array(kind: Any, items: Iterator[Any]) -> Any:
+    listed = list(items)
+    return (kind * len(listed))(*listed)
+
+
+class Schedule:
+    """One profile of an engine, ready to run. It keeps alive all that its structures point to."""
+
+    def __init__(self, analysis: Analysis, tactics: Sequence[int], constants: Constants) -> None:
+        self.analysis, self.tactics, self.device = analysis, list(tactics), constants.device
+        self._constants = constants
+        self.workspaces = [
+            site.workspace_bytes(self.device, tactic)
+            for site, tactic in zip(analysis.sites, tactics, strict=True)
+        ]
+        self._slots = {name: index for index, name in enumerate(analysis.tensors)}
+        self._producers = {
+            name: step for step, layer in enumerate(analysis.graph.layers) for name in layer.outputs
+        }
+        self._sizes = self._sizes_to_read()
+        self.waits = self._find_waits()
+        self._early = self._early_outputs()
+        self._offsets, self._workspace_offsets, self.arena_bytes = self._place()
+        self.native = self._describe()
+
+    def _sizes_to_read(self) -> set[str]:
+        tensors, found = self.analysis.tensors, set[str]()
+        for site in self.analysis.sites:
+            layer = site.layer
+            if any(tensors[name].awaits_sizes for name in layer.outputs):
+                found.update(name for name in layer.outputs if tensors[name].values)
+            found.update(
+                name for at in site.values if (name := layer.inputs[at]) in self._producers
+            )
+        return found
+
+    def _find_waits(self) -> list[int]:
+        """The steps before which the host reads sizes. The one after the last layer is the end."""
+        tensors, graph = self.analysis.tensors, self.analysis.graph
+        waits, unread = [], set[str]()
+        for step, site in enumerate(self.analysis.sites):
+            if any(
+                name in unread and (position in site.values or tensors[name].awaits_sizes)
+                for position, name in enumerate(site.layer.inputs)
+            ):
+                waits.append(step)
+                unread.clear()
+            unread.update(site.layer.outputs)
+        if any(name in unread and tensors[name].awaits_sizes for name in graph.outputs.values()):
+            waits.append(len(graph.layers))
+        return waits
+
+    def _early_outputs(self) -> dict[str, str]:
+        """For each tensor that a layer can write straight into a result, that result's name."""
+        first_wait = self.waits[0] if self.waits else len(self.analysis.sites)
+        return {
+            tensor: name
+            for name, tensor in self.analysis.graph.outputs.items()
+            if self._producers.get(tensor, first_wait) < first_wait
+            and not self.analysis.tensors[tensor].awaits_sizes
+        }
+
+    def _place(self) -> tuple[dict[str, int], list[int], int]:
+        graph, tensors = self.analysis.graph, self.analysis.tensors
+        last_use = dict.fromkeys(graph.inputs, 0) | self._producers
+        for step, layer in enumerate(graph.layers):
+            last_use.update((name, step) for name in layer.inputs if name in last_use)
+        for name in self._sizes:
+            later = bisect.bisect_right(self.waits, self._producers[name])
+            if later < len(self.waits):
+                last_use[name] = max(last_use[name], self.waits[later] - 1)
+        last_use.update(
+            (name, len(graph.layers)) for name in graph.outputs.values() if name in last_use
+        )
+        # The CPU always works in the caller's tensors. A GPU may go through the arena.
+        names = [
+            name
+            for name in last_use
+            if (self.device.kind == "cuda" or (name in self._producers and name not in self._early))
+            and not (name in graph.inputs and tensors[name].values)
+        ]
+        buffers = [
+            Lifetime(tensors[n].capacity, self._producers.get(n, 0), last_use[n]) for n in names
+        ]
+        buffers += [Lifetime(size, step, step) for step, size in enumerate(self.workspaces)]
+        offsets, size = plan_arena(buffers)
+        return dict(zip(names, offsets, strict=False)), offsets[len(names) :], size
+
+    def _describe(self) -> bindings.Schedule:
+        graph = self.analysis.graph
+        return bindings.Schedule(
+            self.device.native,
+            self.arena_bytes,
+            _COPY_BELOW_BYTES,
+            len(graph.layers) in self.waits,
+            *map(len, (self._slots, graph.layers, graph.inputs, graph.outputs)),
+            _array(bindings.Slot, self._describe_slots()),
+            _array(bindings.Layer, self._describe_layers()),
+            _array(bindings.Input, self._describe_inputs()),
+            _array(bindings.Output, self._describe_outputs()),
+        )
+
+    def _describe_slots(self) -> Iterator[bindings.Slot]:
+        constants = self.analysis.graph.constants
+        for name, facts in self.analysis.tensors.items():
+            initial = abi.tensor(TYPE_CODES[facts.dtype], facts.shapes.opt)
+            host_values = None
+            if name in constants:
+                initial.version = self._constants.version
+                initial.data, host_values = (
+                    self._constants.address(name),
+                    constants[name].ctypes.data,
+                )
+            offset = self._offsets.get(name, ABSENT)
+            yield bindings.Slot(initial, host_values, offset, facts.capacity, name in self._sizes)
+
+    def _describe_layers(self) -> Iterator[bindings.Layer]:
+        waits = set(self.waits)
+        for step, site in enumerate(self.analysis.sites):
+            layer = site.layer
+            yield bindings.Layer(
+                b"'%s'" % _for_message(layer.name),
+                site.plugin.creator._library.address,
+                site.plugin._handle,
+                self._workspace_offsets[step],
+                self.workspaces[step],
+                self.tactics[step],
+                step in waits,
+                sum(1 << position for position in site.values),
+                len(layer.inputs),
+                len(layer.outputs),
+                tuple(ABSENT if name is None else self._slots[name] for name in layer.inputs),
+                tuple(self._slots[name] for name in layer.outputs),
+            )
+
+    def _describe_inputs(self) -> Iterator[bindings.Input]:
+        first_bearers: dict[str, tuple[int, int]] = {}
+        for index, item in enumerate(self.analysis.graph.inputs.values()):
+            facts = self.analysis.tensors[item.name]
+            low, _, high = facts.values or facts.shapes
+            described = bindings.Input(
+                _for_message(item.name),
+                format_range(low, high).encode(),
+                self._slots[item.name],
+                len(low) if facts.values else 0,
+                low,
+                high,
+            )
+            for axis, dimension in enumerate(item.shape):
+                if isinstance(dimension, str):
+                    described.dimensions[axis] = _for_message(dimension)
+                    first = first_bearers.setdefault(dimension, (index, axis))
+                    described.first_input[axis], described.first_axis[axis] = first
+            yield described
+
+    def _describe_outputs(self) -> Iterator[bindings.Output]:
+        for name, tensor in self.analysis.graph.outputs.items():
+            is_dependent = self.analysis.tensors[tensor].is_dependent
+            is_early = self._early.get(tensor) == name
+            yield bindings.Output(_for_message(name), self._slots[tensor], is_early, is_dependent)

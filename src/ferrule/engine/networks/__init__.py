@@ -1,0 +1,1 @@
+"""Describing a network, and the shapes of its tensors."""

@@ -1,0 +1,73 @@
+// The run lifecycle: a plugin made from serialized fields, and its copies in execution contexts.
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "hosts/tensorrt/harness/object.h"
+#include "hosts/tensorrt/harness/services.h"
+
+namespace fr::tensorrt {
+
+struct Context {
+  void* stream;
+  std::unique_ptr<Resources> resources;  // Declared first, so that it outlives the plugin.
+  Object plugin;
+  std::optional<int32_t> tactic;
+  std::vector<int64_t> shapes;  // Those that `onShapeChange` last announced, flattened.
+  std::vector<nv::PluginTensorDesc> inputs, outputs;
+};
+
+class Engine {
+ public:
+  const FerruleDevice device;
+  const std::vector<size_t> digest;
+
+  Engine(nv::IPluginCreatorV3One& creator, const StoredFields& fields, FerruleDevice device)
+      : device(device),
+        digest(fields.digest()),
+        plugin_(Object::create(creator, fields.collection(), nv::TensorRTPhase::kRUNTIME)) {}
+
+  ~Engine() {
+    DeviceScope scope(device);
+    idle_.clear();
+    plugin_.reset();
+  }
+
+  // Lends a context that no other thread has. One stays with its stream, because its plugin may
+  // keep device memory that queued work still uses.
+  template <class Use>
+  void with_context(void* stream, Use use) {
+    struct Loan {
+      Engine& engine;
+      std::list<Context> context;
+      ~Loan() {
+        std::lock_guard lock(engine.mutex_);
+        engine.idle_.splice(engine.idle_.begin(), context);
+      }
+    } loan{*this, take(stream)};
+    use(loan.context.front());
+  }
+
+ private:
+  std::optional<Object> plugin_;
+  std::mutex mutex_;
+  std::list<Context> idle_;
+
+  std::list<Context> take(void* stream) {
+    std::lock_guard lock(mutex_);
+    std::list<Context> taken;
+    auto found =
+        std::find_if(idle_.begin(), idle_.end(), [&](Context& c) { return c.stream == stream; });
+    if (found != idle_.end()) {
+      taken.splice(taken.begin(), idle_, found);
+      return taken;
+    }
+    auto resources = std::make_unique<Resources>(device);
+    Object attached(plugin_->runtime().attachToContext(resources.get()), "attachToContext");
+    taken.push_back({stream, std::move(resources), std::move(attached), {}, {}, {}, {}});
+    return taken;
+  }
+};
+
+}  // namespace fr::tensorrt

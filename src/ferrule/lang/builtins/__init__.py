@@ -1,0 +1,1 @@
+"""The functions that `T` and `T.cuda` offer."""

@@ -1,0 +1,54 @@
+"""What the code that is being parsed will be compiled for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ferrule.errors import FerruleError
+from ferrule.ir.target import Target
+
+
+class TargetNeeded(BaseException):
+    """Stops the parsing of a kernel that asks for its target before it has one.
+
+    It is no `Exception`, so that a helper's `except` cannot take it for a mistake.
+    """
+
+
+@dataclass
+class TargetUse:
+    target: Target | None
+    was_asked: bool = False
+
+
+_innermost: ContextVar[TargetUse | None] = ContextVar("target_use", default=None)
+
+
+@contextmanager
+def compiling_for(chosen: Target | None) -> Iterator[TargetUse]:
+    """Answers `target()`, and records whether it was called."""
+    use = TargetUse(chosen)
+    token = _innermost.set(use)
+    try:
+        yield use
+    finally:
+        _innermost.reset(token)
+
+
+def known_target() -> Target | None:
+    """The target if there is one yet. Unlike `target()`, this makes no code depend on it."""
+    use = _innermost.get()
+    return None if use is None else use.target
+
+
+def target() -> Target:
+    """What this code is being compiled for. Branches on it cost nothing at run time."""
+    if (use := _innermost.get()) is None:
+        raise FerruleError("ferrule.target() can only be used in a kernel or in a plugin's enqueue")
+    if use.target is None:
+        raise TargetNeeded
+    use.was_asked = True
+    return use.target

@@ -1,0 +1,1 @@
+"""An interpreter of Python's syntax tree that emits IR."""

@@ -1,0 +1,100 @@
+"""Turning what goes wrong in Python into errors that name the user's line."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import site
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
+from ferrule.lang.core.context import error
+
+# Ferrule's own files, Python's library and installed packages, and frozen modules.
+_NOT_USERS = (
+    str(Path(__file__).parents[2]),
+    os.path.dirname(os.__file__),
+    *site.getsitepackages(),
+    "<frozen",
+)
+_CONSTRUCTS = {
+    "NamedExpr": "`:=`",
+    "ImportFrom": "`import`",
+    "ClassDef": "`class`",
+    "Delete": "`del`",
+    "AsyncFunctionDef": "`async def`",
+    "YieldFrom": "`yield`",
+}
+# Parts of TIRx that a spelling suggestion would only confuse with something else.
+_ABSENT = {
+    **dict.fromkeys(("grid_sync", "cluster_sync"), "split the work into two launches"),
+    **dict.fromkeys(("TileLayout", "ComposeLayout", "tile"), "index the buffer by hand"),
+    **dict.fromkeys(("TMEMPool", "tcgen05"), "use shared memory and mma.sync"),
+    "env_thread": 'write `tx = T.launch_thread("threadIdx.x", extent)`',
+    "mov_sreg": "use the scope ids, or T.cuda.func_call",
+}
+
+
+def missing_attribute(owner: object, node: ast.Attribute) -> FerruleError:
+    if inspect.ismodule(owner) and owner.__name__.startswith("ferrule") and node.attr in _ABSENT:
+        return error(f"`{ast.unparse(node)}` is not supported", _ABSENT[node.attr])
+    public = getattr(owner, "__all__", None) or [name for name in dir(owner) if name[0] != "_"]
+    problem = f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`"
+    return error(problem, did_you_mean(node.attr, public))
+
+
+def unsupported(node: ast.AST, hint: str = "") -> FerruleError:
+    kind = type(node).__name__
+    what = _CONSTRUCTS.get(kind, f"`{kind.lower()}`")
+    hint = hint or "an undecorated Python function, called while parsing, can use all of Python"
+    return error(f"{what} is not supported in a kernel", hint)
+
+
+def move_into_helper(failure: Exception, call: Span) -> None:
+    """Point at the line of the user's plain Python function in which a failure arose."""
+    is_placed = isinstance(failure, KernelError) and failure.span != call
+    if is_placed or isinstance(failure, RecursionError):
+        return
+    frames = traceback.extract_tb(failure.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS)]
+    if own:
+        frame = own[-1]
+        end = frame.end_colno if frame.end_lineno == frame.lineno else 0
+        moved = located(
+            failure, Span(frame.filename, frame.lineno or 0, frame.colno or 0, end or 0)
+        )
+        moved.callers.append(call)
+        raise moved from failure
+
+
+def located(failure: Exception, span: Span) -> KernelError:
+    if isinstance(failure, KernelError):
+        return KernelError(span, failure.problem, failure.hint)
+    prefix = "" if isinstance(failure, FerruleError) else f"{type(failure).__name__}: "
+    return KernelError(span, f"{prefix}{failure}")
+
+
+def explain_wrong_arguments(
+    name: str, function: Any, args: Sequence[Any], options: dict[str, Any]
+) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return
+    bind_arguments(name, signature, args, options)
+
+
+def bind_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        bound = signature.bind(*args, **options)
+    except TypeError as failure:
+        names = ", ".join(name for name in signature.parameters if not name.startswith("_"))
+        raise error(f"wrong arguments for `{name}`: {failure}", f"it takes ({names})") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)

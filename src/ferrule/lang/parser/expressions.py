@@ -1,0 +1,406 @@
+"""Evaluates Python expressions, in which run-time values become IR."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+from ferrule.errors import KernelError, Span
+from ferrule.ir import build
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.intrinsics import math
+from ferrule.ir.nodes import Assign, Body, Const, Expr, If, Let, Var
+from ferrule.ir.types import BOOL, DType
+from ferrule.lang.builtins import operations
+from ferrule.lang.core import promotion, values
+from ferrule.lang.core.context import current, error
+from ferrule.lang.core.values import Value, as_condition, computed
+from ferrule.lang.parser.diagnostics import (
+    explain_wrong_arguments,
+    located,
+    missing_attribute,
+    move_into_helper,
+    unsupported,
+)
+from ferrule.lang.parser.source import Scope
+
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: lambda x: _negation(x),
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: _contains(item, items),
+    ast.NotIn: lambda item, items: _negation(_contains(item, items)),
+}
+
+
+def _negation(value: Any) -> Any:
+    return computed(build.negation(as_condition(value))) if isinstance(value, Value) else not value
+
+
+def _any(items: Any) -> Any:
+    tests = [build.FALSE, *map(as_condition, items)]
+    return computed(reduce(lambda a, b: build.binary(ops.OR, a, b), tests))
+
+
+def _contains(item: Any, items: Any) -> Any:
+    if isinstance(item, Value) and isinstance(items, range) and items:
+        values.as_integer(item, "a value that is looked for in a range")
+        low, high, step = *sorted((items[0], items[-1])), abs(items.step)
+        return (low <= item) & (item <= high) & (item % step == low % step)
+    if _has_value([item, items]) and isinstance(items, tuple | list | set | range):
+        return _any(item == candidate for candidate in items)
+    return item in items
+
+
+def _has_value(items: Any) -> bool:
+    return isinstance(items, Value) or (
+        isinstance(items, tuple | list) and any(map(_has_value, items))
+    )
+
+
+def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *items: reduce(function, items[0] if len(items) == 1 else items)
+
+
+def _to_int(value: Value, rounding: Callable[[Any], Any] = lambda x: x) -> Any:
+    is_integer = build.dtype_of(values.as_expr(value)).is_integer
+    return value if is_integer else rounding(value).astype("int32")
+
+
+# What Python's built-in functions mean when they are given a run-time value.
+_BUILTINS: dict[int, Callable[..., Any]] = {
+    id(builtins.min): _extreme(operations.min),
+    id(builtins.max): _extreme(operations.max),
+    id(builtins.any): _any,
+    id(builtins.all): lambda items: _negation(_any(map(_negation, items))),
+    id(builtins.bool): lambda value: computed(as_condition(value)),
+    id(builtins.int): _to_int,
+    id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
+    id(builtins.round): lambda value: _to_int(value, math.round),
+}
+
+
+class Evaluator:
+    """Evaluates the expressions of one function in its current scope."""
+
+    def __init__(self, file: str, scope: Scope) -> None:
+        self.file = file
+        self.scope = scope
+        self.builder = current()
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
+        """Give errors and statements the position of `node`."""
+        end = node.end_col_offset if node.end_lineno == node.lineno else 0
+        outer = self.builder.span
+        self.builder.span = span = Span(self.file, node.lineno, node.col_offset, end or 0)
+        try:
+            yield
+        except (KernelError, RecursionError):
+            raise
+        except Exception as failure:
+            raise located(failure, span) from failure
+        finally:
+            self.builder.span = outer
+
+    @contextmanager
+    def inner_scope(self) -> Iterator[Scope]:
+        outer, inner = self.scope, Scope(self.scope)
+        self.scope = inner
+        yield inner
+        self.scope = outer
+        outer.ended |= inner.ended | inner.names.keys()
+
+    def evaluate(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant):
+            return node.value
+        with self.at(node):
+            method = getattr(self, f"_{type(node).__name__.lower()}", None)
+            if method is None:
+                raise unsupported(node)
+            return method(node)
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items += self.evaluate(node.value)
+            else:
+                items.append(self.evaluate(node))
+        return items
+
+    def _name(self, node: ast.Name) -> Any:
+        return _read(self.scope.lookup(node.id))
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        try:
+            return _read(getattr(owner, node.attr))
+        except AttributeError as failure:
+            if failure.name not in (node.attr, None):
+                raise
+            raise missing_attribute(owner, node) from None
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        return _read(self.evaluate(node.value)[self.evaluate(node.slice)])
+
+    def _slice(self, node: ast.Slice) -> slice:
+        return slice(*(x and self.evaluate(x) for x in (node.lower, node.upper, node.step)))
+
+    def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._items(node.elts))
+
+    def _list(self, node: ast.List) -> list[Any]:
+        return self._items(node.elts)
+
+    def _set(self, node: ast.Set) -> set[Any]:
+        return set(self._items(node.elts))
+
+    def _dict(self, node: ast.Dict) -> dict[Any, Any]:
+        found: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            found |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+        return found
+
+    def _joinedstr(self, node: ast.JoinedStr) -> str:
+        return "".join(self._items(node.values))
+
+    def _formattedvalue(self, node: ast.FormattedValue) -> str:
+        value = self.evaluate(node.value)
+        if node.conversion >= 0:
+            value = ("{!" + chr(node.conversion) + "}").format(value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def _unaryop(self, node: ast.UnaryOp) -> Any:
+        return operate(node.op, self.evaluate(node.operand))
+
+    def _binop(self, node: ast.BinOp) -> Any:
+        return operate(node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def _compare(self, node: ast.Compare) -> Any:
+        def rest(left: Any, position: int) -> Any:
+            right = self.evaluate(node.comparators[position])
+            verdict = operate(node.ops[position], left, right)
+            if position + 1 == len(node.ops):
+                return verdict
+            return self._short_circuit(True, verdict, lambda: rest(right, position + 1))
+
+        return rest(self.evaluate(node.left), 0)
+
+    def _boolop(self, node: ast.BoolOp, *, as_test: bool = False) -> Any:
+        evaluate = self.test if as_test else self.evaluate
+        result = evaluate(node.values[0])
+        for later in node.values[1:]:
+            is_and = isinstance(node.op, ast.And)
+            result = self._short_circuit(is_and, result, partial(evaluate, later))
+        return result
+
+    def test(self, node: ast.expr) -> Any:
+        """Evaluate a condition to a Python bool, or to a run-time one."""
+        with self.at(node):
+            if isinstance(node, ast.BoolOp):
+                condition = as_condition(self._boolop(node, as_test=True))
+            else:
+                condition = as_condition(self.evaluate(node))
+            return bool(condition.value) if isinstance(condition, Const) else computed(condition)
+
+    def _short_circuit(self, is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
+        condition = as_condition(first)
+        if isinstance(condition, Const):
+            return second() if condition.value == is_and else first
+        kept = Value(first.expr) if first.type != BOOL else not is_and
+        if is_and:
+            return self._either(condition, second, lambda: kept)
+        return self._either(condition, lambda: kept, second)
+
+    def _ifexp(self, node: ast.IfExp) -> Any:
+        return self._choice(node.test, node.body, node.orelse)
+
+    def _choice(self, test: ast.expr, if_true: ast.expr, if_false: ast.expr) -> Any:
+        condition = self.test(test)
+        if isinstance(condition, bool):
+            return self.evaluate(if_true if condition else if_false)
+        return self._either(
+            condition.expr, lambda: self.evaluate(if_true), lambda: self.evaluate(if_false)
+        )
+
+    def _either(self, condition: Expr, *arms: Callable[[], Any]) -> Any:
+        """The value, or tuple of them, of one of two arms. Only that arm's statements run."""
+        builder, rows, bodies = self.builder, [], []
+        for arm in arms:
+            with builder.nested("branch") as frame:
+                is_tuple = isinstance(result := arm(), tuple)
+                rows.append([*map(values.operand, result if is_tuple else (result,))])
+            bodies.append(frame.body)
+        if len(rows[0]) != len(rows[1]):
+            raise error(f"one choice has {len(rows[0])} values, and the other {len(rows[1])}")
+        pairs = [promotion.unify(pair) for pair in zip(*rows, strict=True)]
+        if any(bodies):
+            chosen: Sequence[Expr] = self._branch(condition, bodies, pairs)
+        else:
+            chosen = [_select(condition, *pair) for pair in pairs]
+        return tuple(map(computed, chosen)) if is_tuple else computed(chosen[0])
+
+    def _branch(self, condition: Expr, bodies: list[Body], pairs: list[list[Expr]]) -> list[Var]:
+        builder = self.builder
+        results = [Var(builder.name_hint or "chosen", first.type) for first, _ in pairs]
+        for var in results:
+            if not isinstance(var.type, DType):
+                raise error("cannot choose between pointers that need statements to compute")
+            builder.emit(Let(var, None, builder.span))
+        then, otherwise = (
+            (
+                *body,
+                *(
+                    Assign(var, pair[side], builder.span)
+                    for var, pair in zip(results, pairs, strict=True)
+                ),
+            )
+            for side, body in enumerate(bodies)
+        )
+        builder.emit(If(condition, then, otherwise, builder.span))
+        return results
+
+    def _call(self, node: ast.Call) -> Any:
+        return self.call(self.evaluate(node.func), node)
+
+    def call(self, function: Any, node: ast.Call) -> Any:
+        if function is operations.if_then_else and len(node.args) == 3 and not node.keywords:
+            return self._choice(*node.args)
+        args = self._items(node.args)
+        options: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            options |= {keyword.arg: value} if keyword.arg else value
+        if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
+            return args[0].shape[0]
+        if id(function) in _BUILTINS and _has_value(args):
+            if options:
+                raise error(f"{function.__name__}() takes no keywords with run-time values")
+            function = _BUILTINS[id(function)]
+        try:
+            return function(*args, **options)
+        except Exception as failure:
+            if isinstance(failure, TypeError):
+                explain_wrong_arguments(ast.unparse(node.func), function, args, options)
+            move_into_helper(failure, self.builder.span)
+            raise
+
+    def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
+        signature, closure = self.signature(node.args), self.scope
+
+        def call(*args: Any, **options: Any) -> Any:
+            bound, scope = signature.bind(*args, **options), Scope(closure)
+            bound.apply_defaults()
+            for name, value in bound.arguments.items():
+                scope.bind(name, value)
+            return Evaluator(self.file, scope).evaluate(node.body)
+
+        return call
+
+    def signature(self, arguments: ast.arguments) -> inspect.Signature:
+        kinds = inspect.Parameter
+        positional = [*arguments.posonlyargs, *arguments.args]
+        padding = [None] * (len(positional) - len(arguments.defaults))
+        groups: list[tuple[Any, Sequence[ast.arg | None], Sequence[ast.expr | None]]] = [
+            (kinds.POSITIONAL_OR_KEYWORD, positional, [*padding, *arguments.defaults]),
+            (kinds.VAR_POSITIONAL, [arguments.vararg], [None]),
+            (kinds.KEYWORD_ONLY, arguments.kwonlyargs, arguments.kw_defaults),
+            (kinds.VAR_KEYWORD, [arguments.kwarg], [None]),
+        ]
+        return inspect.Signature(
+            [
+                kinds(name.arg, kind, default=self.evaluate(default) if default else kinds.empty)
+                for kind, names, defaults in groups
+                for name, default in zip(names, defaults, strict=True)
+                if name is not None
+            ]
+        )
+
+    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> list[Any]:
+        return [inner.evaluate(node.elt) for inner in self._iterations(node.generators)]
+
+    _generatorexp = _listcomp
+
+    def _setcomp(self, node: ast.SetComp) -> set[Any]:
+        return set(self._listcomp(node))
+
+    def _dictcomp(self, node: ast.DictComp) -> dict[Any, Any]:
+        iterations = self._iterations(node.generators)
+        return {inner.evaluate(node.key): inner.evaluate(node.value) for inner in iterations}
+
+    def _iterations(self, clauses: Sequence[ast.comprehension]) -> Iterator[Evaluator]:
+        if not clauses:
+            yield self
+            return
+        for item in self.evaluate(clauses[0].iter):
+            inner = Evaluator(self.file, Scope(self.scope))
+            for target, part in inner.unpack(clauses[0].target, item):
+                inner.scope.bind(ast.unparse(target), part)
+            if all(inner.evaluate(test) for test in clauses[0].ifs):
+                yield from inner._iterations(clauses[1:])
+
+    def _is_alias(self, value: object) -> bool:
+        return any(value is alias for alias in self.builder.aliases)
+
+    def unpack(self, target: ast.expr, value: Any) -> list[tuple[ast.expr, Any]]:
+        """Pair each single target of an assignment with its part of the value."""
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [(target, value)]
+        items = [item if self._is_alias(item) else _read(item) for item in value]
+        targets = list(target.elts)
+        for first, starred in enumerate(target.elts):
+            if isinstance(starred, ast.Starred) and len(items) >= len(targets) - 1:
+                last = first + len(items) - len(targets) + 1
+                items[first:last], targets[first] = [items[first:last]], starred.value
+        if len(items) != len(targets):
+            raise error(f"expected {len(targets)} values to unpack, found {len(items)}")
+        return [x for pair in zip(targets, items, strict=True) for x in self.unpack(*pair)]
+
+
+def _select(condition: Expr, first: Expr, second: Expr) -> Expr:
+    if second == build.FALSE:
+        return build.binary(ops.AND, condition, first)
+    if first == build.TRUE:
+        return build.binary(ops.OR, condition, second)
+    return build.call(ops.SELECT, (condition, first, second), first.type)
+
+
+def _read(value: Any) -> Any:
+    return value.read() if type(value) is Value else value
+
+
+def operate(op: ast.AST, *operands: Any) -> Any:
+    if not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
+        for value in operands:
+            if hasattr(type(value), "misuse_as_value"):
+                raise value.misuse_as_value()
+    return OPERATORS[type(op)](*operands)

@@ -1,0 +1,289 @@
+"""Turns Python statements into IR."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ferrule.ir import build
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.intrinsics import threads
+from ferrule.ir.nodes import (
+    Body,
+    Call,
+    Expr,
+    For,
+    If,
+    Jump,
+    Label,
+    Var,
+    While,
+)
+from ferrule.ir.types import INT32, INT64, DType, promote
+from ferrule.lang.builtins import ids, launch, loops
+from ferrule.lang.builtins.loops import Grid, Range, ThreadBinding
+from ferrule.lang.core import values
+from ferrule.lang.core.context import Frame, error
+from ferrule.lang.core.values import Value
+from ferrule.lang.parser.assignments import Assigner
+from ferrule.lang.parser.diagnostics import unsupported
+from ferrule.lang.parser.source import Scope
+
+_MAX_UNROLLED = 4096
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """Where `break` and `continue` go."""
+
+    on_break: Literal["break"] | Label | None
+    on_continue: Literal["continue", "return"] | Label | None
+    kernel: Frame | None
+
+
+class StatementRunner(Assigner):
+    """Runs the statements of one function, but for those that define helpers."""
+
+    def __init__(self, file: str, scope: Scope, on_return: Callable[[Any], None]) -> None:
+        super().__init__(file, scope)
+        self._on_return = on_return
+        self._loops: list[_Loop] = []
+
+    def run(self, body: Sequence[ast.stmt]) -> None:
+        builder = self.builder
+        outer = builder.name_hint, builder.aliases
+        for node in body:
+            builder.name_hint, builder.aliases = "", []
+            with self.at(node):
+                method = getattr(self, f"run_{type(node).__name__.lower()}", None)
+                if method is None:
+                    raise unsupported(node)
+                method(node)
+            if builder.has_left:
+                break
+        builder.name_hint, builder.aliases = outer
+
+    def _block(self, kind: Literal["branch", "loop"], body: Sequence[ast.stmt]) -> Body:
+        with self.builder.nested(kind) as frame, self.inner_scope():
+            self.run(body)
+        return frame.body
+
+    def run_pass(self, node: ast.Pass) -> None:
+        pass
+
+    def run_expr(self, node: ast.Expr) -> None:
+        result = self.evaluate(node.value)
+        is_call = isinstance(node.value, ast.Call)
+        if not is_call and not isinstance(node.value, ast.Constant):
+            if callable(result):
+                raise error("this function is never called", "add () after it")
+            if isinstance(node.value, ast.Compare):
+                raise error("the result of this comparison is not used", "`=` assigns")
+
+    def run_with(self, node: ast.With) -> None:
+        raise unsupported(node, "T.device_entry() and T.attr() are statements of their own")
+
+    def run_return(self, node: ast.Return) -> None:
+        kernel = self.builder.kernel_frame
+        if any(loop.on_continue == "return" and loop.kernel is kernel for loop in self._loops):
+            raise error("`return` cannot leave a T.parallel loop", "`continue` ends one iteration")
+        self._on_return(self.evaluate(node.value) if node.value else None)
+
+    def run_assert(self, node: ast.Assert) -> None:
+        condition = self.test(node.test)
+        if condition is True:
+            return
+        test = values.as_condition(condition)
+        message = self._message(node.msg) if node.msg else [ast.unparse(node.test)]
+        if condition is False and not self.builder.is_conditional:
+            text = "".join(part if isinstance(part, str) else "..." for part in message)
+            raise error(f"this assertion always fails: {text}")
+        self.builder.require(test, "assert", *message)
+
+    def _message(self, node: ast.expr) -> list[str | Expr]:
+        """In host code, an f-string can show integers that are only known at run time."""
+        if not isinstance(node, ast.JoinedStr) or self.builder.kernel_frame is not None:
+            return [str(self.evaluate(node))]
+        parts: list[str | Expr] = [""]
+        for part in node.values:
+            match part:
+                case ast.FormattedValue(value=inner, conversion=-1, format_spec=None):
+                    value = self.evaluate(inner)
+                case _:
+                    value = self.evaluate(part)
+            is_value = isinstance(value, Value)
+            parts.append(
+                values.as_integer(value, "a value in a message") if is_value else format(value)
+            )
+        return parts
+
+    def run_raise(self, node: ast.Raise) -> None:
+        if node.exc is None or self.builder.is_conditional:
+            raise unsupported(node, "`assert condition, text` reports a failure at run time")
+        raise self.evaluate(node.exc)
+
+    def run_if(self, node: ast.If) -> None:
+        condition = self.test(node.test)
+        if isinstance(condition, bool):
+            self.run(node.body if condition else node.orelse)
+            return
+        test = condition.expr
+        then, otherwise = self._block("branch", node.body), self._block("branch", node.orelse)
+        self.builder.emit(If(test, then, otherwise, self.builder.span))
+
+    def run_break(self, node: ast.Break) -> None:
+        self._leave("break", self._loops[-1].on_break)
+
+    def run_continue(self, node: ast.Continue) -> None:
+        self._leave("continue", self._loops[-1].on_continue)
+
+    def _leave(self, word: str, to: Any) -> None:
+        if to is None or self._loops[-1].kernel is not self.builder.kernel_frame:
+            raise error(f"`{word}` cannot leave a loop whose iterations are separate threads")
+        self.builder.emit(Jump(to, self.builder.span))
+
+    def _loop_body(self, body: Sequence[ast.stmt], on_break: Any, on_continue: Any) -> None:
+        self._loops.append(_Loop(on_break, on_continue, self.builder.kernel_frame))
+        self.run(body)
+        self._loops.pop()
+
+    def _with_else(self, node: ast.For | ast.While, loop: Callable[[Label | None], None]) -> None:
+        if not node.orelse:
+            loop(None)
+            return
+        with self.builder.leavable(label := Label("loop")), self.inner_scope():
+            loop(label)
+            if not self.builder.has_left:
+                self.run(node.orelse)
+
+    def run_while(self, node: ast.While) -> None:
+        self._with_else(node, functools.partial(self._while, node))
+
+    def _while(self, node: ast.While, on_break: Label | None) -> None:
+        builder = self.builder
+        with builder.nested("loop") as frame, self.inner_scope():
+            condition = values.as_condition(self.test(node.test))
+            if frame.statements or frame.inserted:
+                # The test needs statements of its own, which have to run in each round.
+                leave = (Jump("break", builder.span),)
+                builder.emit(If(build.negation(condition), leave, (), builder.span))
+                condition = build.TRUE
+            self._loop_body(node.body, on_break or "break", "continue")
+        builder.emit(While(condition, frame.body, builder.span))
+
+    def run_for(self, node: ast.For) -> None:
+        self._with_else(node, functools.partial(self._for, node))
+
+    def _for(self, node: ast.For, on_break: Label | None) -> None:
+        items = self._iterable(node.iter)
+        if isinstance(items, Grid):
+            self._grid(node, items, on_break)
+        elif isinstance(items, ThreadBinding):
+            self._bound_to_threads(node, items)
+        elif not isinstance(items, Range):
+            self._unrolled(node, items, on_break)
+        elif items.kind == "unroll":
+            bounds = (items.start, items.stop, items.step)
+            indices = range(*(values.as_constant(x, "the range of T.unroll") for x in bounds))
+            self._unrolled(node, (Value(build.integer(index)) for index in indices), on_break)
+        elif items.kind == "parallel" and self.builder.kernel_frame is None:
+            self._parallel(node, items)
+        else:
+            body = functools.partial(self._loop_body, node.body, on_break or "break", "continue")
+            self._counted(node.target, items, body)
+
+    def _iterable(self, node: ast.expr) -> Any:
+        if not isinstance(node, ast.Call):
+            return self.evaluate(node)
+        with self.at(node):
+            function = self.evaluate(node.func)
+            if function is reversed and len(node.args) == 1:
+                return reversed(self._iterable(node.args[0]))
+            return self.call(loops.serial if function is range else function, node)
+
+    def _name_index(self, target: ast.expr, index: Expr) -> None:
+        if not isinstance(target, ast.Name):
+            raise error("this loop has one index, so it needs one name")
+        self.scope.bind(target.id, Value(index), "loop variable")
+
+    def _bounds(self, items: Range) -> tuple[list[Expr], DType]:
+        given = (items.start, items.stop, items.step)
+        bounds = [values.as_integer(x, "the bound of a loop") for x in given]
+        if build.known_int(bounds[2]) == 0:
+            raise error("the step of a loop cannot be 0")
+        dtype = functools.reduce(promote, map(build.dtype_of, bounds), INT32)
+        signed = (x for x in bounds if build.dtype_of(x).kind == "int")
+        if dtype.kind == "uint" and any((k := build.known_int(x)) is None or k < 0 for x in signed):
+            dtype = INT64
+        if items.dtype is not None:
+            dtype = values.as_dtype(items.dtype)
+            if not dtype.is_integer or dtype.lanes > 1:
+                raise error(f"a loop counts in integers, not {dtype}")
+            return [values.convert(x, dtype) for x in given], dtype
+        return [build.cast(bound, dtype) for bound in bounds], dtype
+
+    def _counted(self, target: ast.expr, items: Range, run_body: Callable[[], None]) -> None:
+        builder = self.builder
+        bounds, dtype = self._bounds(items)
+        index = Var(getattr(target, "id", "index"), dtype)
+        with builder.nested("loop") as frame, self.inner_scope():
+            self._name_index(target, index)
+            run_body()
+        start, stop, step = (
+            builder.let(f"{index.name}_{role}", bound) if builder.can_change(bound) else bound
+            for bound, role in zip(bounds, ("start", "stop", "step"), strict=True)
+        )
+        builder.emit(For(index, start, stop, step, items.unroll, frame.body, builder.span))
+
+    def _grid(self, node: ast.For, grid: Grid, on_break: Label | None) -> None:
+        targets = node.target.elts if isinstance(node.target, ast.Tuple) else [node.target]
+        if len(targets) != len(grid.ranges):
+            raise error(f"this grid has {len(grid.ranges)} indices, but {len(targets)} are named")
+        label = Label("grid")
+        body: Any = functools.partial(self._loop_body, node.body, on_break or label, "continue")
+        for target, items in reversed(list(zip(targets, grid.ranges, strict=True))):
+            body = functools.partial(self._counted, target, items, body)
+        with self.builder.leavable(label):
+            body()
+
+    def _unrolled(self, node: ast.For, items: Iterable[Any], on_break: Label | None) -> None:
+        with self.builder.leavable(end := Label("unrolled")):
+            for count, item in enumerate(items):
+                if count == _MAX_UNROLLED:
+                    raise error(f"cannot unroll more than {count} iterations", "loop over range()")
+                with self.builder.leavable(after := Label("iteration")), self.inner_scope():
+                    for target, part in self.unpack(node.target, item):
+                        self.scope.bind(ast.unparse(target), part, "loop variable")
+                    self._loop_body(node.body, on_break or end, after)
+                if self.builder.has_left:
+                    break
+
+    def _parallel(self, node: ast.For, items: Range) -> None:
+        builder, host = self.builder, self.builder.frame
+        bounds, dtype = self._bounds(items)
+        start, stop, step = bounds
+        # In the index's own type, the distance between the bounds could wrap.
+        distance = stop
+        if build.known_int(start) != 0:
+            distance = build.binary(ops.SUB, build.cast(stop, INT64), build.cast(start, INT64))
+        count = build.binary(ops.CEILDIV, distance, step)
+        kernel = launch.Kernel(is_parallel_loop=True)
+        builder.frames.append(kernel)
+        kernel.declare(kernel.grid, 0, Value(build.binary(ops.MAXIMUM, count, build.integer(0))))
+        block = build.cast(Call(threads.BLOCK_INDEX[0], (), INT32), dtype)
+        index = build.binary(ops.ADD, start, build.binary(ops.MUL, block, step))
+        with self.inner_scope():
+            self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
+            self._loop_body(node.body, None, "return")
+        builder.end_kernel_above(host)
+
+    def _bound_to_threads(self, node: ast.For, axis: ThreadBinding) -> None:
+        builder, outer = self.builder, self.builder.frame
+        index = ids.launch_thread(axis.thread, axis.extent).expr
+        with builder.leavable(after := Label("thread")), self.inner_scope():
+            self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
+            self._loop_body(node.body, None, after)
+        builder.end_kernel_above(outer)

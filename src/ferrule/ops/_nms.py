@@ -1,0 +1,196 @@
+"""Non-maximum suppression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops._nms_kernels import select_on_cpu, select_on_gpu
+from ferrule.ops.calls import checked_capacity, direct, padded, reused
+from ferrule.primitives import argsort, scan
+
+
+@ferrule.plugin(namespace="ferrule")
+class NmsPlugin:
+    """The boxes that no kept box with a higher score overlaps too much, and their number."""
+
+    boxes = ferrule.Input("float32", "float16")  # [N, 4], or [batch, N, 4]
+    scores = ferrule.Input(like="boxes")  # [N], or [batch, classes, N]
+    iou_threshold: float = 0.5
+    score_threshold: float = -math.inf
+    max_per_class: int = -1  # -1 for no limit.
+    box_format: str = "corners"
+    capacity: int = -1  # When not -1, the indices are cut or padded with -1 to this many.
+
+    def validate(self) -> None:
+        ferrule.require(
+            (self.iou_threshold >= 0) & (self.iou_threshold <= 1),
+            f"iou_threshold must be from 0 to 1, not {self.iou_threshold}",
+        )
+        ferrule.require(
+            self.box_format in ("corners", "any_corners", "center"),
+            f"box_format must be corners, any_corners or center, not {self.box_format}",
+        )
+        for name, limit in (("max_per_class", self.max_per_class), ("capacity", self.capacity)):
+            ferrule.require(limit >= -1, f"{name} cannot be {limit}; -1 turns it off")
+
+    def outputs(self, boxes: Any, scores: Any) -> Any:
+        mismatch = (
+            "boxes and scores must be [N, 4] and [N], or [batch, N, 4] and [batch, classes, N], "
+            f"but are {boxes.shape} and {scores.shape}"
+        )
+        is_batched = bool(boxes.ndim == 3)
+        ranks = (boxes.ndim == 2 + is_batched) & (scores.ndim == 1 + 2 * is_batched)
+        ferrule.require(ranks, mismatch)
+        size = scores.shape[-1]
+        fits = (boxes.shape[-2] == size) & (boxes.shape[-1] == 4)
+        ferrule.require(fits & (boxes.shape[0] == scores.shape[0]), mismatch)
+        rows = scores.shape[0] * scores.shape[1] if is_batched else 1
+        most = size if self.max_per_class < 0 else min(size, self.max_per_class)
+        count = ferrule.size_tensor(upper=rows * most, dtype="int64")
+        length = count if self.capacity < 0 else self.capacity
+        return ferrule.TensorSpec((length, 3) if is_batched else (length,), "int64"), count
+
+    def enqueue(self, boxes: Any, scores: Any, indices: Any, count: Any) -> None:
+        rows, classes, size = T.prod(scores.shape[:-1]), scores.shape[-2], scores.shape[-1]
+        most = size if self.max_per_class < 0 else T.min(size, self.max_per_class)
+        all_boxes, all_scores = boxes.view(boxes.shape[-3], size, 4), scores.view(rows, size)
+        least, is_batched, results = self.score_threshold, scores.ndim == 3, indices.view(-1)
+        candidates = argsort(
+            all_scores,
+            descending=True,
+            keep=lambda row, i: (all_scores[row, i] > least) | (least == -math.inf),
+        )
+
+        def corners(row: Any, index: Any) -> Any:
+            a, b, c, d = (T.float32(all_boxes[row // classes, index, i]) for i in range(4))
+            if self.box_format == "center":
+                return T.vector(a - c / 2, b - d / 2, a + c / 2, b + d / 2)
+            if self.box_format == "any_corners":
+                return T.vector(T.min(a, c), T.min(b, d), T.max(a, c), T.max(b, d))
+            return T.vector(a, b, c, d)
+
+        kept = ferrule.workspace((rows, most), "int32")
+        counts = ferrule.workspace((rows,), "int32")
+        select = select_on_gpu if ferrule.target().device == "cuda" else select_on_cpu
+        select(candidates, corners, self.iou_threshold, kept, counts)
+
+        starts = ferrule.workspace((rows,), "int64")
+
+        def note_start(row: Any, end: Any) -> None:
+            starts[row] = end - counts[row]
+
+        def write(position: Any, image: Any, label: Any, index: Any) -> None:
+            if self.capacity < 0 or position < self.capacity:
+                if is_batched:
+                    results[3 * position], results[3 * position + 1] = image, label
+                results[3 * position + 2 if is_batched else position] = index
+
+        scan(rows, lambda row: counts[row], note_start, identity=T.int64(0), total=count)
+        for i in T.parallel(T.max(rows * most, self.capacity)):
+            row, rank = divmod(i, T.max(most, 1))
+            if i < rows * most and rank < counts[row]:
+                write(starts[row] + rank, row // classes, row % classes, kept[row, rank])
+            if count[()] <= i < self.capacity:
+                write(i, -1, -1, -1)
+
+    @staticmethod
+    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+        def boxes(*shape: int) -> Any:
+            corners = rng.random((*shape, 2), np.float32)
+            return np.concatenate([corners, corners + rng.random((*shape, 2), np.float32)], -1)
+
+        yield {}, (boxes(70), rng.random(70, np.float32))
+        fields = {
+            "score_threshold": 0.5,
+            "max_per_class": 5,
+            "capacity": 40,
+            "box_format": "center",
+        }
+        yield fields, (boxes(1, 9), rng.random((1, 2, 9), np.float32))
+        yield {"score_threshold": 0.99}, (boxes(9000), rng.random(9000, np.float32))
+
+    def reference(self, boxes: Any, scores: Any) -> Any:
+        low, high = np.split(boxes.astype(np.float32), 2, axis=-1)
+        if self.box_format == "center":
+            low, high = low - high / 2, low + high / 2
+        elif self.box_format == "any_corners":
+            low, high = np.fmin(low, high), np.fmax(low, high)
+        found = []
+        for row in np.ndindex(scores.shape[:-1]):
+            values, start, end = scores[row].astype(np.float32), low[row[:1]], high[row[:1]]
+            order = np.lexsort((-values, ~np.isnan(values)))
+            order = order[
+                (values[order] > self.score_threshold) | (self.score_threshold == -np.inf)
+            ]
+            for _ in range(len(order) if self.max_per_class < 0 else self.max_per_class):
+                if not len(order):
+                    break
+                best, order = order[0], order[1:]
+                found.append((*row, best))
+                with np.errstate(all="ignore"):
+                    areas = np.prod(end - start, axis=-1)
+                    sides = np.fmin(end[order], end[best]) - np.fmax(start[order], start[best])
+                    common = np.prod(np.fmax(sides, 0), axis=-1)
+                    iou = common / (areas[best] + areas[order] - common)
+                order = order[~(iou > np.float32(self.iou_threshold))]
+        indices = np.array(found, np.int64).reshape((-1, 3) if scores.ndim == 3 else -1)
+        return padded(indices, self.capacity, -1), np.array(len(found), np.int64)
+
+
+def nms(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: float,
+    *,
+    score_threshold: float = -math.inf,
+    max_per_class: int = -1,
+    box_format: str = "corners",
+) -> Any:
+    """The int64 indices of the boxes that are kept, by falling score, with ties in index order.
+
+    Boxes [N, 4] and scores [N] give [K], as torchvision does. Boxes [batch, N, 4] and scores
+    [batch, classes, N] give K rows of (image, class, box), as ONNX does. A box is dropped when its
+    IoU with a kept one is above `iou_threshold`, or its score is not above `score_threshold`.
+
+    `box_format` is "corners" for (x1, y1, x2, y2), "any_corners" where those may be swapped, or
+    "center" for (x, y, width, height). On a GPU the call waits for K.
+    """
+    return _call(iou_threshold, score_threshold, max_per_class, box_format, -1)(boxes, scores)[0]
+
+
+def nms_padded(
+    boxes: Any,
+    scores: Any,
+    iou_threshold: float,
+    capacity: int,
+    *,
+    score_threshold: float = -math.inf,
+    max_per_class: int = -1,
+    box_format: str = "corners",
+) -> tuple[Any, Any]:
+    """The first `capacity` results of `nms`, padded with -1, and the true count.
+
+    It never waits, so a CUDA graph can capture it.
+    """
+    capacity = checked_capacity(capacity)
+    call = _call(iou_threshold, score_threshold, max_per_class, box_format, capacity)
+    indices, count = call(boxes, scores)
+    return indices, count
+
+
+@reused("NmsPlugin")
+def _call(creator: Any, iou: float, score: float, most: int, form: str, capacity: int) -> Any:
+    plugin = creator(
+        iou_threshold=iou,
+        score_threshold=score,
+        max_per_class=most,
+        box_format=form,
+        capacity=capacity,
+    )
+    return direct(plugin, True, capacity >= 0)

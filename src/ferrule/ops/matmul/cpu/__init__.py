@@ -1,0 +1,1 @@
+"""The kernel for CPUs, and the layouts that it reads."""

@@ -1,0 +1,270 @@
+"""The kernel for CPUs.
+
+A task multiplies one panel by a run of tokens, a span at a time, so that the span's weights stay
+in the nearest cache while every tile of tokens uses them. A token's result does not depend on the
+other tokens, nor on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops.matmul.cpu.activations import Activations
+from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans, panel_shape
+from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
+from ferrule.ops.matmul.stored import StoredWeights
+
+_TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
+_MOST_TOKENS_PER_TASK = 132
+_LINE_WORDS = 16
+_SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
+_WORDS_AHEAD = 1024  # and codes.
+# A float with this exponent counts in ones, so a code becomes a number by being set into it.
+_COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
+# These multiply pairs of bytes, but not fours.
+_PAIRWISE_ARCHS = ("x86-64-v3", "x86-64-v4")
+_WORDS_IN_16_BITS = 4  # A word adds up to 4 * 15 * 128 to a lane.
+
+
+@T.inline
+def multiply_on_cpu(
+    x: Any, panels: tuple[Any, Any, Any], stored: StoredWeights, epilogue: Epilogue, rounds_x: Any
+) -> None:
+    vectors, lanes = panel_shape()
+    width, tokens, panel_count = vectors * lanes, x.shape[0], panels[0].shape[0]
+    spans = Spans(stored)
+    activations = Activations(x, spans, rounds_x)
+    runs = T.ceildiv(tokens, _MOST_TOKENS_PER_TASK)
+    run_length = T.ceildiv(tokens, runs * _TILES[0]) * _TILES[0]
+    for task in T.parallel(panel_count * runs):
+        run, panel = divmod(task, panel_count)
+        first = run * run_length
+        count = T.min(tokens - first, run_length)
+        results = T.alloc_local((_MOST_TOKENS_PER_TASK, vectors), f"float32x{lanes}")
+        decoded = T.alloc_local((LONGEST_SPAN, vectors), f"float32x{lanes}")
+        for i in range(count * vectors):
+            results.view(-1)[i] = 0.0
+        for index in range(spans.count):
+            factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
+            span = _Span(
+                panels, panel, index, codes_ahead, stored.bits, activations, first, results
+            )
+            for factors in panels[1:]:
+                _prefetch_row(factors, factors_ahead)
+            if rounds_x:
+                _in_tiles(count, span.add_rounded)
+            elif count == 1:
+                span.add_exact(0, 1, None)
+            else:
+                span.decode(decoded)
+                _in_tiles(count, lambda token, size: span.add_exact(token, size, decoded))  # noqa: B023
+        columns = T.min(stored.channels - panel * width, width)
+        for token in range(count):
+            _store_row(
+                epilogue, results.view("float32")[token], first + token, panel * width, columns
+            )
+
+
+@T.inline
+def _in_tiles(count: Any, add: Any) -> None:
+    done = T.int64(0)
+    for size in _TILES:
+        tiles = (count - done) // size
+        if size == 6 and tiles > 0 and count % 6 == 2:
+            tiles -= 1  # 4 + 4 beats 6 + 2, since a tile of 2 waits on its own sums.
+        for tile in T.serial(tiles, unroll=False):
+            add(done + tile * size, size)
+        done += tiles * size
+
+
+def _each(count: int) -> Any:
+    """A loop that the C++ compiler unrolls, which is quicker than parsing every turn."""
+    return T.serial(count, unroll=True)
+
+
+@T.inline
+def _rows_ahead(codes: Any, panel: Any, index: Any, tokens: Any) -> tuple[Any, Any]:
+    """The row of factors, and the first row of codes, that a span prefetches."""
+    panel_count, span_count, rows = codes.shape[:3]
+    # In memory, the spans after a panel's last are the next panel's.
+    span, last = panel * span_count + index, panel_count * span_count - 1
+    # One token streams its codes. More read a span in one burst, so all the next must be there.
+    distance = T.max(_WORDS_AHEAD // math.prod(panel_shape()), 0 if tokens == 1 else rows)
+    return T.min(span + _SPANS_AHEAD, last), T.min(span * rows + distance, last * rows)
+
+
+@T.inline
+def _prefetch_row(array: Any, row: Any) -> None:
+    width = math.prod(panel_shape())
+    for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, _LINE_WORDS)):
+        T.ptx["prefetch.global.L2"](array.view(-1).ptr_to([row * width + line * _LINE_WORDS]))
+
+
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    # Without the instruction, a fused one is a call to the C library.
+    return a * b + c if ferrule.target().arch == "x86-64" else T.fma(a, b, c)
+
+
+@T.meta_class
+class _Span:
+    """One span of one panel. Its products are added to `results`, which start at token `first`."""
+
+    def __init__(
+        self,
+        panels: Any,
+        panel: Any,
+        index: Any,
+        row_ahead: Any,
+        bits: int,
+        x: Activations,
+        first: Any,
+        results: Any,
+    ) -> None:
+        self.vectors, self.lanes = panel_shape()
+        self.floats, self.per_word = f"float32x{self.lanes}", 32 // bits
+        self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
+        self.codes, self.scales, self.points = (each[panel, index] for each in panels)
+        self.words = self.codes.shape[0]
+        self.all_codes, self.row_ahead = panels[0], row_ahead
+
+    def load(self, word: Any, i: Any) -> Any:
+        return self.codes.vload([word, i * self.lanes], f"uint32x{self.lanes}")
+
+    def scale(self, i: Any) -> Any:
+        return self.scales.vload([i * self.lanes], self.floats)
+
+    def point(self, i: Any) -> Any:
+        return T.cast(self.points.vload([i * self.lanes], f"uint8x{self.lanes}"), self.floats)
+
+    @T.inline
+    def offsets(self) -> Any:
+        offsets = T.alloc_local((self.vectors,), self.floats)
+        for i in _each(self.vectors):
+            offsets[i] = self.point(i) + _COUNTER
+        return offsets
+
+    def weights(self, word: Any, position: Any, i: Any, offsets: Any) -> Any:
+        """Codes less zero points, exactly."""
+        shift = T.uint32(position % 4 * 8 + position // 4 * 4)
+        codes = self.load(word, i) >> shift & (1 << self.bits) - 1
+        return T.reinterpret(self.floats, codes | _COUNTER_BITS) - offsets[i]
+
+    def prefetch(self, word: Any) -> None:
+        """Spread over the arithmetic, these keep memory busy all the time."""
+        _prefetch_row(self.all_codes, self.row_ahead + word)
+
+    @T.inline
+    def decode(self, decoded: Any) -> None:
+        offsets = self.offsets()
+        for word in T.serial(self.words, unroll=False):
+            for i in _each(self.vectors):
+                for position in _each(self.per_word):
+                    decoded[word * self.per_word + position, i] = self.weights(
+                        word, position, i, offsets
+                    )
+
+    @T.inline
+    def add_exact(self, token: Any, size: int, decoded: Any) -> None:
+        """Without `decoded`, each weight goes straight from its code to its product."""
+        sums = T.alloc_local((size, self.vectors), self.floats)
+        for j in _each(sums.size):
+            sums.view(-1)[j] = 0.0
+        x, offsets = self.x.floats[self.index], self.offsets() if decoded is None else None
+        for word in T.serial(self.words, unroll=False):
+            self.prefetch(word)
+            for position in T.serial(self.per_word, unroll=decoded is None):
+                k = word * self.per_word + position
+                for j in _each(size):
+                    value = T.Broadcast(x[self.first + token + j, k], self.lanes)
+                    for i in _each(self.vectors):
+                        weights = (
+                            self.weights(word, position, i, offsets)
+                            if decoded is None
+                            else decoded[k, i]
+                        )
+                        sums[j, i] = _multiply_add(value, weights, sums[j, i])
+        for i in _each(self.vectors):
+            scale = self.scale(i)
+            for j in _each(size):
+                x_scale = T.Broadcast(self.x.scales[self.index, self.first + token + j], self.lanes)
+                self.results[token + j, i] = _multiply_add(
+                    sums[j, i] * scale, x_scale, self.results[token + j, i]
+                )
+
+    @T.inline
+    def sum_words(self, row: Any, start: Any, stop: Any, dot: Any, sums: Any) -> None:
+        """Adds the products of some words' codes and the rounded tokens from `row` on."""
+        halves, bytes_ = 8 // self.bits, f"int8x{4 * self.lanes}"
+        x, codes = self.x.words[self.index], T.alloc_local((self.vectors,), f"u{bytes_}")
+        for word in T.serial(start, stop, unroll=False):
+            self.prefetch(word)
+            for half in T.serial(halves, unroll=False):
+                for i in _each(self.vectors):
+                    words = self.load(word, i)
+                    codes[i] = T.reinterpret(
+                        f"u{bytes_}",
+                        words if halves == 1 else words >> T.uint32(4 * half) & 0x0F0F0F0F,
+                    )
+                for j in _each(sums.shape[0]):
+                    four = T.Broadcast(x[row + j, word * halves + half], self.lanes)
+                    for i in _each(self.vectors):
+                        sums[j, i] = dot(codes[i], T.reinterpret(bytes_, four), sums[j, i])
+
+    @T.inline
+    def sum_in_pairs(self, row: Any, sums: Any) -> None:
+        """Products of 4-bit codes are small enough to be summed in 16 bits, for a few words."""
+        halves = f"int16x{2 * self.lanes}"
+        for start in T.serial(0, self.words, _WORDS_IN_16_BITS, unroll=False):
+            pairs = T.alloc_local(sums.shape, halves)
+            for j in _each(pairs.size):
+                pairs.view(-1)[j] = 0
+            self.sum_words(row, start, T.min(start + _WORDS_IN_16_BITS, self.words), T.dot2, pairs)
+            for j in _each(pairs.size):
+                sums.view(-1)[j] = T.dot2(pairs.view(-1)[j], T.cast(1, halves), sums.view(-1)[j])
+
+    @T.inline
+    def add_rounded(self, token: Any, size: int) -> None:
+        sums = T.alloc_local((size, self.vectors), f"int32x{self.lanes}")
+        for j in _each(sums.size):
+            sums.view(-1)[j] = 0
+        row = self.first + token
+        if self.bits == 4 and ferrule.target().arch in _PAIRWISE_ARCHS:
+            self.sum_in_pairs(row, sums)
+        else:
+            self.sum_words(row, 0, self.words, T.dot4, sums)
+        # These whole numbers are below 2 ** 24, so floats hold them exactly.
+        for i in _each(self.vectors):
+            scale, point = self.scale(i), self.point(i)
+            for j in _each(size):
+                negated_sum = T.Broadcast(-self.x.sums[self.index, row + j], self.lanes)
+                product = _multiply_add(point, negated_sum, T.cast(sums[j, i], self.floats))
+                self.results[token + j, i] = _multiply_add(
+                    product, scale * self.x.scales[self.index, row + j], self.results[token + j, i]
+                )
+
+
+@T.inline
+def _store_row(epilogue: Epilogue, row: Any, token: Any, channel: Any, columns: Any) -> None:
+    """As `epilogue.store`, with the choice of types outside the loops so that they vectorise."""
+    for i in range(row.size):
+        row[i] *= epilogue.alpha
+    if epilogue.c is not None and epilogue.beta != 0:
+        start = epilogue.start_of_c(token)
+        if epilogue.c_columns == 1:
+            addend = epilogue.beta * epilogue.c.load(start)
+            for i in range(row.size):
+                row[i] += addend
+        else:
+            for which, dtype in enumerate(DTYPES):
+                if epilogue.c.which == which:
+                    for i in T.serial(columns, unroll=False):
+                        row[i] += epilogue.beta * T.float32(
+                            epilogue.c.view(dtype)[start + channel + i]
+                        )
+    for which, dtype in enumerate(DTYPES):
+        if epilogue.y.which == which:
+            for i in T.serial(columns, unroll=False):
+                epilogue.y.view(dtype)[T.int64(token) * epilogue.channels + channel + i] = row[i]

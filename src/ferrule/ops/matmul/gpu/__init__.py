@@ -1,0 +1,1 @@
+"""What the GPU kernels share, and the one that needs no tensor cores."""

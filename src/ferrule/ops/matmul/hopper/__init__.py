@@ -1,0 +1,1 @@
+"""Hopper's kernels, and the choice between them."""

@@ -1,0 +1,1 @@
+"""The `mma.sync` kernel, for GPUs from Ampere on."""

@@ -1,0 +1,214 @@
+"""The `mma.sync` kernel, for every GPU from Ampere on but Hopper.
+
+A block owns a few tiles of channels, and its warps share out K. Each warp streams its own weights
+and activations through a ring in shared memory, so no warp waits for another until the final sum.
+With int4, memory delivers a block of weights in the time of about 150 instructions, so a stage of
+the ring holds a run of blocks and its addresses are worked out once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ferrule import lang as T
+from ferrule.ops.matmul.gpu import fragments
+from ferrule.ops.matmul.gpu.fragments import STEP
+from ferrule.ops.matmul.gpu.problem import GpuProblem
+from ferrule.ops.matmul.mma.warp_sums import WarpSums, load_activations, partial_words
+
+_SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a block.
+_MOST_WARPS = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tiles: int  # Of 16 channels, in a block of threads.
+    tokens: int  # In a block of threads: a multiple of 8.
+    run: int  # The blocks of weights along K in a stage: 1, 2 or 4.
+    stages: int
+    warps_per_multiprocessor: int
+    span: int = 64  # The K that shares its scales: 64 or 16.
+    is_usual: bool = False  # Promises `GpuProblem.is_usual`, which saves instructions.
+    most_registers: int = 0  # For a kernel that could take more than a full block leaves it.
+
+
+_FEW_TOKENS = {  # By the bits of a weight.
+    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_multiprocessor=48),
+    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_multiprocessor=24),
+}
+_FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16)
+_SOME_TOKENS = Tiling(
+    tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_usual=True
+)
+_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
+_MANY_PARTS = Tiling(
+    tiles=2, tokens=24, run=1, stages=2, warps_per_multiprocessor=16, span=16, most_registers=128
+)
+
+
+@T.inline
+def multiply_streaming(problem: GpuProblem) -> None:
+    """Launches the tiling that suits the problem."""
+    few = _FEW_TOKENS[problem.bits]
+    if problem.parts > 1:
+        if problem.tokens <= 8:
+            stream_weights(problem, _FINE_GROUPS)
+        else:
+            stream_weights(problem, _MANY_PARTS)
+    elif problem.tokens <= 4 and problem.is_usual:
+        stream_weights(problem, replace(few, is_usual=True))
+    elif problem.bits == 4 and problem.tokens <= 4 and problem.span_shift >= 6:
+        stream_weights(problem, few)  # What AWQ and GPTQ make.
+    elif problem.tokens <= 8:
+        stream_weights(problem, _FINE_GROUPS)
+    elif problem.tokens <= 16 and problem.is_usual:
+        stream_weights(problem, _SOME_TOKENS)
+    else:
+        stream_weights(problem, _MANY_TOKENS)
+
+
+@T.meta_class
+class _Stage:
+    """Where things lie in a stage, in words: weights, then tables, then rows of activations."""
+
+    def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
+        self.depth = tiling.run * STEP
+        self.block_words = problem.bits * 32
+        self.tile_words = tiling.run * self.block_words
+        self.tables_at = tiling.tiles * self.tile_words
+        self.table_words = self.depth // tiling.span * (problem.scale_kinds + 1) * 8
+        self.x_at = self.tables_at + tiling.tiles * self.table_words
+        self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
+        self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
+
+
+def _copy(target: Any, word: Any, source: Any, offset: Any, is_present: Any) -> None:
+    """Starts to copy the 16 bytes at a byte offset, or zeros for what is not present."""
+    size = T.Select(is_present, T.uint32(16), T.uint32(0))
+    T.ptx.cp.async_.cg.shared.global_(target.ptr_to([word]), T.ptx.addr(source, offset), 16, size)
+
+
+@T.inline
+def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
+    layout = _Stage(problem, tiling)
+    steps, width = T.int32(problem.blocks.shape[1]), T.int32(problem.x.shape[1])
+    runs = T.ceildiv(steps, tiling.run)
+    channel_blocks = T.uint32(T.ceildiv(problem.blocks.shape[0], tiling.tiles))
+    blocks = channel_blocks * T.ceildiv(problem.tokens, tiling.tokens)
+    sums_words = partial_words(tiling.tiles, tiling.tokens)
+    wanted = T.multiprocessors() * tiling.warps_per_multiprocessor // T.max(blocks, 1)
+    room = _SHARED_WORDS // T.max(tiling.stages * layout.words, sums_words)
+    most = T.int32(max(min(max(wanted, 2), _MOST_WARPS, room, runs), 1))
+    turns = T.max(T.ceildiv(runs, most), 1)
+    warps = T.max(T.ceildiv(runs, turns), 1)  # No more than it takes for that many turns.
+    warp_words = T.max(T.min(tiling.stages, turns) * layout.words, sums_words)
+    shift, span_words = problem.span_shift, problem.span_words
+    table_words = T.int32(problem.tables.shape[1]) * span_words
+    stage_table_words = T.max(layout.depth >> shift, 1) * span_words
+
+    T.device_entry("stream_weights")
+    if tiling.most_registers:
+        T.attr({"tirx.max_registers": tiling.most_registers})
+    token_block, channel_block = divmod(
+        T.cta_id([blocks], dtype="uint32"), T.max(channel_blocks, 1)
+    )
+    lane, warp = T.thread_id([32, warps])
+    shared = T.alloc_buffer((warps, warp_words), "uint32", scope="shared.dyn")
+    first_token, first_tile = (
+        T.int64(token_block) * tiling.tokens,
+        T.int32(channel_block) * tiling.tiles,
+    )
+    tokens = T.int32(T.min(problem.tokens - first_token, tiling.tokens))
+    tiles = [
+        T.min(first_tile + i, T.int32(problem.blocks.shape[0]) - 1) for i in range(tiling.tiles)
+    ]
+    weights = [problem.blocks.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
+    tables = [problem.tables.ptr_to([tile, 0, 0, 0]) for tile in tiles]
+    rows_at_once = 4 // tiling.run
+    first_row, piece = divmod(lane, 8 * tiling.run)
+    activations = problem.x.ptr_to([first_token + first_row, piece * 8])
+
+    def fetch_weights(run: Any, stage: Any) -> None:
+        target = stage[lane * 4 :]
+        for i, source in enumerate(weights):
+            start = T.ptx.addr(source, run * (layout.tile_words * 4))
+            for word in T.unroll(0, layout.tile_words, 128):
+                is_present = (
+                    word < layout.block_words
+                    or run * tiling.run + word // layout.block_words < steps
+                )
+                _copy(target, i * layout.tile_words + word, start, word * 4, is_present)
+        for word in T.unroll(0, layout.table_words, 128):
+            if word + lane * 4 < stage_table_words:
+                place = (run * layout.depth >> shift) * span_words + word + lane * 4
+                for i, source in enumerate(tables):
+                    _copy(
+                        target,
+                        layout.tables_at + i * layout.table_words + word,
+                        source,
+                        place * 4,
+                        place < table_words,
+                    )
+
+    def fetch_activations(run: Any, stage: Any) -> None:
+        target = stage[layout.x_at + first_row * layout.row_words + piece * 4 :]
+        source, is_present = (
+            T.ptx.addr(activations, run * (layout.depth * 2)),
+            run * layout.depth + piece * 8 < width,
+        )
+        for row in T.unroll(0, tiling.tokens, rows_at_once):
+            if row >= tokens:
+                return
+            if rows_at_once == 1 or row + first_row < tokens:
+                _copy(
+                    target, row * layout.row_words, source, T.int64(width) * (row * 2), is_present
+                )
+
+    def multiply_step(stage: Any, step: Any) -> None:
+        def activations_of(group: Any) -> Any:
+            # Tokens that do not exist repeat the last one; their sums are never stored.
+            line = layout.x_at + T.min(group * 8 + lane % 8, tokens - 1) * layout.row_words
+            row = stage[line + lane // 8 * 4 :]
+            return load_activations([row.ptr_to([step * 32 + half * 16]) for half in range(2)])
+
+        def table(i: Any, k: Any, kind: Any) -> Any:
+            span = stage[(step * STEP + k >> shift) * span_words + lane // 4 :]
+            return span[layout.tables_at + i * layout.table_words + kind * 8]
+
+        b = [activations_of(group) for group in range(tiling.tokens // 8)]
+        starts = [i * layout.tile_words + step * layout.block_words for i in range(tiling.tiles)]
+        words = [fragments.load_block(stage[lane * 4 + at :], problem.bits) for at in starts]
+        if tiling.is_usual:
+            sums.add_usual_step(words, b, [table(i, 0, 0) for i in range(tiling.tiles)])
+        else:
+            sums.add_step(words, b, table, tiling.span)
+
+    sums = WarpSums(problem, (first_tile, first_tile + tiling.tiles), tiling.tiles, tiling.tokens)
+    ring = shared[warp]
+    # No kernel writes the weights, so they are fetched while the one before is still running.
+    for turn in T.serial(T.min(tiling.stages, turns), unroll=False):
+        if warp + turn * warps < runs:
+            fetch_weights(warp + turn * warps, ring[turn * layout.words :])
+    T.ptx.griddepcontrol.wait()
+    T.ptx.griddepcontrol.launch_dependents()
+    for turn in T.serial(tiling.stages, unroll=False):
+        if warp + turn * warps < runs:
+            fetch_activations(warp + turn * warps, ring[turn * layout.words :])
+        T.ptx.cp.async_.commit_group()
+    start = 0
+    for run in T.serial(warp, runs, warps, unroll=False):
+        stage, ahead = ring[start:], run + tiling.stages * warps
+        T.ptx.cp.async_.wait_group(tiling.stages - 1)
+        T.cuda.warp_sync()
+        for step in tuple(range(tiling.run)):
+            multiply_step(stage, step)
+        T.cuda.warp_sync()
+        if ahead < runs:
+            fetch_weights(ahead, stage)
+            fetch_activations(ahead, stage)
+        T.ptx.cp.async_.commit_group()
+        start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
+    if tiling.is_usual:
+        sums.end_usual()
+    sums.add_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)

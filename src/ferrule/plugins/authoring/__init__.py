@@ -1,0 +1,1 @@
+"""What an author writes in a plugin class, and reading it."""

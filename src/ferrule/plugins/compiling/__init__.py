@@ -1,0 +1,1 @@
+"""From a plugin class to the programs of each variant."""

@@ -1,0 +1,290 @@
+"""Compiles one variant of a plugin: a tactic, for given types and compile-time fields."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule.compiler import cache
+from ferrule.compiler.host import Source
+from ferrule.errors import KernelError
+from ferrule.ir import analysis, build, visit
+from ferrule.ir.intrinsics import host
+from ferrule.ir.nodes import Allocate, Buffer, Call, Effect, Function, Var
+from ferrule.ir.target import Target
+from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES
+from ferrule.lang.core import targets
+from ferrule.lang.core.buffers import BufferView
+from ferrule.lang.core.context import error
+from ferrule.lang.parser import host as language
+from ferrule.plugins.authoring.declaration import Method, PrepareStep
+from ferrule.plugins.authoring.interface import Interface, SelfView, span_of
+from ferrule.plugins.compiling import host_values
+from ferrule.plugins.compiling.alignment import require_alignment
+from ferrule.plugins.compiling.dependent_outputs import OutputSlot, protect_and_split
+from ferrule.plugins.compiling.encoding import Words
+from ferrule.plugins.compiling.host_values import PluginTensor
+from ferrule.plugins.compiling.workspace import HostFormulas
+from ferrule.plugins.rules.formulas import Output, Term
+
+
+@dataclass(frozen=True, slots=True)
+class VariantKey:
+    """All that selects a variant. Types are their codes in the ABI, with 0 for an absent input."""
+
+    tactic: int
+    input_types: tuple[int, ...]
+    output_types: tuple[int, ...]
+    choices: tuple[int, ...]  # For each compile-time field, the position of its value.
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return (self.tactic, *self.input_types, *self.output_types, *self.choices)
+
+    @staticmethod
+    def from_words(words: Sequence[int], interface: Interface) -> VariantKey:
+        outputs, choices = 1 + len(interface.inputs), 1 + interface.first_field_slot
+        return VariantKey(
+            words[0], tuple(words[1:outputs]), tuple(words[outputs:choices]), tuple(words[choices:])
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """The words of an `fr::CompiledVariant`, and the source of each of its programs."""
+
+    words: bytes
+    sources: tuple[Source, ...]
+    # The positions in the key's words that the code depends on. Keys that agree there can share it.
+    consulted: frozenset[int]
+
+
+@dataclass
+class _Routine:
+    """Host code: a tactic or a prepare step."""
+
+    name: str
+    steps: dict[str, tuple[int, _Routine]] = field(default_factory=dict)  # With their first slots.
+    results: list[Buffer] = field(default_factory=list)
+    returns_tuple: bool = False
+    function: Function = field(init=False)
+    formulas: HostFormulas = field(init=False)
+
+
+def compile_variant(
+    interface: Interface,
+    key: VariantKey,
+    target: Target,
+    possible_outputs: Sequence[tuple[Output, ...]],
+    generate: Callable[[Function], Source],
+) -> Variant:
+    """`possible_outputs` is what the shape rules can give for this key."""
+    with targets.compiling_for(target):
+        return _Compilation(interface, key, generate).run(possible_outputs)
+
+
+class _Compilation:
+    def __init__(
+        self, interface: Interface, key: VariantKey, generate: Callable[[Function], Source]
+    ) -> None:
+        self._interface = interface
+        self._key = key
+        self._generate = generate
+        self._first_result_slot = interface.first_field_slot + len(interface.fields)
+        self._steps: dict[str, _Routine | None] = {}
+        self._sources: list[Source] = []
+        self._consulted = {0}
+
+    def run(self, possible_outputs: Sequence[tuple[Output, ...]]) -> Variant:
+        interface, outputs = self._interface, {}
+        tensors: list[PluginTensor | None] = [
+            PluginTensor(info.name, slot, SCALARS[TYPE_NAMES[code]], info.ndim) if code else None
+            for slot, (info, code) in enumerate(
+                zip(interface.inputs, self._key.input_types, strict=True)
+            )
+            if not info.shape_length
+        ]
+        for position, name in enumerate(interface.output_names):
+            slot, dtype = (
+                len(interface.inputs) + position,
+                SCALARS[TYPE_NAMES[self._key.output_types[position]]],
+            )
+            rank, is_dependent = output_forms(possible_outputs)[position]
+            tensors.append(PluginTensor(name, slot, dtype, rank))
+            is_size = possible_outputs[0][position].upper is not None
+            outputs[slot] = OutputSlot(name, position, dtype, is_size, is_dependent)
+            if is_size:  # Its guards are of its type.
+                self._consulted.add(1 + slot)
+        method = next(
+            tactic.method for tactic in interface.tactics if tactic.id == self._key.tactic
+        )
+        routine = self._parse(_Routine(_snake_case(interface.cls.__name__)), method, tensors, None)
+        self._refuse_writes(
+            routine, method, range(len(interface.inputs), interface.first_field_slot)
+        )
+        if targets.target().device == "cuda":
+            names = {tensor.slot: tensor.name for tensor in tensors if tensor is not None}
+            routine.function = require_alignment(routine.function, names)
+        routine.function = protect_and_split(routine.function, outputs)
+        words = Words()
+        words.formula([routine.formulas.workspace_bytes])
+        self._write(routine, words)
+        self._consulted.update(1 + t.slot for t in tensors if t is not None and t.is_type_consulted)
+        return Variant(bytes(words.data), tuple(self._sources), frozenset(self._consulted))
+
+    def _parse(
+        self,
+        routine: _Routine,
+        method: Method,
+        tensors: Sequence[object],
+        on_return: Callable[[object], None] | None,
+    ) -> _Routine:
+        view: SelfView = SelfView(
+            self._interface,
+            self._field,
+            lambda function: language.inline_method(function, view),
+            lambda name, step: self._use_step(routine, name, step),
+        )
+        routine.function = language.parse_host(
+            method, lambda: (view, *tensors), name=routine.name, on_return=on_return
+        )
+        shapes = {
+            first + index: shape
+            for first, step in routine.steps.values()
+            for index, shape in enumerate(step.formulas.result_shapes)
+        }
+        routine.formulas = HostFormulas(routine.function.body, shapes)
+        return routine
+
+    def _field(self, index: int) -> object:
+        fields = self._interface.fields
+        if fields[index].choices:
+            position = sum(1 for info in fields[:index] if info.choices)
+            self._consulted.add(1 + self._interface.first_field_slot + position)
+            return fields[index].choices[self._key.choices[position]]
+        name, slot = (
+            self._interface.field_attributes[index],
+            self._interface.first_field_slot + index,
+        )
+        return host_values.field_value(fields[index], name, slot)
+
+    def _use_step(self, user: _Routine, name: str, step: PrepareStep) -> Any:
+        if name not in self._steps:
+            self._steps[name] = None
+            self._steps[name] = self._parse_step(name, step.method)
+        if (routine := self._steps[name]) is None:
+            raise error(f"the prepare step `{name}` needs its own result")
+        taken = sum(len(earlier.results) for _, earlier in user.steps.values())
+        first, _ = user.steps.setdefault(name, (self._first_result_slot + taken, routine))
+        results = tuple(
+            host_values.prepared(name, first + i, result)
+            for i, result in enumerate(routine.results)
+        )
+        return results if routine.returns_tuple else results[0]
+
+    def _parse_step(self, name: str, method: Method) -> _Routine:
+        routine = _Routine(name)
+
+        def keep(result: Any) -> None:
+            routine.returns_tuple = isinstance(result, tuple)
+            for index, buffer in enumerate(result if routine.returns_tuple else (result,)):
+                if (
+                    not isinstance(buffer, BufferView)
+                    or not buffer.is_dense
+                    or buffer.ir.dtype.lanes > 1
+                    or len(buffer.ir.shape) > MAX_RANK
+                ):
+                    raise error("a prepare step returns buffers of numbers from ferrule.workspace")
+                operands = (build.integer(index), buffer.ir.data, *buffer.ir.shape)
+                language.emit(Effect(host.KEEP_RESULT, (), operands, language.current_span()))
+                routine.results.append(buffer.ir)
+
+        body = self._parse(routine, method, (), keep).function.body
+        origins = analysis.Origins(body)
+        allocated = {stmt.var for stmt in body if isinstance(stmt, Allocate)}
+        kept = [
+            stmt.args[1]
+            for stmt in body
+            if isinstance(stmt, Effect) and stmt.op is host.KEEP_RESULT
+        ]
+        if not kept or not all(origins.of(pointer) <= allocated for pointer in kept):
+            raise KernelError(
+                span_of(method), "a prepare step must return buffers from ferrule.workspace"
+            )
+        self._refuse_writes(routine, method, ())
+        return routine
+
+    def _refuse_writes(self, routine: _Routine, method: Method, writable: Sequence[int]) -> None:
+        """Inputs, fields and prepared data are shared with other calls."""
+        origins = analysis.Origins(routine.function.body)
+        for stmt in visit.statements(routine.function.body):
+            for use in (
+                analysis.memory_uses(stmt)
+                if visit.written_places(stmt) or isinstance(stmt, Effect)
+                else ()
+            ):
+                slots = {
+                    build.known_int(origin)
+                    for origin in origins.of(use.pointer)
+                    if not isinstance(origin, Var)
+                }
+                if use.writes and not slots <= {None, *writable}:
+                    raise KernelError(
+                        stmt.span,
+                        "this writes to an input, a field or prepared data of "
+                        f"`{method.__qualname__}`, which are read-only",
+                        "write to an output or to a ferrule.workspace",
+                    )
+
+    def _fields_asked(self, routine: _Routine, *, only_data: bool) -> Iterator[int]:
+        first = self._interface.first_field_slot
+        for expr in visit.all_expressions(routine.function.body):
+            if isinstance(expr, Call) and (
+                expr.op is host.SLOT_DATA if only_data else expr.op.name.startswith("slot_")
+            ):
+                slot = build.known_int(expr.args[0]) or 0
+                if first <= slot < self._first_result_slot:
+                    yield slot - first
+        for _, step in () if only_data else routine.steps.values():
+            yield from self._fields_asked(step, only_data=False)
+
+    def _write(self, routine: _Routine, words: Words) -> str:
+        """Write a routine, and return a key that is equal for routines which do the same."""
+        source = self._generate(routine.function)
+        number, steps, step_keys = len(self._sources), Words(), []
+        self._sources.append(source)
+        steps.each(
+            routine.steps.values(), lambda used: step_keys.append(self._write(used[1], steps))
+        )
+        key = cache.digest((source.host, source.cuda, *step_keys))
+        words.text(key)
+        words.numbers(number)
+        for only_data in (False, True):
+            words.each(sorted(set(self._fields_asked(routine, only_data=only_data))), words.numbers)
+        words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
+        words.data += steps.data
+        return key
+
+
+def output_forms(possible: Sequence[tuple[Output, ...]]) -> tuple[tuple[int | None, bool], ...]:
+    """Of each output: its rank if that is always the same, and whether it can depend on data."""
+    return tuple(
+        (
+            _common_rank(forms),
+            any(isinstance(x, Term) and x.known_from == "data" for f in forms for x in f.shape),
+        )
+        for forms in zip(*possible, strict=True)
+    )
+
+
+def _common_rank(forms: Sequence[Output]) -> int | None:
+    ranks = {
+        len(form.shape) if all(isinstance(x, Term) for x in form.shape) else None for form in forms
+    }
+    return ranks.pop() if len(ranks) == 1 else None
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()

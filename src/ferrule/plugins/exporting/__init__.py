@@ -1,0 +1,1 @@
+"""Compiling plugins ahead of time into a library for a host."""

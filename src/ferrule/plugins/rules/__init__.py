@@ -1,0 +1,1 @@
+"""Shape rules: tracing `outputs` on symbolic values, into formulas."""

@@ -1,0 +1,1 @@
+"""Weight formats, rounding and checkpoint readers. It has no kernels."""
