@@ -12,6 +12,7 @@ import torch
 import ferrule
 from ferrule.hosts import tensorrt
 from ferrule.ir.types import TYPE_CODES
+from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import abi, devices
 
@@ -30,7 +31,7 @@ def described(*tensors):
 
 def time_enqueue(creator, fields, inputs, check):
     """With a plugin for each input, and outputs of the upper bound as in TensorRT."""
-    plugins, library = [creator.create(fields) for _ in inputs], creator._library
+    plugins, library = [creator.create(fields) for _ in inputs], native_library(creator)
     specs = plugins[0].infer(inputs[0])
     outputs = [torch.zeros(s.shape, dtype=getattr(torch, s.dtype), device="cuda") for s in specs]
     size = max(plugin.workspace_size(inputs[0], device=GPU) for plugin in plugins)
@@ -42,7 +43,7 @@ def time_enqueue(creator, fields, inputs, check):
         call.inputs, call.outputs = described(x), described(*outputs)
         call.workspace, call.workspace_bytes = workspace.data_ptr(), size
         for entry in (library.entries.prepare, library.entries.enqueue):
-            library.check(entry(plugin._handle, ctypes.byref(call)))
+            library.check(entry(native_plugin(plugin), ctypes.byref(call)))
 
     time = timing.graph_time(
         [partial(enqueue, *pair) for pair in zip(plugins, inputs, strict=True)]

@@ -35,7 +35,7 @@ _HOMES = {
     "target": "lang.core.targets",
     "emulated": "plugins.calling.emulation",
     "Creator": "plugins.calling.library",
-    "Plugin": "plugins.calling.library",
+    "Plugin": "plugins.calling.plugin",
     "load": "loading",
     "plugin": "plugins.calling.registry",
     "TensorSpec": "plugins.rules.shapes",
@@ -85,7 +85,7 @@ if TYPE_CHECKING:
     from ferrule.plugins.authoring.declaration import tactic as tactic
     from ferrule.plugins.calling.emulation import emulated as emulated
     from ferrule.plugins.calling.library import Creator as Creator
-    from ferrule.plugins.calling.library import Plugin as Plugin
+    from ferrule.plugins.calling.plugin import Plugin as Plugin
     from ferrule.plugins.calling.registry import plugin as plugin
     from ferrule.plugins.rules.shapes import TensorSpec as TensorSpec
     from ferrule.plugins.rules.shapes import require as require

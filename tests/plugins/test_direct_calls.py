@@ -11,7 +11,7 @@ from sample_plugins import Affine, Append, TwoSides
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import direct
+from ferrule.plugins.calling.access import direct
 from ferrule.runtime import bridge
 from ferrule.runtime.tensor import to_numpy
 

@@ -18,6 +18,7 @@ from ferrule.hosts.tensorrt.nodes import constant_count
 from ferrule.ir.target import cpu_target
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.access import definition_of
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.exporting.export import Use
 from ferrule.runtime.tensor import numpy_dtype
@@ -128,7 +129,7 @@ def _input_types(node: onnx.NodeProto, use: Use, types: dict[str, int]) -> tuple
 
 def _output_types(use: Use) -> list[int]:
     """Those on which all the variants that the node can select agree, and 0 for the others."""
-    definition = use.plugin.creator._definition
+    definition = definition_of(use.plugin.creator)
     keys = filter(use.selects, definition.variant_keys(cpu_target())) if definition else ()
     columns = [set(column) for column in zip(*(key.output_types for key in keys), strict=True)]
     return [

@@ -13,7 +13,8 @@ from ferrule.conformance.cases import Array
 from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.access import native_library, native_plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.devices import Device
 from ferrule.runtime.tensor import Tensor, numpy_dtype
@@ -78,7 +79,7 @@ class Call:
         self, plugin: Plugin, inputs: Sequence[Array | None], device: Device, tactic: int
     ) -> None:
         self._plugin, self._device, self._given = plugin, device, inputs
-        self._entries = plugin.creator._library.entries
+        self._entries = native_library(plugin.creator).entries
         self._inputs = (abi.Tensor * len(inputs))()
         self._input_memory: dict[int, Guarded] = {}
         for index, (info, x) in enumerate(zip(plugin.creator.inputs, inputs, strict=False)):
@@ -94,12 +95,12 @@ class Call:
         ends = (self._inputs, self._inputs, len(inputs))
         self._require(
             self._entries.workspace_size(
-                plugin._handle, device.native, tactic, *ends, ctypes.byref(size)
+                native_plugin(plugin), device.native, tactic, *ends, ctypes.byref(size)
             )
         )
         self.workspace_bytes = size.value
         self._call = abi.Call(device.native, None, tactic, 0, *counts, self._inputs, self._outputs)
-        self._require(self._entries.prepare(plugin._handle, ctypes.byref(self._call)))
+        self._require(self._entries.prepare(native_plugin(plugin), ctypes.byref(self._call)))
 
     @property
     def has_size_tensors(self) -> bool:
@@ -107,7 +108,7 @@ class Call:
 
     def _require(self, status: int) -> None:
         try:
-            self._plugin.creator._library.check(status)
+            native_library(self._plugin.creator).check(status)
         except FerruleError as error:
             raise StatusError(status, error) from error
 
@@ -115,7 +116,9 @@ class Call:
         inferred = (abi.Inferred * abi.MAX_TENSORS)()
         known = None if sizes is None else (ctypes.c_int64 * len(sizes))(*sizes)
         ends = (self._inputs, self._inputs, len(self._inputs))
-        self._require(self._entries.infer(self._plugin._handle, *ends, known, inferred, None))
+        self._require(
+            self._entries.infer(native_plugin(self._plugin), *ends, known, inferred, None)
+        )
         return list(inferred)
 
     def _allocate_output(self, index: int, tensor: abi.Tensor, fill: int) -> None:
@@ -138,7 +141,7 @@ class Call:
 
     def enqueue(self, phase: abi.Phase = abi.Phase.ALL, stream: int | None = None) -> None:
         self._call.phase, self._call.stream = phase, stream
-        self._require(self._entries.enqueue(self._plugin._handle, ctypes.byref(self._call)))
+        self._require(self._entries.enqueue(native_plugin(self._plugin), ctypes.byref(self._call)))
 
     def _wait(self) -> None:
         if self._device.kind == "cuda":
@@ -146,7 +149,7 @@ class Call:
                 devices.synchronize(self._device)
             except FerruleError as error:
                 raise StatusError(abi.Status.DEVICE_FAILED, error) from error
-            self._require(self._entries.take_fault(self._plugin._handle))
+            self._require(self._entries.take_fault(native_plugin(self._plugin)))
 
     def _output(self, index: int, tensor: abi.Tensor) -> Array:
         shape, name = tensor.shape[: tensor.rank], f"the output `{self._infos[index].name}`"

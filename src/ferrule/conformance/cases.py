@@ -15,7 +15,9 @@ from ferrule.errors import ArgumentError, FerruleError, PluginError
 from ferrule.ir.types import SCALARS
 from ferrule.plugins.authoring.declaration import FieldOptions
 from ferrule.plugins.authoring.interface import InputInfo
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.access import native_library
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.tensor import numpy_dtype, to_numpy
 
 Array: TypeAlias = NDArray[Any]
@@ -70,7 +72,7 @@ class Cases:
     ) -> list[Case]:
         seeds = self._given(given) or self._examples()
         # Another vendor's plugin does not say what it accepts, and may crash on a guess.
-        is_foreign = self._creator._library.build_info.get("is_foreign")
+        is_foreign = native_library(self._creator).build_info.get("is_foreign")
         if is_foreign and not seeds:
             raise CannotCheck("it does not describe its inputs. Pass --input input0=FILE and so on")
         seeds = seeds or [self._guess(profile)]

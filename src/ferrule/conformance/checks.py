@@ -18,7 +18,9 @@ from ferrule.conformance.graphs import run_as_graph
 from ferrule.conformance.results import Result
 from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.access import class_of
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.abi import Status
 from ferrule.runtime.devices import Device
 
@@ -69,7 +71,7 @@ class Trial:
         announce: Callable[[str, str], None],
     ) -> None:
         self._place, self._result, self._announce = place, result, announce
-        self._class = source._definition.interface.cls if source and source._definition else None
+        self._class = class_of(source) if source else None
         self._source = source if hasattr(self._class, "reference") else None
         self._title = ""
         self._refusals: list[str] = []

@@ -21,6 +21,7 @@ from ferrule.errors import ArgumentError, FerruleError, did_you_mean
 from ferrule.files import open_input
 from ferrule.hosts.tensorrt.hosting import behind_tensorrt_entries
 from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.access import class_of, definition_of, native_library
 from ferrule.plugins.calling.emulation import emulated, kernels_never_run
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime import devices
@@ -51,7 +52,7 @@ class Worker:
         for source in request.sources:
             loading.load(source)
         classes = {
-            (c.name, c.version, c.namespace): c for c in registry.creators() if c._definition
+            (c.name, c.version, c.namespace): c for c in registry.creators() if definition_of(c)
         }
         path = Path(request.path)
         with open_input(path) as file:
@@ -70,7 +71,7 @@ class Worker:
                 hint = did_you_mean(name, names) or f"there are: {', '.join(names) or 'none'}"
                 raise ArgumentError(f"{path} has no {kind} {name!r}; {hint}")
         return [
-            (c, c if c._definition else classes.get((c.name, c.version, c.namespace)))
+            (c, c if definition_of(c) else classes.get((c.name, c.version, c.namespace)))
             for c in creators
             if not request.names or c.name in request.names
         ]
@@ -87,7 +88,7 @@ class Worker:
         self._start(whole, "runs", "creating it and asking for its shapes")
         try:
             places = list(self._places(creator))
-            cls = source._definition.interface.cls if source and source._definition else None
+            cls = class_of(source) if source else None
             cases = Cases(creator, cls, self._request.fields).generate(
                 self._request.shapes, self._request.inputs
             )
@@ -107,8 +108,8 @@ class Worker:
     def _places(self, creator: Creator) -> Iterator[Place]:
         """The checker comes first, so that code which it faults never reaches a device."""
         has_gpu, wants_cpu = self._device.kind == "cuda", "cuda" not in self._request.device
-        if creator._definition is None:
-            built = creator._library.build_info.get("devices", ("cpu", "cuda"))
+        if definition_of(creator) is None:
+            built = native_library(creator).build_info.get("devices", ("cpu", "cuda"))
             usable = [CPU] * wants_cpu + [self._device] * has_gpu
             if not (found := [device for device in usable if device.kind in built]):
                 raise CannotCheck(
@@ -152,7 +153,7 @@ class Worker:
         except DeviceLost:
             self._finish(result)
             raise
-        if place.creator._definition is None:
+        if definition_of(place.creator) is None:
             result.record("checker", "unchecked", "the checker needs the plugin's Python source")
         if place.stands_for_gpu:
             result.record("graph", "unchecked", "there is no GPU, so nothing has run on one")

@@ -19,7 +19,7 @@ from ferrule.engine.plans.plan import Plan, read_plan, write_plan
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike
 from ferrule.plugins.calling import registry
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices
 from ferrule.runtime.devices import Device
 

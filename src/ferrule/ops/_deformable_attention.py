@@ -10,7 +10,8 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import direct, reused
+from ferrule.ops.calls import reused
+from ferrule.plugins.calling.access import direct
 
 _GPU_LANES = {"float32": 4, "float16": 8}  # What one load holds.
 

@@ -11,7 +11,8 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.calls import direct, reused
+from ferrule.ops.calls import reused
+from ferrule.plugins.calling.access import direct
 
 _PADDING_MODES = ("zeros", "border", "reflection")
 _GPU_WORKERS = 1024  # For each multiprocessor. With fewer points, workers share the channels.

@@ -11,7 +11,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ops._nms_kernels import select_on_cpu, select_on_gpu
-from ferrule.ops.calls import checked_capacity, direct, padded, reused
+from ferrule.ops.calls import checked_capacity, padded, reused
+from ferrule.plugins.calling.access import direct
 from ferrule.primitives import argsort, scan
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import checked_capacity, direct, padded, reused
+from ferrule.ops.calls import checked_capacity, padded, reused
+from ferrule.plugins.calling.access import direct
 from ferrule.primitives import select_values
 from ferrule.primitives.compaction_gpu import EmitRows
 from ferrule.runtime.tensor import dtype_name

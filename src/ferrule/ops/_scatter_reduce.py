@@ -11,7 +11,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ir.types import MAX_RANK
-from ferrule.ops.calls import direct, reused
+from ferrule.ops.calls import reused
+from ferrule.plugins.calling.access import direct
 
 _IDENTITIES = {"sum": -0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
 _ITEMS = 2  # For one GPU thread.

@@ -10,7 +10,8 @@ import numpy as np
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
-from ferrule.ops.calls import checked_capacity, direct, padded, reused
+from ferrule.ops.calls import checked_capacity, padded, reused
+from ferrule.plugins.calling.access import direct
 from ferrule.primitives import argsort, scan, select, sort
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 import ferrule
 from ferrule.plugins.calling.registry import find
-from ferrule.runtime.arrays import empty_like_library
 
 _Made = Callable[..., Callable[..., Any]]
 
@@ -45,17 +44,6 @@ def reused(name: str) -> Callable[[_Made], _Made]:
         return call_for
 
     return decorate
-
-
-def direct(plugin: ferrule.Plugin, *is_used: bool) -> Callable[..., Any]:
-    """Calls a plugin that has no shape inputs or constant inputs, with no Python in between.
-
-    An output that is marked as not used comes back as None, which saves making its tensor.
-    """
-    unused = sum(1 << position for position, flag in enumerate(is_used) if not flag)
-    call = partial(plugin._caller(wanted=~unused), 0, (), 0, empty_like_library)
-    vars(call)["plugin"] = plugin  # It must outlive the native function.
-    return call
 
 
 def checked_capacity(capacity: object) -> int:

@@ -12,7 +12,7 @@ import onnx
 
 from ferrule.engine.onnx_data import read_tensor, text
 from ferrule.ops.calls import built_in
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.rewriting import graphs
 from ferrule.rewriting.layers import Unconvertible
 

@@ -21,6 +21,7 @@ from ferrule.errors import DeviceError, ExecutionError, FerruleError, FileError,
 from ferrule.hosts.onnxruntime import export
 from ferrule.hosts.onnxruntime.exporting import ADAPTER, EXTRA_DOMAINS
 from ferrule.hosts.tensorrt.nodes import DOMAIN_WITHOUT_NAMESPACE
+from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.exporting.export import Use
 from ferrule.rewriting.graphs import all_graphs
@@ -132,7 +133,7 @@ def _libraries(
     path: Path, creators: Sequence[Creator], device: devices.Device, scratch: Path
 ) -> list[Path]:
     """Those that the plugins came from, and one exported now for the plugins that have source."""
-    loaded = {creator._library for creator in creators if creator._definition is None}
+    loaded = {native_library(creator) for creator in creators if definition_of(creator) is None}
     for library in loaded:
         if library.build_info.get("host") != ADAPTER.host:
             raise PluginError(
@@ -140,11 +141,11 @@ def _libraries(
                 "Give --plugins the Python file, or export it with --host onnxruntime"
             )
     paths = [Path(library.origin) for library in loaded]
-    if any(creator._definition for creator in creators):
+    if any(definition_of(creator) for creator in creators):
         uses = [
             use
             for use in selection.plugins_to_export((), (), path)
-            if isinstance(use, Use) and use.plugin.creator._definition
+            if isinstance(use, Use) and definition_of(use.plugin.creator)
         ]
         with terminal.progress("Compiling") as progress:
             archs = [devices.target_of(device).arch]

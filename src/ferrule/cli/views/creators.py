@@ -9,6 +9,7 @@ from ferrule import loading
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
 from ferrule.files import open_input
+from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
 
 
@@ -54,9 +55,9 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
 def describe(path: Path) -> dict[str, Any]:
     creators = loading.load(path)
     record = {"kind": "plugins", "creators": [_describe_creator(each) for each in creators]}
-    if not creators or creators[0]._definition:
+    if not creators or definition_of(creators[0]):
         return record
-    build = creators[0]._library.build_info
+    build = native_library(creators[0]).build_info
     if build.get("is_foreign"):
         record["creators"] = [_describe_foreign(each) for each in creators]
     return record | {"build": build}

@@ -13,6 +13,7 @@ from ferrule.engine.bindings import ABSENT
 from ferrule.engine.building.arena import Lifetime, plan_arena
 from ferrule.engine.networks.shapes import Analysis
 from ferrule.ir.types import TYPE_CODES
+from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.runtime import abi
 from ferrule.runtime.devices import Device
 from ferrule.runtime.tensor import Tensor
@@ -172,8 +173,8 @@ class Schedule:
             layer = site.layer
             yield bindings.Layer(
                 b"'%s'" % _for_message(layer.name),
-                site.plugin.creator._library.address,
-                site.plugin._handle,
+                native_library(site.plugin.creator).address,
+                native_plugin(site.plugin),
                 self._workspace_offsets[step],
                 self.workspaces[step],
                 self.tactics[step],

@@ -13,7 +13,7 @@ from ferrule.engine.networks import shapes
 from ferrule.engine.networks.graph import Graph, Input, Layer
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.tensor import dtype_name, to_numpy
 
 

@@ -15,7 +15,8 @@ from ferrule.engine.networks.graph import Graph, Layer
 from ferrule.engine.networks.profiles import Profile, Range
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.access import native_library, native_plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.bridge import raise_status
 from ferrule.runtime.devices import Device
@@ -102,7 +103,7 @@ class Site:
 
     @property
     def library(self) -> abi.Library:
-        return self.plugin.creator._library.entries
+        return native_library(self.plugin.creator).entries
 
     def _tensors(self, point: int) -> Any:
         tensors = (abi.Tensor * len(self.inputs))()
@@ -127,7 +128,9 @@ class Site:
         outputs = (abi.Inferred * len(self.layer.outputs))()
         ends = self._points[low], self._points[high]
         self._check(
-            self.library.infer(self.plugin._handle, *ends, len(self.inputs), sizes, outputs, least)
+            self.library.infer(
+                native_plugin(self.plugin), *ends, len(self.inputs), sizes, outputs, least
+            )
         )
         return outputs
 
@@ -158,7 +161,7 @@ class Site:
         while True:
             ids, count = (ctypes.c_int32 * room)(), ctypes.c_int32(room)
             asked = (device.native, self._points[_OPT], len(self.inputs), ids, ctypes.byref(count))
-            self._check(self.library.tactics(self.plugin._handle, *asked))
+            self._check(self.library.tactics(native_plugin(self.plugin), *asked))
             if count.value <= room:
                 return ids[: count.value] or [0]
             room = count.value
@@ -166,7 +169,9 @@ class Site:
     def workspace_bytes(self, device: Device, tactic: int) -> int:
         size = ctypes.c_int64()
         asked = (self._points[_MIN], self._points[_MAX], len(self.inputs), ctypes.byref(size))
-        self._check(self.library.workspace_size(self.plugin._handle, device.native, tactic, *asked))
+        self._check(
+            self.library.workspace_size(native_plugin(self.plugin), device.native, tactic, *asked)
+        )
         return size.value
 
 

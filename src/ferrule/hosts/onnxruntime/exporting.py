@@ -9,7 +9,8 @@ from pathlib import Path
 from ferrule.compiler.nvrtc import nvrtc
 from ferrule.errors import ToolchainError
 from ferrule.files import PathLike
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.exporting.export import Adapter, Export, Progress, Use, export_library
 from ferrule.plugins.exporting.platforms import choose_platform
 

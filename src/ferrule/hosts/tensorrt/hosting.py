@@ -18,7 +18,9 @@ from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.authoring.declaration import Input
 from ferrule.plugins.authoring.interface import OutputInfo
 from ferrule.plugins.calling import on_demand
-from ferrule.plugins.calling.library import Creator, Library, Plugin
+from ferrule.plugins.calling.access import native_creator, native_library, native_plugin
+from ferrule.plugins.calling.library import Creator, Library
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.calling.shared_objects import library_in, open_shared_object
 from ferrule.runtime import abi, bridge
 
@@ -98,7 +100,7 @@ def open_library(
 
 def behind_tensorrt_entries(creator: Creator) -> Creator | None:
     """For a creator of a library exported for TensorRT, the same one as TensorRT reaches it."""
-    library = creator._library
+    library = native_library(creator)
     if isinstance(library, HostedLibrary) or library.build_info.get("host") != ADAPTER.host:
         return None
     return open_library(library.origin).creators[library.creators.index(creator)]
@@ -128,7 +130,7 @@ class HostedLibrary(Library):
                 skipped.append((texts[0] or b"").decode(errors="replace"))
                 continue
             description = (
-                abi.Creator.from_address(ours.creators[position]._address)
+                abi.Creator.from_address(native_creator(ours.creators[position]))
                 if ours
                 else _describe(texts, fields, inputs, stamp)
             )
@@ -230,5 +232,7 @@ class _ForeignCreator(Creator):
         outputs = (abi.OutputInfo(f"output{i}".encode(), 0) for i in range(abi.MAX_TENSORS))
         hosted.description.outputs = _array(abi.OutputInfo, outputs)
         plugin = Creator.create(_ForeignCreator(self._library, hosted), fields, borrow=borrow)
-        hosted.description.output_count = _host().ferrule_v3_output_count(c_void_p(plugin._handle))
+        hosted.description.output_count = _host().ferrule_v3_output_count(
+            c_void_p(native_plugin(plugin))
+        )
         return plugin

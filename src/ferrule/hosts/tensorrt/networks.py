@@ -22,7 +22,9 @@ from ferrule.hosts.tensorrt.nodes import (
     wired,
 )
 from ferrule.plugins.authoring.fields import FieldInfo, FieldValue
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.access import definition_of, native_library
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices
 
 _lock = threading.Lock()
@@ -93,10 +95,10 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 def _registered(registry: Any, creator: Creator, archs: Sequence[str]) -> Any:
     key = creator.name, creator.version, creator.namespace
-    if creator._definition is None and creator._library.build_info.get("host") != ADAPTER.host:
+    library = native_library(creator)
+    if definition_of(creator) is None and library.build_info.get("host") != ADAPTER.host:
         raise PluginError(
-            f"{creator.name} comes from {creator._library.origin}, which Ferrule did not export "
-            "for TensorRT"
+            f"{creator.name} comes from {library.origin}, which Ferrule did not export for TensorRT"
         )
     if _loaded.get(key, creator.fingerprint) != creator.fingerprint:
         raise PluginError(
@@ -106,8 +108,8 @@ def _registered(registry: Any, creator: Creator, archs: Sequence[str]) -> Any:
     # Asking for a creator that is not there would log an error.
     if any((c.name, c.plugin_version, c.plugin_namespace) == key for c in registry.all_creators):
         return registry.get_creator(*key)
-    path = Path(creator._library.origin)
-    if creator._definition:
+    path = Path(library.origin)
+    if definition_of(creator):
         if not archs:
             devices.resolve("cuda")
             gpus = (devices.Device("cuda", index) for index in range(devices.cuda_device_count()))

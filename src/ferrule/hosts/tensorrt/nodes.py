@@ -15,7 +15,8 @@ import numpy as np
 
 from ferrule.errors import ArgumentError
 from ferrule.plugins.authoring.fields import FieldValue
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import dtype_name
 

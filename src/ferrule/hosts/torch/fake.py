@@ -12,7 +12,9 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.schema import DTYPES, Schema, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.access import native_library, native_plugin
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.abi import Operation
 
@@ -126,8 +128,10 @@ def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
         is_concrete &= all(isinstance(n, int) for n in sizes)
     if is_concrete:
         plugin.infer(*described)
-    library, rules = plugin.creator._library, ctypes.POINTER(abi.ShapeRules)()
+    library, rules = native_library(plugin.creator), ctypes.POINTER(abi.ShapeRules)()
     library.check(
-        library.entries.shape_rules(plugin._handle, tensors, len(inputs), ctypes.byref(rules))
+        library.entries.shape_rules(
+            native_plugin(plugin), tensors, len(inputs), ctypes.byref(rules)
+        )
     )
     return rules.contents

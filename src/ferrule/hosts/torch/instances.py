@@ -18,7 +18,9 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.schema import CODES, Schema
 from ferrule.ir.types import TYPE_NAMES
-from ferrule.plugins.calling.library import Creator, Plugin, remember
+from ferrule.plugins.calling.access import remember
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import numpy_dtype
 

@@ -10,7 +10,7 @@ import torch
 
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.operators import Key, operator_for, torch_name
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 
 

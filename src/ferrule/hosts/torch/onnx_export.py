@@ -13,7 +13,7 @@ from ferrule.files import PathLike
 from ferrule.hosts.tensorrt.nodes import make_node
 from ferrule.hosts.torch.operators import Key, Operator, registered
 from ferrule.plugins.calling import registry
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 
 # An ONNX file holds 2 GB, and only initializers can go in a file beside it.

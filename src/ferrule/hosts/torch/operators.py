@@ -15,6 +15,7 @@ from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
 from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
 
 Key = tuple[str, str, str]  # A plugin's name, version and namespace.
@@ -129,7 +130,7 @@ class Operator:
         # A changed array has a new plugin, so its version is always 0.
         tactic, versions = arguments[-1] or 0, (0,) * len(constants)
         try:
-            return plugin._call(
+            return host_call(plugin)(
                 tactic, versions, host_address(torch.get_num_threads()), _empty, *inputs
             )
         except OutOfMemoryError:
@@ -137,7 +138,7 @@ class Operator:
                 raise
         # Prepared data comes from the driver, which cannot see what PyTorch's allocator has spare.
         torch.cuda.empty_cache()
-        return plugin._call(tactic, versions, 0, _empty, *inputs)
+        return host_call(plugin)(tactic, versions, 0, _empty, *inputs)
 
     def _run_fake(self, *given: Any) -> Any:
         self._keep_inductor_from_reusing_arrays()

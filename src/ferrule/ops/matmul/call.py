@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import ferrule
-from ferrule.plugins.calling.library import remember
+from ferrule.plugins.calling.access import remember
 from ferrule.quantization.weights import QuantizedWeight
 from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name

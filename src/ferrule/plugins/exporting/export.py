@@ -20,7 +20,9 @@ from ferrule.errors import ArgumentError, KernelError, PluginError
 from ferrule.files import PathLike, replacing
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling import on_demand
-from ferrule.plugins.calling.library import Creator, Plugin
+from ferrule.plugins.calling.access import definition_of, native_library
+from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
 from ferrule.plugins.exporting.manifest import Arch, Entry, Member, write_manifest
@@ -127,12 +129,12 @@ def group_uses(plugins: Collection[Creator | Plugin | Use]) -> dict[Definition, 
             raise ArgumentError(f"expected a plugin or its class to export, but got {item!r:.80}")
         use = Use(item) if isinstance(item, Plugin) else item
         creator = use.plugin.creator if isinstance(use, Use) else use
-        if creator._definition is None:
+        if (definition := definition_of(creator)) is None:
             raise PluginError(
-                f"{creator.name} comes from the library {creator._library.origin}. Exporting needs "
-                "its Python source"
+                f"{creator.name} comes from the library {native_library(creator).origin}. "
+                "Exporting needs its Python source"
             )
-        uses.setdefault(creator._definition, []).append(use if isinstance(use, Use) else None)
+        uses.setdefault(definition, []).append(use if isinstance(use, Use) else None)
     if not uses:
         raise ArgumentError("there are no plugins to export")
     keys = [(d.name, d.version, d.namespace) for d in uses]

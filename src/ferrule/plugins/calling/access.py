@@ -1,0 +1,65 @@
+"""What hosts, the engine and the tools may use of a creator or a plugin, beyond its public API.
+
+These are functions, not members, because whatever `Creator` and `Plugin` show is kept for ever.
+Outside this package, nothing else reaches into either.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ferrule.plugins.calling.library import Creator, Library
+from ferrule.plugins.calling.plugin import Plugin
+from ferrule.plugins.compiling.definition import Definition
+from ferrule.runtime.arrays import empty_like_library
+
+
+def definition_of(creator: Creator) -> Definition | None:
+    """What compiles a plugin class. A creator from a library has none."""
+    return creator._definition
+
+
+def class_of(creator: Creator) -> type | None:
+    """The class as its author wrote it. A creator from a library has none."""
+    return creator._definition.interface.cls if creator._definition else None
+
+
+def native_library(creator: Creator) -> Library:
+    """The library whose entries serve the creator and its plugins."""
+    return creator._library
+
+
+def native_creator(creator: Creator) -> int:
+    """The address of the `FerruleCreator`."""
+    return creator._address
+
+
+def native_plugin(plugin: Plugin) -> int:
+    """The address of the `FerrulePlugin`, which is valid for as long as `plugin` lives."""
+    return plugin._handle
+
+
+def host_call(plugin: Plugin) -> Callable[..., Any]:
+    """`call_plugin` of native/direct_call.cpp, for a host that allocates the outputs in Python."""
+    return plugin._call
+
+
+def direct(plugin: Plugin, *is_used: bool) -> Callable[..., Any]:
+    """Calls a plugin that has no shape inputs or constant inputs, with no Python in between.
+
+    An output that is marked as not used comes back as None, which saves making its tensor.
+    """
+    unused = sum(1 << position for position, flag in enumerate(is_used) if not flag)
+    call = partial(plugin._caller(wanted=~unused), 0, (), 0, empty_like_library)
+    vars(call)["plugin"] = plugin  # It must outlive the native function.
+    return call
+
+
+def remember(plugins: dict[Any, Plugin], key: object, plugin: Plugin, most: int) -> None:
+    """Adds to a cache. A full one drops its newest plugin, unless a CUDA graph has captured it."""
+    known = list(plugins.items())
+    if len(known) >= most and not known[-1][1]._is_in_graph:
+        plugins.pop(known[-1][0], None)
+    plugins[key] = plugin
