@@ -7,9 +7,8 @@ from sample_plugins import Affine, Lookup
 
 import ferrule
 from ferrule import ArgumentError, DeviceError, FileError
-from ferrule.engine import limits
 from ferrule.engine.building import tuning
-from ferrule.runtime import devices
+from ferrule.runtime import devices, limits
 
 X = {"x": np.zeros(1, np.float32)}
 

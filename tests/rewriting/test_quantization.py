@@ -12,11 +12,10 @@ from hosts.onnxruntime.support import declare, open_session
 from onnx import TensorProto, helper, numpy_helper
 
 import ferrule
-from ferrule.engine import limits
 from ferrule.hosts import onnxruntime as host
-from ferrule.hosts.tensorrt.nodes import parser_problems
+from ferrule.onnx_files.plugin_nodes import parser_problems
 from ferrule.plugins.exporting.export import Use
-from ferrule.runtime import devices
+from ferrule.runtime import devices, limits
 
 pytest.importorskip("onnxruntime")
 K, N = 80, 23

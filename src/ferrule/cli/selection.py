@@ -10,13 +10,13 @@ import onnx
 
 from ferrule import loading
 from ferrule.cli import terminal
-from ferrule.engine.networks.onnx_import import read_model
-from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_nodes import Mismatch, is_standard, match_node, node_fields, node_name
 from ferrule.errors import ArgumentError, FerruleError, PluginError, did_you_mean
-from ferrule.hosts.tensorrt.nodes import constant_count
 from ferrule.ir.target import cpu_target
 from ferrule.ir.types import TYPE_NAMES
+from ferrule.onnx_files.matching import Mismatch, match_node, node_fields
+from ferrule.onnx_files.models import is_standard, node_name, read_model
+from ferrule.onnx_files.plugin_nodes import constant_count
+from ferrule.onnx_files.tensors import text
 from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.access import definition_of
 from ferrule.plugins.calling.library import Creator

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.conformance.cases import Array
-from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import raw_bytes
 from ferrule.runtime.tensor import Tensor, numpy_dtype
 
 # A multiple of the 256 bytes that a workspace is aligned to.

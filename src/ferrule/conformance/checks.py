@@ -16,13 +16,13 @@ from ferrule.conformance.calls import Call, Failure, Fills, StatusError
 from ferrule.conformance.cases import Array, Case
 from ferrule.conformance.graphs import run_as_graph
 from ferrule.conformance.results import Result
-from ferrule.engine.arrays import raw_bytes
 from ferrule.errors import FerruleError
 from ferrule.plugins.calling.access import class_of
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.abi import Status
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import raw_bytes
 
 _OTHER_OUTPUTS = Fills(outputs=0x5A)
 _OTHER_WORKSPACES = (Fills(workspace=0), Fills(workspace=0x3C))

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ferrule.conformance.cases import Array
-from ferrule.engine.arrays import raw_bytes
 from ferrule.ir.types import SCALARS
+from ferrule.runtime.host_arrays import raw_bytes
 
 # Sums in another order must pass, so the wide types get more than a few roundings.
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-4}

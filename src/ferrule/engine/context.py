@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ferrule.engine import bindings
-from ferrule.engine.arrays import Array
 from ferrule.engine.building.schedule import Schedule
 from ferrule.errors import ArgumentError, DeviceError, did_you_mean
 from ferrule.runtime import devices
 from ferrule.runtime.arrays import empty_like_library, host_integers, shrink
+from ferrule.runtime.host_arrays import Array
 
 
 class Counters(NamedTuple):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.engine import limits
-from ferrule.engine.arrays import format_shape
 from ferrule.engine.building.schedule import Constants, Schedule
 from ferrule.engine.building.tuning import Progress, choose_tactics, device_model
 from ferrule.engine.context import Context
@@ -20,8 +18,9 @@ from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike
 from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.runtime import devices
+from ferrule.runtime import devices, limits
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import format_shape
 
 
 class Engine:
@@ -170,8 +169,8 @@ def build(
             f"expected a Network, but got a {type(network).__name__}. Read a model with "
             "Network.from_onnx, and a plan with Engine.load"
         )
-    found, plugins = devices.resolve(device), list(network._plugins)
-    analyses = _analyse(network._graph.copy(), plugins, profiles or [{}])
+    found, plugins = devices.resolve(device), list(network._draft.plugins)
+    analyses = _analyse(network._draft.graph.copy(), plugins, profiles or [{}])
     for analysis in analyses:
         _check_promises(network, analysis)
     tactics = choose_tactics(
@@ -197,7 +196,7 @@ def _analyse(
 
 
 def _check_promises(network: Network, analysis: Analysis) -> None:
-    for name, (dtype, shape) in network._promised.items():
+    for name, (dtype, shape) in network._draft.promised.items():
         facts = analysis.tensors[analysis.graph.outputs[name]]
         low, _, high = facts.shapes
         shape_agrees = shape is None or (

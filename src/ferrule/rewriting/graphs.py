@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, MutableSequence
+from collections.abc import MutableSequence
 from typing import Any, TypeVar
 
 import onnx
 
-from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_nodes import is_standard
 from ferrule.errors import FileError
+from ferrule.onnx_files.models import all_graphs, is_standard
+from ferrule.onnx_files.tensors import text
 
 _Item = TypeVar("_Item")
-
-
-def inner_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for each in node.attribute:
-        yield from (each.g,) if each.HasField("g") else each.graphs
-
-
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for inner in inner_graphs(node):
-            yield from all_graphs(inner)
 
 
 def count_uses(graph: onnx.GraphProto) -> Counter[str]:

@@ -11,8 +11,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
-from ferrule.engine.onnx_nodes import is_standard
 from ferrule.errors import FileError
+from ferrule.onnx_files.models import is_standard
 from ferrule.quantization.weights import SMALLEST_GROUP, QuantizedWeight
 from ferrule.rewriting import storage
 from ferrule.rewriting.graphs import Scope, attribute, input_at

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import onnx
 
-from ferrule.engine import limits
-from ferrule.engine.networks.onnx_import import read_model
-from ferrule.engine.onnx_data import text, type_name
-from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, PluginError
 from ferrule.files import refuse_overwriting, write_atomically
-from ferrule.hosts.tensorrt.nodes import make_node
 from ferrule.ir.types import MAX_RANK
+from ferrule.onnx_files.models import inner_graphs, is_standard, node_name, read_model
+from ferrule.onnx_files.plugin_nodes import make_node
+from ferrule.onnx_files.tensors import text, type_name
 from ferrule.rewriting import graphs, storage
 from ferrule.rewriting.layers import Unconvertible
 from ferrule.rewriting.standard_nodes import PLUGINS, StandardNode
+from ferrule.runtime import limits
 
 _DOMAIN = "ferrule"
 
@@ -91,7 +90,7 @@ class _Rewriter:
         declared = (*graph.output, *constants, *graph.input)
         values = outer_values | {v.name: v for v in declared if v.type.tensor_type.elem_type}
         for position, node in enumerate(graph.node):
-            for inner in graphs.inner_graphs(node):
+            for inner in inner_graphs(node):
                 self._visit(inner, scope, values)
             if not any(is_standard(node, each) for each in self._operators):
                 continue

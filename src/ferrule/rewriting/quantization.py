@@ -16,15 +16,14 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from ferrule.engine import limits
-from ferrule.engine.networks.onnx_import import read_model
-from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_nodes import is_standard, node_name
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import refuse_overwriting, write_atomically
+from ferrule.onnx_files.models import inner_graphs, is_standard, node_name, read_model
+from ferrule.onnx_files.tensors import text
 from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.rewriting import graphs, storage
 from ferrule.rewriting.layers import Layer, Unconvertible, WeightReader, find_layer
+from ferrule.runtime import limits
 from ferrule.runtime.abi import CONSTANT_INPUTS
 
 _DOMAIN = "ferrule"
@@ -151,7 +150,7 @@ class _Rewriter:
                     yield _Site(
                         name, scope, layer, (scope, *layer.names, layer.is_transposed, *form)
                     )
-            for inner in graphs.inner_graphs(node):
+            for inner in inner_graphs(node):
                 yield from self._sites(inner, scope)
 
     def _without_excluded(self, sites: list[_Site]) -> list[_Site]:

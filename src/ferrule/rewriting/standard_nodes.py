@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from ferrule.engine.onnx_data import read_tensor, text
+from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.ops.calls import built_in
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.rewriting import graphs

@@ -7,10 +7,10 @@ from onnx import AttributeProto, TensorProto, helper
 from sample_plugins import Affine, Fill, Lookup
 
 import ferrule
-from ferrule.engine.onnx_nodes import match_node, node_fields
 from ferrule.hosts import tensorrt
-from ferrule.hosts.tensorrt.nodes import parser_problems
 from ferrule.ir.target import runnable_cpu_archs
+from ferrule.onnx_files.matching import match_node, node_fields
+from ferrule.onnx_files.plugin_nodes import parser_problems
 from ferrule.plugins.exporting.export import Use
 
 WIDE = [

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ferrule.cli.inputs import binary, fitting, images, text
-from ferrule.engine.arrays import Array
 from ferrule.engine.networks.graph import Input
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import open_input
+from ferrule.runtime.host_arrays import Array
 
 __all__ = ["read_input"]
 

@@ -13,11 +13,11 @@ from typing import IO
 
 import numpy as np
 
-from ferrule.engine import arrays, limits
-from ferrule.engine.arrays import Array
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import FileError
 from ferrule.files import open_input
+from ferrule.runtime import host_arrays, limits
+from ferrule.runtime.host_arrays import Array
 
 NPY_SIGNATURE = b"\x93NUMPY"
 PICKLE_REFUSAL = (
@@ -39,7 +39,7 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
     if dtype.kind not in "biuf":
         advice = "; .npy forgets bfloat16 and float8, so use safetensors" * (dtype.kind == "V")
         raise FileError(f"expected real numbers, but it holds {dtype}{advice}")
-    arrays.check_shape("the array", shape)
+    host_arrays.check_shape("the array", shape)
     needed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
     limits.check("the array's size in bytes", needed, limits.ARRAY_BYTES)
     if needed != held or len(data := file.read(needed)) != needed:
@@ -88,7 +88,7 @@ def read_safetensors(path: Path, name: str) -> Array:
 def read_onnx_tensor(path: Path) -> Array:
     import onnx
 
-    from ferrule.engine import onnx_data
+    from ferrule.onnx_files import tensors
 
-    tensor = onnx_data.parse(path, onnx.TensorProto())
-    return onnx_data.read_tensor(tensor, path.parent, "the tensor")
+    tensor = tensors.parse(path, onnx.TensorProto())
+    return tensors.read_tensor(tensor, path.parent, "the tensor")

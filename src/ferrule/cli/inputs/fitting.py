@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ferrule.engine import arrays
-from ferrule.engine.arrays import NUMPY_TYPES, Array, Dimension, Shape, format_shape
 from ferrule.errors import FileError
 from ferrule.ir.types import SCALARS
+from ferrule.runtime import host_arrays
+from ferrule.runtime.host_arrays import NUMPY_TYPES, Array, Dimension, Shape, format_shape
 
 
 def _by_index(index: Shape) -> str:
@@ -70,7 +70,7 @@ def can_flatten(shape: Shape, declared: Sequence[Dimension]) -> bool:
 
 
 def reshape(array: Array, declared: Sequence[Dimension], note: Callable[[str], None]) -> Array:
-    arrays.check_shape("the array", array.shape)
+    host_arrays.check_shape("the array", array.shape)
     shape = array.shape
     if not fits(shape, declared):
         if not can_flatten(shape, declared):

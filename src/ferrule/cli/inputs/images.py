@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ferrule.cli.inputs import fitting
-from ferrule.engine import limits
-from ferrule.engine.arrays import NUMPY_TYPES, Array, format_shape
 from ferrule.engine.networks.graph import Input
 from ferrule.errors import FileError
 from ferrule.files import open_input
 from ferrule.ir.types import SCALARS
+from ferrule.runtime import limits
+from ferrule.runtime.host_arrays import NUMPY_TYPES, Array, format_shape
 
 _GAP = rb"(?:\s|#[^\r\n]*+)++"
 _NETPBM_HEADER = re.compile(rb"P([2356])" + (_GAP + rb"(\d{1,18})") * 3 + rb"(?:#[^\r\n]*)?\s")

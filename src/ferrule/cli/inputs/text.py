@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ferrule.cli.inputs import fitting
-from ferrule.engine import limits
-from ferrule.engine.arrays import Array
 from ferrule.engine.networks.graph import Input
 from ferrule.errors import FileError
 from ferrule.files import open_input
 from ferrule.ir.types import SCALARS
+from ferrule.runtime import limits
+from ferrule.runtime.host_arrays import Array
 
 _NUMBER = re.compile(
     r"[+-]?(?:(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:e[+-]?\d++)?|inf|infinity|nan)|true|false",

@@ -14,17 +14,24 @@ import onnx
 from ferrule.cli import selection, terminal
 from ferrule.cli.runs.running import Outcome, read_all_inputs
 from ferrule.engine.networks.graph import Input
-from ferrule.engine.networks.onnx_import import StandardOperatorsError, declaration, read_model
-from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_nodes import is_standard, match_node, node_name
+from ferrule.engine.networks.onnx_import import StandardOperatorsError
 from ferrule.errors import DeviceError, ExecutionError, FerruleError, FileError, PluginError
 from ferrule.hosts.onnxruntime import export
 from ferrule.hosts.onnxruntime.exporting import ADAPTER, EXTRA_DOMAINS
-from ferrule.hosts.tensorrt.nodes import DOMAIN_WITHOUT_NAMESPACE
+from ferrule.onnx_files.matching import match_node
+from ferrule.onnx_files.models import (
+    all_nodes,
+    declaration,
+    is_standard,
+    may_hold_numbers,
+    read_model,
+    required_inputs,
+)
+from ferrule.onnx_files.plugin_nodes import domain_of
+from ferrule.onnx_files.tensors import text
 from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.exporting.export import Use
-from ferrule.rewriting.graphs import all_graphs
 from ferrule.runtime import devices
 
 _CUDA = "CUDAExecutionProvider"
@@ -53,7 +60,7 @@ def run_in_onnxruntime(
     strays = {
         text(node.domain) or "ai.onnx"
         for _, node, creator in nodes
-        if node.domain != (creator.namespace or DOMAIN_WITHOUT_NAMESPACE)
+        if node.domain != domain_of(creator)
     }
     options.add_session_config_entry(EXTRA_DOMAINS, ",".join(strays))
     providers = [(_CUDA, {"device_id": device.index})] if device.kind == "cuda" else []
@@ -106,27 +113,21 @@ def _choose_device(wanted: str, has_cuda: bool) -> devices.Device:
 
 def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
     for value in graph.output:
-        if (
-            value.type.WhichOneof("value") not in (None, "tensor_type")
-            or value.type.tensor_type.elem_type == onnx.TensorProto.STRING
-        ):
+        if not may_hold_numbers(value):
             raise FileError(f"{path}: the output {value.name!r} must be a tensor of numbers")
-    constants = {tensor.name for tensor in graph.initializer}
-    for value in graph.input:
-        if value.name not in constants:
-            dtype, shape = declaration(value)
-            if dtype is None or shape is None:
-                raise FileError(
-                    f"{path}: the input {value.name!r} must be a tensor with a type and a rank"
-                )
-            yield Input(text(value.name), dtype, shape)
+    for value in required_inputs(graph):
+        dtype, shape = declaration(value)
+        if dtype is None or shape is None:
+            raise FileError(
+                f"{path}: the input {value.name!r} must be a tensor with a type and a rank"
+            )
+        yield Input(text(value.name), dtype, shape)
 
 
 def _plugin_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto, Creator]]:
-    for body in (*all_graphs(model.graph), *model.functions):
-        for position, node in enumerate(body.node):
-            if not is_standard(node, "NonZero") and isinstance(found := match_node(node), Creator):
-                yield node_name(node, position), node, found
+    for name, node in all_nodes(model):
+        if not is_standard(node, "NonZero") and isinstance(found := match_node(node), Creator):
+            yield name, node, found
 
 
 def _libraries(

@@ -10,7 +10,6 @@ from typing import Any
 from ferrule import loading
 from ferrule.cli import terminal
 from ferrule.cli.inputs import read_input
-from ferrule.engine.arrays import Array
 from ferrule.engine.engine import Engine, build
 from ferrule.engine.networks.graph import Input
 from ferrule.engine.networks.network import Network
@@ -18,6 +17,7 @@ from ferrule.engine.networks.profiles import ProfileRequest
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.files import open_input
+from ferrule.runtime.host_arrays import Array
 
 _SHAPE = r"[0-9]{1,18}(?:x[0-9]{1,18})*"
 

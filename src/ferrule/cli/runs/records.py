@@ -16,8 +16,8 @@ import numpy as np
 
 from ferrule.cli import environment, terminal
 from ferrule.cli.runs.running import Outcome
-from ferrule.engine.arrays import Array, format_shape, raw_bytes
 from ferrule.files import open_input, refuse_overwriting, write_atomically
+from ferrule.runtime.host_arrays import Array, format_shape, raw_bytes
 
 _MOST_VALUES_RECORDED = 4096
 _MOST_VALUES_SHOWN = 64

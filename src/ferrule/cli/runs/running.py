@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.cli.runs import models
-from ferrule.engine.arrays import Array, format_shape
 from ferrule.engine.engine import build
 from ferrule.engine.networks.graph import Input
 from ferrule.engine.networks.network import Network
 from ferrule.errors import ArgumentError
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import Array, format_shape
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,11 @@ import numpy as np
 
 from ferrule.cli import environment, terminal
 from ferrule.cli.runs import models
-from ferrule.engine.arrays import Array, format_shape
 from ferrule.engine.building.tuning import random_tensor
 from ferrule.engine.engine import Engine
 from ferrule.engine.networks.network import Network
 from ferrule.errors import ArgumentError
+from ferrule.runtime.host_arrays import Array, format_shape
 from ferrule.runtime.tensor import Tensor
 
 _WARM_UP_RUNS = 5

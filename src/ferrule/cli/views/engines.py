@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.cli import terminal
-from ferrule.engine.arrays import format_range, format_shape
 from ferrule.engine.engine import Engine
 from ferrule.engine.plans import plan as plans
 from ferrule.errors import PluginError
+from ferrule.runtime.host_arrays import format_range, format_shape
 
 
 def describe(path: Path, device: str) -> dict[str, Any]:

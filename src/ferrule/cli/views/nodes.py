@@ -9,19 +9,24 @@ import onnx
 
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
-from ferrule.engine.arrays import format_shape
-from ferrule.engine.networks import onnx_import
-from ferrule.engine.onnx_data import text
-from ferrule.engine.onnx_nodes import Mismatch, match_node, node_fields, node_name
 from ferrule.errors import FerruleError, FileError
-from ferrule.hosts.tensorrt.nodes import parser_problems
+from ferrule.onnx_files.matching import Mismatch, match_node, node_fields
+from ferrule.onnx_files.models import (
+    all_nodes,
+    declaration,
+    needs_no_layer,
+    read_model,
+    required_inputs,
+)
+from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION, parser_problems
+from ferrule.onnx_files.tensors import text
 from ferrule.plugins.calling import registry
-from ferrule.rewriting.graphs import all_graphs
+from ferrule.runtime.host_arrays import format_shape
 
 
 def _describe_value(value: onnx.ValueInfoProto) -> dict[str, Any]:
     try:
-        dtype, shape = onnx_import.declaration(value)
+        dtype, shape = declaration(value)
     except FileError:
         dtype = shape = None
     return {"name": text(value.name), "dtype": dtype, "shape": shape}
@@ -36,7 +41,7 @@ def _why_not(node: onnx.NodeProto, mismatch: Mismatch) -> str:
     if mismatch.is_standard:
         return f"{mismatch.reason}, which wins over the plugin of the same name. Rename the plugin"
     texts = {name: text(each.s) for name, each in given.items()}
-    version, namespace = texts.get("plugin_version") or "1", texts.get("plugin_namespace", "")
+    version, namespace = texts.get(VERSION) or "1", texts.get(NAMESPACE, "")
     if near := [each.version for each in namesakes if each.namespace in (namespace, node.domain)]:
         return f"it asks for version {version!r}, but the plugin has version {_either(near)}"
     return (
@@ -49,16 +54,16 @@ def _either(texts: list[str]) -> str:
     return " or ".join(map(repr, sorted(set(texts))))
 
 
-def _describe_node(node: onnx.NodeProto, position: int, folder: Path) -> dict[str, Any]:
+def _describe_node(name: str, node: onnx.NodeProto, folder: Path) -> dict[str, Any]:
     record: dict[str, Any] = {
-        "name": node_name(node, position),
+        "name": name,
         "op_type": text(node.op_type),
         "domain": text(node.domain),
         "match": None,
         "problem": None,
         "in_tensorrt": [],
     }
-    if onnx_import.needs_no_layer(node):
+    if needs_no_layer(node):
         return record
     found = match_node(node)
     if isinstance(found, Mismatch):
@@ -75,18 +80,13 @@ def _describe_node(node: onnx.NodeProto, position: int, folder: Path) -> dict[st
 
 
 def describe(path: Path) -> dict[str, Any]:
-    model = onnx_import.read_model(path)
+    model = read_model(path)
     graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer}
     return {
         "kind": "model",
-        "inputs": [_describe_value(value) for value in graph.input if value.name not in constants],
+        "inputs": [_describe_value(value) for value in required_inputs(graph)],
         "outputs": [_describe_value(value) for value in graph.output],
-        "nodes": [
-            _describe_node(node, position, path.parent)
-            for body in (*all_graphs(graph), *model.functions)
-            for position, node in enumerate(body.node)
-        ],
+        "nodes": [_describe_node(name, node, path.parent) for name, node in all_nodes(model)],
     }
 
 

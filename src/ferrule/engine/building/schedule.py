@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ferrule.engine import arrays, bindings
-from ferrule.engine.arrays import Array, format_range
+from ferrule.engine import bindings
 from ferrule.engine.bindings import ABSENT
 from ferrule.engine.building.arena import Lifetime, plan_arena
 from ferrule.engine.networks.shapes import Analysis
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.calling.access import native_library, native_plugin
-from ferrule.runtime import abi
+from ferrule.runtime import abi, host_arrays
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import Array, format_range
 from ferrule.runtime.tensor import Tensor
 
 _COPY_BELOW_BYTES = 1 << 20
@@ -41,7 +41,9 @@ class Constants:
                 self._placed[name] = tensor, tensor.address
             else:
                 aligned = (
-                    arrays.frozen_copy(array) if array.ctypes.data % arrays.ALIGNMENT else array
+                    host_arrays.frozen_copy(array)
+                    if array.ctypes.data % host_arrays.ALIGNMENT
+                    else array
                 )
                 self._placed[name] = aligned, aligned.ctypes.data
         return self._placed[name][1]

@@ -11,7 +11,6 @@ from typing import TypeAlias
 import numpy as np
 
 from ferrule.compiler import cache
-from ferrule.engine.arrays import NUMPY_TYPES, Array, Shape
 from ferrule.engine.building.schedule import Constants, Schedule
 from ferrule.engine.context import Context
 from ferrule.engine.networks.graph import Graph, Input, Layer
@@ -22,6 +21,7 @@ from ferrule.files import PathLike, as_path, open_input, write_atomically
 from ferrule.ir.types import SCALARS
 from ferrule.runtime import devices
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import NUMPY_TYPES, Array, Shape
 
 # Told the layers that are done, their total, and the name of the next.
 Progress: TypeAlias = Callable[[int, int, str], None]

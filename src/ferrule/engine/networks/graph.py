@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ferrule.engine import arrays, limits
-from ferrule.engine.arrays import Array, Dimension
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.runtime import host_arrays, limits
+from ferrule.runtime.host_arrays import Array, Dimension
 
 FieldValue: TypeAlias = bool | int | float | str | Array
 
@@ -74,13 +74,13 @@ class Graph:
             if isinstance(dimension, str):
                 _check_name("a dimension", dimension)
         extents = [1 if d is None or isinstance(d, str) else d for d in item.shape]
-        arrays.check_shape(f"input {item.name!r}", extents)
+        host_arrays.check_shape(f"input {item.name!r}", extents)
         self.inputs[item.name] = item
         self.tensors.add(item.name)
 
     def add_constant(self, name: str, array: Array) -> None:
         self._check_new(name)
-        arrays.check_shape(f"constant {name!r}", array.shape)
+        host_arrays.check_shape(f"constant {name!r}", array.shape)
         self.constants[name] = array
         self.tensors.add(name)
 

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ferrule.engine import arrays
-from ferrule.engine.arrays import Shape, format_shape
 from ferrule.engine.networks.graph import Input
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.runtime import host_arrays
+from ferrule.runtime.host_arrays import Shape, format_shape
 
 
 class Range(NamedTuple):
@@ -46,7 +46,7 @@ def _read_range(name: str, request: Any) -> Range:
             + ", ".join(map(format_shape, found))
         )
     for point in found:
-        arrays.check_shape(repr(name), point)
+        host_arrays.check_shape(repr(name), point)
     return found
 
 
@@ -84,7 +84,7 @@ def _complete(item: Input, named: Mapping[str, _Extents]) -> Range:
                 f"{ {item.name: tuple(map(tuple, points))} }, or --shape {item.name}={written}"
             )
     found = Range(*(tuple(extents[point] for extents in axes) for point in range(3)))
-    arrays.check_shape(f"input {item.name!r}", found.max)
+    host_arrays.check_shape(f"input {item.name!r}", found.max)
     return found
 
 

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.engine import arrays
-from ferrule.engine.arrays import Array, Shape, format_range
 from ferrule.engine.networks.graph import Graph, Layer
 from ferrule.engine.networks.profiles import Profile, Range
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.runtime import abi
+from ferrule.runtime import abi, host_arrays
 from ferrule.runtime.bridge import raise_status
 from ferrule.runtime.devices import Device
+from ferrule.runtime.host_arrays import Array, Shape, format_range
 
 _MIN, _OPT, _MAX = range(3)
 
@@ -39,7 +38,7 @@ class Facts:
 
     @property
     def capacity(self) -> int:
-        return arrays.byte_size(self.dtype, self.shapes.max)
+        return host_arrays.byte_size(self.dtype, self.shapes.max)
 
     def __str__(self) -> str:
         return f"{self.dtype} {format_range(self.shapes.min, self.shapes.max)}"
@@ -81,7 +80,7 @@ def shape_inputs(graph: Graph, plugins: Sequence[Plugin]) -> dict[str, int]:
         ]:
             raise ArgumentError(
                 f"input {name!r} is read as a shape, so it must be int32 or int64 [{length}], "
-                f"but is {item.dtype} {arrays.format_shape(item.shape)}"
+                f"but is {item.dtype} {host_arrays.format_shape(item.shape)}"
             )
     return found
 
@@ -149,7 +148,7 @@ class Site:
             usual = self._infer(_OPT, _OPT, (ctypes.c_int64 * count)(*sizes))
         for index, bound in enumerate(most):
             shapes = Range(_shape(least[index]), _shape(usual[index].tensor), _shape(bound.tensor))
-            arrays.check_shape(f"output {index} of layer {self.layer.name!r}", shapes.max)
+            host_arrays.check_shape(f"output {index} of layer {self.layer.name!r}", shapes.max)
             values = Range((0,), (sizes[index],), (bound.upper,)) if is_size[index] else None
             awaits = bool(bound.dependent_axes)
             is_dependent = awaits or (has_dependent_inputs and shapes.min != shapes.max)

@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 import ferrule
-from ferrule.engine import limits
-from ferrule.engine.arrays import Array
 from ferrule.engine.networks.graph import FieldValue, Graph, Input, Layer, Recipe
 from ferrule.engine.networks.profiles import Profile, Range
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike, open_input, write_atomically
+from ferrule.runtime import limits
+from ferrule.runtime.host_arrays import Array
 from ferrule.runtime.tensor import dtype_name
 
 FORMAT = "ferrule-plan"

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ferrule.engine import arrays, limits
-from ferrule.engine.arrays import ALIGNMENT, NUMPY_TYPES, Array, Shape
 from ferrule.errors import ArgumentError, FileError
+from ferrule.runtime import host_arrays, limits
+from ferrule.runtime.host_arrays import ALIGNMENT, NUMPY_TYPES, Array, Shape
 
 _CODES = {
     "bool": "BOOL",
@@ -83,9 +83,9 @@ def _entry(name: str, description: object) -> Entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]}:
             if code not in _NAMES:
                 raise FileError(f"array {name!r} has the type {code!r}, which is not supported")
-            arrays.check_shape(f"array {name!r}", shape)
+            host_arrays.check_shape(f"array {name!r}", shape)
             entry = Entry(_NAMES[code], tuple(shape), start, end)
-            if end - start == arrays.byte_size(entry.dtype, entry.shape):
+            if end - start == host_arrays.byte_size(entry.dtype, entry.shape):
                 return entry
             raise FileError(f"array {name!r} has {end - start:,} bytes, unlike its type and shape")
     raise FileError(f"array {name!r} lacks a valid dtype, shape or data_offsets")
@@ -109,11 +109,11 @@ def read_arrays(file: BinaryIO, header: Header) -> tuple[dict[str, Array], Array
         data = np.frombuffer(mapping, np.uint8, held, len(header.raw))
     else:
         file.seek(len(header.raw))
-        data = arrays.frozen_copy(np.frombuffer(file.read(held), np.uint8, held))
+        data = host_arrays.frozen_copy(np.frombuffer(file.read(held), np.uint8, held))
     found = {}
     for name, entry in entries.items():
         array = data[entry.start : entry.end].view(NUMPY_TYPES[entry.dtype]).reshape(entry.shape)
-        found[name] = array if array.flags.aligned else arrays.frozen_copy(array)
+        found[name] = array if array.flags.aligned else host_arrays.frozen_copy(array)
     return found, data
 
 
@@ -129,7 +129,7 @@ def lay_out(named: Mapping[str, Array], metadata: Mapping[str, str]) -> tuple[by
             "shape": array.shape,
             "data_offsets": [offset, offset + array.nbytes],
         }
-        pieces.append(arrays.raw_bytes(array))
+        pieces.append(host_arrays.raw_bytes(array))
         offset += array.nbytes
     text = json.dumps(descriptions, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % ALIGNMENT)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ferrule.errors import PluginError
 from ferrule.files import PathLike
-from ferrule.hosts.tensorrt.nodes import INPUT_TYPES, name_clash
+from ferrule.onnx_files.plugin_nodes import INPUT_TYPES, name_clash
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.exporting.export import (

@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule.errors import PluginError, ToolchainError
 from ferrule.hosts.tensorrt.exporting import ADAPTER, export
-from ferrule.hosts.tensorrt.nodes import (
+from ferrule.onnx_files.plugin_nodes import (
     INPUT_TYPES,
     creator_of,
     pinned_types,

@@ -9,21 +9,17 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from ferrule.engine import limits
-from ferrule.engine.networks.graph import FieldValue
-from ferrule.engine.onnx_data import read_tensor, text
 from ferrule.errors import FileError, PluginError
+from ferrule.onnx_files.models import STANDARD_DOMAINS, is_standard
+from ferrule.onnx_files.plugin_nodes import INPUT_TYPES, NAMESPACE, SHAPE_INPUTS, VERSION
+from ferrule.onnx_files.tensors import read_tensor, text
+from ferrule.plugins.authoring.fields import FieldValue
 from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.library import Creator
+from ferrule.runtime import limits
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _ONNX_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft")
-_NOT_FIELDS = (
-    "plugin_version",
-    "plugin_namespace",
-    "tensorrt_plugin_shape_input_indices",
-    "tensorrt_input_types",
-)
+_NOT_FIELDS = (VERSION, NAMESPACE, SHAPE_INPUTS, INPUT_TYPES)
 
 
 class Mismatch(NamedTuple):
@@ -32,14 +28,6 @@ class Mismatch(NamedTuple):
     reason: str
     is_standard: bool
     """Whether it is an operator that other hosts run without any plugin."""
-
-
-def node_name(node: onnx.NodeProto, position: int) -> str:
-    return text(node.name) or f"{text(node.op_type)}_{position}"
-
-
-def is_standard(node: onnx.NodeProto, op_type: str) -> bool:
-    return node.domain in _STANDARD_DOMAINS and node.op_type == op_type
 
 
 def _key_attribute(node: onnx.NodeProto, name: str) -> str | None:
@@ -53,12 +41,12 @@ def _key_attribute(node: onnx.NodeProto, name: str) -> str | None:
 
 def _find(node: onnx.NodeProto) -> Creator:
     name, domain = text(node.op_type), text(node.domain)
-    version = _key_attribute(node, "plugin_version") or "1"
-    namespace = _key_attribute(node, "plugin_namespace") or ""
+    version = _key_attribute(node, VERSION) or "1"
+    namespace = _key_attribute(node, NAMESPACE) or ""
     try:
         return registry.find(name, version, namespace)
     except PluginError:
-        if domain in (namespace, *_STANDARD_DOMAINS):
+        if domain in (namespace, *STANDARD_DOMAINS):
             raise
     return registry.find(name, version, domain)
 
@@ -67,7 +55,7 @@ def match_node(node: onnx.NodeProto) -> Creator | Mismatch:
     if is_standard(node, "NonZero"):
         return registry.find("NonZeroPlugin", "1", "ferrule")
     is_marked = any(attribute.name in _NOT_FIELDS for attribute in node.attribute)
-    if node.domain in _STANDARD_DOMAINS and onnx.defs.has(text(node.op_type)) and not is_marked:
+    if node.domain in STANDARD_DOMAINS and onnx.defs.has(text(node.op_type)) and not is_marked:
         return Mismatch("a standard operator", True)
     try:
         return _find(node)

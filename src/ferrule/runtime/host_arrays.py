@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ferrule.engine import limits
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import SCALARS
+from ferrule.runtime import limits
 from ferrule.runtime.tensor import dtype_name, numpy_dtype
 
 Array: TypeAlias = npt.NDArray[Any]

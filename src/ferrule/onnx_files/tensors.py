@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ferrule.engine import arrays, limits
-from ferrule.engine.arrays import NUMPY_TYPES, Array
 from ferrule.errors import FileError
 from ferrule.files import open_input
+from ferrule.runtime import host_arrays, limits
+from ferrule.runtime.host_arrays import NUMPY_TYPES, Array
 
 _Message = TypeVar("_Message", onnx.ModelProto, onnx.TensorProto)
 _TYPE_NAMES = {
@@ -76,8 +76,8 @@ def read_external(tensor: onnx.TensorProto, folder: Path, size: int, what: str) 
 def read_tensor(tensor: onnx.TensorProto, folder: Path, what: str) -> Array:
     """A tensor's values. `folder` is the only place where its external data may be."""
     dtype, shape = type_name(tensor.data_type, what), tuple(tensor.dims)
-    arrays.check_shape(what, shape)
-    size = arrays.byte_size(dtype, shape)
+    host_arrays.check_shape(what, shape)
+    size = host_arrays.byte_size(dtype, shape)
     limits.check(f"the size in bytes of {what}", size, limits.ARRAY_BYTES)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raw = read_external(tensor, folder, size, what)

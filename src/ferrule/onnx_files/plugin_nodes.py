@@ -1,7 +1,9 @@
-"""ONNX nodes as TensorRT's parser reads them.
+"""The ONNX node for a plugin, written so that TensorRT's parser reads it rightly.
 
 The parser narrows integers to int32 and doubles to float32, and garbles int64, uint8 and bool
 tensors, all without a word.
+
+The hosts import this file, and most of their uses need no `onnx`, so that is imported on use.
 """
 
 from __future__ import annotations
@@ -23,11 +25,17 @@ from ferrule.runtime.tensor import dtype_name
 if TYPE_CHECKING:
     import onnx
 
+VERSION = "plugin_version"
+NAMESPACE = "plugin_namespace"
 INPUT_TYPES = "tensorrt_input_types"
 SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
 # ONNX's checker refuses an unknown operator in the default domain.
 DOMAIN_WITHOUT_NAMESPACE = "trt.plugins"
 _INTACT_TENSORS = ("float32", "float16", "bfloat16", "int8", "int16", "int32")
+
+
+def domain_of(creator: Creator) -> str:
+    return creator.namespace or DOMAIN_WITHOUT_NAMESPACE
 
 
 def name_clash(name: str) -> str | None:
@@ -69,14 +77,14 @@ def make_node(
         warnings.warn(clash, stacklevel=2)
     kinds = {field.name: field.kind for field in creator.fields}
     attributes: dict[str, Any] = {
-        "plugin_version": creator.version,
-        "plugin_namespace": creator.namespace,
+        VERSION: creator.version,
+        NAMESPACE: creator.namespace,
     }
     if pins := pinned_types(plugin, given, input_types):
         attributes[INPUT_TYPES] = pins
     if shapes := shape_positions(plugin, given):
         attributes[SHAPE_INPUTS] = shapes
-    domain = creator.namespace or DOMAIN_WITHOUT_NAMESPACE
+    domain = domain_of(creator)
     node = onnx.helper.make_node(
         creator.name, [each or "" for each in given], outputs, name, domain=domain, **attributes
     )

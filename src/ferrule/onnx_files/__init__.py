@@ -1,0 +1,1 @@
+"""All that Ferrule knows of ONNX's tensors, nodes and graphs."""
