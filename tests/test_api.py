@@ -25,6 +25,7 @@ INTERNAL = {
     "Creator": {"fingerprint"},
     "PrimFunc": {"ir_for"},
     "Buffer": {"shape", "dtype", "align"},
+    "Value": {"as_reference", "expr", "is_reference", "known", "place", "read", "ty", "type"},
     "Optional": {"annotation"},
     "QuantizedLinear": {"input_order"},
     "ShardedLinear": {"part"},

@@ -8,10 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias
 
 from ferrule.errors import FerruleError
 from ferrule.ir.types import DType, Kind, Number, Type
+
+if TYPE_CHECKING:
+    from ferrule.lang.core.values import Value
 
 Bounds: TypeAlias = tuple[int, int]
 P = ParamSpec("P")
@@ -125,10 +128,10 @@ active_applier: ContextVar[Callable[..., Any]] = ContextVar("active_applier")
 
 def intrinsic(
     rule: Promoted | Signature, *, cuda: str, cpu: str | None = None, **traits: Any
-) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+) -> Callable[[Callable[P, Any]], Callable[P, Value]]:
     """Define a pure function of the language. The decorated body is its reference meaning."""
 
-    def define(reference: Callable[P, Any]) -> Callable[P, Any]:
+    def define(reference: Callable[P, Any]) -> Callable[P, Value]:
         op = Intrinsic(reference.__name__, cuda, cpu or cuda, rule, reference, **traits)
         signature = inspect.signature(reference)
 

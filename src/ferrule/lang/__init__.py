@@ -1,5 +1,6 @@
 """The kernel language: `from ferrule import lang as T`."""
 
+from typing import TYPE_CHECKING
 from typing import Any as _Any
 
 from ferrule.ir.intrinsics.math import (
@@ -114,43 +115,76 @@ from ferrule.lang.core import annotations as _annotations
 from ferrule.lang.core.buffers import address_of
 from ferrule.lang.core.slots import is_aligned, multiprocessors, prod
 from ferrule.lang.core.values import TypeName as _TypeName
-from ferrule.lang.core.values import cast
+from ferrule.lang.core.values import Value, cast
 from ferrule.lang.parser.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
 from ferrule.lang.parser.inlining import inline, macro, meta_class, meta_var
 
 # These are both annotations and run-time objects, which type checkers allow only of `Any`.
-Buffer: _Any = _annotations.BufferType
 Optional: _Any = _annotations.OptionalType
 constexpr: _Any = _annotations.ConstexprType
 handle: _Any = _annotations.HandleType()
 let: _Any = _annotations.LetType()
-bool: _Any = _TypeName("bool")
-int8: _Any = _TypeName("int8")
-int16: _Any = _TypeName("int16")
-int32: _Any = _TypeName("int32")
-int64: _Any = _TypeName("int64")
-uint8: _Any = _TypeName("uint8")
-uint16: _Any = _TypeName("uint16")
-uint32: _Any = _TypeName("uint32")
-uint64: _Any = _TypeName("uint64")
-float16: _Any = _TypeName("float16")
-bfloat16: _Any = _TypeName("bfloat16")
-float32: _Any = _TypeName("float32")
-float64: _Any = _TypeName("float64")
-float8_e4m3fn: _Any = _TypeName("float8_e4m3fn")
-float8_e5m2: _Any = _TypeName("float8_e5m2")
-i8: _Any = int8
-i16: _Any = int16
-i32: _Any = int32
-i64: _Any = int64
-u8: _Any = uint8
-u16: _Any = uint16
-u32: _Any = uint32
-u64: _Any = uint64
-f16: _Any = float16
-bf16: _Any = bfloat16
-f32: _Any = float32
-f64: _Any = float64
+
+if TYPE_CHECKING:  # To a type checker, these stand for what a kernel has under such an annotation.
+    from ferrule.lang.core.buffers import BufferView as _BufferView
+
+    Buffer = _BufferView
+    bool = Value
+    int8 = Value
+    int16 = Value
+    int32 = Value
+    int64 = Value
+    uint8 = Value
+    uint16 = Value
+    uint32 = Value
+    uint64 = Value
+    float16 = Value
+    bfloat16 = Value
+    float32 = Value
+    float64 = Value
+    float8_e4m3fn = Value
+    float8_e5m2 = Value
+    i8 = Value
+    i16 = Value
+    i32 = Value
+    i64 = Value
+    u8 = Value
+    u16 = Value
+    u32 = Value
+    u64 = Value
+    f16 = Value
+    bf16 = Value
+    f32 = Value
+    f64 = Value
+else:
+    Buffer = _annotations.BufferType
+    bool = _TypeName("bool")
+    int8 = _TypeName("int8")
+    int16 = _TypeName("int16")
+    int32 = _TypeName("int32")
+    int64 = _TypeName("int64")
+    uint8 = _TypeName("uint8")
+    uint16 = _TypeName("uint16")
+    uint32 = _TypeName("uint32")
+    uint64 = _TypeName("uint64")
+    float16 = _TypeName("float16")
+    bfloat16 = _TypeName("bfloat16")
+    float32 = _TypeName("float32")
+    float64 = _TypeName("float64")
+    float8_e4m3fn = _TypeName("float8_e4m3fn")
+    float8_e5m2 = _TypeName("float8_e5m2")
+    i8 = int8
+    i16 = int16
+    i32 = int32
+    i64 = int64
+    u8 = uint8
+    u16 = uint16
+    u32 = uint32
+    u64 = uint64
+    f16 = float16
+    bf16 = bfloat16
+    f32 = float32
+    f64 = float64
 
 ptx = _Instructions()
 fabs = abs
@@ -166,6 +200,7 @@ __all__ = [
     "SMEMPool",
     "Select",
     "Shuffle",
+    "Value",
     "abs",
     "acos",
     "acosh",

@@ -91,12 +91,12 @@ __all__ = [
 ]
 
 
-def float_as_uint(value: Any) -> Any:
+def float_as_uint(value: Any) -> values.Value:
     """The bits of a float32."""
     return operations.reinterpret("uint32", values.cast(value, "float32"))
 
 
-def uint_as_float(bits: Any) -> Any:
+def uint_as_float(bits: Any) -> values.Value:
     """The float32 with these bits."""
     return operations.reinterpret("float32", values.cast(bits, "uint32"))
 
@@ -106,12 +106,12 @@ def trap_when_assert_failed(condition: Any) -> None:
     current().require(values.as_condition(condition), "assert", "the condition is false")
 
 
-def fdividef(x: Any, y: Any) -> Any:
+def fdividef(x: Any, y: Any) -> values.Value:
     """x / y in float32, faster and to within 2 ulp while |y| is below 2**126."""
     return values.apply(math.FAST_DIVIDE, x, y)
 
 
-def ldg(pointer: Any, dtype: str | None = None) -> Any:
+def ldg(pointer: Any, dtype: str | None = None) -> values.Value:
     """Read global memory that the kernel does not write.
 
     It is an ordinary load: the compiler picks the read-only cache wherever that is safe.
@@ -122,7 +122,7 @@ def ldg(pointer: Any, dtype: str | None = None) -> Any:
     return decl_buffer((1,), dtype or str(memory.pointee), data=pointer)[0]
 
 
-def clock64() -> Any:
+def clock64() -> values.Value:
     """An int64 that counts cycles on a GPU, and nanoseconds on the CPU."""
     return perform(threads.CLOCK, result=INT64)
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from ferrule.ir.intrinsic import Intrinsic, Promoted, Signature, intrinsic
 from ferrule.ir.types import BOOL, FLOAT32, INT32
+
+if TYPE_CHECKING:
+    from ferrule.lang.core.values import Value
 
 P = ParamSpec("P")
 _FLOATS = Promoted(("float",), otherwise=FLOAT32)
@@ -24,7 +27,7 @@ FAST_DIVIDE = Intrinsic(
 )
 
 
-def _libm(name: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+def _libm(name: str) -> Callable[[Callable[P, Any]], Callable[P, Value]]:
     return intrinsic(_FLOATS, cuda=f"::{name}$f($*)", cpu=f"__builtin_{name}$f($*)")
 
 

@@ -11,9 +11,16 @@ from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Allocate, Let, Var
 from ferrule.ir.types import UINT8, DType, Pointer, Scope
 from ferrule.lang.core import values
-from ferrule.lang.core.buffers import advance, as_sequence, extent_value, make_view, retype
+from ferrule.lang.core.buffers import (
+    BufferView,
+    advance,
+    as_sequence,
+    extent_value,
+    make_view,
+    retype,
+)
 from ferrule.lang.core.context import current, error, require_device, require_host
-from ferrule.lang.core.values import Value, as_constant, as_dtype, as_integer
+from ferrule.lang.core.values import TypeLike, Value, as_constant, as_dtype, as_integer
 
 _DEFAULT_ALIGNMENT = 64
 _MAX_ALIGNMENT = 1024
@@ -41,12 +48,12 @@ def _alignment(align: int, default: int, dtype: DType, most: int = _MAX_ALIGNMEN
 
 def alloc_buffer(
     shape: Any,
-    dtype: str = "float32",
+    dtype: TypeLike = "float32",
     *,
     scope: str = "global",
     align: int = -1,
     layout: Any = "default",
-) -> Any:
+) -> BufferView:
     """New, uninitialised memory: "local", "shared", "shared.dyn", or "global" in host code."""
     check_layout(layout)
     builder, kind, element = current(), as_scope(scope), as_dtype(dtype)
@@ -77,23 +84,27 @@ def alloc_buffer(
     return view
 
 
-def alloc_shared(shape: Any, dtype: str = "float32", *, align: int = -1, layout: Any = None) -> Any:
+def alloc_shared(
+    shape: Any, dtype: TypeLike = "float32", *, align: int = -1, layout: Any = None
+) -> BufferView:
     """Uninitialised memory of a constant size that the threads of a block share."""
     return alloc_buffer(shape, dtype, scope="shared", align=align, layout=layout)
 
 
-def alloc_local(shape: Any, dtype: str = "float32", *, align: int = -1, layout: Any = None) -> Any:
+def alloc_local(
+    shape: Any, dtype: TypeLike = "float32", *, align: int = -1, layout: Any = None
+) -> BufferView:
     """An uninitialised array of a constant size that belongs to one thread."""
     return alloc_buffer(shape, dtype, scope="local", align=align, layout=layout)
 
 
-def workspace(shape: Any, dtype: str = "float32") -> Any:
+def workspace(shape: Any, dtype: TypeLike = "float32") -> BufferView:
     """Scratch memory on the device for this call. It holds whatever the last user left."""
     require_host("asking for workspace")
     return alloc_buffer(shape, dtype)
 
 
-def alloc_scalar(dtype: str = "float32", scope: str = "local") -> Any:
+def alloc_scalar(dtype: TypeLike = "float32", scope: str = "local") -> Value:
     """An uninitialised scalar that is read and written by name."""
     builder = current()
     if scope == "local":
@@ -107,19 +118,19 @@ def alloc_scalar(dtype: str = "float32", scope: str = "local") -> Any:
     return scalar
 
 
-def local_scalar(dtype: str = "float32") -> Any:
+def local_scalar(dtype: TypeLike = "float32") -> Value:
     """An uninitialised variable that belongs to one thread."""
     return alloc_scalar(dtype, "local")
 
 
-def shared_scalar(dtype: str = "float32") -> Any:
+def shared_scalar(dtype: TypeLike = "float32") -> Value:
     """An uninitialised variable that the threads of a block share."""
     return alloc_scalar(dtype, "shared")
 
 
 def decl_buffer(
     shape: Any,
-    dtype: str = "float32",
+    dtype: TypeLike = "float32",
     data: Any = None,
     strides: Any = None,
     elem_offset: Any = None,
@@ -128,7 +139,7 @@ def decl_buffer(
     scope: str | None = None,
     align: int = -1,
     layout: Any = "default",
-) -> Any:
+) -> BufferView:
     """A view of the memory at the pointer `data`, or new memory without one."""
     check_layout(layout)
     if data is None:
@@ -172,7 +183,7 @@ class SMEMPool:
         before[:] = [stmt for stmt in before if stmt is not self._inserted] + [size]
         self._inserted = size
 
-    def alloc(self, shape: Any, dtype: str = "float32", *, align: int = 0) -> Any:
+    def alloc(self, shape: Any, dtype: TypeLike = "float32", *, align: int = 0) -> BufferView:
         """The next free part of the pool, aligned to 16 bytes unless `align` says otherwise."""
         if self._committed:
             raise error("the pool has been committed", "call commit() after the last alloc()")

@@ -61,17 +61,17 @@ def warpgroup_sync(barrier: Any) -> None:
     Instructions()["bar.sync"](barrier, 4 * WARP_SIZE)
 
 
-def tvm_warp_activemask() -> Any:
+def tvm_warp_activemask() -> Value:
     """A uint32 with a bit for each lane that happens to run this together with this one."""
     return perform(threads.ACTIVE_MASK, result=UINT32)
 
 
-def syncthreads_or(condition: Any) -> Any:
+def syncthreads_or(condition: Any) -> Value:
     """A block barrier that tells whether the condition holds in any thread."""
     return perform(threads.BLOCK_ANY, as_condition(condition), result=BOOL)
 
 
-def syncthreads_and(condition: Any) -> Any:
+def syncthreads_and(condition: Any) -> Value:
     """A block barrier that tells whether the condition holds in every thread."""
     return perform(threads.BLOCK_ALL, as_condition(condition), result=BOOL)
 
@@ -81,28 +81,28 @@ def thread_fence() -> None:
     perform(threads.FENCE)
 
 
-def ballot_sync(mask: Any, condition: Any) -> Any:
+def ballot_sync(mask: Any, condition: Any) -> Value:
     """A uint32 with a bit set for each lane in `mask` whose condition holds."""
     return perform(threads.BALLOT, _mask(mask), as_condition(condition), result=UINT32)
 
 
-def any_sync(mask: Any, condition: Any) -> Any:
+def any_sync(mask: Any, condition: Any) -> Value:
     """Whether the condition holds in any lane of `mask`."""
     return ballot_sync(mask, condition) != 0
 
 
-def all_sync(mask: Any, condition: Any) -> Any:
+def all_sync(mask: Any, condition: Any) -> Value:
     """Whether the condition holds in every lane of `mask`."""
     return ballot_sync(mask, Value(build.negation(as_condition(condition)))) == 0
 
 
-def elect_sync(mask: Any = FULL_MASK) -> Any:
+def elect_sync(mask: Any = FULL_MASK) -> Value:
     """True in exactly one lane of `mask`: the lowest that has not ended."""
     present = ballot_sync(mask, True)
     return (present & -present) == values.cast(1, "uint32") << ids.lane_id()
 
 
-def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Any:
+def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Value:
     builder, expr = current(), values.as_expr(value)
     if not isinstance(expr.type, DType):
         raise error("a pointer cannot be shuffled", "shuffle the index instead")
@@ -117,28 +117,30 @@ def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Any:
     )
 
 
-def tvm_warp_shuffle(mask: Any, value: Any, lane: Any, width: int = 32, warp_size: int = 32) -> Any:
+def tvm_warp_shuffle(
+    mask: Any, value: Any, lane: Any, width: int = 32, warp_size: int = 32
+) -> Value:
     """The value that lane `lane` of this group of `width` lanes holds."""
     return _shuffle("index", mask, value, lane, width)
 
 
 def tvm_warp_shuffle_up(
     mask: Any, value: Any, delta: Any, width: int = 32, warp_size: int = 32
-) -> Any:
+) -> Value:
     """The value of the lane `delta` below, or this lane's own where the group has none."""
     return _shuffle("up", mask, value, delta, width)
 
 
 def tvm_warp_shuffle_down(
     mask: Any, value: Any, delta: Any, width: int = 32, warp_size: int = 32
-) -> Any:
+) -> Value:
     """The value of the lane `delta` above, or this lane's own where the group has none."""
     return _shuffle("down", mask, value, delta, width)
 
 
 def tvm_warp_shuffle_xor(
     mask: Any, value: Any, lane_mask: Any, width: int = 32, warp_size: int = 32
-) -> Any:
+) -> Value:
     """The value of the lane whose number is this one's XOR `lane_mask`."""
     return _shuffle("butterfly", mask, value, lane_mask, width)
 
@@ -151,7 +153,7 @@ def _reduction(op: Any) -> Callable[[Any, Any], Any]:
     return _REDUCTIONS[op]
 
 
-def warp_reduce(value: Any, op: Any, width: int = 32) -> Any:
+def warp_reduce(value: Value, op: Any, width: int = 32) -> Value:
     """Combine the values in each group of `width` lanes; every lane gets its group's result.
 
     `op` is "sum", "max", "min" or a commutative function. The whole warp must take part.
@@ -164,22 +166,22 @@ def warp_reduce(value: Any, op: Any, width: int = 32) -> Any:
     return value
 
 
-def warp_sum(value: Any, width: int = 32) -> Any:
+def warp_sum(value: Any, width: int = 32) -> Value:
     """The sum over each group of `width` lanes, in all of them."""
     return warp_reduce(value, "sum", width)
 
 
-def warp_max(value: Any, width: int = 32) -> Any:
+def warp_max(value: Any, width: int = 32) -> Value:
     """The maximum over each group of `width` lanes, in all of them."""
     return warp_reduce(value, "max", width)
 
 
-def warp_min(value: Any, width: int = 32) -> Any:
+def warp_min(value: Any, width: int = 32) -> Value:
     """The minimum over each group of `width` lanes, in all of them."""
     return warp_reduce(value, "min", width)
 
 
-def cta_reduce(value: Any, op: Any, num_warps: int, scratch: Any) -> Any:
+def cta_reduce(value: Any, op: Any, num_warps: int, scratch: Any) -> Value:
     """Combine the values of a block of `num_warps` whole warps; every thread gets the result.
 
     `scratch` is shared memory with `num_warps` elements of the value's type. It is free for any
@@ -217,16 +219,16 @@ def cta_reduce(value: Any, op: Any, num_warps: int, scratch: Any) -> Any:
     return tvm_warp_shuffle(FULL_MASK, total, 0, WARP_SIZE)
 
 
-def cta_sum(value: Any, num_warps: int, scratch: Any) -> Any:
+def cta_sum(value: Any, num_warps: int, scratch: Any) -> Value:
     """The sum over the block, in every thread. See `cta_reduce`."""
     return cta_reduce(value, "sum", num_warps, scratch)
 
 
-def cta_max(value: Any, num_warps: int, scratch: Any) -> Any:
+def cta_max(value: Any, num_warps: int, scratch: Any) -> Value:
     """The maximum over the block, in every thread. See `cta_reduce`."""
     return cta_reduce(value, "max", num_warps, scratch)
 
 
-def cta_min(value: Any, num_warps: int, scratch: Any) -> Any:
+def cta_min(value: Any, num_warps: int, scratch: Any) -> Value:
     """The minimum over the block, in every thread. See `cta_reduce`."""
     return cta_reduce(value, "min", num_warps, scratch)

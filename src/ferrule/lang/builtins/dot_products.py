@@ -9,12 +9,13 @@ from ferrule.ir.nodes import Call
 from ferrule.ir.types import INT8, INT16, INT32, UINT8, DType
 from ferrule.lang.core import values
 from ferrule.lang.core.context import error
+from ferrule.lang.core.values import Value
 
 _DOT4 = Intrinsic("dot4", "fr::dot4($*)", "fr::dot4($*)")
 _DOT2 = Intrinsic("dot2", "fr::dot2($*)", "fr::dot2($*)")
 
 
-def dot4(a: Any, b: Any, sums: Any = 0) -> Any:
+def dot4(a: Any, b: Any, sums: Any = 0) -> Value:
     """`sums` plus the dot product of each four lanes of two vectors of int8 or uint8.
 
     The result is int32, with a quarter of the lanes. It is one instruction on a GPU, and on a CPU
@@ -37,7 +38,7 @@ def dot4(a: Any, b: Any, sums: Any = 0) -> Any:
     return values.computed(Call(_DOT4, (left, right, values.convert(sums, result)), result))
 
 
-def dot2(a: Any, b: Any, sums: Any) -> Any:
+def dot2(a: Any, b: Any, sums: Any) -> Value:
     """`sums` plus the dot product of each two lanes: one instruction with AVX2 or AVX-512.
 
     uint8 times int8 gives int16, in which each dot product saturates before it is added.

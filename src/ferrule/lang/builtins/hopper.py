@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from ferrule.ir import build
 from ferrule.ir.intrinsics.ptx import barriers
@@ -13,7 +13,7 @@ from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, make_view
 from ferrule.lang.core.context import error, require_device
 from ferrule.lang.core.effects import perform
-from ferrule.lang.core.values import as_constant, as_integer, computed
+from ferrule.lang.core.values import Index, Value, as_constant, as_integer, computed
 
 
 def shared_pointer(value: Any, what: str) -> Expr:
@@ -38,7 +38,11 @@ def cluster_sync() -> None:
     Instructions()["barrier.cluster.wait"]()
 
 
-def map_shared_rank(shared: Any, rank: Any) -> Any:
+@overload
+def map_shared_rank(shared: BufferView, rank: Index) -> BufferView: ...
+@overload
+def map_shared_rank(shared: Value, rank: Index) -> Value: ...
+def map_shared_rank(shared: BufferView | Value, rank: Index) -> BufferView | Value:
     """A shared buffer, or a pointer into one, as block `rank` of this cluster has it.
 
     That block must have started and must not end meanwhile, which takes a `cluster_sync` each.
@@ -53,7 +57,7 @@ def map_shared_rank(shared: Any, rank: Any) -> Any:
     return make_view(buffer.name, mapped, buffer.dtype, buffer.shape, buffer.strides)
 
 
-def swizzle(byte_offset: Any, row_bytes: int) -> Any:
+def swizzle(byte_offset: Index, row_bytes: int) -> Index:
     """Where a byte of a tile lies when its rows of 32, 64 or 128 bytes are swizzled.
 
     The tile must be aligned to eight rows.

@@ -83,13 +83,13 @@ class Instruction:
 class Instructions(Instruction):
     """The root of every instruction's name."""
 
-    def addr(self, pointer: Any, bytes: Any) -> Any:
+    def addr(self, pointer: Any, bytes: Any) -> Value:
         """The address `bytes` after a pointer."""
         base = values.as_pointer(pointer, "the first argument")
         moved = advance(retype(base, UINT8), values.as_integer(bytes, "an offset"))
         return computed(retype(moved, build.pointer_of(base).pointee))
 
-    def pred(self, value: Any) -> Any:
+    def pred(self, value: Any) -> Value:
         """Whether a value is not zero, as a predicate operand."""
         return computed(values.as_condition(value))
 

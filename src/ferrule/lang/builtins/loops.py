@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Reversible
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ class Range:
     unroll: bool | int | None = None
     dtype: str | None = None
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         """In a comprehension, every range is expanded while parsing."""
         return iter(range(*map(operator.index, (self.start, self.stop, self.step))))
 
@@ -60,7 +60,7 @@ def serial(
     *,
     unroll: bool | int | None = None,
     dtype: str | None = None,
-) -> Any:
+) -> Reversible[Value]:
     """A loop like Python's `range`. `unroll` is a hint to the C++ compiler: all, none or k."""
     if unroll is not None and not isinstance(unroll, bool):
         unroll = as_constant(unroll, "unroll")
@@ -69,26 +69,26 @@ def serial(
     return Range(*_bounds(start, stop, step), unroll=unroll, dtype=dtype)
 
 
-def unroll(start: Any, stop: Any = None, step: Any = None) -> Any:
+def unroll(start: Any, stop: Any = None, step: Any = None) -> Reversible[int]:
     """A loop that is expanded while parsing. Its index is a constant, so it can index a list."""
     return Range(*_bounds(start, stop, step), kind="unroll")
 
 
-def vectorized(start: Any, stop: Any = None) -> Any:
+def vectorized(start: Any, stop: Any = None) -> Reversible[Value]:
     """A short loop that the C++ compiler is asked to unroll, so that it can use vectors."""
     return Range(*_bounds(start, stop, 1), unroll=True)
 
 
-def parallel(start: Any, stop: Any = None, step: Any = None) -> Any:
+def parallel(start: Any, stop: Any = None, step: Any = None) -> Reversible[Value]:
     """In host code, a launch whose iterations run in any order. In a kernel, an ordinary loop."""
     return Range(*_bounds(start, stop, step), kind="parallel")
 
 
-def grid(*extents: Any) -> Any:
+def grid(*extents: Any) -> Iterable[tuple[Value, ...]]:
     """Nested loops, the last one innermost."""
     if not extents:
         raise error("T.grid needs at least one extent")
-    return Grid(tuple(Range(0, extent, 1) for extent in extents))
+    return Grid(tuple(Range(0, extent, 1) for extent in extents))  # type: ignore[return-value]
 
 
 def thread_binding(extent: Any, thread: str) -> Any:

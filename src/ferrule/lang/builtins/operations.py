@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from typing import Any
+from typing import Any, Protocol, overload
 
 from ferrule.ir import build
 from ferrule.ir.intrinsic import Intrinsic
@@ -17,9 +17,23 @@ from ferrule.lang.core import promotion, values
 from ferrule.lang.core.annotations import HandleType
 from ferrule.lang.core.buffers import as_sequence, retype
 from ferrule.lang.core.context import current, error, require_device
-from ferrule.lang.core.values import Value, as_dtype, cast, computed
+from ferrule.lang.core.values import Numeric, TypeLike, Value, as_dtype, cast, computed
 
 _HUGE_EXPONENT = 1 << 14
+
+
+class _Binary(Protocol):
+    @overload
+    def __call__(self, a: int, b: int) -> int: ...
+    @overload
+    def __call__(self, a: Numeric, b: Numeric) -> Value: ...
+    @overload
+    def __call__(self, a: object, b: object) -> Any: ...  # The extents of a shape rule.
+
+
+def _keeps_integers(function: _Binary) -> _Binary:
+    """Tells type checkers what `_binary` gives."""
+    return function
 
 
 def _binary(op: Intrinsic, a: Any, b: Any) -> Any:
@@ -33,11 +47,13 @@ def _binary(op: Intrinsic, a: Any, b: Any) -> Any:
     return values.apply(op, a, b)
 
 
+@_keeps_integers
 def min(a: Any, b: Any) -> Any:
     """The smaller value. If one is NaN, the other."""
     return _binary(ops.MINIMUM, a, b)
 
 
+@_keeps_integers
 def max(a: Any, b: Any) -> Any:
     """The larger value. If one is NaN, the other."""
     return _binary(ops.MAXIMUM, a, b)
@@ -48,47 +64,52 @@ def abs(x: Any) -> Any:
     return builtins.abs(x)
 
 
+@_keeps_integers
 def floordiv(a: Any, b: Any) -> Any:
     """`a // b`: the quotient rounded down."""
     return _binary(ops.FLOORDIV, a, b)
 
 
+@_keeps_integers
 def floormod(a: Any, b: Any) -> Any:
     """`a % b`: the remainder, with the sign of b."""
     return _binary(ops.FLOORMOD, a, b)
 
 
+@_keeps_integers
 def ceildiv(a: Any, b: Any) -> Any:
     """The quotient rounded up. It cannot overflow, unlike `(a + b - 1) // b`."""
     return _binary(ops.CEILDIV, a, b)
 
 
+@_keeps_integers
 def truncdiv(a: Any, b: Any) -> Any:
     """The quotient rounded toward zero, as in C."""
     return _binary(ops.TRUNCDIV, a, b)
 
 
+@_keeps_integers
 def truncmod(a: Any, b: Any) -> Any:
     """The remainder with the sign of a, as in C."""
     return _binary(ops.TRUNCMOD, a, b)
 
 
-def if_then_else(condition: Any, if_true: Any, if_false: Any) -> Any:
+def if_then_else(condition: Any, if_true: Any, if_false: Any) -> Value:
     """`if_true if condition else if_false`. Only the chosen side is evaluated."""
     return values.choose(condition, if_true, if_false)
 
 
-def Select(condition: Any, if_true: Any, if_false: Any) -> Any:
+def Select(condition: Any, if_true: Any, if_false: Any) -> Value:
     """One of two values. With a vector as the condition, each lane is chosen by itself."""
     return values.choose(condition, if_true, if_false)
 
 
-def Cast(dtype: str, value: Any) -> Any:
+def Cast(dtype: TypeLike, value: Any) -> Value:
     """`T.cast` with its arguments in the other order."""
     return cast(value, dtype)
 
 
-def reinterpret(dtype: Any, value: Any) -> Any:
+def reinterpret(dtype: Any, value: Any) -> Value:
     """The same bits as another type of the same size. `T.handle(dtype)` is a pointer's type."""
     expr = values.as_expr(value)
     if isinstance(dtype, HandleType):
@@ -110,19 +131,19 @@ def reinterpret(dtype: Any, value: Any) -> Any:
     return computed(expr if expr.type == wanted else Call(ops.REINTERPRET, (expr,), wanted))
 
 
-def min_value(dtype: str) -> Any:
+def min_value(dtype: TypeLike) -> Value:
     """The most negative finite value of a type."""
     kind = as_dtype(dtype)
     return cast(-kind.largest_finite if kind.is_float else kind.lowest, dtype)
 
 
-def max_value(dtype: str) -> Any:
+def max_value(dtype: TypeLike) -> Value:
     """The largest finite value of a type."""
     kind = as_dtype(dtype)
     return cast(kind.largest_finite if kind.is_float else kind.highest, dtype)
 
 
-def infinity(dtype: str) -> Any:
+def infinity(dtype: TypeLike) -> Value:
     """Positive infinity."""
     if not as_dtype(dtype).is_float or as_dtype(dtype).bits == 8:
         raise error(f"{dtype} has no infinity to convert to", "use T.max_value")
@@ -136,22 +157,22 @@ def _vector_type(element: DType, lanes: int) -> DType:
     return element.with_lanes(lanes)
 
 
-def vector(*lanes: Any) -> Any:
+def vector(*lanes: Any) -> Value:
     """A vector of the given scalars, in their common type."""
     operands = [values.operand(lane) for lane in lanes]
     dtype = _vector_type(promotion.common_type(operands), len(lanes))
     return computed(Call(ops.MAKE_VECTOR, tuple(promotion.unify(operands)), dtype))
 
 
-def Broadcast(value: Any, lanes: int) -> Any:
+def Broadcast(value: Any, lanes: int) -> Value:
     """A vector with the same value in every lane."""
     element = promotion.common_type([values.operand(value)])
     return cast(value, str(_vector_type(element, values.as_constant(lanes, "a lane count"))))
 
 
-def Shuffle(vectors: Any, indices: Any) -> Any:
+def Shuffle(vectors: Any, indices: Any) -> Value:
     """The lanes at `indices` of the vectors laid end to end: a scalar for one index."""
-    lanes: list[Any] = []
+    lanes: list[Value] = []
     for item in map(values.as_expr, as_sequence(vectors)):
         is_vector = isinstance(item.type, DType) and item.type.lanes > 1
         lanes += map(computed, promotion.lanes_of(item) if is_vector else [item])
@@ -183,7 +204,7 @@ def evaluate(value: Any) -> None:
     current()
 
 
-def ldexp(x: Any, exponent: Any) -> Any:
+def ldexp(x: Any, exponent: Any) -> Value:
     """x times 2 raised to an integer power."""
     dtype = promote(promotion.common_type([values.operand(x)]), FLOAT32)
     power = values.as_integer(exponent, "the exponent")
@@ -197,7 +218,7 @@ def _least(power: Expr) -> int:
     return -_HUGE_EXPONENT if build.dtype_of(power).kind == "int" else 0
 
 
-def nextafter(x: Any, toward: Any) -> Any:
+def nextafter(x: Any, toward: Any) -> Value:
     """The float32 or float64 that follows x in the direction of `toward`."""
     dtype = promotion.common_type([values.operand(x), values.operand(toward)])
     if dtype not in (FLOAT32, FLOAT64):

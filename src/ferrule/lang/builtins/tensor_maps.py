@@ -24,8 +24,8 @@ class TensorMap:
     """An operand of `cp.async.bulk.tensor`. A copy of one box moves `box_bytes`."""
 
     var: Var
-    box: tuple[Any, ...]
-    box_bytes: Any
+    box: tuple[values.Value, ...]
+    box_bytes: values.Index
 
 
 def tensor_map(tensor: Any, box: Any, *, swizzle: int = 0, l2_promotion: int = 128) -> TensorMap:

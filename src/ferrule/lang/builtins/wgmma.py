@@ -20,7 +20,7 @@ _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 
 def descriptor(
     start: Any, *, swizzle: int, leading_bytes: int = 16, stride_bytes: int | None = None
-) -> Any:
+) -> Value:
     """The uint64 that names a matrix in shared memory. Adding 1 moves it by 16 bytes.
 
     The defaults fit a tile whose rows lie along K, as a tensor map with this `swizzle` loads it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from ferrule.errors import FerruleError
 from ferrule.ir import build, nodes
@@ -12,12 +12,22 @@ from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Var
 from ferrule.ir.types import INT32, INT64, DType, Pointer, Scope
 from ferrule.lang.core import promotion, values
 from ferrule.lang.core.context import current, error
-from ferrule.lang.core.values import TypeName, Value, as_constant, as_dtype, as_integer, computed
+from ferrule.lang.core.values import (
+    Index,
+    Numeric,
+    TypeLike,
+    TypeName,
+    Value,
+    as_constant,
+    as_dtype,
+    as_integer,
+    computed,
+)
 
 _ZERO, _ONE = build.integer(0), build.integer(1)
 
 
-def extent_value(extent: Expr) -> Any:
+def extent_value(extent: Expr) -> Index:
     """An extent as kernels see it: a Python int when it is a constant."""
     return int(extent.value) if isinstance(extent, Const) else Value(extent)
 
@@ -33,22 +43,35 @@ def _count(number: int, singular: str, plural: str) -> str:
 class BufferView:
     """Typed, shaped memory. Indexing reads or writes an element; slicing gives a view."""
 
-    def __init__(self, buffer: nodes.Buffer, indexed: tuple[BufferView, int] | None = None) -> None:
+    if TYPE_CHECKING:  # The second form is `T.Buffer(shape, dtype)`, which describes a parameter.
+
+        @overload
+        def __init__(
+            self, buffer: nodes.Buffer, indexed: tuple[BufferView, int] | None = None
+        ) -> None: ...
+        @overload
+        def __init__(
+            self, shape: object = None, dtype: TypeLike | None = "float32", *, align: int = -1
+        ) -> None: ...
+
+    def __init__(  # type: ignore[misc]
+        self, buffer: nodes.Buffer, indexed: tuple[BufferView, int] | None = None
+    ) -> None:
         self.ir = buffer
         self._indexed = indexed
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> tuple[Index, ...]:
         """The extents, as Python ints where they are constants."""
         return tuple(map(extent_value, self.ir.shape))
 
     @property
-    def strides(self) -> Any:
+    def strides(self) -> tuple[Index, ...]:
         """The distance in elements between neighbours along each axis."""
         return tuple(map(extent_value, self.ir.strides))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> TypeName:
         return TypeName(self.ir.dtype)
 
     @property
@@ -56,12 +79,12 @@ class BufferView:
         return len(self.ir.shape)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> Index:
         """The number of elements."""
         return extent_value(build.product(self.ir.shape))
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Value:
         """The pointer to the first element."""
         return Value(self.ir.data)
 
@@ -94,7 +117,7 @@ class BufferView:
     def __bool__(self) -> bool:
         raise self.misuse_as_value()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         if not self.ndim or not isinstance(self.shape[0], int):
             raise error(
                 "a buffer needs a constant length to be unpacked", "loop over range(len(B))"
@@ -139,6 +162,11 @@ class BufferView:
         )
         return Load(self.ir, exprs, dtype, current().span)
 
+    # Types do not know the rank, so a row is a buffer to a type checker only as `B[i, :]`.
+    @overload
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Value: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: slice | tuple[Index | slice, ...]) -> BufferView: ...
     def __getitem__(self, key: Any) -> Any:
         indices = as_sequence(key)
         if len(indices) < self.ndim or any(isinstance(index, slice) for index in indices):
@@ -146,28 +174,28 @@ class BufferView:
         element = self._element(indices)
         return computed(element, element)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
         values.store(self._element(key), value)
 
-    def vload(self, indices: Any, dtype: str | None = None) -> Any:
+    def vload(self, indices: Index | Sequence[Index], dtype: TypeLike | None = None) -> Value:
         """Read adjacent elements as one vector. The address must be aligned to its size."""
         element = self._element(indices, as_dtype(dtype) if dtype else None)
         return computed(element, element)
 
-    def vstore(self, indices: Any, value: Any) -> None:
+    def vstore(self, indices: Index | Sequence[Index], value: Numeric) -> None:
         """Write a vector to adjacent elements. The address must be aligned to its size."""
         lanes = promotion.natural_type(values.operand(value)).lanes
         dtype = self.ir.dtype.with_lanes(max(lanes, self.ir.dtype.lanes))
         values.store(self._element(indices, dtype), value)
 
-    def ptr_to(self, indices: Any) -> Any:
+    def ptr_to(self, indices: Index | Sequence[Index]) -> Value:
         """The address of an element."""
         indices = as_sequence(indices)
         if len(indices) != self.ndim:
             raise self._wrong_index_count(len(indices))
         return computed(self._address([as_integer(index, "an index") for index in indices]))
 
-    def access_ptr(self, access_mask: str = "rw", *, offset: Any = 0) -> Any:
+    def access_ptr(self, access_mask: str = "rw", *, offset: Index = 0) -> Value:
         """The address `offset` elements after the first. The mask is not needed."""
         return computed(advance(self.ir.data, as_integer(offset, "an offset")))
 
@@ -212,7 +240,7 @@ class BufferView:
     def _view_name(self) -> str:
         return current().name_hint or self.ir.name
 
-    def view(self, *shape: Any) -> Any:
+    def view(self, *shape: Index | Sequence[Index] | TypeLike) -> BufferView:
         """The same memory with another shape (one extent may be -1), or as another dtype."""
         if len(shape) == 1 and isinstance(shape[0], str):
             return self._view_as(as_dtype(shape[0]))
@@ -273,7 +301,7 @@ class BufferView:
         kept = None if self.is_dense else strides
         return make_view(self._view_name(), self.ir.data, dtype, shape, kept)
 
-    def permute(self, *axes: Any) -> Any:
+    def permute(self, *axes: Any) -> BufferView:
         """The same memory with its axes in another order."""
         given = as_sequence(axes[0]) if len(axes) == 1 else axes
         order = [as_constant(axis, "an axis") for axis in given]
@@ -327,7 +355,7 @@ def make_view(
     return BufferView(nodes.Buffer(name, data, dtype, extents, steps))
 
 
-def address_of(element: Any) -> Any:
+def address_of(element: Any) -> Value:
     """The address of a buffer, of one of its elements, or of a variable."""
     if isinstance(element, BufferView):
         return element.data

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import overload
 
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.nodes import Effect, Expr, Let, Var
 from ferrule.ir.types import DType
 from ferrule.lang.core.context import current, require_device
-from ferrule.lang.core.values import computed
+from ferrule.lang.core.values import Value, computed
 
 
-def perform(op: Intrinsic, *args: Expr, result: DType | None = None) -> Any:
+@overload
+def perform(op: Intrinsic, *args: Expr, result: DType) -> Value: ...
+@overload
+def perform(op: Intrinsic, *args: Expr, result: None = None) -> None: ...
+def perform(op: Intrinsic, *args: Expr, result: DType | None = None) -> Value | None:
     """Emit an effect, and give its result if it has one."""
     builder = require_device(f"`{op.name}`") if op.where == "device" else current()
     if result is None:

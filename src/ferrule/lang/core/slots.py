@@ -15,7 +15,7 @@ from ferrule.ir.types import BOOL, INT32, INT64, MAX_RANK, DType, Pointer, Type
 from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, make_view
 from ferrule.lang.core.context import current, error
-from ferrule.lang.core.values import TypeName, Value, as_constant, computed
+from ferrule.lang.core.values import Index, TypeName, Value, as_constant, computed
 
 
 class SlotTensor:
@@ -140,7 +140,7 @@ def _axis(axis: object) -> Expr:
     return build.cast(values.as_integer(axis, "an axis"), INT32)
 
 
-def prod(extents: Any) -> Any:
+def prod(extents: Any) -> Index:
     """The product of some extents, such as `x.shape[:-1]`. At run time it is an int64."""
     if isinstance(extents, SlotShape):
         return extents.product()
@@ -151,7 +151,7 @@ def prod(extents: Any) -> Any:
     return computed(build.cast(build.product(exprs), INT64))
 
 
-def is_aligned(tensor: Any, bytes: int) -> Any:
+def is_aligned(tensor: Any, bytes: int) -> Value:
     """Whether the address of a tensor, a buffer or a pointer is a multiple of `bytes`."""
     pointer = tensor.data if isinstance(tensor, SlotTensor | BufferView) else tensor
     multiple = as_constant(bytes, "an alignment")
@@ -161,6 +161,6 @@ def is_aligned(tensor: Any, bytes: int) -> Any:
     return computed(Call(host.IS_ALIGNED, args, BOOL))
 
 
-def multiprocessors() -> Any:
+def multiprocessors() -> Value:
     """How many multiprocessors the GPU has, or how many threads the CPU runs blocks on."""
     return computed(Call(host.MULTIPROCESSORS, (), INT32))

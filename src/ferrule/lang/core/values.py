@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from ferrule.errors import did_you_mean
 from ferrule.ir import build, visit
@@ -39,8 +39,13 @@ from ferrule.lang.core.promotion import (
 
 _LARGEST_EXPRESSION = 96
 
+Index: TypeAlias = "Value | int"
+Numeric: TypeAlias = "Value | float"
+# A name such as "int32", or `T.int32`, which type checkers take for the class Value.
+TypeLike: TypeAlias = "str | type[Value]"
 
-def _operator(op: Intrinsic, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
+
+def _operator(op: Intrinsic, *, reflected: bool = False) -> Callable[[Value, Numeric], Value]:
     if reflected:
         return lambda self, other: apply(op, other, self)
     return lambda self, other: apply(op, self, other)
@@ -58,7 +63,14 @@ class Value:
     # Makes NumPy's scalars leave arithmetic to the reflected operators.
     __array_ufunc__ = None
 
-    def __init__(self, expr: Expr, place: Place | None = None) -> None:
+    if TYPE_CHECKING:  # The second form is a conversion such as `T.int32(x)`.
+
+        @overload
+        def __init__(self, expr: Expr, place: Place | None = None) -> None: ...
+        @overload
+        def __init__(self, value: Numeric | str | None = None, /) -> None: ...
+
+    def __init__(self, expr: Expr, place: Place | None = None) -> None:  # type: ignore[misc]
         self._expr = expr
         self._made_at: tuple[Frame, int] | None = None
         self.place = place
@@ -96,16 +108,16 @@ class Value:
         return self._made_at is None
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> TypeName:
         """The name of the value's type, which can be called to convert to it."""
-        return TypeName(self.type) if isinstance(self.type, DType) else "handle"
+        return TypeName(self.type) if isinstance(self.type, DType) else "handle"  # type: ignore[return-value]
 
     @property
     def ty(self) -> Value:
         """TIRx spells the type `value.ty.dtype`."""
         return self
 
-    def astype(self, dtype: str) -> Any:
+    def astype(self, dtype: TypeLike) -> Value:
         """The value converted to another type."""
         return cast(self, dtype)
 
@@ -144,7 +156,7 @@ class Value:
     def __repr__(self) -> str:
         return str(self._expr.value) if isinstance(self._expr, Const) else f"<{self.type}>"
 
-    def __getitem__(self, lane: Any) -> Any:
+    def __getitem__(self, lane: Index) -> Value:
         vector = self.expr
         if not isinstance(vector.type, DType) or vector.type.lanes == 1:
             raise error(
@@ -158,7 +170,7 @@ class Value:
             build.call(ops.LANE, (vector, build.cast(index, INT32)), vector.type.element)
         )
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         if not isinstance(self.type, DType) or self.type.lanes == 1:
             raise error(f"cannot unpack or loop over a single {self.type}")
         shared = Value(current().share(self.expr))
@@ -178,35 +190,35 @@ class Value:
     __lt__, __le__ = _operator(ops.LESS), _operator(ops.LESS_EQUAL)
     __gt__, __ge__ = _operator(ops.GREATER), _operator(ops.GREATER_EQUAL)
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
         return apply(ops.EQUAL, self, other) if is_numeric(other) else NotImplemented
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
         return apply(ops.NOT_EQUAL, self, other) if is_numeric(other) else NotImplemented
 
     def __hash__(self) -> int:
         hint = "loop with T.unroll, or keep the data in a buffer from T.alloc_local"
         return hash(self.known("a key", hint))
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Value:
         return apply(ops.NEGATE, self)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Value:
         return self
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Value:
         return apply(ops.INVERT, self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Value:
         return apply(ops.ABSOLUTE, self)
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self, other: Numeric) -> tuple[Value, Value]:
         return other // self, other % self
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Numeric) -> Value:
         if isinstance(exponent, Value) and build.known_int(exponent.expr) is not None:
             exponent = operator.index(exponent)
         if isinstance(exponent, int) and exponent == 0:
@@ -226,7 +238,7 @@ def _is_float(value: object) -> bool:
     return natural_type(operand(value)).is_float
 
 
-def _power(base: object, exponent: object) -> Any:
+def _power(base: object, exponent: object) -> Value:
     if not _is_float(base) and not _is_float(exponent):
         raise error(
             "an integer can only be raised to a constant power from 0 to 64",
@@ -275,7 +287,7 @@ class TypeName(str):
     def lanes(self) -> int:
         return self.type.lanes
 
-    def __call__(self, value: Any = None) -> Any:
+    def __call__(self, value: Any = None) -> Value:
         if isinstance(value, str) and self.type.is_float:
             value = float(value)
         if value is not None and not isinstance(value, str):
@@ -383,7 +395,7 @@ def convert(value: object, dtype: DType) -> Expr:
     return to_type(found, dtype)
 
 
-def cast(value: Any, dtype: str) -> Any:
+def cast(value: Any, dtype: TypeLike) -> Value:
     """Convert to another type. Floats round to nearest, and truncate on becoming integers."""
     target, found = as_dtype(dtype), operand(value)
     if target.lanes == 1 and not isinstance(found, int | float):

@@ -171,7 +171,7 @@ class Assigner(Evaluator):
             )
 
     def _store_lane(self, vector: Value, key: Any, value: Any) -> None:
-        dtype = vector[key].type
+        dtype: Any = vector[key].type
         if not isinstance(vector.place, Var) or not isinstance(vector.type, DType):
             raise error(
                 "only a lane of a vector variable can be assigned to",

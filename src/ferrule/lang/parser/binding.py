@@ -228,6 +228,7 @@ def returning_to(end: Label, body: Body) -> Body:
 
 def type_of_tensor(name: str, argument: object) -> BufferType | None:
     """What a parameter learns from its argument when its annotation leaves it open."""
+    shape: list[object]
     if isinstance(argument, SlotTensor):
         shape = [None] * (1 if argument.rank is None else argument.rank)
     elif isinstance(argument, BufferView):

@@ -6,7 +6,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ferrule.errors import KernelError
 from ferrule.ir import build, visit
@@ -32,6 +32,9 @@ from ferrule.lang.parser.source import Scope, Source, assigned_names, returns_va
 from ferrule.lang.parser.statements import StatementRunner
 
 _MAX_INLINE_DEPTH = 24
+_Same = TypeVar("_Same")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 
 
 class Interpreter(StatementRunner):
@@ -186,13 +189,13 @@ class Inline:
         return self if instance is None else functools.partial(self, instance)
 
 
-def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+def inline(function: _Function) -> _Function:
     """Make a helper that can use every statement of the language.
 
     One that returns a value takes its arguments by value, as Python does. One that does not is
     a macro: an argument is evaluated at each use, and assigning to it writes the caller's scalar.
     """
-    return Inline(function)
+    return cast(_Function, Inline(function))
 
 
 def macro(function: Callable[..., Any] | None = None, *, hygienic: bool = True) -> Any:
@@ -202,16 +205,16 @@ def macro(function: Callable[..., Any] | None = None, *, hygienic: bool = True) 
     return inline if function is None else inline(function)
 
 
-def meta_var(value: Any) -> Any:
+def meta_var(value: _Same) -> _Same:
     """Name something while parsing, without a variable. An expression is evaluated at each use."""
-    alias = _map_values(value, Value.as_reference)
+    alias: _Same = _map_values(value, Value.as_reference)
     current().aliases.append(alias)
     return alias
 
 
-def meta_class(cls: Any) -> Any:
+def meta_class(cls: _Class) -> _Class:
     """Make a class whose instances group buffers, scalars and `inline` methods while parsing."""
-    plain = cls.__setattr__
+    plain: Any = cls.__setattr__
 
     def store_or_set(self: Any, name: str, value: Any) -> None:
         old = inspect.getattr_static(self, name, None)
@@ -220,5 +223,5 @@ def meta_class(cls: Any) -> Any:
         else:
             plain(self, name, value)
 
-    cls.__setattr__, cls._is_meta_class = store_or_set, True
+    cls.__setattr__, cls._is_meta_class = store_or_set, True  # type: ignore[assignment, attr-defined, method-assign]
     return cls
