@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx.helper import np_dtype_to_tensor_dtype
 
+from ferrule.compiler import toolchain
 from ferrule.ir import build
-from ferrule.ir.types import FLOAT32, INT8, SCALARS, UINT16, parse_dtype
+from ferrule.ir.types import FLOAT32, INT8, SCALARS, TYPE_CODES, UINT16, DType, parse_dtype
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -39,3 +41,28 @@ def test_constants_are_equal_only_with_the_same_bits():
 def test_names():
     assert str(parse_dtype("bfloat16x8")) == "bfloat16x8"
     assert [parse_dtype(name) for name in ("float32x3", "float32x", "x4", "")] == [None] * 4
+
+
+def test_a_type_narrower_than_a_byte_is_packed():
+    nibble = DType("float4", "float", 4, 1)
+    assert [nibble.bytes_for(count) for count in (0, 1, 2, 5)] == [0, 1, 1, 3]
+    assert (nibble.bytes, nibble.with_lanes(8).bytes) == (1, 4)
+
+
+def test_the_table_agrees_with_numpy_onnx_and_the_abi(tmp_path):
+    lines = ['#include "runtime/native/types.h"']
+    for name, code in TYPE_CODES.items():
+        dtype, ours = np.dtype(getattr(ml_dtypes, name, name)), SCALARS[name]
+        onnx_code = np_dtype_to_tensor_dtype(dtype)
+        if ours.is_float:
+            facts = ml_dtypes.finfo(dtype)
+            assert (ours.bits, ours.mantissa_bits) == (facts.bits, facts.nmant)
+            assert ours.largest_finite == float(facts.max)
+        lines += [
+            f"static_assert(FERRULE_{name.upper()} == {code});",
+            f"static_assert(fr::type_bytes({code}, 8) == {ours.bits});",
+            f"static_assert(fr::is_float_type({code}) == {int('float' in name)});",
+            f"static_assert(fr::type_table[{code}].onnx_code == {onnx_code});",
+        ]
+    (tmp_path / "table.cpp").write_text("\n".join(lines))
+    toolchain.host_compiler().run(["-std=c++17", "-fsyntax-only", "table.cpp"], tmp_path)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal, TypeAlias
+from pathlib import Path
+from typing import Literal, TypeAlias, cast
 
 Kind: TypeAlias = Literal["bool", "int", "uint", "float"]
 Scope: TypeAlias = Literal["global", "shared", "shared.dyn", "local"]
@@ -26,6 +28,7 @@ class DType:
     bits: int
     mantissa_bits: int = 0
     lanes: int = 1
+    largest_finite: float = field(default=0.0, compare=False, repr=False)  # Of a float type.
 
     def __str__(self) -> str:
         return self.element_name if self.lanes == 1 else f"{self.element_name}x{self.lanes}"
@@ -36,7 +39,11 @@ class DType:
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8 * self.lanes
+        return self.bytes_for(1)
+
+    def bytes_for(self, count: int) -> int:
+        """The size of `count` values, which share bytes if they are narrower than one."""
+        return (count * self.lanes * self.bits + 7) // 8
 
     @property
     def is_bool(self) -> bool:
@@ -64,13 +71,6 @@ class DType:
     def highest(self) -> int:
         """The largest value of an integer or bool type."""
         return 1 if self.is_bool else (1 << self.bits - (self.kind == "int")) - 1
-
-    @property
-    def largest_finite(self) -> float:
-        """The largest finite value of a float type."""
-        if self.element_name == "float8_e4m3fn":
-            return 448.0  # It has no infinity, and spends the top exponent on numbers.
-        return math.ldexp(2 - 2.0**-self.mantissa_bits, self._exponent_bias)
 
     @property
     def _exponent_bias(self) -> int:
@@ -101,7 +101,7 @@ class DType:
             value = math.copysign(rounded, value)
         if abs(value) > self.largest_finite:
             # The 8-bit floats saturate, as the hardware's conversion does.
-            return math.copysign(self.largest_finite if self.bits == 8 else math.inf, value)
+            return math.copysign(self.largest_finite if self.bits <= 8 else math.inf, value)
         return value
 
 
@@ -123,26 +123,28 @@ class TensorMapType(Pointer):
 
 Type: TypeAlias = DType | Pointer
 
-BOOL = DType("bool", "bool", 8)
-INT8, INT16, INT32, INT64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
-UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
-FLOAT8_E4M3 = DType("float8_e4m3fn", "float", 8, 3)
-FLOAT8_E5M2 = DType("float8_e5m2", "float", 8, 2)
-FLOAT16 = DType("float16", "float", 16, 10)
-BFLOAT16 = DType("bfloat16", "float", 16, 7)
-FLOAT32 = DType("float32", "float", 32, 23)
-FLOAT64 = DType("float64", "float", 64, 52)
 
-# A type's position here, counted from 1, is its FerruleType in the C ABI: only ever append.
-SCALARS = {
-    str(dtype): dtype
-    for dtype in (
-        *(BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64),
-        *(FLOAT16, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2),
-    )
-}
-TYPE_CODES = {name: code for code, name in enumerate(SCALARS, start=1)}
-TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
+def _read_table() -> dict[int, DType]:
+    """The rows of `types.def`, by their codes in the C ABI."""
+    table = Path(__file__).with_name("types.def").read_text(encoding="utf-8")
+    rows = (row.replace(" ", "").split(",") for row in re.findall(r"(?m)^FR_TYPE\((.*)\)", table))
+    return {
+        int(code): DType(name, cast(Kind, kind), int(bits), int(mantissa), 1, float(largest))
+        for code, name, _, kind, bits, mantissa, largest, *_ in rows
+    }
+
+
+_BY_CODE = _read_table()
+SCALARS = {str(dtype): dtype for dtype in _BY_CODE.values()}
+TYPE_NAMES = {code: str(dtype) for code, dtype in _BY_CODE.items()}
+TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
+
+BOOL = SCALARS["bool"]
+INT8, INT16, INT32, INT64 = (SCALARS[f"int{bits}"] for bits in (8, 16, 32, 64))
+UINT8, UINT16, UINT32, UINT64 = (SCALARS[f"uint{bits}"] for bits in (8, 16, 32, 64))
+FLOAT16, FLOAT32, FLOAT64 = (SCALARS[f"float{bits}"] for bits in (16, 32, 64))
+BFLOAT16 = SCALARS["bfloat16"]
+FLOAT8_E4M3, FLOAT8_E5M2 = SCALARS["float8_e4m3fn"], SCALARS["float8_e5m2"]
 
 
 @cache

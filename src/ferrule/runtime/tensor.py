@@ -140,7 +140,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * SCALARS[self.dtype].bytes
+        return SCALARS[self.dtype].bytes_for(math.prod(self.shape))
 
     def numpy(self) -> NDArray[Any]:
         """A copy in host memory, made once the device has finished its work."""

@@ -92,11 +92,10 @@ constexpr Type kTypes[] = {
     {FERRULE_INT16, {}, nv::PluginFieldType::kINT16},
     {FERRULE_TEXT, {}, nv::PluginFieldType::kCHAR},
     {FERRULE_UINT8, {}, nv::PluginFieldType::kUNKNOWN},
-    {FERRULE_UINT16, {}, nv::PluginFieldType::kUNKNOWN},
-    {FERRULE_UINT32, {}, nv::PluginFieldType::kUNKNOWN},
-    {FERRULE_UINT64, {}, nv::PluginFieldType::kUNKNOWN},
-    {FERRULE_BOOL, {}, nv::PluginFieldType::kUNKNOWN},
-    {FERRULE_FLOAT8_E5M2, {}, nv::PluginFieldType::kUNKNOWN},
+// Any other type travels as plain bytes too. A search finds the rows above first.
+#define FR_TYPE(code, ...) {code, {}, nv::PluginFieldType::kUNKNOWN},
+#include "ir/types.def"
+#undef FR_TYPE
 };
 
 template <class Key, class Member>

@@ -10,42 +10,6 @@ namespace {
 constexpr int64_t max_list_length = 4096;
 constexpr FerruleFieldInfo constant_inputs_info{FERRULE_CONSTANT_INPUTS, FERRULE_TEXT};
 
-template <class Visit>
-auto with_type(int type, Visit visit) {
-  switch (type) {
-    case FERRULE_BOOL:
-      return visit(bool{});
-    case FERRULE_INT8:
-      return visit(int8_t{});
-    case FERRULE_INT16:
-      return visit(int16_t{});
-    case FERRULE_INT32:
-      return visit(int32_t{});
-    case FERRULE_INT64:
-      return visit(int64_t{});
-    case FERRULE_UINT16:
-      return visit(uint16_t{});
-    case FERRULE_UINT32:
-      return visit(uint32_t{});
-    case FERRULE_UINT64:
-      return visit(uint64_t{});
-    case FERRULE_FLOAT16:
-      return visit(float16{});
-    case FERRULE_BFLOAT16:
-      return visit(bfloat16{});
-    case FERRULE_FLOAT32:
-      return visit(float{});
-    case FERRULE_FLOAT64:
-      return visit(double{});
-    case FERRULE_FLOAT8_E4M3FN:
-      return visit(float8_e4m3fn{});
-    case FERRULE_FLOAT8_E5M2:
-      return visit(float8_e5m2{});
-    default:
-      return visit(uint8_t{});
-  }
-}
-
 // A long double holds every value of every type exactly.
 long double read_number(int type, const void* data, int64_t index) {
   return with_type(type == FERRULE_BOOL ? FERRULE_UINT8 : type, [&](auto value) -> long double {
@@ -148,7 +112,7 @@ FieldValue convert(const FerruleFieldInfo& info, const FerruleField& given) {
   if (is_verbatim && given.borrowed && info.kind == FERRULE_FIELD_ARRAY &&
       is_aligned(given.data, 16))
     return value;
-  int64_t bytes = value.length * type_bytes(info.type);
+  int64_t bytes = type_bytes(info.type, value.length);
   value.owner = std::make_shared<Memory>(nullptr, FerruleDevice{FERRULE_CPU, 0}, bytes + 1);
   char* data = (char*)value.owner->data;
   value.data = data;
@@ -168,7 +132,7 @@ int find_choice(const FerruleFieldInfo& info, const FieldValue& value) {
   for (int index = 0; index < info.choice_count; ++index) {
     const FerruleField& choice = info.choices[index];
     if (choice.length == value.length &&
-        !memcmp(choice.data, value.data, value.length * type_bytes(value.type)))
+        !memcmp(choice.data, value.data, type_bytes(value.type, value.length)))
       return index;
     listed += (index ? ", " : "") + FieldValue{choice.type, choice.length, choice.data}.shown();
   }

@@ -13,10 +13,16 @@ struct Type {
   uint16_t lanes;
 };
 
-// In the order of FerruleType, from 1.
-constexpr Type types[] = {{6, 8, 1},  {0, 8, 1},  {0, 16, 1}, {0, 32, 1}, {0, 64, 1},
-                          {1, 8, 1},  {1, 16, 1}, {1, 32, 1}, {1, 64, 1}, {2, 16, 1},
-                          {4, 16, 1}, {2, 32, 1}, {2, 64, 1}, {10, 8, 1}, {12, 8, 1}};
+inline Type type_of(int type) {
+  return {uint8_t(type_table[type].dlpack_code), uint8_t(type_table[type].bits), 1};
+}
+
+// FERRULE_ABSENT for one that Ferrule does not have.
+inline int find_type(Type type) {
+  for (int each = 1; each < type_count && type.lanes == 1; ++each)
+    if (type_table[each].dlpack_code == type.code && type_table[each].bits == type.bits) return each;
+  return FERRULE_ABSENT;
+}
 
 struct Tensor {
   void* data;

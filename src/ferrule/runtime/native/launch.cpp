@@ -170,7 +170,7 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
   return false;
 }
 
-constexpr Services services{launch_cpu, launch_cuda, error_text, encode_tensor_map};
+constexpr Services services{launch_cpu, launch_cuda, error_text, encode_tensor_map, type_bytes};
 
 int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* kernel) {
   enum { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };

@@ -34,20 +34,7 @@ bool store(T value, uint64_t* storage) {
 bool read_float(PyObject* object, int type, uint64_t* storage) {
   double value = PyFloat_AsDouble(object);
   if (PyErr_Occurred()) return false;
-  switch (type) {
-    case FERRULE_FLOAT16:
-      return store(cast<float16>(value), storage);
-    case FERRULE_BFLOAT16:
-      return store(cast<bfloat16>(value), storage);
-    case FERRULE_FLOAT32:
-      return store(float(value), storage);
-    case FERRULE_FLOAT64:
-      return store(value, storage);
-    case FERRULE_FLOAT8_E4M3FN:
-      return store(cast<float8_e4m3fn>(value), storage);
-    default:
-      return store(cast<float8_e5m2>(value), storage);
-  }
+  return with_type(type, [&](auto zero) { return store(cast<decltype(zero)>(value), storage); });
 }
 
 bool read_integer(PyObject* object, int type, uint64_t* storage) {
@@ -58,8 +45,8 @@ bool read_integer(PyObject* object, int type, uint64_t* storage) {
     return (value == 0 || value == 1) && store(value == 1, storage);
   }
   if (!integer) return false;
-  int spare_bits = 64 - (type == FERRULE_BOOL ? 1 : 8 * type_bytes(type));
-  if (type >= FERRULE_INT8 && type <= FERRULE_INT64) {
+  int spare_bits = 64 - (type == FERRULE_BOOL ? 1 : type_facts(type).bits);
+  if (type_facts(type).kind == TypeKind::int_) {
     *storage = PyLong_AsLongLong(integer);
     return !PyErr_Occurred() && int64_t(*storage << spare_bits) >> spare_bits == int64_t(*storage);
   }
@@ -68,7 +55,7 @@ bool read_integer(PyObject* object, int type, uint64_t* storage) {
 }
 
 int read_scalar(PyObject* object, const Parameter& parameter, uint64_t* storage) {
-  bool is_float = parameter.type >= FERRULE_FLOAT16;
+  bool is_float = is_float_type(parameter.type);
   if ((is_float ? read_float : read_integer)(object, parameter.type, storage)) return FERRULE_OK;
   PyErr_Clear();
   Reference shown = PyObject_Repr(object);

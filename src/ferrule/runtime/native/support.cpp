@@ -7,16 +7,6 @@
 namespace fr {
 namespace {
 
-constexpr struct {
-  const char* name;
-  int bytes;
-} types[] = {{"nothing", 0}, {"bool", 1},    {"int8", 1},          {"int16", 2},
-             {"int32", 4},   {"int64", 8},   {"uint8", 1},         {"uint16", 2},
-             {"uint32", 4},  {"uint64", 8},  {"float16", 2},       {"bfloat16", 2},
-             {"float32", 4}, {"float64", 8}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
-
-bool is_listed(int type) { return type >= 0 && type < int(sizeof types / sizeof *types); }
-
 pthread_mutex_t list_mutex = PTHREAD_MUTEX_INITIALIZER;
 Mutex* first_mutex;
 
@@ -59,12 +49,6 @@ int fail(int status, const char* format, ...) {
   strcpy(error_text(), text);
   return status;
 }
-
-const char* type_name(int type) {
-  return is_listed(type) ? types[type].name : type == FERRULE_TEXT ? "text" : "an unknown type";
-}
-
-int type_bytes(int type) { return is_listed(type) ? types[type].bytes : type == FERRULE_TEXT; }
 
 ShortText shape_text(const int64_t* shape, int rank) {
   ShortText result{"("};

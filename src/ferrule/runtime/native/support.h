@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ferrule/frame.h"
+#include "types.h"
 
 // Shared between Ferrule's own libraries in Python. An export hides these again when it links.
 #define FR_API __attribute__((visibility("default")))
@@ -19,8 +20,6 @@ FR_API int fail(int status, const char* format, ...) __attribute__((cold, format
 struct ShortText {
   char text[208];
 };
-FR_API const char* type_name(int type);
-FR_API int type_bytes(int type);  // 0 for an unknown type.
 FR_API ShortText shape_text(const int64_t* shape, int rank);
 FR_API ShortText device_text(FerruleDevice);
 
@@ -29,7 +28,7 @@ constexpr int64_t max_elements = int64_t(1) << 48;
 // -1 when an extent is negative, or the tensor is larger than any can be.
 FR_API int64_t element_count(const FerruleTensor&);
 inline int64_t byte_count(const FerruleTensor& tensor) {
-  return element_count(tensor) * type_bytes(tensor.type);
+  return type_bytes(tensor.type, element_count(tensor));
 }
 
 inline bool same_shape(const FerruleTensor& a, const FerruleTensor& b) {

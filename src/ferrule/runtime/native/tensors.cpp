@@ -117,7 +117,7 @@ struct Export {
     for (int64_t axis = tensor.rank - 1, dense = 1; axis >= 0; dense *= tensor.shape[axis--])
       self->strides[axis] = dense;
     self->managed.tensor = {tensor.data,        device,
-                            tensor.rank,        dlpack::types[tensor.type - 1],
+                            tensor.rank,        dlpack::type_of(tensor.type),
                             self->layout.shape, self->strides};
     if constexpr (is_same<Managed, dlpack::Versioned>) self->managed.major = 1;
     self->managed.context = share(owner);
@@ -203,9 +203,7 @@ int TensorReader::read_buffer(const Py_buffer& buffer, int type, const char* nam
 
 int TensorReader::read_dlpack(const dlpack::Tensor& view, const char* name, FerruleTensor* tensor) {
   tensor->data = view.data ? (char*)view.data + view.byte_offset : nullptr;
-  tensor->type = 0;
-  for (const dlpack::Type& type : dlpack::types)
-    if (!memcmp(&type, &view.type, sizeof type)) tensor->type = int(&type - dlpack::types) + 1;
+  tensor->type = dlpack::find_type(view.type);
   if (!tensor->type)
     return fail(
         FERRULE_BAD_ARGUMENT,

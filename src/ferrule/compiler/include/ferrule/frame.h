@@ -45,6 +45,7 @@ struct Services {
   bool (*launch_cuda)(Frame&, const LaunchShape&, int kernel, void** arguments);
   char* (*message)();  // The calling thread's error text, with room for `message_bytes`.
   void (*encode_tensor_map)(Frame&, const TensorTiling&, TensorMap*);
+  int64_t (*type_bytes)(int type, int64_t count);
 };
 constexpr int message_bytes = 4096;
 
@@ -114,8 +115,7 @@ struct Frame {
     return total;
   }
   int64_t bytes(int slot) const {
-    constexpr char sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};  // By FerruleType.
-    return product(slot, 0, FERRULE_MAX_RANK) * sizes[slots[slot].type];
+    return services->type_bytes(slots[slot].type, product(slot, 0, FERRULE_MAX_RANK));
   }
   bool equals(int slot, const void* text) const {
     return __builtin_strcmp(data<const char*>(slot), (const char*)text) == 0;

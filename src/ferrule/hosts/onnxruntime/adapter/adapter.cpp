@@ -62,10 +62,10 @@ struct Operator : CustomOp {
     input_count = [](const CustomOp* op) { return of(op).input_places; };
     output_count = [](const CustomOp* op) { return of(op).output_places; };
     input_type = [](const CustomOp* op, size_t i) {
-      return onnx_types[of(op).signature.inputs[i]];
+      return type_table[of(op).signature.inputs[i]].onnx_code;
     };
     output_type = [](const CustomOp* op, size_t i) {
-      return onnx_types[of(op).signature.outputs[i]];
+      return type_table[of(op).signature.outputs[i]].onnx_code;
     };
     // The plugin itself says which inputs it misses.
     input_characteristic = output_characteristic = [](const CustomOp*, size_t) { return optional; };

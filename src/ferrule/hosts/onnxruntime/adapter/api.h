@@ -182,13 +182,10 @@ Status* guarded(Run run) noexcept {
   }
 }
 
-// ONNX's number for each FerruleType.
-constexpr int onnx_types[] = {0, 9, 3, 5, 6, 7, 2, 4, 12, 13, 10, 16, 1, 11, 17, 19};
-constexpr int type_count = std::size(onnx_types);
-
 inline int type_of(const ShapeInfo* info) {
   int code = get<int>(GetTensorElementType, info);
-  int type = int(std::find(onnx_types + 1, onnx_types + type_count, code) - onnx_types);
+  int type = 1;
+  while (type < type_count && type_table[type].onnx_code != code) ++type;
   if (type == type_count)
     check(fail(FERRULE_BAD_ARGUMENT, "plugins take no tensor of ONNX's type %d. Cast it", code));
   return type;

@@ -60,7 +60,7 @@ class Attributes {
   virtual bool read(FerruleField& field, int declared_type) = 0;
 
   bool keep(FerruleField& field, const void* data, size_t length, int type) {
-    field.data = kept_.emplace_back((const char*)data, length * type_bytes(type)).data();
+    field.data = kept_.emplace_back((const char*)data, type_bytes(type, length)).data();
     field.length = length, field.type = type;
     return true;
   }

@@ -118,7 +118,7 @@ class ShapeInference {
       values[axis] = max<int64_t>(value, -1), symbols[axis] = symbol.c_str();
     }
     Owned<ShapeInfo> info(get<ShapeInfo*>(CreateTensorTypeAndShapeInfo));
-    require(SetTensorElementType(info.get(), onnx_types[output.type]));
+    require(SetTensorElementType(info.get(), type_table[output.type].onnx_code));
     require(SetDimensions(info.get(), values, output.shape.size()));
     require(SetSymbolicDimensions(info.get(), symbols, output.shape.size()));
     // This fails for an output that the node leaves out.

@@ -33,7 +33,7 @@ inline bool has_default_choices(const FerruleCreator& creator, const int64_t* ch
     const FerruleField &chosen = field->choices[*choices++], &usual = field->default_value;
     if (!field->required &&
         (chosen.length != usual.length ||
-         memcmp(chosen.data, usual.data, usual.length * type_bytes(usual.type))))
+         memcmp(chosen.data, usual.data, type_bytes(usual.type, usual.length))))
       return false;
   }
   return true;

@@ -122,7 +122,7 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
       const FerruleFieldInfo* info = find_field(layer_.creator(), field.name);
       add(&field.length, sizeof field.length);
       if (!info || info->kind != FERRULE_FIELD_ARRAY)
-        add(field.data, field.length * type_bytes(field.type));
+        add(field.data, type_bytes(field.type, field.length));
     }
     std::snprintf(cache_id_, sizeof cache_id_, "%.64s-%016" PRIx64, layer_.creator().fingerprint,
                   hash);

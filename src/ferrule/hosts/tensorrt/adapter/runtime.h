@@ -205,7 +205,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
         return;
       const FerruleFieldInfo* info = find_field(creator, join(tensor, "_scale"));
       if (!info || info->required || info->kind != FERRULE_FIELD_SCALAR ||
-          info->type < FERRULE_FLOAT16 || info->type == FERRULE_TEXT)
+          !is_float_type(info->type))
         return;
       const FerruleField* set = field_of(layer_.plugin.get(), info->name);
       if (std::memcmp(set->data, info->default_value.data, type_bytes(info->type))) return;

@@ -20,7 +20,8 @@ struct Port {
   std::string accepted() const {
     std::string names;
     for (const Type& type : kTypes)
-      if (accepts(type.id)) names += join(names.empty() ? "" : " or ", type.name());
+      if (&type == &type_of(type.id) && accepts(type.id))
+        names += join(names.empty() ? "" : " or ", type.name());
     return names.empty() ? "no type that TensorRT allows" : names;
   }
 };
