@@ -14,6 +14,7 @@ from kernels import define
 from ferrule import cli
 from ferrule.ir.target import runnable_cpu_archs
 from ferrule.plugins.calling import registry
+from ferrule.registry import creators
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
@@ -27,7 +28,7 @@ def blocks(page, language=r"\w+"):
 @pytest.fixture
 def new_project(tmp_path, monkeypatch):
     """An empty folder, and no plugins but the built-in ones."""
-    registry.creators()
+    creators()
     built_in = {key: c for key, c in registry._classes.items() if c.namespace == "ferrule"}
     monkeypatch.setattr(registry, "_classes", built_in)
     monkeypatch.chdir(tmp_path)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -22,7 +25,7 @@ class Constant:
 
 @pytest.fixture(autouse=True)
 def private_registry(monkeypatch):
-    registry.creators()
+    ferrule.registry.creators()
     for module, table in ((registry, "_classes"), (registry, "_compiled"), (loading, "_files")):
         monkeypatch.setattr(module, table, dict(getattr(module, table)))
 
@@ -104,3 +107,12 @@ def test_a_file_too_deep_for_python_is_refused(tmp_path, text):
     (tmp_path / "deep.py").write_text(text)
     with pytest.raises(ferrule.FileError, match="nested too deeply"):
         ferrule.load(tmp_path / "deep.py")
+
+
+def test_the_built_ins_are_found_without_being_imported_first():
+    script = (
+        "import sys, ferrule.registry\n"
+        "assert 'ferrule.ops' not in sys.modules\n"
+        "print(ferrule.registry.find('NonZeroPlugin').namespace)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ferrule\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from ferrule import loading
+from ferrule import loading, registry
 from ferrule.cli import terminal
 from ferrule.errors import ArgumentError, FerruleError, PluginError, did_you_mean
 from ferrule.ir.target import cpu_target
@@ -17,7 +17,6 @@ from ferrule.onnx_files.matching import Mismatch, match_node, node_fields
 from ferrule.onnx_files.models import is_standard, node_name, read_model
 from ferrule.onnx_files.plugin_nodes import constant_count
 from ferrule.onnx_files.tensors import text
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.access import definition_of
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.exporting.export import Use

@@ -13,14 +13,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ferrule import loading
+from ferrule import loading, registry
 from ferrule.conformance.cases import CannotCheck, Case, Cases
 from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
 from ferrule.conformance.results import Request, Result
 from ferrule.errors import ArgumentError, FerruleError, did_you_mean
 from ferrule.files import open_input
 from ferrule.hosts.tensorrt.hosting import behind_tensorrt_entries
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.access import class_of, definition_of, native_library
 from ferrule.plugins.calling.emulation import emulated, kernels_never_run
 from ferrule.plugins.calling.library import Creator

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ferrule import registry
 from ferrule.engine.building.schedule import Constants, Schedule
 from ferrule.engine.building.tuning import Progress, choose_tactics, device_model
 from ferrule.engine.context import Context
@@ -16,7 +17,6 @@ from ferrule.engine.networks.shapes import Analysis, Facts, analyse, shape_input
 from ferrule.engine.plans.plan import Plan, read_plan, write_plan
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices, limits
 from ferrule.runtime.devices import Device

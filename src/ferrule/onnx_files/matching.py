@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from ferrule import registry
 from ferrule.errors import FileError, PluginError
 from ferrule.onnx_files.models import STANDARD_DOMAINS, is_standard
 from ferrule.onnx_files.plugin_nodes import INPUT_TYPES, NAMESPACE, SHAPE_INPUTS, VERSION
 from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.plugins.authoring.fields import FieldValue
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime import limits
 

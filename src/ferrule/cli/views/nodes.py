@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from ferrule import registry
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
 from ferrule.errors import FerruleError, FileError
@@ -20,7 +21,6 @@ from ferrule.onnx_files.models import (
 )
 from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION, parser_problems
 from ferrule.onnx_files.tensors import text
-from ferrule.plugins.calling import registry
 from ferrule.runtime.host_arrays import format_shape
 
 

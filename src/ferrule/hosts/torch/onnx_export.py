@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from ferrule import registry
 from ferrule.errors import ToolchainError
 from ferrule.files import PathLike
 from ferrule.hosts.torch.operators import Key, Operator, registered
 from ferrule.onnx_files.plugin_nodes import make_node
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 

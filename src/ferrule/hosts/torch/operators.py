@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ferrule import registry
 from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
 from ferrule.hosts.torch.fake import fake_outputs
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
-from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import ferrule
 from ferrule.plugins.calling.access import remember
+from ferrule.plugins.calling.registry import find
 from ferrule.quantization.weights import QuantizedWeight
 from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
@@ -47,7 +48,7 @@ def quantized_matmul(
     for factor in (alpha, beta):
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
-    creator = ferrule.registry.find("QuantizedMatmulPlugin", "1", "ferrule")
+    creator = find("QuantizedMatmulPlugin", "1", "ferrule")
     output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
     key, known = (creator, alpha, beta, output_dtype), _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -74,19 +73,24 @@ def _is_redefinition(old: Definition, new: Definition) -> bool:
 
 
 def creators() -> tuple[Creator, ...]:
-    """All that are registered, the built-in ones included."""
-    importlib.import_module("ferrule.ops")
+    """All that are registered so far. `ferrule.registry` adds the built-in ones."""
     with lock:
         return tuple((_classes | _compiled).values())
 
 
+def exact(name: str, version: str, namespace: str | None) -> Creator | None:
+    """The quick part of `find`, which the operators ask at every call."""
+    key = name, version, namespace
+    try:
+        return _compiled.get(key) or _classes.get(key)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
 def find(name: str, version: str = "1", namespace: str | None = None) -> Creator:
-    """The creator with this name and version. The namespace is needed if several have one."""
-    try:  # The operators ask at every call, so this comes before the checks.
-        key = name, version, namespace
-        return _compiled.get(key) or _classes[key]  # type: ignore[arg-type, index]
-    except (KeyError, TypeError):
-        pass
+    """The creator with this name and version, among those that are registered so far."""
+    if creator := exact(name, version, namespace):
+        return creator
     if not isinstance(name, str) or not (namespace is None or isinstance(namespace, str)):
         raise ArgumentError(f"a name and a namespace are strings, not {(name, namespace)!r:.80}")
     version = str(version)
