@@ -3,11 +3,11 @@
 import copy
 import random
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from networks import branching_model, rows
 from plan_editing import edited, signed
+from releases.support import STORED
 
 import ferrule
 
@@ -102,7 +102,7 @@ def mutate_message(model, generator):
 
 
 def mutated_plan(seed):
-    data, generator = Path(__file__).with_name("format-1.plan").read_bytes(), random.Random(seed)
+    data, generator = (STORED / "samples.plan").read_bytes(), random.Random(seed)
     if seed % 4 == 0:
         return mutate_bytes(data, generator)
     # The rest get a right checksum, or nothing behind it would be tried.

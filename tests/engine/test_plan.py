@@ -20,8 +20,7 @@ from ferrule.plugins.exporting.export import Adapter, Use, export_library
 from ferrule.plugins.exporting.platforms import choose_platform
 
 TESTS = Path(__file__).parents[1]
-# Written by the first release. Never write it again: it proves that old plans still open.
-FORMAT_1 = Path(__file__).with_name("format-1.plan")
+FORMAT_1 = TESTS / "releases" / "abe5e78" / "samples.plan"
 
 
 @pytest.fixture
@@ -31,11 +30,6 @@ def path(tmp_path):
 
 def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=TESTS)
-
-
-def test_the_first_format_still_opens(device):
-    context = Engine.load(FORMAT_1, device=device).context()
-    assert_equal(context.run({"x": rows(5)}), branching_results(rows(5)))
 
 
 @pytest.mark.parametrize("mapped", [False, True])
