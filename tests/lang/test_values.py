@@ -228,3 +228,17 @@ def test_bits_limits_and_lanes(device):
         *(30, 8, 1, 7, 0x3F800000, 1 + 2**-23, -65504, 127, math.inf),
         *(1 - 2**-24, 0.25, 3, 9, 5, 4, 1),
     ]
+
+
+def test_fast_exp2_is_within_two_ulp(device):
+    @T.prim_func
+    def kernel(x: T.Buffer(("n",)), y: T.Buffer(("n",))):
+        for i in T.parallel(len(x)):
+            y[i] = T.cuda.fast_exp2(x[i])
+
+    special = [-np.inf, -1e30, -126.5, -126, 0, 127.999, 128, 1e30, np.inf, np.nan]
+    x = np.float32([*special, *np.random.default_rng(0).uniform(-126, 128, 5000)])
+    _, y = run(kernel, device, x, np.empty_like(x))
+    with np.errstate(over="ignore"):
+        expected = np.where(x < -126, 0, np.exp2(np.float64(x))).astype(np.float32)
+    np.testing.assert_allclose(y, expected, rtol=2**-22)

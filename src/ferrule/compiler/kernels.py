@@ -99,6 +99,11 @@ class KernelPrinter(StatementPrinter):
         blocks = options.min_blocks_per_multiprocessor
         return f" __launch_bounds__({size}{f', {blocks}' if blocks else ''})"
 
+    def unroll_pragma(self, loop: For, step: int) -> str:
+        # Emulated threads spend their time in switching, and unrolling only slows the compiler.
+        is_emulated = self.waits and not self.expression.for_cuda
+        return "" if is_emulated else super().unroll_pragma(loop, step)
+
     def allocate(self, stmt: Allocate) -> None:
         pointer = build.pointer_of(stmt.var)
         element, name = self.expression.type(pointer.pointee), self.expression.declare(stmt.var)

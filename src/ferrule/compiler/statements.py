@@ -148,7 +148,7 @@ class StatementPrinter(ABC):
     def _loop(self, loop: For) -> None:
         expression, step = self.expression, build.known_int(loop.step)
         assert step, "lower_arithmetic makes every step a constant"
-        if pragma := self._unroll_pragma(loop, step):
+        if pragma := self.unroll_pragma(loop, step):
             self.out.add(pragma)
         start, stop = expression(loop.start), expression(loop.stop, 11)
         name = expression.declare(loop.var)
@@ -159,7 +159,7 @@ class StatementPrinter(ABC):
         ):
             self.loop_body(loop.body)
 
-    def _unroll_pragma(self, loop: For, step: int) -> str:
+    def unroll_pragma(self, loop: For, step: int) -> str:
         if loop.unroll is None:
             return ""
         factor = max(int(loop.unroll), 1)

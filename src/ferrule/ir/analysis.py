@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ferrule.ir import visit
-from ferrule.ir.intrinsic import pointee_bytes
+from ferrule.ir.intrinsic import Intrinsic, pointee_bytes
 from ferrule.ir.intrinsics import arithmetic, host
 from ferrule.ir.intrinsics.ptx import barriers, bulk_copies
 from ferrule.ir.nodes import (
@@ -118,6 +118,15 @@ class Origins:
     def alignments(self) -> dict[Expr, int]:
         """The alignment in bytes that each origin's widest access needs."""
         needed: dict[Expr, int] = {}
+        adapted = self.tested_by(host.ADAPTS_TO_ALIGNMENT)
         for origin, use in self.uses():
-            needed[origin] = max(needed.get(origin, 1), min(use.bytes, MAX_ACCESS_BYTES))
+            width = min(use.bytes, MAX_ACCESS_BYTES)
+            if origin in adapted and isinstance(use.pointer.type, Pointer):
+                width = min(width, use.pointer.type.pointee.element.bytes)
+            needed[origin] = max(needed.get(origin, 1), width)
         return needed
+
+    def tested_by(self, *tests: Intrinsic) -> set[Expr]:
+        """The origins that the code asks one of these questions about."""
+        calls = (expr for expr in visit.all_expressions(self._body) if isinstance(expr, Call))
+        return {x for call in calls if call.op in tests for x in self.of(call.args[0])}

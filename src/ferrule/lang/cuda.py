@@ -66,6 +66,7 @@ __all__ = [
     "cta_sum",
     "cta_sync",
     "elect_sync",
+    "fast_exp2",
     "fdividef",
     "float_as_uint",
     "func_call",
@@ -109,6 +110,11 @@ def trap_when_assert_failed(condition: Any) -> None:
 def fdividef(x: Any, y: Any) -> values.Value:
     """x / y in float32, faster and to within 2 ulp while |y| is below 2**126."""
     return values.apply(math.FAST_DIVIDE, x, y)
+
+
+def fast_exp2(x: values.Numeric) -> values.Value:
+    """2**x in float32, to within 2 ulp and 0 below 2**-126. It is one instruction on a GPU."""
+    return values.apply(math.FAST_EXP2, x)
 
 
 def ldg(pointer: Any, dtype: str | None = None) -> values.Value:

@@ -37,6 +37,8 @@ MULTIPROCESSORS = _host("multiprocessors", "frame.multiprocessors", bounds=lambd
 # An extent that has been checked to fit the result's type.
 CHECKED_EXTENT = Intrinsic("checked_extent", "$T($0)", "$T($0)")
 IS_ALIGNED = Intrinsic("is_aligned", "fr::is_aligned($*)", "fr::is_aligned($*)")
+# The same question, from code which promises to need no alignment where the answer is no.
+ADAPTS_TO_ALIGNMENT = Intrinsic("is_aligned", "fr::is_aligned($*)", "fr::is_aligned($*)")
 # Whether `$1` bytes at `$0` lie within the `$3` bytes at `$2`.
 IS_WITHIN = Intrinsic("is_within", "fr::is_within($*)", "fr::is_within($*)")
 

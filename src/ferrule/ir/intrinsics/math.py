@@ -25,6 +25,7 @@ NEXTAFTER = Intrinsic("nextafter", "::nextafter$f($*)", "__builtin_nextafter$f($
 FAST_DIVIDE = Intrinsic(
     "fdividef", "__fdividef($*)", "(($0) / ($1))", Signature((FLOAT32,) * 2, FLOAT32)
 )
+FAST_EXP2 = Intrinsic("fast_exp2", *("fr::fast_exp2($0)",) * 2, Signature((FLOAT32,), FLOAT32))
 
 
 def _libm(name: str) -> Callable[[Callable[P, Any]], Callable[P, Value]]:

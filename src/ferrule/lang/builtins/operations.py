@@ -17,6 +17,7 @@ from ferrule.lang.core import promotion, values
 from ferrule.lang.core.annotations import HandleType
 from ferrule.lang.core.buffers import as_sequence, retype
 from ferrule.lang.core.context import current, error, require_device
+from ferrule.lang.core.extensions import over_aggregates
 from ferrule.lang.core.values import Numeric, TypeLike, Value, as_dtype, cast, computed
 
 _HUGE_EXPONENT = 1 << 14
@@ -109,6 +110,7 @@ def Cast(dtype: TypeLike, value: Any) -> Value:
     return cast(value, dtype)
 
 
+@over_aggregates
 def reinterpret(dtype: Any, value: Any) -> Value:
     """The same bits as another type of the same size. `T.handle(dtype)` is a pointer's type."""
     expr = values.as_expr(value)
@@ -204,6 +206,7 @@ def evaluate(value: Any) -> None:
     current()
 
 
+@over_aggregates
 def ldexp(x: Any, exponent: Any) -> Value:
     """x times 2 raised to an integer power."""
     dtype = promote(promotion.common_type([values.operand(x)]), FLOAT32)
@@ -218,6 +221,7 @@ def _least(power: Expr) -> int:
     return -_HUGE_EXPONENT if build.dtype_of(power).kind == "int" else 0
 
 
+@over_aggregates
 def nextafter(x: Any, toward: Any) -> Value:
     """The float32 or float64 that follows x in the direction of `toward`."""
     dtype = promotion.common_type([values.operand(x), values.operand(toward)])

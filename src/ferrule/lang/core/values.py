@@ -26,6 +26,7 @@ from ferrule.ir.types import (
     parse_dtype,
 )
 from ferrule.lang.core.context import Frame, active, current, error
+from ferrule.lang.core.extensions import Aggregate, over_aggregates
 from ferrule.lang.core.promotion import (
     Operand,
     fits,
@@ -330,6 +331,8 @@ def describe(value: object) -> str:
         return str(value.type)
     if hasattr(value, "misuse_as_value"):
         return "a buffer"
+    if isinstance(value, Aggregate):
+        return repr(value)
     return "None" if value is None else f"a Python {type(value).__name__}"
 
 
@@ -395,6 +398,7 @@ def convert(value: object, dtype: DType) -> Expr:
     return to_type(found, dtype)
 
 
+@over_aggregates
 def cast(value: Any, dtype: TypeLike) -> Value:
     """Convert to another type. Floats round to nearest, and truncate on becoming integers."""
     target, found = as_dtype(dtype), operand(value)
@@ -427,6 +431,7 @@ def _check_nothing_is_lost(var: Var, held: DType, value: Operand) -> None:
         )
 
 
+@over_aggregates
 def apply(op: Intrinsic, *values: object) -> Value:
     """Apply a pure operation by its type rule."""
     operands = [operand(value) for value in values]
@@ -455,6 +460,7 @@ def _bounded(expr: Expr) -> Value:
     return computed(current().share(expr) if is_large else expr)
 
 
+@over_aggregates
 def choose(condition: object, if_true: object, if_false: object) -> Value:
     """One of two values; lane by lane when the condition is a vector."""
     first, second = unify([operand(if_true), operand(if_false)])

@@ -14,6 +14,7 @@ from ferrule.lang.core import promotion, values
 from ferrule.lang.core.annotations import HandleType, LetType
 from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
+from ferrule.lang.core.extensions import Aggregate, AggregateVariable
 from ferrule.lang.core.values import LocalArray, TypeName, Value
 from ferrule.lang.parser.expressions import Evaluator, operate
 from ferrule.lang.parser.source import Binding
@@ -100,6 +101,9 @@ class Assigner(Evaluator):
 
     def declare(self, name: str, value: Any) -> None:
         """Bind a name anew: a number is copied into a variable, and anything else is named."""
+        if isinstance(value, Aggregate) and not self._is_alias(value):
+            self.scope.bind(name, value._declare(name), "variable")
+            return
         if not values.is_numeric(value) or self._is_alias(value):
             self.scope.bind(name, value)
             return
@@ -134,6 +138,16 @@ class Assigner(Evaluator):
                 f"`{name}` is a {old.kind}, so it cannot change",
                 f"copy it to a variable with another name first: `my_{name} = {name}`",
             )
+        elif isinstance(old.value, AggregateVariable):
+            if not old.value.store(value, can_rebind=old.frame is self.builder.frame):
+                self._rebind(name, old, value)
+        elif isinstance(value, Aggregate) and old.kind == "variable":
+            if old.frame is not self.builder.frame:
+                raise error(
+                    f"`{name}` began as a number, so it cannot hold {value!r}",
+                    "start it as a tile of that shape, with tile.zeros or tile.full",
+                )
+            self._rebind(name, old, value)
         elif self._is_alias(value) or (place := self._storage_of(old, value)) is None:
             self._rebind(name, old, value)
         else:

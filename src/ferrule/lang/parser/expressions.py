@@ -20,6 +20,7 @@ from ferrule.ir.types import BOOL, DType
 from ferrule.lang.builtins import operations
 from ferrule.lang.core import promotion, values
 from ferrule.lang.core.context import current, error
+from ferrule.lang.core.extensions import Aggregate, AggregateVariable
 from ferrule.lang.core.values import Value, as_condition, computed
 from ferrule.lang.parser.diagnostics import (
     explain_wrong_arguments,
@@ -81,7 +82,7 @@ def _contains(item: Any, items: Any) -> Any:
 
 
 def _has_value(items: Any) -> bool:
-    return isinstance(items, Value) or (
+    return isinstance(items, Value | Aggregate) or (
         isinstance(items, tuple | list) and any(map(_has_value, items))
     )
 
@@ -395,6 +396,8 @@ def _select(condition: Expr, first: Expr, second: Expr) -> Expr:
 
 
 def _read(value: Any) -> Any:
+    if isinstance(value, AggregateVariable):
+        return value.read()
     return value.read() if type(value) is Value else value
 
 

@@ -27,6 +27,7 @@ from ferrule.lang.builtins import ids, launch, loops
 from ferrule.lang.builtins.loops import Grid, Range, ThreadBinding
 from ferrule.lang.core import values
 from ferrule.lang.core.context import Frame, error
+from ferrule.lang.core.extensions import LaunchLoop
 from ferrule.lang.core.values import Value
 from ferrule.lang.parser.assignments import Assigner
 from ferrule.lang.parser.diagnostics import unsupported
@@ -89,7 +90,10 @@ class StatementRunner(Assigner):
     def run_return(self, node: ast.Return) -> None:
         kernel = self.builder.kernel_frame
         if any(loop.on_continue == "return" and loop.kernel is kernel for loop in self._loops):
-            raise error("`return` cannot leave a T.parallel loop", "`continue` ends one iteration")
+            raise error(
+                "`return` cannot leave a T.parallel loop or tile.blocks",
+                "`continue` ends one iteration",
+            )
         self._on_return(self.evaluate(node.value) if node.value else None)
 
     def run_assert(self, node: ast.Assert) -> None:
@@ -181,6 +185,8 @@ class StatementRunner(Assigner):
         items = self._iterable(node.iter)
         if isinstance(items, Grid):
             self._grid(node, items, on_break)
+        elif isinstance(items, LaunchLoop):
+            items.launch(functools.partial(self._launched_body, node))
         elif isinstance(items, ThreadBinding):
             self._bound_to_threads(node, items)
         elif not isinstance(items, Range):
@@ -279,6 +285,12 @@ class StatementRunner(Assigner):
             self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
             self._loop_body(node.body, None, "return")
         builder.end_kernel_above(host)
+
+    def _launched_body(self, node: ast.For, item: object) -> None:
+        with self.inner_scope():
+            for target, part in self.unpack(node.target, item):
+                self.scope.bind(ast.unparse(target), part, "loop variable")
+            self._loop_body(node.body, None, "return")
 
     def _bound_to_threads(self, node: ast.For, axis: ThreadBinding) -> None:
         builder, outer = self.builder, self.builder.frame

@@ -15,10 +15,8 @@ def require_alignment(function: Function, names: Mapping[int, str]) -> Function:
     """Check the named slots before each launch, but for those whose alignment the code asks for."""
     origins = analysis.Origins(function.body)
     unchecked: dict[Expr, str] = {build.integer(slot): name for slot, name in names.items()}
-    for expr in visit.all_expressions(function.body):
-        if isinstance(expr, Call) and expr.op is host.IS_ALIGNED:
-            for origin in origins.of(expr.args[0]):
-                unchecked.pop(origin, None)
+    for origin in origins.tested_by(host.IS_ALIGNED, host.ADAPTS_TO_ALIGNMENT):
+        unchecked.pop(origin, None)
 
     def checked(stmt: Stmt) -> Iterator[Stmt]:
         needed: dict[Expr, int] = {}

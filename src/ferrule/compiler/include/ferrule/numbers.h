@@ -261,6 +261,25 @@ template <class T> FR_INLINE int clz(T a) {
 template <class T> FR_INLINE int ctz(T a) { return a == 0 ? width<T> : __builtin_ctzll(a); }
 #endif
 
+// Within 2 ulp, and 0 where the result would be subnormal.
+FR_INLINE float fast_exp2(float x) {
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  // Free of branches and calls, so that loops are vectorised.
+  const float bounded = x < -127.f ? -127.f : x > 129.f ? 129.f : x;
+  const float shifted = bounded + 0x1.8p23f, fraction = bounded - (shifted - 0x1.8p23f);
+  constexpr float series[] = {1.5252734e-5f, 1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f,
+                              5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.f};
+  float power = 0;
+#pragma GCC unroll 8
+  for (float term : series) power = power * fraction + term;
+  const float result = bit_cast<float>(bit_cast<uint32_t>(power) + (bit_cast<uint32_t>(shifted) << 23));
+  return x < -126.f ? 0.f : x < 128.f ? result : x * infinity();
+#endif
+}
+
 FR_INLINE bool is_aligned(const void* pointer, int64_t bytes) {
   return uint64_t(pointer) % bytes == 0;
 }

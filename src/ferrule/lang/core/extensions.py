@@ -1,0 +1,55 @@
+"""How a library adds values and loops to the language, as `ferrule.tile` does."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Aggregate(ABC):
+    """A value that stands for many numbers."""
+
+    @abstractmethod
+    def _elementwise(self, function: Callable[..., object], operands: Sequence[object]) -> object:
+        """Apply a function of numbers to each element. This is one of the operands."""
+
+    @abstractmethod
+    def _declare(self, name: str) -> AggregateVariable:
+        """A new variable that starts with this value."""
+
+
+class AggregateVariable(ABC):
+    @abstractmethod
+    def read(self) -> Aggregate:
+        """What it holds at this point of the program."""
+
+    @abstractmethod
+    def store(self, value: object, *, can_rebind: bool) -> bool:
+        """Assign to it. False asks for a new variable instead, which only `can_rebind` allows."""
+
+
+class LaunchLoop(ABC):
+    """What host code loops over to launch a kernel, whose iterations run in any order."""
+
+    @abstractmethod
+    def launch(self, parse_body: Callable[[object], None]) -> None:
+        """`parse_body` takes the value of the loop's target. In it, `continue` is a `return`."""
+
+
+def over_aggregates(function: Callable[P, R]) -> Callable[P, R]:
+    """Lets a function of numbers take aggregates too."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> R:
+        for arg in args:
+            if Aggregate in type(arg).__mro__:  # Much quicker than an ABC's isinstance.
+                bound = functools.partial(function, **options)
+                return cast(R, cast(Aggregate, arg)._elementwise(bound, args))
+        return function(*args, **options)
+
+    return call
