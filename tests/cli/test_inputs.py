@@ -2,6 +2,7 @@ import io
 import pickle
 import random
 import struct
+import tracemalloc
 import zipfile
 import zlib
 
@@ -48,12 +49,12 @@ def picture(pixels, kind="PNG", **options):
     return saved(Image.fromarray(pixels).save, kind, **options)
 
 
-def deep_png(pixels, size=None):
+def deep_png(pixels, size=None, extra=()):
     """Pillow cannot write 16-bit colour."""
     height, width, channels = pixels.shape
     header = struct.pack(">2I5B", *size or (width, height), 16, [0, 4, 2, 6][channels - 1], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
-    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"]
+    chunks = [b"IHDR" + header, *extra, b"IDAT" + zlib.compress(rows), b"IEND"]
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
         for chunk in chunks
@@ -78,6 +79,12 @@ SAME_MATRIX = {
     "pandas": ",0,1,2\n0,0,1.5,-2\n1,3.25,0.1,1000\n",
     "labels and closing commas": ",a,b,c,\n0,0,1.5,-2,\n1,3.25,0.1,1000,\n",
     "pandas and closing commas": ",0,1,2,\n0,0,1.5,-2,\n1,3.25,0.1,1000,\n",
+    "utf-32": CSV.encode("utf-32"),
+    "old mac": CSV.replace("\n", "\r"),
+    "declared separator": "sep=;\n0;1,5;-2\n3,25;0,1;1000\n",
+    "comments of all kinds": "#x,y,z\n#####\n#Important!\n#1,2,3\n" + CSV + "#END\n#rows,2\n",
+    "labels that start with #": ",a,b,c\n#1,0,1.5,-2\nv1.0,3.25,0.1,1000\n",
+    "copied from a web page": CSV.replace(",", "\xa0"),
     "typographic minus": CSV.replace("-", "\u2212"),
     "npy": saved(np.save, MATRIX),
     "fortran": saved(np.save, np.asfortranarray(MATRIX)),
@@ -117,6 +124,27 @@ def test_empty_cells_that_may_be_missing_values_are_not_skipped_unsaid(read, not
         ("1,2\n\n3,x\n", "float32", "line 3, column 2: expected a number, got 'x'"),
         ("oops,2\n3,4\n", "float32", "line 1, column 1: expected a number, got 'oops'"),
         ("#N/A,2\n3,4\n", "float32", "line 1, column 1"),
+        ("1;2\n#NV;3\n4;5\n", "float32", "line 2, column 1: .* '#NV'"),
+        ("#NV;3\n4;5\n", "float32", "line 1, column 1"),
+        ("1;2\n#NV;#NV\n", "float32", "line 2, column 1"),
+        ("1\n#NV\n2\n", "float32", "line 2, column 1"),
+        ("1\n#N/D\n", "float32", "line 2, column 1"),
+        ("1\n#¡VALOR!\n".encode("cp1252"), "float32", "line 2, column 1"),
+        ("1\n#ДЕЛ/0!\n", "float32", "line 2, column 1"),
+        ("1\t2\n#####\t3\n", "float32", "line 2, column 1"),
+        ("1,2\n#Error,3\n", "float32", "line 2, column 1.* put a space after the #"),
+        ('value\n""\n1\n', "float32", "line 2: .* an empty cell"),
+        ("Err:502\n1\n", "float32", "line 1, column 1"),
+        ("$1,$2\n3,4\n", "float32", "line 1, column 1"),
+        ("(5)\n3\n", "float32", "line 1, column 1"),
+        ("\u20135\n3\n", "float32", "line 1, column 1"),
+        ("oops,,2\n3,4,5\n", "float32", "line 1, column 1"),
+        ("1\u202f234\n5\u202f678\n", "float32", "line 1 .* thousands"),
+        ("1\xa0234,5\n", "float32", "line 1 .* thousands"),
+        ("3.141\u2009592\n", "float32", "line 1 .* thousands"),
+        ("1 234\n12 000\n", "float32", "line 2 has '12 000', which could be one value"),
+        ("1,234.5\n2,045.1\n", "float32", "line 2 .* could be one value"),
+        ("1,5\n2,05\n", "float32", "line 2 .* could be one value"),
         ("1,,3\n4,5,6\n", "float32", "line 1, column 2: .* an empty cell"),
         ("a,b,c\n1,2,\n4,5,\n", "float32", "the column 'c' is empty in every row"),
         ("a,b,c\n,2,3\n,5,6\n", "float32", "the column 'a' is empty in every row"),
@@ -156,6 +184,69 @@ def test_what_cannot_be_read_faithfully_is_refused(read, contents, dtype, messag
         read(contents, dtype=dtype)
 
 
+def test_a_declared_separator_keeps_a_column_whole(read):
+    assert read("sep=;\n1,5\n2,5\n").tolist() == [[1.5], [2.5]]
+    assert read("sep=,\n1,05\n").tolist() == read("1,05\n", ("n", 2)).tolist() == [[1, 5]]
+
+
+@pytest.mark.parametrize(
+    ("contents", "expected", "note"),
+    [
+        ("1 234\n5 678\n", [[1, 234], [5, 678]], "was read as several values"),
+        ("Preis\n1,5\n2,5\n", [[1, 5], [2, 5]], "was read as several values"),
+        ("1\n\n2\n", [[1], [2]], "line 2 was skipped"),
+        ("1\n#BLOCK\n2\n", [[1], [2]], "line 2 was skipped"),
+        ("1,2\n#3,4\n", [[1, 2]], "line 2 was skipped"),
+        ('"V1"\n"1" 7\n"2" 8\n', [[1, 7], [2, 8]], "the first column has no name"),
+    ],
+)
+def test_a_doubtful_reading_is_noted(read, notes, contents, expected, note):
+    assert read(contents).tolist() == expected
+    assert note in notes[-1]
+
+
+@pytest.mark.parametrize("block", [1, 20])
+@pytest.mark.parametrize("form", [x for x, text in SAME_MATRIX.items() if isinstance(text, str)])
+def test_the_end_of_a_block_changes_nothing(read, notes, form, block, monkeypatch):
+    read(SAME_MATRIX[form])
+    expected = notes.copy()
+    notes.clear()
+    monkeypatch.setattr("ferrule.cli.inputs.text._BLOCK_CHARACTERS", block)
+    np.testing.assert_array_equal(read(SAME_MATRIX[form]), MATRIX)
+    assert notes == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "row", "last", "message"),
+    [
+        ("", "1,2\n", "3,4,5", "has 3 values"),
+        ("", "1,2\n", "#NV,4", "column 1"),
+        ("", "1,2\n", "3,1e999", "too large"),
+        ("", "1,2\n", "3,70000", "column 2 is 70000"),
+        ("", "1,2,\n", "3,,", "column 2: .* an empty cell"),
+        ("", ",1,2\n", "3,4,5", "has a value where"),
+        ("", "1.5;2\n", "1,5;2", "has '1,5'; use one decimal mark"),
+        ("", "1\t2\n", "1,500\t2", "has '1,500', where"),
+        (",a,b\n", "r,1,2\n", "Total", "has 0 values"),
+    ],
+)
+def test_a_fault_far_down_is_found_with_its_line(read, start, row, last, message):
+    with pytest.raises(FileError, match=f"line {40_001 + bool(start)}.*{message}"):
+        read(start + row * 40_000 + last, dtype="float16")
+
+
+@pytest.mark.parametrize(("row", "columns"), [("7\n", 1), ("0,5;" * 9 + "0,5\n", 10)])
+def test_memory_follows_the_array(read, row, columns):
+    contents = (row * (500_000 // columns)).encode()
+    tracemalloc.start()
+    try:
+        array, (_, peak) = read(contents), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert array.shape == (500_000 // columns, columns)
+    assert peak < 4 * array.nbytes
+
+
 def test_a_pytorch_archive_is_refused(read):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
@@ -173,9 +264,17 @@ def test_rounding_is_noted(read, notes):
     assert [("1 values were rounded" in note) for note in notes] == [True] * 3
 
 
+def test_a_float32_as_it_is_printed_is_not_rounded(read, notes):
+    values = np.random.default_rng(0).integers(1 << 23, 255 << 23, 2000, np.uint32).view(np.float32)
+    for spell in (str, "{:.9g}".format, "{:.18e}".format):
+        np.testing.assert_array_equal(read("\n".join(map(spell, values)), ("n",)), values)
+    assert not notes
+
+
 def test_text_keeps_large_integers_and_signed_zero(read):
     assert read(f"{2**63 - 1},-5", dtype="int64").tolist() == [[2**63 - 1, -5]]
     assert read(f"{2**64 - 1}", dtype="uint64").tolist() == [[2**64 - 1]]
+    assert read("9007199254740993.0", dtype="int64").tolist() == [[2**53 + 1]]
     assert np.signbit(read("-0,0")).tolist() == [[True, False]]
     assert read("TRUE,false", dtype="bool").tolist() == [[True, False]]
 
@@ -196,6 +295,7 @@ SAME_IMAGE = {
     "pgm up to 510": b"P5 3 2 510\n" + (GREY.astype(int) * 2).astype(">u2").tobytes(),
     "png": picture(GREY),
     "16-bit png": picture(GREY.astype(np.uint16) * 257),
+    "16-bit colour png": deep_png(np.dstack([GREY.astype(int) * 257] * 3)),
     "grey as colour": picture(np.dstack([GREY] * 3)),
     "opaque alpha": picture(np.dstack([GREY] * 3 + [np.full_like(GREY, 255)])),
     "palette": saved(Image.fromarray(GREY).convert("P").save, "PNG"),
@@ -230,6 +330,13 @@ def test_sixteen_bits_are_all_kept(read):
         np.testing.assert_array_equal(read(deep_png(part), part.shape, "uint16"), part)
     with pytest.raises(FileError, match="uint8 holds"):
         read(deep_png(pixels), pixels.shape, "uint8")
+
+
+def test_a_sixteen_bit_image_is_turned_upright(read):
+    upright, exif = np.random.default_rng(0).integers(0, 65535, (2, 5, 3)), Image.Exif()
+    exif[0x0112] = 6
+    file = deep_png(np.rot90(upright), extra=[b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")])
+    np.testing.assert_array_equal(read(file, upright.shape, "uint16"), upright)
 
 
 def test_a_jpeg_is_turned_upright(read):

@@ -69,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Being terminated unwinds like Ctrl-C, so that unfinished files are removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        _application()(args=arguments, prog_name="ferrule")
+        with terminal.reporting_system_errors():
+            _application()(args=arguments, prog_name="ferrule")
     except ferrule.FerruleError as error:
         terminal.note(f"error: {error}")
         sys.exit(1)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
+
+from ferrule.errors import FileError
 
 _SECONDS_BETWEEN_PLAIN_UPDATES = 5.0
 
@@ -18,20 +21,43 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def _write(text: str, stream: TextIO) -> None:
-    safe = "\n".join(printable(line) for line in text.split("\n"))
+def _write(text: str, stream: TextIO | None, name: str) -> None:
+    if stream is None:
+        raise FileError(f"{name} cannot be written, because it is closed")
     encoding = stream.encoding or "utf-8"
-    print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # What is still buffered would fail again when Python exits.
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise FileError(f"{name} cannot be written: {error.strerror or error}") from None
+
+
+def _printable_lines(text: str) -> str:
+    return "".join(printable(line) + "\n" for line in text.split("\n"))
 
 
 def show(text: str = "") -> None:
     """Prints part of a command's result."""
-    _write(text, sys.stdout)
+    _write(_printable_lines(text), sys.stdout, "standard output")
 
 
 def note(text: str) -> None:
     """Prints a remark that is not part of the result."""
-    _write(text, sys.stderr)
+    if sys.stderr is not None:
+        _write(_printable_lines(text), sys.stderr, "standard error")
+
+
+@contextlib.contextmanager
+def reporting_system_errors() -> Iterator[None]:
+    """Makes a `FileError` of any failure to read or write, as when the help meets a full disk."""
+    try:
+        yield
+    except OSError as error:
+        _write("", sys.stdout, "standard output")
+        raise FileError(str(error)) from None
 
 
 def as_json(value: object) -> object:
@@ -43,7 +69,7 @@ def as_json(value: object) -> object:
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False), flush=True)
+    _write(json.dumps(value, indent=2, allow_nan=False) + "\n", sys.stdout, "standard output")
 
 
 def show_table(rows: Iterable[Sequence[object]], *, header: Sequence[str] = ()) -> None:
@@ -71,7 +97,7 @@ def format_seconds(seconds: float) -> str:
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
     """A function of (done, total, current item): a bar on a terminal, rare lines elsewhere."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         last = time.monotonic()
 
         def write_line(done: int, total: int, item: str) -> None:

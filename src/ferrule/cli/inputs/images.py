@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from ferrule.cli.inputs import fitting
 from ferrule.engine.networks.graph import Input
@@ -57,10 +59,10 @@ def _read_netpbm(path: Path) -> tuple[Array, int]:
             count_held = min(count, len(body) // dtype.itemsize)
         samples = np.frombuffer(body, dtype, count_held)
     else:
-        words = re.sub(rb"#[^\r\n]*", b"", body).split()
-        if wrong := next((word for word in words if not word.isdigit() or len(word) > 18), None):
-            raise FileError(f"expected a pixel's value, got {wrong[:20]!r}")
-        samples = np.array([int(word) for word in words], np.int64)
+        body = re.sub(rb"#[^\r\n]*", b"", body).strip()
+        if wrong := re.search(rb"[^\d\s]\S*|\d{19}", body):
+            raise FileError(f"expected a pixel's value, got {wrong[0][:20]!r}")
+        samples = np.fromstring(body, np.int64, sep=" ")
     if samples.size != count:
         raise FileError(f"its header describes {count:,} values, but it holds {samples.size:,}")
     if samples.max() > white:
@@ -68,39 +70,43 @@ def _read_netpbm(path: Path) -> tuple[Array, int]:
     return samples.astype(np.uint16).reshape(height, width, -1), white
 
 
-def _decode(path: Path, raw_mode: str = "") -> Array:
-    with open_input(path) as file, Image.open(file, formats=["PNG", "JPEG"]) as opened:
-        _check_size(*opened.size)
-        if raw_mode:
-            opened.tile = [tile._replace(args=raw_mode) for tile in opened.tile]
-        image = ImageOps.exif_transpose(opened)
-    if image.mode in ("P", "1", "CMYK"):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    return np.atleast_3d(np.asarray(image)).astype(np.uint16)
+def _read_deep_png(path: Path, orientation: int) -> Array:
+    """Pillow keeps only the high byte of 16-bit samples, unless they are plain grey."""
+    import png
+
+    try:
+        with open_input(path) as file:
+            width, height, rows, _ = png.Reader(file=file).read()
+            pixels = np.stack([np.asarray(row, np.uint16) for row in islice(rows, height)])
+    except (png.Error, zlib.error, EOFError) as error:
+        raise ValueError(error) from None
+    planes = [Image.fromarray(x) for x in pixels.reshape(height, width, -1).transpose(2, 0, 1)]
+    for plane in planes:
+        plane.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.dstack([np.asarray(ImageOps.exif_transpose(plane)) for plane in planes])
 
 
 def _read_compressed(path: Path) -> tuple[Array, int]:
-    with open_input(path) as file:
-        start = file.read(26)
-    deep = start.startswith(_PNG_SIGNATURE) and start[24:25] == b"\x10"
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            # Pillow keeps only the high byte of 16-bit samples, unless they are plain grey.
-            # Decoding them under another layout gives the bytes that it would drop.
-            match start[25:] if deep else None:
-                case b"\2" | b"\6" as colour:
-                    low_bytes = "RGB;16L" if colour == b"\2" else "RGBA;16L"
-                    pixels = _decode(path) << 8 | _decode(path, low_bytes)
-                case b"\4":
-                    pairs = _decode(path, "RGBA")
-                    pixels = pairs[..., ::2] << 8 | pairs[..., 1::2]
-                case _:
-                    pixels = _decode(path)
+        with (
+            open_input(path) as file,
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        ):
+            start = file.read(25)
+            is_deep = start.startswith(_PNG_SIGNATURE) and start[24:] == b"\x10"
+            with Image.open(file, formats=["PNG", "JPEG"]) as opened:
+                _check_size(*opened.size)
+                if is_deep and opened.mode in ("RGB", "RGBA", "LA"):
+                    orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
+                    return _read_deep_png(path, orientation), 65535
+                image = ImageOps.exif_transpose(opened)
     except Image.DecompressionBombError:
         raise FileError(f"it has more than the limit of {limits.IMAGE_PIXELS:,} pixels") from None
     except (OSError, SyntaxError, ValueError) as error:
         raise FileError(f"it cannot be decoded: {error}") from None
-    return pixels, 65535 if deep else 255
+    if image.mode in ("P", "1", "CMYK"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return np.atleast_3d(np.asarray(image)).astype(np.uint16), 65535 if is_deep else 255
 
 
 def _layouts(pixels: Array, wanted: Input) -> Iterator[Array]:

@@ -1,216 +1,256 @@
-"""Matrices as text, from programs and from spreadsheets in any locale."""
+"""Matrices as text, from programs and from spreadsheets in any locale.
+
+The file is read in blocks, so that memory follows the array and not the text. NumPy parses every
+block. One that it cannot take as it stands is first tidied line by line, which also finds errors.
+"""
 
 from __future__ import annotations
 
-import codecs
-import csv
-import math
+import io
+import json
 import os
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from ferrule.cli.inputs import fitting
+from ferrule.cli.inputs.layout import FILLER, NUMBER, Layout, Row, find_layout, split, trimmed
 from ferrule.engine.networks.graph import Input
 from ferrule.errors import FileError
 from ferrule.files import open_input
-from ferrule.ir.types import SCALARS
 from ferrule.runtime import limits
 from ferrule.runtime.host_arrays import Array
 
-_NUMBER = re.compile(
-    r"[+-]?(?:(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:e[+-]?\d++)?|inf|infinity|nan)|true|false",
-    re.IGNORECASE | re.ASCII,
+_BLOCK_CHARACTERS = 1 << 16
+_TYPOGRAPHY = {"\u2212": "-", "\ufeff": "", "\x1a": ""}
+# The no-break, figure and thin spaces with which locales group digits.
+_GROUPED_DIGITS = re.compile(
+    r"(?<![\d.])\d{1,3}[\xa0\u2007-\u200a\u202f]\d{3}(?!\d)|\d[\u2009\u202f]\d{3}(?!\d)"
 )
-_FILLER = ' \t,;|"'  # All that a spreadsheet writes for an empty row.
-_INTEGER = re.compile(r"[+-]?\d{1,20}")
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_FAULTY_VALUE = re.compile(r"[+-]?[.,]?\d\S*|n/?a|#.*|null|none|-+|\?", re.IGNORECASE)
-_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # Spreadsheets write errors like #DIV/0!.
-_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\ufeff": "", "\x1a": ""})
+_SURELY_DECIMAL_COMMA = re.compile(r"(?<!\d)(?:0\d*|\d{4,})?,|,(?!\d{3}(?![\deE]))")
+_BOOLEANS = {"true": "1", "false": "0"}
+_EXACT_IN_FLOAT64 = 2.0**53
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+class _Block(NamedTuple):
+    numbers: Sequence[int]  # Of the lines.
+    lines: list[str]
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    # A title may be in any code page. Among numbers, an unknown character is refused later.
-    text = data.decode(encoding, errors="replace")
-    if "\0" in text:
-        raise FileError(
-            "expected text, an image (PGM, PPM, PNG, JPEG), .npy, .npz, .safetensors or .pb"
-        )
-    return text.translate(_TYPOGRAPHY)
-
-
-def _separator(line: str) -> str:
-    bare = re.sub(r'"[^"]*"', "0", line).strip()
-    for separator in ";|":
-        if separator in bare:
-            return separator
-    # In "1,5 2,5" the commas are decimal, and in "1, 5, 2" they are not.
-    if "," in bare and (re.search(r",\s|\s,", bare) or not re.search(r"\s", bare)):
-        return ","
-    return "\t" if "\t" in bare else " "
-
-
-def _split(text: str) -> tuple[list[_Row], str]:
-    """The lines that are neither blank nor comments, and what separates their cells."""
-    lines = [
-        (number, line)
-        for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1)
-        if line.strip(" ") and not _COMMENT.match(line)
-    ]
-    filled = [line for _, line in lines if line.strip(_FILLER)]
-    numeric = [line for line in filled if not re.search(r"[^\W\deE]", line)]
-    votes = Counter(map(_separator, numeric or filled[-1:]))
-    separator = max(votes, key=lambda candidate: votes[candidate], default=",")
-    rows = []
-    for number, line in lines:
-        if not line.strip(_FILLER):
-            rows.append(_Row(number, []))
-            continue
-        try:
-            tidy = " ".join(line.split()) if separator == " " else line
-            cells = next(csv.reader([tidy], delimiter=separator, skipinitialspace=True))
-        except csv.Error as error:
-            raise FileError(f"line {number}: {error}") from None
-        rows.append(_Row(number, [cell.strip() for cell in cells]))
-    return rows, separator
-
-
-def _is_heading(row: _Row, width: int) -> bool:
-    """Whether a row is a title or a header. A row of data with a mistake in it is neither."""
-    cells = [cell for cell in row.cells if cell]
-    if not cells or _NUMBER.fullmatch(cells[0]) or _FAULTY_VALUE.fullmatch(cells[0]):
-        return False
-    return len(cells) != width or not any(map(_NUMBER.fullmatch, cells))
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    return cells[: max((column + 1 for column, cell in enumerate(cells) if cell), default=0)]
-
-
-def _drop_labels(rows: list[_Row], wanted: Input, note: Callable[[str], None]) -> list[_Row]:
-    """Without titles, a header, and a column that labels the rows."""
-    width = sum(map(bool, rows[-1].cells))
-    first = next((i for i, row in enumerate(rows) if not _is_heading(row, width)), len(rows) - 1)
-    for row in rows[:first]:
-        note(f"line {row.line} was skipped as a title or a header")
-    header, rows = rows[first - 1].cells if first else [], rows[first:]
-    names = [column for column, name in enumerate(header) if name]
-    for column in names if len(names) > 1 else ():
-        if all(row.cells[column : column + 1] == [""] for row in rows):
+def _blocks(file: TextIO) -> Iterator[_Block]:
+    file.seek(0)
+    first = 1
+    while text := file.read(_BLOCK_CHARACTERS) + file.readline():
+        if "\0" in text:
             raise FileError(
-                f"the column {header[column][:40]!r} is empty in every row; fill it in or remove it"
+                "expected text, an image (PGM, PPM, PNG, JPEG), .npy, .npz, .safetensors or .pb"
+            )
+        for old, new in _TYPOGRAPHY.items():
+            text = text.replace(old, new)
+        lines = text.removesuffix("\n").split("\n")
+        yield _Block(range(first, first + len(lines)), lines)
+        first += len(lines)
+
+
+class _Reader:
+    def __init__(self, layout: Layout, dtype: str, note: Callable[[str], None]) -> None:
+        self._layout, self._note = layout, note
+        self._needs_64_bits = dtype in ("int64", "uint64")
+        self._noted: set[str] = set()
+        self._marks: dict[str, str] = {}  # Where each decimal mark was first seen.
+        self._comma_is_decimal = layout.separator == ";"
+
+    def read(self, block: _Block) -> tuple[Array, Sequence[int]]:
+        """The block's values, and the line of each row."""
+        separator = self._layout.separator
+        plain = self._plain(block)
+        if plain is None or (values := self._parse(plain, separator)) is None:
+            plain, separator = self._tidied(block), " "
+            values = self._parse(plain, separator)
+            assert values is not None
+        if plain.lines:
+            self._check_marks(plain, separator)
+            self._check_range(plain, separator, values)
+            self._note_gaps(plain.numbers, block)
+        return values, plain.numbers
+
+    def finish(self) -> None:
+        if "," in self._marks and not self._comma_is_decimal:
+            raise FileError(
+                f"{self._marks[',']}, where the comma could mark decimals or thousands; use "
+                "decimal points, and no thousands separators"
             )
 
-    # pandas numbers the columns in a first row, and the rows in a column that has no name.
-    counting = [str(column) for column in range(width)]
-    if len(rows) > 1 and _trimmed(rows[0].cells) == ["", *counting[:-1]] and rows[-1].cells[0]:
-        note(f"line {rows[0].line} was skipped as a header")
-        header, rows = rows[0].cells, rows[1:]
-    elif len(rows) > 1 and width > 1 and _trimmed(rows[0].cells) == counting and not header:
-        with_it, without_it = (
-            fitting.fits((count, width), wanted.shape)
-            or fitting.can_flatten((count, width), wanted.shape)
-            for count in (len(rows), len(rows) - 1)
-        )
-        if without_it and not with_it:
-            note(f"line {rows[0].line} was skipped as a header")
-            rows = rows[1:]
-        elif without_it:
-            note(f"line {rows[0].line} was read as data; remove it if it numbers the columns")
-    if len(_trimmed(header)) == width > 1 and not header[0] and all(row.cells[0] for row in rows):
-        note("the first column was skipped as the rows' labels")
-        rows = [_Row(row.line, row.cells[1:]) for row in rows]
-    return rows
+    def _note_once(self, remark: str, *details: object) -> None:
+        if remark not in self._noted:
+            self._noted.add(remark)
+            self._note(remark.format(*details))
 
+    def _plain(self, block: _Block) -> _Block | None:
+        """Without blank lines, labels and closing separators, unless it needs a closer look."""
+        layout, (numbers, lines) = self._layout, block
+        if numbers[0] <= layout.first_line:
+            if layout.has_right_margin:  # It has yet to be noted.
+                return None
+            lines = ["" if n in layout.headings else line for n, line in zip(*block, strict=True)]
+        text = "".join(lines)
+        if not text.isascii() or "#" in text or layout.start > layout.has_labels:
+            return None
+        if "" in lines:
+            numbers = [number for number, line in zip(numbers, lines, strict=True) if line]
+            lines = list(filter(None, lines))
+        if layout.has_labels:
+            lines = [line.partition(layout.separator)[2] for line in lines]
+        if layout.has_right_margin:
+            lines = [line.rstrip(layout.separator) for line in lines]
+        return _Block(numbers, lines)
 
-def _drop_margins(rows: list[_Row], note: Callable[[str], None]) -> list[_Row]:
-    """Without the columns at either side that are empty in every row."""
-    used = [[column for column, cell in enumerate(row.cells) if cell] or [0] for row in rows]
-    start, end = min(columns[0] for columns in used), max(columns[-1] for columns in used) + 1
-    if start:
-        note(f"the empty cells before column {start + 1} were skipped")
-    if any(len(row.cells) > end for row in rows):
-        note(f"the empty cells after column {end} were skipped")
-    return [_Row(row.line, row.cells[start:end]) for row in rows]
+    def _tidied(self, block: _Block) -> _Block:
+        """Only the numbers, between spaces."""
+        layout, numbers, lines = self._layout, [], []
+        for number, text in zip(*block, strict=True):
+            if number in layout.headings or not text.strip(" \xa0\u202f"):
+                continue
+            if not text.strip(FILLER) or text.isspace():
+                if number >= layout.first_line - 1:
+                    if text == '""' and layout.start + layout.width == 1:
+                        raise FileError(f"line {number}: expected a number, got an empty cell")
+                    remark = "line {} was skipped, like any row whose cells are all empty"
+                    self._note_once(remark, number)
+                continue
+            row = split(number, text, layout.separator)
+            if text.lstrip().startswith("#") and layout.is_comment(row):
+                if len(row.cells) == layout.start + layout.width and text.lstrip()[1:2].strip():
+                    self._note_once("line {} was skipped, like any comment", number)
+                continue
+            if layout.separator == " " and (grouped := _GROUPED_DIGITS.search(text)):
+                raise FileError(
+                    f"line {number} has {grouped[0]!r}; remove the thousands separators"
+                )
+            numbers.append(number)
+            lines.append(" ".join(self._values_of(row)))
+        return _Block(numbers, lines)
 
-
-def _check_cells(rows: list[_Row], separator: str) -> None:
-    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    marks: dict[str, str] = {}
-    surely_decimal = separator == ";"
-    for line, cells in rows:
-        for column, cell in enumerate(cells, start=1):
-            if not _NUMBER.fullmatch(cell):
+    def _values_of(self, row: Row) -> list[str]:
+        layout = self._layout
+        end = layout.start + layout.width
+        if any(row.cells[layout.has_labels : layout.start]):
+            raise FileError(f"line {row.line} has a value where the lines above have empty cells")
+        if len(row.cells) > end == max(end, len(trimmed(row.cells))):
+            self._note_once("the empty cells after column {} were skipped", end)
+        cells = row.cells[layout.start : max(end, len(trimmed(row.cells)))]
+        for column, cell in enumerate(cells, start=layout.start + 1):
+            if not NUMBER.fullmatch(cell):
                 found = repr(cell[:40]) if cell else "an empty cell"
-                raise FileError(f"line {line}, column {column}: expected a number, got {found}")
-            for mark in ".,":
-                if mark in cell and mark not in marks:
-                    marks[mark] = f"line {line} has {cell!r}"
-            surely_decimal |= "," in cell and not _MAYBE_THOUSANDS.fullmatch(cell)
-        if len(cells) != width:
-            raise FileError(f"line {line} has {len(cells)} values, but other lines have {width}")
-    if len(marks) == 2:
-        raise FileError(f"{marks['.']} and {marks[',']}; use one decimal mark, and no other")
-    if "," in marks and not surely_decimal:
-        raise FileError(
-            f"{marks[',']}, where the comma could mark decimals or thousands; use decimal "
-            "points, and no thousands separators"
-        )
+                advice = "; if this is a comment, put a space after the #" * (
+                    column == 1 and cell.startswith("#") and not cell.isupper()
+                )
+                raise FileError(
+                    f"line {row.line}, column {column}: expected a number, got {found}{advice}"
+                )
+        if len(cells) != layout.width:
+            raise FileError(
+                f"line {row.line} has {len(cells)} values, but other lines have {layout.width}"
+            )
+        return [_BOOLEANS.get(cell.lower(), cell) for cell in cells]
 
+    def _parse(self, block: _Block, separator: str) -> Array | None:
+        """None unless every line gives one whole row."""
+        lines, shape = block.lines, (len(block.lines), self._layout.width)
+        if not lines:
+            return np.empty(shape)
+        if not lines[0].strip():  # NumPy would warn if it found no row at all.
+            return None
+        if separator != "," and "," in (text := "\n".join(lines)):
+            lines = text.replace(",", ".").split("\n")
 
-def _value(cell: str) -> int | float:
-    if _INTEGER.fullmatch(cell) and (value := int(cell)):
-        return value  # A float would lose the last digits of a large one, and this the sign of 0.
-    word = cell.lower()
-    return float(word == "true") if word in ("true", "false") else float(word.replace(",", "."))
+        def parsed(dtype: type[np.generic]) -> Array:
+            delimiter = None if separator == " " else separator
+            return np.loadtxt(lines, dtype, None, delimiter, ndmin=2, quotechar='"')
+
+        try:
+            values = parsed(np.float64)
+            if self._needs_64_bits and _EXACT_IN_FLOAT64 <= np.abs(values).max() < np.inf:
+                values = parsed(np.longdouble)
+        except ValueError:
+            return None
+        return values if values.shape == shape else None
+
+    def _check_marks(self, block: _Block, separator: str) -> None:
+        text = "\n".join(block.lines)
+        for mark in ".,".replace(separator, ""):
+            if mark not in self._marks and (at := text.find(mark)) >= 0:
+                row = text.count("\n", 0, at)
+                before = re.split(r"[^\w+-]", text[max(at - 40, 0) : at])[-1]
+                after = re.split(
+                    r"[^\w.,+-]" if separator != "," else r"\W", text[at + 1 : at + 40]
+                )
+                self._marks[mark] = f"line {block.numbers[row]} has {before + mark + after[0]!r}"
+        if len(self._marks) == 2:
+            raise FileError(
+                f"{self._marks['.']} and {self._marks[',']}; use one decimal mark, and no other"
+            )
+        if separator != "," and "," in self._marks and not self._comma_is_decimal:
+            self._comma_is_decimal = _SURELY_DECIMAL_COMMA.search(text) is not None
+
+    def _check_range(self, block: _Block, separator: str, values: Array) -> None:
+        is_infinite = np.isinf(values)
+        if is_infinite.any() and is_infinite.sum() > "".join(block.lines).lower().count("inf"):
+            for row, column in np.argwhere(is_infinite):
+                line, cells = split(block.numbers[row], block.lines[row], separator)
+                if "inf" not in cells[column].lower():
+                    raise FileError(f"line {line}: {cells[column][:40]} is too large for any type")
+
+    def _note_gaps(self, numbers: Sequence[int], block: _Block) -> None:
+        """In a single column, a spreadsheet writes a missing value as a blank line."""
+        if self._layout.width == 1 and len(numbers) < len(block.lines):
+            start = max(self._layout.first_line, block.numbers[0])
+            lines = block.lines[start - block.numbers[0] : numbers[-1] - block.numbers[0]]
+            if "" in lines:
+                self._note_once("line {} was skipped, like any blank line", start + lines.index(""))
 
 
 def read_matrix(path: Path, wanted: Input, note: Callable[[str], None]) -> Array:
-    with open_input(path) as file:
-        limits.check("its size in bytes", os.fstat(file.fileno()).st_size, limits.TEXT_FILE_BYTES)
-        rows, separator = _split(_decode(file.read()))
-    empty, rows = [row.line for row in rows if not row.cells], [row for row in rows if row.cells]
-    if not rows:
-        raise FileError("it holds no numbers")
-    rows = _drop_margins(_drop_labels(rows, wanted, note), note)
-    if skipped := [line for line in empty if line >= rows[0].line - 1]:
-        note(f"line {skipped[0]} was skipped, like any row whose cells are all empty")
-    _check_cells(rows, separator)
+    with open_input(path) as binary:
+        limits.check("its size in bytes", os.fstat(binary.fileno()).st_size, limits.TEXT_FILE_BYTES)
+        # A title may be in any code page. Among numbers, an unknown character is refused later.
+        with io.TextIOWrapper(binary, json.detect_encoding(binary.read(4)), "replace") as file:
+            lines = (line for block in _blocks(file) for line in zip(*block, strict=True))
+            layout = find_layout(lines, wanted.shape[-1] if wanted.shape else 1, note)
+            return _read_rows(_blocks(file), layout, wanted, note)
 
-    values = [[_value(cell) for cell in row.cells] for row in rows]
-    for row, numbers in zip(rows, values, strict=True):
-        for cell, number in zip(row.cells, numbers, strict=True):
-            if math.isinf(number) and "inf" not in cell.lower():
-                raise FileError(f"line {row.line}: {cell[:40]} is too large for any type")
-    exact = np.array(values, np.longdouble)
-    remarks: list[str] = []
-    matrix = fitting.convert(
-        exact,
-        wanted.dtype,
-        remarks.append,
-        lambda index: f"line {rows[index[0]].line}, column {index[1] + 1}",
-    )
-    # "0.1" is how a float32 is written, so it loses nothing, though the two are not equal.
-    if remarks and SCALARS[wanted.dtype].is_float:
-        as_written = np.array([float(str(value)) for value in matrix.flat]).reshape(matrix.shape)
-        if ((as_written != exact) & np.isfinite(exact)).any():
-            note(remarks[0])
-    return matrix
+
+def _read_rows(
+    blocks: Iterator[_Block], layout: Layout, wanted: Input, note: Callable[[str], None]
+) -> Array:
+    reader, converter = _Reader(layout, wanted.dtype, note), fitting.Converter(wanted.dtype)
+
+    def converted(values: Array, numbers: Sequence[int]) -> Array:
+        def locate(index: int) -> str:
+            row, column = divmod(index, layout.width)
+            return f"line {numbers[row]}, column {layout.start + column + 1}"
+
+        return converter.convert(values, locate, from_decimal=True)
+
+    parts, numbering = [], None
+    for values, numbers in map(reader.read, blocks):
+        if layout.may_number_columns and numbering is None and numbers:
+            numbering, values, numbers = values[:1], values[1:], numbers[1:]
+        parts.append(converted(values, numbers))
+    reader.finish()
+    if numbering is not None:  # Only the input's shape can say whether it is a header.
+        with_it, without_it = (
+            fitting.fits(shape, wanted.shape) or fitting.can_flatten(shape, wanted.shape)
+            for shape in ((sum(map(len, parts)) + extra, layout.width) for extra in (1, 0))
+        )
+        if without_it and not with_it:
+            note(f"line {layout.first_line} was skipped as a header")
+        else:
+            parts.insert(0, converted(numbering, [layout.first_line]))
+        if without_it and with_it:
+            note(f"line {layout.first_line} was read as data; remove it if it numbers the columns")
+    converter.report(note)
+    return np.concatenate(parts)

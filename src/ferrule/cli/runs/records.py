@@ -64,7 +64,10 @@ def save_outputs(outputs: Mapping[str, Array], folder: Path, sources: Sequence[P
                 f"note: {paths[name]} holds float32, since .npy has no {array.dtype.name}"
             )
         with write_atomically(paths[name]) as file:
-            np.save(file, saved, allow_pickle=False)
+            # np.save writes past Python's file, and misses a disk that fills up in its last bytes.
+            header = np.lib.format.header_data_from_array_1_0(saved) | {"fortran_order": False}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.write(raw_bytes(saved).data)
 
 
 def save_json(record: object, path: Path) -> None:
