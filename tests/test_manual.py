@@ -41,7 +41,7 @@ def new_project(tmp_path, monkeypatch):
     ["README.md"]
     + [
         f"docs/{x}.md"
-        for x in ("plugins", "primitives", "operators", "engine", "pytorch", "checker")
+        for x in ("plugins", "primitives", "operators", "engine", "pytorch", "checker", "tuning")
     ],
 )
 @pytest.mark.usefixtures("new_project")

@@ -32,6 +32,8 @@ _HOMES = {
     "field": "plugins.authoring.declaration",
     "prepare": "plugins.authoring.declaration",
     "tactic": "plugins.authoring.declaration",
+    "Config": "lang.tuning.configurations",
+    "tune": "lang.tuning.kernels",
     "target": "lang.core.targets",
     "emulated": "plugins.calling.emulation",
     "Creator": "plugins.calling.library",
@@ -76,6 +78,8 @@ if TYPE_CHECKING:
     from ferrule.engine.networks.network import Network as Network
     from ferrule.lang.core.targets import target as target
     from ferrule.lang.parser.host import workspace as workspace
+    from ferrule.lang.tuning.configurations import Config as Config
+    from ferrule.lang.tuning.kernels import tune as tune
     from ferrule.loading import load as load
     from ferrule.plugins.authoring.declaration import Array as Array
     from ferrule.plugins.authoring.declaration import Input as Input

@@ -22,6 +22,7 @@ class TargetNeeded(BaseException):
 class TargetUse:
     target: Target | None
     was_asked: bool = False
+    depends_on_tactic: bool = False
 
 
 _innermost: ContextVar[TargetUse | None] = ContextVar("target_use", default=None)
@@ -36,6 +37,14 @@ def compiling_for(chosen: Target | None) -> Iterator[TargetUse]:
         yield use
     finally:
         _innermost.reset(token)
+        if use.depends_on_tactic:
+            depend_on_tactic()
+
+
+def depend_on_tactic() -> None:
+    """Note that the code being parsed, and all that launches it, differs between tactics."""
+    if use := _innermost.get():
+        use.depends_on_tactic = True
 
 
 def known_target() -> Target | None:

@@ -239,8 +239,8 @@ class Evaluator:
             return second() if condition.value == is_and else first
         kept = Value(first.expr) if first.type != BOOL else not is_and
         if is_and:
-            return self._either(condition, second, lambda: kept)
-        return self._either(condition, lambda: kept, second)
+            return self.either(condition, second, lambda: kept)
+        return self.either(condition, lambda: kept, second)
 
     def _ifexp(self, node: ast.IfExp) -> Any:
         return self._choice(node.test, node.body, node.orelse)
@@ -249,11 +249,11 @@ class Evaluator:
         condition = self.test(test)
         if isinstance(condition, bool):
             return self.evaluate(if_true if condition else if_false)
-        return self._either(
+        return self.either(
             condition.expr, lambda: self.evaluate(if_true), lambda: self.evaluate(if_false)
         )
 
-    def _either(self, condition: Expr, *arms: Callable[[], Any]) -> Any:
+    def either(self, condition: Expr, *arms: Callable[[], Any]) -> Any:
         """The value, or tuple of them, of one of two arms. Only that arm's statements run."""
         builder, rows, bodies = self.builder, [], []
         for arm in arms:

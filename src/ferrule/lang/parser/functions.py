@@ -188,7 +188,11 @@ def _leave_kernel(value: Any) -> None:
 
 
 def _parse(
-    source: Source, scope: Scope, constants: Mapping[str, Any], arrivals: Mapping[str, Any]
+    source: Source,
+    scope: Scope,
+    constants: Mapping[str, Any],
+    arrivals: Mapping[str, Any],
+    in_place_of_body: Callable[[Scope], None] | None,
 ) -> Function:
     args = [arg for arg in _parameters(source) if arg.arg not in constants]
     declared: dict[str, Handle | Var] = {}
@@ -203,7 +207,10 @@ def _parse(
             with interpreter.at(arg):
                 kind = _annotation(source, interpreter, arg)
                 declared[arg.arg] = _declare(arg.arg, kind, arrivals.get(arg.arg), interpreter)
-        interpreter.run(source.node.body)
+        if in_place_of_body:
+            in_place_of_body(interpreter.scope)
+        else:
+            interpreter.run(source.node.body)
     params = [declared[arg.arg] for arg in args]
     function = Function(source.node.name, _matched(params, source), frame.body, source.span)
     checked(function)
@@ -257,13 +264,17 @@ class PrimFunc:
     """A parsed kernel. Compile it with `ferrule.compile`, or launch it from host code."""
 
     def __init__(
-        self, source: Source, constants: Mapping[str, Any], arrivals: Mapping[str, Any]
+        self,
+        source: Source,
+        constants: Mapping[str, Any],
+        arrivals: Mapping[str, Any],
+        in_place_of_body: Callable[[Scope], None] | None = None,
     ) -> None:
         self.name = source.node.name
         self._span = source.span
         make_scope = source.scope_as_of_now()
         self._parse: Callable[[], Function] = lambda: _parse(
-            source, make_scope(), constants, arrivals
+            source, make_scope(), constants, arrivals, in_place_of_body
         )
         # Under None if it never asks for its target, and otherwise once for each.
         self._parsed: dict[Target | None, Function] = {}
@@ -277,6 +288,8 @@ class PrimFunc:
     def _parse_for(self, target: Target | None) -> Function:
         with targets.compiling_for(target) as use:
             function = self._parse()
+        if use.depends_on_tactic:
+            return function
         return self._parsed.setdefault(target if use.was_asked else None, function)
 
     def ir_for(self, target: Target) -> Function:
@@ -294,7 +307,7 @@ class PrimFunc:
         return f"<kernel {self.name} from {self._span}>"
 
     def __call__(self, *args: Any, **options: Any) -> None:
-        _require_launch_context(self.name, self.name)
+        require_launch_context(self.name, self.name)
         arguments = bind_arguments(self.name, self._signature, args, options)
         self._launch(list(arguments.values()))
 
@@ -303,7 +316,7 @@ class PrimFunc:
         binding.launch(self._parsed.get(None) or self.ir_for(targets.target()), arguments)
 
 
-def _require_launch_context(name: str, compilable: str) -> None:
+def require_launch_context(name: str, compilable: str) -> None:
     if active.get() is None:
         raise ArgumentError(
             f"the kernel `{name}` must be compiled before it is called: "
@@ -369,14 +382,17 @@ class JitFunc:
                 constants[name] = parameter.default
         key = _key((sorted(constants.items()), sorted(arrivals.items())))
         if key not in self._specialized:
-            self._specialized[key] = PrimFunc(self._source, constants, arrivals)
+            self._specialized[key] = self._instantiate(constants, arrivals)
         return self._specialized[key]
+
+    def _instantiate(self, constants: Mapping[str, Any], arrivals: Mapping[str, Any]) -> PrimFunc:
+        return PrimFunc(self._source, constants, arrivals)
 
     def __repr__(self) -> str:
         return f"<kernel template {self.name} from {self._source.span}>"
 
     def __call__(self, *args: Any, **options: Any) -> None:
-        _require_launch_context(self.name, f"{self.name}.specialize(...)")
+        require_launch_context(self.name, f"{self.name}.specialize(...)")
         constants, passed = {}, []
         for name, value in bind_arguments(self.name, self._source.signature, args, options).items():
             if self._roles[name] == "constant":

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Literal
 
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
@@ -61,18 +61,21 @@ class Source:
 
     def scope(self) -> Scope:
         """A new scope in which the function's globals and closure are visible."""
-        closure = {}
-        cells = self.function.__closure__ or ()
-        for name, cell in zip(self.function.__code__.co_freevars, cells, strict=True):
-            with suppress(ValueError):
-                closure[name] = cell.cell_contents
-        outer = (closure, self._surroundings, self.function.__globals__, vars(builtins))
-        return Scope(None, outer, is_function=True)
+        return scope_of(self.function, self._surroundings)
 
     def scope_as_of_now(self) -> Callable[[], Scope]:
         """Makes scopes that do not see names being bound again, for parsing at a later time."""
         outer = tuple(map(dict, self.scope().outer))
         return lambda: Scope(None, outer, is_function=True)
+
+
+def scope_of(function: FunctionType, *surroundings: Mapping[str, Any]) -> Scope:
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            closure[name] = cell.cell_contents
+    outer = (closure, *surroundings, function.__globals__, vars(builtins))
+    return Scope(None, outer, is_function=True)
 
 
 def _locals_of_definer(function: Any, node: ast.FunctionDef) -> dict[str, Any]:

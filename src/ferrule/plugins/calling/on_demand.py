@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
+from contextlib import suppress
 from ctypes import POINTER, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ferrule.compiler.native import build_library, side_by_side
+from ferrule.errors import KernelError
 from ferrule.ir.target import Target
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
@@ -22,7 +25,9 @@ SOURCES = tuple(
     for name in ("library", "rules", "constants", "evaluate", "definition", "fields")
 )
 
-_FindVariant = ctypes.CFUNCTYPE(None, POINTER(c_int64), c_int, abi.Device, POINTER(c_void_p))
+# Either of the two callbacks, each of which gives its answer as one or two pointers.
+_Find = ctypes.CFUNCTYPE(None, POINTER(c_int64), c_int, abi.Device, POINTER(c_void_p))
+_Answer = tuple["ctypes.Array[c_int64] | ctypes.Array[c_void_p]", ...]
 # Native definitions are never freed, so neither is what they point to.
 _callbacks: list[object] = []
 
@@ -49,22 +54,31 @@ def define(definition: Definition) -> int:
     """The address of a FerruleCreator for the class."""
 
     @cache
-    def compiled(
-        key: VariantKey, target: Target
-    ) -> tuple[ctypes.Array[c_int64], ctypes.Array[c_void_p]]:
+    def compiled(key: VariantKey, target: Target) -> _Answer:
         variant = definition.compile(key, target)
         addresses = side_by_side(load_program, variant.sources)
         return _aligned(variant.words), (c_void_p * len(addresses))(*addresses)
 
-    def find_variant(words: Any, length: int, device: abi.Device, found: Any) -> None:
+    @cache
+    def configured(key: VariantKey, target: Target) -> _Answer:
+        ids: list[int] = []
+        with suppress(KernelError):  # A call of tactic 0 raises it, and other tactics may work.
+            ids += definition.configured_tactics(key, target)
+        return ((c_int64 * (1 + len(ids)))(len(ids), *ids),)
+
+    callbacks = _callback(definition, compiled), _callback(definition, configured)
+    _callbacks.append(callbacks)
+    return int(_library().fr_define(_aligned(definition.words()), *callbacks))
+
+
+def _callback(definition: Definition, find: Callable[[VariantKey, Target], _Answer]) -> object:
+    def answer(words: Any, length: int, device: abi.Device, found: Any) -> None:
         try:
             target = devices.target_of(devices.Device.from_native(device.kind, device.index))
             key = VariantKey.from_words(words[:length], definition.interface)
-            variant_words, programs = compiled(key, target)
-            found[0], found[1] = ctypes.addressof(variant_words), ctypes.addressof(programs)
+            for position, array in enumerate(find(key, target)):
+                found[position] = ctypes.addressof(array)
         except BaseException as error:  # It cannot pass through native code, so it is raised after.
             bridge.defer(error)
 
-    callback = _FindVariant(find_variant)
-    _callbacks.append(callback)
-    return int(_library().fr_define(_aligned(definition.words()), callback))
+    return _Find(answer)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import linecache
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import ferrule
@@ -97,7 +98,7 @@ class Definition:
         return bytes(heading.data + words.data)
 
     def variant_keys(self, target: Target) -> Iterator[VariantKey]:
-        """Every variant that a plugin can need on the target."""
+        """Every variant that a plugin can need on the target, but for `configured_tactics`."""
         inputs = self.interface.inputs
         options = [
             (*(TYPE_CODES[name] for name in info.dtypes), *(abi.ABSENT,) * info.optional)
@@ -117,6 +118,10 @@ class Definition:
                 for tactic in self.interface.tactics:
                     if runs_on(tactic, target) and list(self._conditions[tactic.id].results(known)):
                         yield VariantKey(tactic.id, types, output_types, chosen)
+
+    def configured_tactics(self, key: VariantKey, target: Target) -> Mapping[int, str]:
+        """The tactics that come from tuned kernels, with their titles. It takes parsing to tell."""
+        return self.compile(replace(key, tactic=0), target).configured
 
     def compile(self, key: VariantKey, target: Target) -> Variant:
         results = self._shapes.results(self._known(key.input_types, key.choices))

@@ -36,10 +36,15 @@ def remembered(
     def save(path: Path) -> None:
         variant = generate()
         sources = [{name: getattr(source, name) for name in _SAVED} for source in variant.sources]
-        path.write_text(json.dumps([variant.words.hex(), sources, sorted(variant.consulted)]))
+        rest = sorted(variant.consulted), list(variant.configured.items())
+        path.write_text(json.dumps([variant.words.hex(), sources, *rest]))
 
     name = entries.digest((_package_digest(), cls.__qualname__, str(key), str(target)))
-    words, sources, consulted = json.loads(entries.contents(entries.fetch(f"{name}.variant", save)))
+    saved = entries.contents(entries.fetch(f"{name}.variant", save))
+    words, sources, consulted, configured = json.loads(saved)
     return Variant(
-        bytes.fromhex(words), tuple(Source(target, **s) for s in sources), frozenset(consulted)
+        bytes.fromhex(words),
+        tuple(Source(target, **s) for s in sources),
+        frozenset(consulted),
+        dict(configured),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from ferrule.lang.core import targets
 from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
 from ferrule.lang.parser import host as language
+from ferrule.lang.tuning.configurations import selecting
 from ferrule.plugins.authoring.declaration import Method, PrepareStep
 from ferrule.plugins.authoring.interface import Interface, SelfView, span_of
 from ferrule.plugins.compiling import host_values
@@ -59,6 +60,8 @@ class Variant:
     sources: tuple[Source, ...]
     # The positions in the key's words that the code depends on. Keys that agree there can share it.
     consulted: frozenset[int]
+    # The tactics that its tuned kernels offer, each with the text of its configuration.
+    configured: Mapping[int, str]
 
 
 @dataclass
@@ -117,10 +120,16 @@ class _Compilation:
             outputs[slot] = OutputSlot(name, position, dtype, is_size, is_dependent)
             if is_size:  # Its guards are of its type.
                 self._consulted.add(1 + slot)
-        method = next(
-            tactic.method for tactic in interface.tactics if tactic.id == self._key.tactic
-        )
-        routine = self._parse(_Routine(_snake_case(interface.cls.__name__)), method, tensors, None)
+        # A configuration's tactic is `enqueue` too.
+        declared = {tactic.id: tactic.method for tactic in interface.tactics}
+        method = declared.get(self._key.tactic, declared[0])
+        routine = _Routine(_snake_case(interface.cls.__name__))
+        with selecting(0 if self._key.tactic in declared else self._key.tactic) as configured:
+            self._parse(routine, method, tensors, None)
+        for taken in configured.keys() & declared:
+            raise KernelError(
+                span_of(declared[taken]), f"the tactic id {taken} is that of {configured[taken]}"
+            )
         self._refuse_writes(
             routine, method, range(len(interface.inputs), interface.first_field_slot)
         )
@@ -132,7 +141,9 @@ class _Compilation:
         words.formula([routine.formulas.workspace_bytes])
         self._write(routine, words)
         self._consulted.update(1 + t.slot for t in tensors if t is not None and t.is_type_consulted)
-        return Variant(bytes(words.data), tuple(self._sources), frozenset(self._consulted))
+        return Variant(
+            bytes(words.data), tuple(self._sources), frozenset(self._consulted), configured
+        )
 
     def _parse(
         self,
@@ -173,7 +184,8 @@ class _Compilation:
     def _use_step(self, user: _Routine, name: str, step: PrepareStep) -> Any:
         if name not in self._steps:
             self._steps[name] = None
-            self._steps[name] = self._parse_step(name, step.method)
+            with selecting(0):  # It runs once, so no builder could time it.
+                self._steps[name] = self._parse_step(name, step.method)
         if (routine := self._steps[name]) is None:
             raise error(f"the prepare step `{name}` needs its own result")
         taken = sum(len(earlier.results) for _, earlier in user.steps.values())

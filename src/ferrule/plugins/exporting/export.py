@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -100,8 +101,7 @@ def export_library(
         "devices": sorted({arch.target.device for arch in platform.archs}),
         "architectures": list(map(str, platform.archs)),
         "plugins": [
-            {"name": d.name, "version": d.version, "namespace": d.namespace, "variants": len(keys)}
-            for d, keys in selected.items()
+            {"name": d.name, "version": d.version, "namespace": d.namespace} for d in selected
         ],
         "needs": platform.cuda_needs(),
     }
@@ -110,6 +110,8 @@ def export_library(
         members, objects = _compile(
             selected, adapter, platform, flags, progress or (lambda *_: None)
         )
+        for described, member in zip(info["plugins"], members, strict=True):
+            described["variants"] = len(member.entries)
         blank = json.dumps(info).encode() + b" " * _ROOM_FOR_NEEDS
         library = _link(
             write_manifest(members, platform.archs, blank), objects, adapter, platform, flags
@@ -202,7 +204,7 @@ def _compile(
 ) -> tuple[list[Member], list[Path]]:
     """Python generates each variant's code while other threads compile that of earlier ones."""
     members = [Member(definition) for definition in selected]
-    work = [(member, *pair) for member in members for pair in selected[member.definition]]
+    work = deque((member, *pair) for member in members for pair in selected[member.definition])
     own_flags = (*adapter.flags, *("-DFERRULE_STAY_LOADED",) * adapter.stays_loaded)
     fixed = dict.fromkeys((*adapter.sources, on_demand.NATIVE / "exported.cpp"), own_flags)
     fixed |= dict.fromkeys((*on_demand.SOURCES, *bridge.CORE_SOURCES), ())
@@ -229,13 +231,17 @@ def _compile(
         for path in fixed:
             jobs[path] = pool.submit(build_fixed, path)
             steps.append(("the runtime", [jobs[path]]))
-        for member, arch, key in work:
+        while work:
+            member, arch, key = work.popleft()
             types = ", ".join(TYPE_NAMES.get(code, "absent") for code in key.input_types)
             title = f"{member.definition.name}({types}) for {arch}"
             try:
                 variant = member.definition.compile(key, arch.target)
             except KernelError as error:
                 raise KernelError(error.span, f"{error.problem} (in {title})", error.hint) from None
+            if key.tactic == 0:
+                work += ((member, arch, replace(key, tactic=id)) for id in variant.configured)
+                total += len(variant.configured)
             symbols = tuple(_symbol(source, arch) for source in variant.sources)
             for symbol, source in zip(symbols, variant.sources, strict=True):
                 if symbol not in jobs:

@@ -1,5 +1,7 @@
 #include "definition.h"
 
+#include <algorithm>
+
 namespace fr {
 namespace {
 
@@ -39,8 +41,8 @@ void unload(Routine& routine) {
 
 Variant::~Variant() { unload(enqueue); }
 
-Definition::Definition(const int64_t* words, FindVariant find_variant, void* context)
-    : FerruleCreator{}, find_variant_(find_variant), context_(context) {
+Definition::Definition(const int64_t* words, std::unique_ptr<const Variants> source)
+    : FerruleCreator{}, source_(std::move(source)) {
   Words in(words);
   auto number = [&] { return int32_t(in.number()); };
   for (const char** text : {&name, &version, &name_space, &summary, &fingerprint})
@@ -73,7 +75,15 @@ Definition::Definition(const int64_t* words, FindVariant find_variant, void* con
 
 Definition::~Definition() = default;
 
-const Variant& Definition::variant(const std::vector<int64_t>& key, FerruleDevice device) const {
+std::vector<int> Definition::configured_tactics(const VariantKey& key, FerruleDevice device) const {
+  std::vector<int> ids;
+  for (int id : source_->configured_tactics(key, device))
+    if (std::none_of(tactics.begin(), tactics.end(), [&](auto& each) { return each.id == id; }))
+      ids.push_back(id);
+  return ids;
+}
+
+const Variant& Definition::variant(const VariantKey& key, FerruleDevice device) const {
   auto loaded = [&]() -> const Variant* {
     for (const auto& variant : variants_)
       if (variant->key == key && same_device(variant->device, device)) return variant.get();
@@ -83,8 +93,7 @@ const Variant& Definition::variant(const std::vector<int64_t>& key, FerruleDevic
   // No lock is held here, because finding a variant may run Python.
   DeviceScope scope(device);
   check(scope.status);
-  CompiledVariant compiled{};
-  check(find_variant_(context_, key.data(), int(key.size()), device, &compiled));
+  CompiledVariant compiled = source_->find(key, device);
   Words in(compiled.words);
   std::unique_ptr<Variant> fresh(
       new Variant{key, device, read_formula(in), read_routine(in, compiled.programs)});

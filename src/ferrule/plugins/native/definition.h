@@ -117,12 +117,24 @@ struct CompiledVariant {
 };
 
 // A variant's key is its tactic, each declared input's and each output's type, and the choice of
-// each compile-time field. What this finds must last as long as the definition.
-using FindVariant = int (*)(void* context, const int64_t* key, int key_length, FerruleDevice,
-                            CompiledVariant* found);
+// each compile-time field.
+using VariantKey = std::vector<int64_t>;
+
+// The tactics that come from tuned kernels have ids from this one up. They are not among a
+// definition's `tactics`, since it takes parsing `enqueue` to find them.
+constexpr int first_configured_tactic = 1'000'000'000;
+
+// Where a definition's code comes from: Python, or an export's tables. Both throw Failure.
+struct Variants {
+  virtual ~Variants() = default;
+  // What it finds must last as long as the definition.
+  virtual CompiledVariant find(const VariantKey&, FerruleDevice) const = 0;
+  // For a key of tactic 0. The list may hold declared tactics as well.
+  virtual std::vector<int> configured_tactics(const VariantKey&, FerruleDevice) const = 0;
+};
 
 struct Variant {
-  std::vector<int64_t> key;
+  VariantKey key;
   FerruleDevice device;
   Formula workspace;
   Routine enqueue;
@@ -131,13 +143,14 @@ struct Variant {
 
 class Definition : public FerruleCreator {
  public:
-  FR_API Definition(const int64_t* words, FindVariant, void* context);
+  FR_API Definition(const int64_t* words, std::unique_ptr<const Variants>);
   FR_API ~Definition();
   Definition(const Definition&) = delete;
 
   int first_field_slot() const { return input_count + output_count; }
   // Loaded on the device, and kept.
-  const Variant& variant(const std::vector<int64_t>& key, FerruleDevice) const;
+  const Variant& variant(const VariantKey& key, FerruleDevice) const;
+  std::vector<int> configured_tactics(const VariantKey& key, FerruleDevice) const;
 
   Decision validation, shapes;
   std::vector<Tactic> tactics;
@@ -150,8 +163,7 @@ class Definition : public FerruleCreator {
   std::vector<FerruleFieldInfo> fields_;
   std::vector<FerruleInputInfo> inputs_;
   std::vector<FerruleOutputInfo> outputs_;
-  FindVariant find_variant_;
-  void* context_;
+  std::unique_ptr<const Variants> source_;
   mutable Mutex mutex_;
   mutable std::vector<std::unique_ptr<Variant>> variants_;
 };

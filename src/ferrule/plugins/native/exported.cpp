@@ -62,25 +62,44 @@ int find_target(FerruleDevice device, int* found) {
               held.c_str(), wanted.c_str());
 }
 
-int find_variant(void* context, const int64_t* key, int key_length, FerruleDevice device,
-                 CompiledVariant* found) {
-  const auto& creator = *static_cast<const ExportedCreator*>(context);
-  int target;
-  FR_TRY(find_target(device, &target));
-  // A newer GPU than the target may qualify for a tactic that the target could not hold.
-  for (int64_t tactic : {key[0], int64_t{0}})
-    for (int index = 0; index < creator.variant_count; ++index) {
-      const ExportedVariant& variant = creator.variants[index];
-      if (variant.target != target || variant.key[0] != tactic ||
-          !std::equal(key + 1, key + key_length, variant.key + 1))
-        continue;
-      *found = variant.compiled;
-      return FERRULE_OK;
+class ExportedVariants : public Variants {
+ public:
+  explicit ExportedVariants(const ExportedCreator& creator) : creator_(creator) {}
+
+  CompiledVariant find(const VariantKey& key, FerruleDevice device) const override {
+    int target;
+    check(find_target(device, &target));
+    // A newer GPU than the target may qualify for a tactic that the target could not hold.
+    for (int64_t tactic : {key[0], int64_t{0}})
+      for (const ExportedVariant* variant : of_any_tactic(key, target))
+        if (variant->key[0] == tactic) return variant->compiled;
+    throw Failure{
+        fail(FERRULE_UNSUPPORTED,
+             "its library holds no code for this combination of types and compile-time fields. "
+             "It was exported for another model, or for a host that does not allow these types")};
+  }
+
+  std::vector<int> configured_tactics(const VariantKey& key, FerruleDevice device) const override {
+    std::vector<int> ids;
+    if (int target; find_target(device, &target) == FERRULE_OK)
+      for (const ExportedVariant* variant : of_any_tactic(key, target))
+        ids.push_back(int(variant->key[0]));
+    return ids;
+  }
+
+ private:
+  std::vector<const ExportedVariant*> of_any_tactic(const VariantKey& key, int target) const {
+    std::vector<const ExportedVariant*> found;
+    for (int index = 0; index < creator_.variant_count; ++index) {
+      const ExportedVariant& variant = creator_.variants[index];
+      if (variant.target == target && std::equal(key.begin() + 1, key.end(), variant.key + 1))
+        found.push_back(&variant);
     }
-  return fail(FERRULE_UNSUPPORTED,
-              "its library holds no code for this combination of types and compile-time fields. "
-              "It was exported for another model, or for a host that does not allow these types");
-}
+    return found;
+  }
+
+  const ExportedCreator& creator_;
+};
 
 struct Contents {
   std::deque<Definition> definitions;
@@ -90,8 +109,8 @@ struct Contents {
   Contents() {
     for (int index = 0; index < manifest.creator_count; ++index) {
       const ExportedCreator& exported = manifest.creators[index];
-      Definition& definition = definitions.emplace_back(exported.words, find_variant,
-                                                        const_cast<ExportedCreator*>(&exported));
+      Definition& definition =
+          definitions.emplace_back(exported.words, std::make_unique<ExportedVariants>(exported));
       for (int input = 0; input < definition.input_count; ++input)
         const_cast<FerruleInputInfo&>(definition.inputs[input]).types = exported.input_types[input];
       creators.push_back(&definition);

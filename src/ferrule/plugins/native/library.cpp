@@ -21,11 +21,18 @@ struct Choice {
   Rules workspace;
 };
 
+// The tactics that tuned kernels offer on one device.
+struct Configured {
+  FerruleDevice device;
+  std::vector<int> ids;
+};
+
 // All that follows from the inputs' types and ranks.
 struct Signature {
   Rules rules;
   FerruleShapeRules shape_rules;
   std::deque<Choice> choices;
+  std::deque<Configured> configured;
 };
 
 // What clones with the same fields share. Nothing in it moves or goes until it does.
@@ -63,6 +70,17 @@ struct State {
     return signature.choices.emplace_back(Choice{tactic, &variant, std::move(workspace)});
   }
 
+  const std::vector<int>& configured_tactics(Signature& signature, FerruleDevice device) {
+    {
+      std::lock_guard lock(mutex);
+      for (const Configured& known : signature.configured)
+        if (same_device(known.device, device)) return known.ids;
+    }
+    Configured found{device, definition.configured_tactics(signature.rules.variant_key(0), device)};
+    std::lock_guard lock(mutex);
+    return signature.configured.emplace_back(std::move(found)).ids;
+  }
+
   static const Gpu* gpu_of(FerruleDevice device) {
     const Gpu* gpu = nullptr;
     if (device.kind != FERRULE_CPU) check(find_gpu(device.index, &gpu));
@@ -83,10 +101,20 @@ bool applies(const Tactic& tactic, FerruleDevice device) {
                   gpu->compute_capability <= tactic.highest_capability);
 }
 
-int usable_tactic(const Rules& rules, FerruleDevice device, int wanted) {
-  for (const Tactic* tactic : rules.tactics())
+int usable_tactic(State& state, Signature& signature, FerruleDevice device, int wanted) {
+  for (const Tactic* tactic : signature.rules.tactics())
     if (tactic->id == wanted && applies(*tactic, device)) return wanted;
-  return 0;
+  if (wanted < first_configured_tactic) return 0;
+  const std::vector<int>& ids = state.configured_tactics(signature, device);
+  return std::count(ids.begin(), ids.end(), wanted) ? wanted : 0;
+}
+
+std::vector<int> usable_tactics(State& state, Signature& signature, FerruleDevice device) {
+  std::vector<int> ids;
+  for (const Tactic* tactic : signature.rules.tactics())
+    if (applies(*tactic, device)) ids.push_back(tactic->id);
+  for (int id : state.configured_tactics(signature, device)) ids.push_back(id);
+  return ids;
 }
 
 }  // namespace
@@ -163,8 +191,8 @@ void prepare(FerrulePlugin& plugin, const FerruleCall& call) {
   State& state = *plugin.state;
   Signature& signature = state.signature(call.inputs, call.input_count);
   const Rules& rules = signature.rules;
-  const Variant* variant =
-      state.choice(signature, call.device, usable_tactic(rules, call.device, call.tactic)).variant;
+  const int tactic = usable_tactic(state, signature, call.device, call.tactic);
+  const Variant* variant = state.choice(signature, call.device, tactic).variant;
   if (call.device.kind == FERRULE_CUDA && !call.fault &&
       !__atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE)) {
     DeviceScope scope(call.device);
@@ -224,8 +252,8 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   if (!is_aligned(call.workspace, workspace_alignment) ||
       (call.workspace_bytes > 0 && !call.workspace))
     check(fail(FERRULE_BAD_ARGUMENT, "the workspace must exist, and be aligned to 256 bytes"));
-  const Choice* choice =
-      state.loaded_choice(signature, call.device, usable_tactic(rules, call.device, call.tactic));
+  const int tactic = usable_tactic(state, signature, call.device, call.tactic);
+  const Choice* choice = state.loaded_choice(signature, call.device, tactic);
   auto ready = choice ? find_ready(plugin, rules, choice->variant, call) : nullptr;
   FaultSlot* fault = call.fault ? call.fault : __atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE);
   if (!ready || (!fault && call.device.kind == FERRULE_CUDA))
@@ -273,12 +301,12 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
 
 int64_t workspace_size(State& state, FerruleDevice device, int wanted, InputRange inputs) {
   Signature& signature = state.signature(inputs.high, inputs.count);
-  int chosen = usable_tactic(signature.rules, device, wanted);
+  auto bytes = [&](int tactic) {
+    return state.choice(signature, device, tactic).workspace.most_workspace(inputs);
+  };
+  if (wanted >= 0) return bytes(usable_tactic(state, signature, device, wanted));
   int64_t most = 0;
-  for (const Tactic* tactic : signature.rules.tactics())
-    if (wanted < 0 ? applies(*tactic, device) : tactic->id == chosen)
-      most =
-          max(most, state.choice(signature, device, tactic->id).workspace.most_workspace(inputs));
+  for (int tactic : usable_tactics(state, signature, device)) most = max(most, bytes(tactic));
   return most;
 }
 
@@ -338,9 +366,10 @@ FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
   library.tactics = [](FerrulePlugin* plugin, FerruleDevice device, const FerruleTensor* inputs,
                        int32_t input_count, int32_t* ids, int32_t* count) {
     return guarded(plugin->state->definition, [&] {
+      State& state = *plugin->state;
       int found = 0;
-      for (const Tactic* tactic : plugin->state->signature(inputs, input_count).rules.tactics())
-        if (applies(*tactic, device) && found++ < *count) ids[found - 1] = tactic->id;
+      for (int tactic : usable_tactics(state, state.signature(inputs, input_count), device))
+        if (found++ < *count) ids[found - 1] = tactic;
       *count = found;
     });
   };

@@ -1,8 +1,37 @@
 // The library behind plugin classes in Python, whose variants compile when they are first needed.
 #include "definition.h"
 
+namespace {
+
 // It returns no status, because the result of a callback that Ctrl-C interrupts is undefined.
-using FindInPython = void (*)(const int64_t* key, int length, FerruleDevice, fr::CompiledVariant*);
+template <class Answer>
+using AskPython = void (*)(const int64_t* key, int length, FerruleDevice, Answer*);
+
+struct VariantsInPython : fr::Variants {
+  AskPython<fr::CompiledVariant> compile;
+  AskPython<const int64_t*> list_tactics;
+
+  fr::CompiledVariant find(const fr::VariantKey& key, FerruleDevice device) const override {
+    fr::CompiledVariant found{};
+    compile(key.data(), int(key.size()), device, &found);
+    require_answer(found.programs);
+    return found;
+  }
+
+  std::vector<int> configured_tactics(const fr::VariantKey& key,
+                                      FerruleDevice device) const override {
+    const int64_t* words = nullptr;
+    list_tactics(key.data(), int(key.size()), device, &words);
+    require_answer(words);
+    return fr::Words(words).numbers();
+  }
+
+  static void require_answer(const void* answer) {
+    if (!answer) fr::check(fr::fail(FERRULE_COMPILE_FAILED, "compiling was interrupted"));
+  }
+};
+
+}  // namespace
 
 extern "C" {
 
@@ -12,13 +41,11 @@ FR_API const FerruleLibrary* ferrule_library() {
 }
 
 // A definition is never freed: plugins and captured graphs may use its code until the process ends.
-FR_API const FerruleCreator* fr_define(const int64_t* words, FindInPython find_in_python) {
-  auto find = [](void* callback, const int64_t* key, int length, FerruleDevice device,
-                 fr::CompiledVariant* found) -> int {
-    reinterpret_cast<FindInPython>(callback)(key, length, device, found);
-    return found->programs ? FERRULE_OK
-                           : fr::fail(FERRULE_COMPILE_FAILED, "compiling was interrupted");
-  };
-  return new fr::Definition(words, find, (void*)find_in_python);
+FR_API const FerruleCreator* fr_define(const int64_t* words, AskPython<fr::CompiledVariant> compile,
+                                       AskPython<const int64_t*> list_tactics) {
+  auto variants = std::make_unique<VariantsInPython>();
+  variants->compile = compile;
+  variants->list_tactics = list_tactics;
+  return new fr::Definition(words, std::move(variants));
 }
 }
