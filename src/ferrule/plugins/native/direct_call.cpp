@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "halves.h"
 #include "mirrors.h"
 #include "runtime/native/tensors.h"
 #include "stream_workspace.h"
@@ -82,7 +83,10 @@ class DirectCall {
         unseen |= 1u << index;
     }
     FR_TRY(allocate_workspace(unseen));
-    if (has_dependent_output) return run_in_halves(scope);
+    if (has_dependent_output) {
+      Halves host{*this, Mirrors(call_)};
+      return run_in_halves(host, creator_, call_, inferred_);
+    }
     return without_gil([&] { return enqueue(FERRULE_PHASE_ALL); });
   }
 
@@ -198,52 +202,42 @@ class DirectCall {
     return FERRULE_OK;
   }
 
-  int run_in_halves(const DeviceScope& scope) {
-    if (scope.gpu && may_be_capturing(call_.stream))
-      return fail(FERRULE_BAD_ARGUMENT,
-                  "%s: a CUDA graph cannot hold a call whose output's shape depends on data. Use a "
-                  "fixed capacity",
-                  creator_.name);
-    uint32_t size_tensors = 0;
-    for (int index = 0; index < call_.output_count; ++index) {
-      sizes_[index] = FERRULE_UNKNOWN;
-      size_tensors |= uint32_t(creator_.outputs[index].is_size_tensor != 0) << index;
-    }
-    Mirrors mirrors(call_);
-    if (scope.gpu) FR_TRY(mirrors.open(size_tensors));
-    FR_TRY(without_gil([&] {
-      FR_TRY(enqueue(FERRULE_PHASE_SIZES));
-      return read_sizes(call_.settled, mirrors);
-    }));
-    const uint32_t unsettled = size_tensors & ~call_.settled;
-    for (int index = 0; index < call_.output_count; ++index)
-      if (inferred_[index].dependent_axes) FR_TRY(allocate_output(index));
-    FR_TRY(without_gil([&] {
-      FR_TRY(enqueue(FERRULE_PHASE_DATA));
-      return read_sizes(unsettled, mirrors);
-    }));
-    if (!unsettled) return FERRULE_OK;
-    for (int index = 0; index < call_.output_count; ++index) {
-      const FerruleTensor& exact = inferred_[index].tensor;
-      if (!is_wanted(index) || same_shape(exact, outputs_[index])) continue;
-      results_[index].reset(PyObject_CallFunction(callee_.shrink, "ON", (PyObject*)results_[index],
-                                                  shape_tuple(exact)));
-      if (!results_[index]) return FERRULE_OUT_OF_MEMORY;
-    }
-    return FERRULE_OK;
-  }
+  struct Halves {
+    DirectCall& direct;
+    Mirrors mirrors;
 
-  int read_sizes(uint32_t which, Mirrors& mirrors) {
-    if (!which) return FERRULE_OK;
-    if (call_.device.kind == FERRULE_CUDA) {
-      FR_TRY(mirrors.read(which, sizes_));
-      FR_TRY(take_python_fault());
-    } else {
-      for (; which; which &= which - 1)
-        sizes_[ctz(which)] = integer_at(outputs_[ctz(which)].data, outputs_[ctz(which)].type);
+    bool is_on_gpu() const { return direct.call_.device.kind == FERRULE_CUDA; }
+    int expect_sizes(uint32_t which) { return is_on_gpu() ? mirrors.open(which) : FERRULE_OK; }
+    int enqueue(int phase) { return direct.enqueue(phase); }
+    int infer(const int64_t* sizes) { return direct.infer(sizes); }
+    int allocate(int index, bool) { return direct.allocate_output(index); }
+
+    template <class Function>
+    int blocking(Function run) {
+      return without_gil(run);
     }
-    return infer(sizes_);
-  }
+
+    int read_sizes(uint32_t which, int64_t* sizes) {
+      if (is_on_gpu()) {
+        FR_TRY(mirrors.read(which, sizes));
+        return take_python_fault();
+      }
+      for (; which; which &= which - 1) {
+        const FerruleTensor& size = direct.outputs_[ctz(which)];
+        sizes[ctz(which)] = integer_at(size.data, size.type);
+      }
+      return FERRULE_OK;
+    }
+
+    int trim(int index) {
+      const FerruleTensor& exact = direct.inferred_[index].tensor;
+      if (!direct.is_wanted(index) || same_shape(exact, direct.outputs_[index])) return FERRULE_OK;
+      Reference& result = direct.results_[index];
+      result.reset(PyObject_CallFunction(direct.callee_.shrink, "ON", (PyObject*)result,
+                                         shape_tuple(exact)));
+      return result ? FERRULE_OK : FERRULE_OUT_OF_MEMORY;
+    }
+  };
 
   Callee& callee_;
   PyObject* empty_;
@@ -255,7 +249,6 @@ class DirectCall {
   bool has_constant_inputs_ = false;
   FerruleTensor inputs_[FERRULE_MAX_TENSORS], outputs_[FERRULE_MAX_TENSORS];
   FerruleInferred inferred_[FERRULE_MAX_TENSORS];
-  int64_t sizes_[FERRULE_MAX_TENSORS];
   Reference results_[FERRULE_MAX_TENSORS], workspace_;
   void* cpu_workspace_ = nullptr;
   StreamWorkspace stream_workspace_;

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "attributes.h"
+#include "plugins/native/halves.h"
 
 namespace fr::ort {
 
@@ -132,24 +133,24 @@ class Run {
       check(library_.take_fault(plugin_));  // Of an earlier run.
     }
     read_inputs();
-    infer(nullptr);
+    check(infer(nullptr));
     check(library_.prepare(plugin_, &call_));
     check(library_.workspace_size(plugin_, call_.device, 0, inputs_, inputs_, call_.input_count,
                                   &call_.workspace_bytes));
     call_.workspace = scratch(call_.workspace_bytes);
-    uint32_t dependent = 0;
+    bool has_dependent_output = false;
     for (int index = 0; index < call_.output_count; ++index) {
       outputs_[index] = inferred_[index].tensor;
       check_type(index);
       if (inferred_[index].dependent_axes)
-        dependent |= 1u << index;
+        has_dependent_output = true;
       else
         outputs_[index].data = output_memory(index);
     }
-    if (dependent)
-      run_in_halves(dependent);
+    if (Halves host{*this}; has_dependent_output)
+      check(run_in_halves(host, kernel_.creator, call_, inferred_));
     else
-      enqueue(FERRULE_PHASE_ALL);
+      check(enqueue(FERRULE_PHASE_ALL));
     // What a clone has prepared goes with it, so its kernels must have finished.
     if (clone_) wait();
   }
@@ -169,13 +170,13 @@ class Run {
     clone_.reset(plugin_);
   }
 
-  void infer(const int64_t* sizes) {
-    check(library_.infer(plugin_, inputs_, inputs_, call_.input_count, sizes, inferred_, nullptr));
+  int infer(const int64_t* sizes) {
+    return library_.infer(plugin_, inputs_, inputs_, call_.input_count, sizes, inferred_, nullptr);
   }
 
-  void enqueue(int phase) {
+  int enqueue(int phase) {
     call_.phase = phase;
-    check(library_.enqueue(plugin_, &call_));
+    return library_.enqueue(plugin_, &call_);
   }
 
   void check_type(int index) const {
@@ -209,41 +210,42 @@ class Run {
                                                         tensor.shape, tensor.rank));
   }
 
-  void run_in_halves(uint32_t dependent) {
-    if (scope_.gpu && may_be_capturing(call_.stream))
-      check(fail(FERRULE_BAD_ARGUMENT,
-                 "%s: a CUDA graph cannot hold a node whose output's shape depends on data. Use a "
-                 "fixed capacity",
-                 kernel_.creator.name));
-    enqueue(FERRULE_PHASE_SIZES);
-    uint32_t unsettled = 0;
-    for (int index = 0; index < call_.output_count; ++index) {
-      sizes_[index] = FERRULE_UNKNOWN;
-      if (kernel_.creator.outputs[index].is_size_tensor) unsettled |= 1u << index & ~call_.settled;
-    }
-    read_sizes(call_.settled);
-    // An output cannot shrink, so while any size is open the results go to scratch memory.
-    for (uint32_t rest = dependent; rest; rest &= rest - 1) {
-      FerruleTensor& output = outputs_[ctz(rest)] = inferred_[ctz(rest)].tensor;
-      output.data = unsettled ? scratch(byte_count(output)) : output_memory(ctz(rest));
-    }
-    enqueue(FERRULE_PHASE_DATA);
-    if (!unsettled) return;
-    read_sizes(unsettled);
-    for (uint32_t rest = dependent; rest; rest &= rest - 1)
-      if (int index = ctz(rest); kernel_.output_types[index])
-        copy(output_memory(index), outputs_[index].data, byte_count(inferred_[index].tensor));
-  }
+  struct Halves {
+    Run& run;
 
-  void read_sizes(uint32_t which) {
-    if (!which) return;
-    for (uint32_t rest = which; rest; rest &= rest - 1)
-      copy(&sizes_[ctz(rest)], outputs_[ctz(rest)].data, type_bytes(outputs_[ctz(rest)].type));
-    wait();
-    for (uint32_t rest = which; rest; rest &= rest - 1)
-      if (outputs_[ctz(rest)].type == FERRULE_INT32) sizes_[ctz(rest)] = int32_t(sizes_[ctz(rest)]);
-    infer(sizes_);
-  }
+    int expect_sizes(uint32_t) { return FERRULE_OK; }
+    int enqueue(int phase) { return run.enqueue(phase); }
+    int infer(const int64_t* sizes) { return run.infer(sizes); }
+
+    template <class Function>
+    int blocking(Function function) {
+      return function();
+    }
+
+    int read_sizes(uint32_t which, int64_t* sizes) {
+      const FerruleTensor* outputs = run.outputs_;
+      for (uint32_t rest = which; rest; rest &= rest - 1)
+        run.copy(&sizes[ctz(rest)], outputs[ctz(rest)].data, type_bytes(outputs[ctz(rest)].type));
+      run.wait();
+      for (uint32_t rest = which; rest; rest &= rest - 1)
+        if (outputs[ctz(rest)].type == FERRULE_INT32) sizes[ctz(rest)] = int32_t(sizes[ctz(rest)]);
+      return FERRULE_OK;
+    }
+
+    // An output cannot shrink, so while any size is open the results go to scratch memory.
+    int allocate(int index, bool is_exact) {
+      FerruleTensor& output = run.outputs_[index] = run.inferred_[index].tensor;
+      output.data = is_exact ? run.output_memory(index) : run.scratch(byte_count(output));
+      return FERRULE_OK;
+    }
+
+    int trim(int index) {
+      if (run.kernel_.output_types[index])
+        run.copy(run.output_memory(index), run.outputs_[index].data,
+                 byte_count(run.inferred_[index].tensor));
+      return FERRULE_OK;
+    }
+  };
 
   void copy(void* to, const void* from, int64_t bytes) const {
     if (bytes && scope_.gpu)
@@ -268,7 +270,6 @@ class Run {
   FerruleCall call_{};
   FerruleTensor inputs_[FERRULE_MAX_TENSORS], outputs_[FERRULE_MAX_TENSORS];
   FerruleInferred inferred_[FERRULE_MAX_TENSORS];
-  int64_t sizes_[FERRULE_MAX_TENSORS];
   void* scratch_[FERRULE_MAX_TENSORS + 1];
   int scratch_count_ = 0;
 };
