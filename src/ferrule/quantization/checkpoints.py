@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes  # noqa: F401  With it, safetensors can give bfloat16 to NumPy.
 import numpy as np
@@ -13,13 +14,25 @@ from safetensors import SafetensorError, safe_open
 
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import PathLike, as_path, open_input
-from ferrule.quantization.weights import QuantizedWeight, unpack_codes
+from ferrule.quantization.packing import unpack_codes
 
 _METHODS = ("gptq", "awq", "compressed-tensors")
 _LAYOUTS = ("gptq", "gptq_v2", "gemm")
 _MARKS = ("qweight", "weight_scale")  # Every quantized layer has one of these tensors.
 # An AWQ word holds its eight channels in the order 0, 2, 4, 6, 1, 3, 5, 7.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_Weight = TypeVar("_Weight")
+
+
+class _Arrays(NamedTuple):
+    """The arguments of `QuantizedWeight`."""
+
+    codes: NDArray[Any]
+    scales: NDArray[Any]
+    zero_points: NDArray[Any] | None
+    bits: int
+    group_size: int | None
+    input_order: NDArray[Any] | None
 
 
 class Checkpoint:
@@ -66,12 +79,13 @@ class Checkpoint:
     def bias(self, layer: str) -> NDArray[Any] | None:
         return _Layer(self, layer).optional("bias")
 
-    def weight(self, layer: str) -> QuantizedWeight:
+    def weight(self, layer: str, make: Callable[..., _Weight]) -> _Weight:
+        """What `make`, such as `QuantizedWeight`, makes of the layer's arrays."""
         if layer not in self.layers:
             hint = did_you_mean(str(layer), self.layers) or f"its first is {self.layers[0]!r}"
             raise FileError(f"{self.path} has no quantized layer {layer!r}; {hint}")
         try:
-            return _Layer(self, layer).read(self._settings)
+            return make(**_Layer(self, layer).read(self._settings)._asdict())
         except ArgumentError as error:
             raise FileError(f"{self.path}: the layer {layer!r} cannot be read: {error}") from None
 
@@ -162,7 +176,7 @@ class _Layer:
             )
         return array
 
-    def read(self, settings: dict[str, Any]) -> QuantizedWeight:
+    def read(self, settings: dict[str, Any]) -> _Arrays:
         if self._prefix + "qweight" not in self._checkpoint:
             return self._read_compressed_tensors(settings)
         words, points = self._matrix("qweight", "int32"), self._matrix("qzeros", "int32")
@@ -190,7 +204,7 @@ class _Layer:
         scales: NDArray[Any],
         bits: int,
         settings: dict[str, Any],
-    ) -> QuantizedWeight:
+    ) -> _Arrays:
         points, middle = _unpack(packed_points, bits), 1 << bits - 1
         if settings.get("sym") is True and np.unique(points).tolist() in ([middle - 1], [middle]):
             points = np.full_like(points, middle)  # Some files name the wrong version.
@@ -201,7 +215,7 @@ class _Layer:
         codes = _unpack(words.T, bits)
         return _assemble(codes, scales.T, points.T, bits, self.optional("g_idx"), settings)
 
-    def _read_compressed_tensors(self, settings: dict[str, Any]) -> QuantizedWeight:
+    def _read_compressed_tensors(self, settings: dict[str, Any]) -> _Arrays:
         scales = self._checkpoint.tensor(self._prefix + "weight_scale")
         points = self.optional("weight_zero_point")
         if self._prefix + "weight_packed" not in self._checkpoint:
@@ -237,7 +251,7 @@ def _assemble(
     bits: int,
     group_of_column: NDArray[Any] | None,
     settings: dict[str, Any],
-) -> QuantizedWeight:
+) -> _Arrays:
     columns, groups = codes.shape[1], scales.shape[1] if scales.ndim == 2 else 1
     order = size = None
     # compressed-tensors fills the index with -1 when it has no act-order.
@@ -253,8 +267,8 @@ def _assemble(
         size = _group_size(columns, groups, settings)
     if points.shape == scales.shape and (points == 1 << bits - 1).all():
         signed = (codes - np.uint8(1 << bits - 1)).view(np.int8)
-        return QuantizedWeight(signed, scales, None, bits, size, input_order=order)
-    return QuantizedWeight(codes, scales, points, bits, size, input_order=order)
+        return _Arrays(signed, scales, None, bits, size, order)
+    return _Arrays(codes, scales, points, bits, size, order)
 
 
 def _group_size(columns: int, groups: int, settings: dict[str, Any]) -> int:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
+from ferrule.quantization.checkpoints import Checkpoint
+from ferrule.quantization.packing import unpack_codes
 from ferrule.runtime.tensor import as_array
 
 SMALLEST_GROUP = 16
@@ -137,9 +139,7 @@ class QuantizedWeight:
     @staticmethod
     def load(path: PathLike, layer: str) -> QuantizedWeight:
         """A layer of a GPTQ, AWQ or compressed-tensors checkpoint, given as its folder or file."""
-        from ferrule.quantization.checkpoints import Checkpoint
-
-        return Checkpoint(path).weight(layer)
+        return Checkpoint(path).weight(layer, QuantizedWeight)
 
     def _per_group(self, array: NDArray[Any], name: str) -> NDArray[Any]:
         rows, columns = self._shape
@@ -244,17 +244,6 @@ class QuantizedWeight:
         kind = "symmetric" if self._zero_points is None else "with zero points"
         form = f"{self._bits} bits, group_size={self._group_size}, {kind}"
         return f"<QuantizedWeight {self._shape}, {form}>"
-
-
-def unpack_codes(
-    stored: NDArray[np.uint8], columns: int, bits: int, *, signed: bool
-) -> NDArray[Any]:
-    """Each row of `stored` starts on a byte, and a byte's first int4 is its low half."""
-    dtype = np.int8 if signed else np.uint8
-    if bits == 8:
-        return stored.view(dtype)
-    halves = np.stack([(stored << 4).view(dtype) >> 4, stored.view(dtype) >> 4], axis=-1)
-    return halves.reshape(len(stored), 2 * stored.shape[1])[:, :columns]
 
 
 def quantize(

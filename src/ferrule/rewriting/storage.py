@@ -16,7 +16,7 @@ from onnx import TensorProto
 from ferrule.errors import FileError
 from ferrule.onnx_files.models import all_graphs, inner_graphs
 from ferrule.onnx_files.tensors import read_external, read_tensor, text
-from ferrule.quantization.weights import unpack_codes
+from ferrule.quantization.packing import unpack_codes
 
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 # Shape inference reads small tensors, such as a Reshape's extents, only from the model's file.

@@ -10,7 +10,8 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import is_unobserved, operator_for, registered
-from ferrule.quantization.weights import QuantizedWeight, check_format, quantize, unpack_codes
+from ferrule.quantization.packing import unpack_codes
+from ferrule.quantization.weights import QuantizedWeight, check_format, quantize
 
 
 class QuantizedLinear(ArrayModule):

@@ -14,7 +14,7 @@ from ferrule.files import PathLike
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.quantization.checkpoints import Checkpoint
-from ferrule.quantization.weights import check_format
+from ferrule.quantization.weights import QuantizedWeight, check_format
 
 
 def quantize_model(
@@ -69,7 +69,7 @@ def load_quantized(model: Any, path: PathLike) -> Any:
                 f"{path} has the quantized layer `{name}`, but the model has no such linear "
                 f"layer; {did_you_mean(name, places) or 'is it the right model?'}"
             )
-        old, weight = model.get_submodule(name), checkpoint.weight(name)
+        old, weight = model.get_submodule(name), checkpoint.weight(name, QuantizedWeight)
         if weight.shape != (shape := tuple(_matrix(old).shape)):
             raise FileError(f"`{name}` is {shape} in the model, but {weight.shape} in {path}")
         bias = checkpoint.bias(name)
