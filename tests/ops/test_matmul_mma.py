@@ -34,12 +34,12 @@ class Streaming(QuantizedMatmulPlugin._definition.interface.cls):
 
 
 @on_hopper
-def test_narrow_blocks_of_every_width_and_depth(backend):
+def test_narrow_ctas_of_every_width_and_depth(backend):
     def run(*inputs, **fields):
         plugin = backend.creator(QuantizedMatmulPlugin)(**fields)
         return backend.run(plugin, *inputs, tactic=NARROW)
 
-    for tiles in (1, 3, 6, 9, 17):  # For a multiprocessor; some get one fewer.
+    for tiles in (1, 3, 6, 9, 17):  # For each SM; some get one fewer.
         n = 16 * (tiles * backend.multiprocessors - 1) - 3
         check_product(run, bfloat16, 4, 3, n, 300, 128, False, (n,))
     check_product(run, bfloat16, 4, 37, 33 * backend.multiprocessors, 300, 32, True, None)

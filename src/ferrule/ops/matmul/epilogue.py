@@ -1,49 +1,62 @@
-"""From a float32 sum to the result: alpha, beta * c and the output's type.
+"""The epilogue: from a float32 sum to the result, with alpha, beta * c and the output's type.
 
-The types of c and of the output are run-time values here, which keeps the kernels few.
+The types of c and of the output are run-time values here, so they do not multiply the variants.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ir.types import MAX_RANK
+from ferrule.ops.annotations import Index, Numeric
+from ferrule.ops.limits import MAX_RANK
+
+if TYPE_CHECKING:
+    from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
 
 DTYPES = ("float32", "float16", "bfloat16")
 _THREADS = 256
 
 
+class FloatTensor(Protocol):
+    """The part of a plugin's tensor that can be used without compiling a variant for its type."""
+
+    shape: tuple[Index, ...]
+    raw: T.Buffer
+
+    def has_dtype(self, dtype: str) -> T.Value: ...
+
+
 @T.meta_class
 class _AnyFloats:
-    """A flat tensor of one of DTYPES."""
+    """A flat tensor whose type, `DTYPES[dtype_index]`, is known only at run time."""
 
-    def __init__(self, raw: Any, which: Any) -> None:
-        self.raw, self.which = raw, which
+    def __init__(self, raw: T.Buffer, dtype_index: Index) -> None:
+        self.raw, self.dtype_index = raw, dtype_index
 
-    def view(self, dtype: Any) -> Any:
+    def view(self, dtype: str) -> T.Buffer:
         pointer = T.reinterpret(T.handle(dtype), self.raw.data)
         return T.decl_buffer(
             (self.raw.size // (4 if dtype == "float32" else 2),), dtype, data=pointer
         )
 
     @T.inline
-    def load(self, index: Any) -> Any:
-        if self.which == 0:
+    def load(self, index: Index) -> T.Value:
+        if self.dtype_index == 0:
             return self.view("float32")[index]
-        if self.which == 1:
+        if self.dtype_index == 1:
             return T.float32(self.view("float16")[index])
         return T.float32(self.view("bfloat16")[index])
 
     @T.inline
-    def store(self, index: Any, value: Any) -> None:
-        for which, dtype in enumerate(DTYPES):
-            if self.which == which:
+    def store(self, index: Index, value: Numeric) -> None:
+        for dtype_index, dtype in enumerate(DTYPES):
+            if self.dtype_index == dtype_index:
                 self.view(dtype)[index] = value
 
 
-def _any_floats(tensor: Any) -> _AnyFloats:
+def _any_floats(tensor: FloatTensor) -> _AnyFloats:
     return _AnyFloats(
         tensor.raw, sum(tensor.has_dtype(dtype) * i for i, dtype in enumerate(DTYPES))
     )
@@ -51,9 +64,11 @@ def _any_floats(tensor: Any) -> _AnyFloats:
 
 @T.meta_class
 class Epilogue:
-    """Made in host code, and used in kernels."""
+    """Scales a sum, adds its element of c, and stores it. Made in host code for the kernels."""
 
-    def __init__(self, plugin: Any, c: Any, y: Any) -> None:
+    def __init__(
+        self, plugin: QuantizedMatmulPlugin, c: FloatTensor | None, y: FloatTensor
+    ) -> None:
         self.alpha, self.beta = plugin.alpha, plugin.beta
         self.channels = y.shape[-1]
         self.y = _any_floats(y)
@@ -64,12 +79,12 @@ class Epilogue:
             self.is_mapped = self.row_of_c.size > 0
 
     @T.inline
-    def start_of_c(self, token: Any) -> Any:
+    def start_of_c(self, token: Index) -> Index:
         row = self.row_of_c[token] if self.is_mapped else token if self.c_rows > 1 else 0
         return row * self.c_columns
 
     @T.inline
-    def finish(self, token: Any, channel: Any, product: Any) -> Any:
+    def finish(self, token: Index, channel: Index, product: Numeric) -> Numeric:
         result = self.alpha * product
         if self.c is not None and self.beta != 0:  # With beta = 0, even a NaN in c is ignored.
             column = channel if self.c_columns > 1 else 0
@@ -77,13 +92,16 @@ class Epilogue:
         return result
 
     @T.inline
-    def store(self, token: Any, channel: Any, product: Any) -> None:
+    def store(self, token: Index, channel: Index, product: Numeric) -> None:
         self.y.store(T.int64(token) * self.channels + channel, self.finish(token, channel, product))
 
 
 @T.inline
-def _rows_of_c(c: Any, y: Any) -> Any:
-    """For a c that broadcasts along only some leading axes, the row of it for each row of y."""
+def _rows_of_c(c: FloatTensor, y: FloatTensor) -> T.Buffer:
+    """For a c that broadcasts along only some leading axes, the row of it for each row of y.
+
+    The map is empty when c has one row, or as many as y.
+    """
     tokens, own = T.prod(y.shape[:-1]), T.prod(c.shape[:-1])
     rows = ferrule.workspace((0 if own == 1 or own == tokens else tokens,), "int64")
     _map_rows(rows, *(T.vector(*(t.shape[-2 - axis] for axis in range(MAX_RANK))) for t in (c, y)))

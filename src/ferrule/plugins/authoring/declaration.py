@@ -66,6 +66,7 @@ class Array(Generic[Element]):
     """
 
     if TYPE_CHECKING:
+        size: int
 
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, key: Any) -> Any: ...

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Condition
 from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans
 
 _TOKENS_PER_TASK = 16
@@ -23,12 +22,14 @@ class Activations:
     What the chosen form does not use is empty.
     """
 
-    def __init__(self, x: Any, spans: Spans, is_rounded: Any) -> None:
+    def __init__(self, x: T.Buffer, spans: Spans, is_rounded: Condition) -> None:
         self.floats, self.words, self.scales, self.sums = _stage(x, spans, is_rounded)
 
 
 @T.inline
-def _stage(x: Any, spans: Spans, is_rounded: Any) -> tuple[Any, Any, Any, Any]:
+def _stage(
+    x: T.Buffer, spans: Spans, is_rounded: Condition
+) -> tuple[T.Buffer, T.Buffer, T.Buffer, T.Buffer]:
     tokens = x.shape[0]
     exact, rounded = 0 if is_rounded else spans.count, spans.count if is_rounded else 0
     floats = ferrule.workspace((exact, tokens, spans.length), "float32")

@@ -1,17 +1,18 @@
 """The kernel for CPUs.
 
-A task multiplies one panel by a run of tokens, a span at a time, so that the span's weights stay
-in the nearest cache while every tile of tokens uses them. A token's result does not depend on the
-other tokens, nor on the number of threads.
+`panels.py` says what panels and spans are. A task multiplies one panel by a run of tokens, a span
+at a time, so that the span's weights stay in L1 while every register tile of tokens uses them. A
+token's result does not depend on the other tokens, nor on the number of threads.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.cpu.activations import Activations
 from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans, panel_shape
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
@@ -24,14 +25,18 @@ _SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
 _WORDS_AHEAD = 1024  # and codes.
 # A float with this exponent counts in ones, so a code becomes a number by being set into it.
 _COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
-# These multiply pairs of bytes, but not fours.
+# These have a dot product of two bytes (pmaddubsw), but none of four (VNNI).
 _PAIRWISE_ARCHS = ("x86-64-v3", "x86-64-v4")
 _WORDS_IN_16_BITS = 4  # A word adds up to 4 * 15 * 128 to a lane.
 
 
 @T.inline
 def multiply_on_cpu(
-    x: Any, panels: tuple[Any, Any, Any], stored: StoredWeights, epilogue: Epilogue, rounds_x: Any
+    x: T.Buffer,
+    panels: tuple[T.Buffer, T.Buffer, T.Buffer],
+    stored: StoredWeights,
+    epilogue: Epilogue,
+    rounds_x: Condition,
 ) -> None:
     vectors, lanes = panel_shape()
     width, tokens, panel_count = vectors * lanes, x.shape[0], panels[0].shape[0]
@@ -64,12 +69,12 @@ def multiply_on_cpu(
         columns = T.min(stored.channels - panel * width, width)
         for token in range(count):
             _store_row(
-                epilogue, results.view("float32")[token], first + token, panel * width, columns
+                epilogue, results.view("float32")[token, :], first + token, panel * width, columns
             )
 
 
 @T.inline
-def _in_tiles(count: Any, add: Any) -> None:
+def _in_tiles(count: Index, add: Callable[[T.Value, int], None]) -> None:
     done = T.int64(0)
     for size in _TILES:
         tiles = (count - done) // size
@@ -80,13 +85,13 @@ def _in_tiles(count: Any, add: Any) -> None:
         done += tiles * size
 
 
-def _each(count: int) -> Any:
+def _each(count: Index) -> Iterable[T.Value]:
     """A loop that the C++ compiler unrolls, which is quicker than parsing every turn."""
     return T.serial(count, unroll=True)
 
 
 @T.inline
-def _rows_ahead(codes: Any, panel: Any, index: Any, tokens: Any) -> tuple[Any, Any]:
+def _rows_ahead(codes: T.Buffer, panel: Index, index: Index, tokens: Index) -> tuple[Index, Index]:
     """The row of factors, and the first row of codes, that a span prefetches."""
     panel_count, span_count, rows = codes.shape[:3]
     # In memory, the spans after a panel's last are the next panel's.
@@ -97,13 +102,13 @@ def _rows_ahead(codes: Any, panel: Any, index: Any, tokens: Any) -> tuple[Any, A
 
 
 @T.inline
-def _prefetch_row(array: Any, row: Any) -> None:
+def _prefetch_row(array: T.Buffer, row: Index) -> None:
     width = math.prod(panel_shape())
     for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, _LINE_WORDS)):
         T.ptx["prefetch.global.L2"](array.view(-1).ptr_to([row * width + line * _LINE_WORDS]))
 
 
-def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+def _multiply_add(a: T.Value, b: T.Value, c: T.Value) -> T.Value:
     # Without the instruction, a fused one is a call to the C library.
     return a * b + c if ferrule.target().arch == "x86-64" else T.fma(a, b, c)
 
@@ -114,50 +119,50 @@ class _Span:
 
     def __init__(
         self,
-        panels: Any,
-        panel: Any,
-        index: Any,
-        row_ahead: Any,
+        panels: tuple[T.Buffer, T.Buffer, T.Buffer],
+        panel: Index,
+        index: Index,
+        row_ahead: Index,
         bits: int,
         x: Activations,
-        first: Any,
-        results: Any,
+        first: Index,
+        results: T.Buffer,
     ) -> None:
         self.vectors, self.lanes = panel_shape()
         self.floats, self.per_word = f"float32x{self.lanes}", 32 // bits
         self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
-        self.codes, self.scales, self.points = (each[panel, index] for each in panels)
+        self.codes, self.scales, self.points = (each[panel, index, :] for each in panels)
         self.words = self.codes.shape[0]
         self.all_codes, self.row_ahead = panels[0], row_ahead
 
-    def load(self, word: Any, i: Any) -> Any:
+    def load(self, word: Index, i: Index) -> T.Value:
         return self.codes.vload([word, i * self.lanes], f"uint32x{self.lanes}")
 
-    def scale(self, i: Any) -> Any:
+    def scale(self, i: Index) -> T.Value:
         return self.scales.vload([i * self.lanes], self.floats)
 
-    def point(self, i: Any) -> Any:
+    def point(self, i: Index) -> T.Value:
         return T.cast(self.points.vload([i * self.lanes], f"uint8x{self.lanes}"), self.floats)
 
     @T.inline
-    def offsets(self) -> Any:
+    def offsets(self) -> T.Buffer:
         offsets = T.alloc_local((self.vectors,), self.floats)
         for i in _each(self.vectors):
             offsets[i] = self.point(i) + _COUNTER
         return offsets
 
-    def weights(self, word: Any, position: Any, i: Any, offsets: Any) -> Any:
+    def weights(self, word: Index, position: Index, i: Index, offsets: T.Buffer) -> T.Value:
         """Codes less zero points, exactly."""
         shift = T.uint32(position % 4 * 8 + position // 4 * 4)
         codes = self.load(word, i) >> shift & (1 << self.bits) - 1
         return T.reinterpret(self.floats, codes | _COUNTER_BITS) - offsets[i]
 
-    def prefetch(self, word: Any) -> None:
+    def prefetch(self, word: Index) -> None:
         """Spread over the arithmetic, these keep memory busy all the time."""
         _prefetch_row(self.all_codes, self.row_ahead + word)
 
     @T.inline
-    def decode(self, decoded: Any) -> None:
+    def decode(self, decoded: T.Buffer) -> None:
         offsets = self.offsets()
         for word in T.serial(self.words, unroll=False):
             for i in _each(self.vectors):
@@ -167,12 +172,14 @@ class _Span:
                     )
 
     @T.inline
-    def add_exact(self, token: Any, size: int, decoded: Any) -> None:
+    def add_exact(self, token: Index, size: int, decoded: T.Buffer | None) -> None:
         """Without `decoded`, each weight goes straight from its code to its product."""
         sums = T.alloc_local((size, self.vectors), self.floats)
         for j in _each(sums.size):
             sums.view(-1)[j] = 0.0
-        x, offsets = self.x.floats[self.index], self.offsets() if decoded is None else None
+        x = self.x.floats[self.index, :]
+        if decoded is None:
+            offsets = self.offsets()
         for word in T.serial(self.words, unroll=False):
             self.prefetch(word)
             for position in T.serial(self.per_word, unroll=decoded is None):
@@ -195,10 +202,17 @@ class _Span:
                 )
 
     @T.inline
-    def sum_words(self, row: Any, start: Any, stop: Any, dot: Any, sums: Any) -> None:
+    def sum_words(
+        self,
+        row: Index,
+        start: Index,
+        stop: Index,
+        dot: Callable[[T.Value, T.Value, T.Value], T.Value],
+        sums: T.Buffer,
+    ) -> None:
         """Adds the products of some words' codes and the rounded tokens from `row` on."""
         halves, bytes_ = 8 // self.bits, f"int8x{4 * self.lanes}"
-        x, codes = self.x.words[self.index], T.alloc_local((self.vectors,), f"u{bytes_}")
+        x, codes = self.x.words[self.index, :], T.alloc_local((self.vectors,), f"u{bytes_}")
         for word in T.serial(start, stop, unroll=False):
             self.prefetch(word)
             for half in T.serial(halves, unroll=False):
@@ -214,7 +228,7 @@ class _Span:
                         sums[j, i] = dot(codes[i], T.reinterpret(bytes_, four), sums[j, i])
 
     @T.inline
-    def sum_in_pairs(self, row: Any, sums: Any) -> None:
+    def sum_in_pairs(self, row: Index, sums: T.Buffer) -> None:
         """Products of 4-bit codes are small enough to be summed in 16 bits, for a few words."""
         halves = f"int16x{2 * self.lanes}"
         for start in T.serial(0, self.words, _WORDS_IN_16_BITS, unroll=False):
@@ -226,7 +240,7 @@ class _Span:
                 sums.view(-1)[j] = T.dot2(pairs.view(-1)[j], T.cast(1, halves), sums.view(-1)[j])
 
     @T.inline
-    def add_rounded(self, token: Any, size: int) -> None:
+    def add_rounded(self, token: Index, size: int) -> None:
         sums = T.alloc_local((size, self.vectors), f"int32x{self.lanes}")
         for j in _each(sums.size):
             sums.view(-1)[j] = 0
@@ -247,7 +261,9 @@ class _Span:
 
 
 @T.inline
-def _store_row(epilogue: Epilogue, row: Any, token: Any, channel: Any, columns: Any) -> None:
+def _store_row(
+    epilogue: Epilogue, row: T.Buffer, token: Index, channel: Index, columns: Index
+) -> None:
     """As `epilogue.store`, with the choice of types outside the loops so that they vectorise."""
     for i in range(row.size):
         row[i] *= epilogue.alpha
@@ -258,13 +274,13 @@ def _store_row(epilogue: Epilogue, row: Any, token: Any, channel: Any, columns: 
             for i in range(row.size):
                 row[i] += addend
         else:
-            for which, dtype in enumerate(DTYPES):
-                if epilogue.c.which == which:
+            for dtype_index, dtype in enumerate(DTYPES):
+                if epilogue.c.dtype_index == dtype_index:
                     for i in T.serial(columns, unroll=False):
                         row[i] += epilogue.beta * T.float32(
                             epilogue.c.view(dtype)[start + channel + i]
                         )
-    for which, dtype in enumerate(DTYPES):
-        if epilogue.y.which == which:
+    for dtype_index, dtype in enumerate(DTYPES):
+        if epilogue.y.dtype_index == dtype_index:
             for i in T.serial(columns, unroll=False):
                 epilogue.y.view(dtype)[T.int64(token) * epilogue.channels + channel + i] = row[i]

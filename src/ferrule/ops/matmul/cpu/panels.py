@@ -1,18 +1,19 @@
 """The weights as CPUs read them.
 
-A panel holds a few vectors of channels. A lane owns a channel, so nothing is summed across lanes.
-Each lane is a word of unsigned codes that are neighbours along K: its bytes are four in a row, as
-a dot-product instruction wants them, and with 4 bits the bytes' high halves are the next four.
+A *panel* holds as many channels as a few SIMD vectors have lanes. A lane owns a channel, so nothing
+is summed across lanes. Each lane is a word of unsigned codes that are neighbours along K: its bytes
+are four in a row, as a dot-product instruction wants them, and with 4 bits the bytes' high halves
+are the next four.
 
-K is cut into spans, each within one group and padded to whole words.
+K is cut into *spans* of at most 128, each of which lies within one group and is padded to whole
+words.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.stored import StoredWeights
 
 LONGEST_SPAN = 128
@@ -33,7 +34,7 @@ class Spans:
         self.words = self.length * stored.bits // 32
 
     @T.inline
-    def extent(self, span: Any) -> tuple[Any, Any]:
+    def extent(self, span: Index) -> tuple[Index, Index]:
         """Where a span starts along K, and how much of it is not padding."""
         group, part = divmod(span, self.per_group)
         start = group * self.group_size + part * self.length
@@ -42,7 +43,7 @@ class Spans:
 
 
 @T.inline
-def _cut(stored: StoredWeights) -> tuple[Any, Any, Any]:
+def _cut(stored: StoredWeights) -> tuple[Index, Index, Index]:
     per_group = T.ceildiv(stored.group_size, LONGEST_SPAN)
     count = stored.groups * per_group
     length = T.min(T.ceildiv(stored.group_size, 8 * per_group) * 8, LONGEST_SPAN)
@@ -50,7 +51,7 @@ def _cut(stored: StoredWeights) -> tuple[Any, Any, Any]:
 
 
 @T.inline
-def pack_panels(stored: StoredWeights, weight: Any) -> tuple[Any, Any, Any]:
+def pack_panels(stored: StoredWeights) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
     """The codes, scales and zero points of each span of each panel."""
     vectors, lanes = panel_shape()
     width, bits, per_word, spans = vectors * lanes, stored.bits, 32 // stored.bits, Spans(stored)
@@ -76,7 +77,10 @@ def pack_panels(stored: StoredWeights, weight: Any) -> tuple[Any, Any, Any]:
                     word = T.uint32(0)
                     if index < whole_words:
                         for i in T.unroll(4):
-                            word |= T.uint32(T.uint8(weight[first_byte + index * 4 + i])) << 8 * i
+                            word |= (
+                                T.uint32(T.uint8(stored.weight[first_byte + index * 4 + i]))
+                                << 8 * i
+                            )
                         word ^= signs
                     else:
                         for i in T.serial(per_word, unroll=False):
@@ -93,7 +97,7 @@ def pack_panels(stored: StoredWeights, weight: Any) -> tuple[Any, Any, Any]:
     return codes, scales, points
 
 
-def _spread(nibbles: Any) -> Any:
+def _spread(nibbles: T.Value) -> T.Value:
     """Four nibbles as the low halves of four bytes."""
     pairs = (nibbles | nibbles << 8) & 0x00FF00FF
     return (pairs | pairs << 4) & 0x0F0F0F0F

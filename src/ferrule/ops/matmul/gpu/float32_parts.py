@@ -5,11 +5,9 @@ The codes are exact in bfloat16, so every product is exact. Scales are applied t
 
 from __future__ import annotations
 
-from typing import Any
-
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.matmul.gpu.fragments import STEP
+from ferrule.ops.matmul.gpu.fragments import TILE_K
 
 PARTS = 3
 SHRINKAGE = 2.0**14  # Codes are divided by this, so that 64 products cannot overflow.
@@ -17,9 +15,9 @@ _THREADS = 256
 
 
 @T.inline
-def in_bfloat16_parts(x: Any) -> Any:
-    """Three rows for each of x, padded to whole steps."""
-    tokens, width = x.shape[0], T.ceildiv(x.shape[1], STEP) * STEP
+def in_bfloat16_parts(x: T.Buffer) -> T.Buffer:
+    """Three rows for each of x, padded along K to whole weight tiles."""
+    tokens, width = x.shape[0], T.ceildiv(x.shape[1], TILE_K) * TILE_K
     parts = ferrule.workspace((tokens, PARTS, width), "uint16")
     _split_rows(x, parts)
     return parts.view("bfloat16").view(tokens * PARTS, width)
@@ -36,7 +34,7 @@ def _split_rows(x: T.Buffer, parts: T.Buffer) -> None:
     if k < parts.shape[2]:
         rest = x[row, k] if k < x.shape[1] else 0.0
         for part in T.unroll(PARTS):
-            # Cutting off cannot overflow, as rounding could.
+            # Truncating cannot overflow, as rounding could.
             leading = T.reinterpret("uint32", rest) & 0xFFFF0000
             parts[row, part, k] = leading >> 16
             taken = T.reinterpret("float32", leading)

@@ -1,20 +1,22 @@
 """The weights as a GPU keeps them, and their way into the tensor cores' registers.
 
-The product is taken as y^T = W x^T, so the weights are operand A. They lie in blocks of 16 channels
-by 64 of K, in the order in which a warp's lanes need them: a lane's 16-byte load holds its own part
-of several 16 x 16 fragments. Within a word, the two halves of each register are 16 bits apart, so
-one mask picks out both.
+The product is taken as y^T = W x^T, so the weights are operand A. They are packed in *weight tiles*
+of TILE_N = 16 channels by TILE_K = 64 of K. In the kernels, `tile` counts these along the channels
+and `step` counts them along K. A weight tile is in the order in which a warp's lanes need it: one
+16-byte load gives a lane its share of several 16 x 16 fragments. Within a 32-bit word, the two
+codes that go to one register are 16 bits apart, so one mask picks out both.
+
+The scales and zero points are repacked too, into the *tables* that `group_tables` describes.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.stored import StoredWeights
 
-TILE, STEP = 16, 64  # The channels and the K of a block.
+TILE_N, TILE_K = 16, 64
 # Floats whose lowest mantissa bit is worth 1: the value, and two copies of its bits.
 _MAGIC = {"float16": (1024, 0x64006400), "bfloat16": (128, 0x43004300)}
 _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
@@ -24,48 +26,52 @@ _MOST_HALVINGS = 34  # After so many, 2**26 codes of 8 bits add up to less than 
 _THREADS = 256
 
 
-def position_in_block(lane: Any, register: Any) -> tuple[Any, Any]:
+def position_in_tile(lane: T.Value, register: Index) -> tuple[T.Value, Index]:
     """The channel and the first K of the two weights in one of a lane's 16 registers."""
     return lane // 4 + register % 2 * 8, register // 2 * 8 + lane % 4 * 2
 
 
 @T.inline
-def pack_blocks(stored: StoredWeights) -> Any:
-    tiles, steps = T.ceildiv(stored.channels, TILE), T.ceildiv(stored.depth, STEP)
-    blocks = ferrule.workspace((tiles, steps, stored.bits // 4, 32, 4), "uint32")
-    _pack_blocks(stored, blocks)
-    return blocks
+def pack_weights(stored: StoredWeights) -> T.Buffer:
+    tiles, steps = T.ceildiv(stored.channels, TILE_N), T.ceildiv(stored.depth, TILE_K)
+    packed = ferrule.workspace((tiles, steps, stored.bits // 4, 32, 4), "uint32")
+    _pack_weights(stored, packed)
+    return packed
 
 
 @T.inline
-def _pack_blocks(stored: StoredWeights, blocks: Any) -> None:
-    tiles, steps, loads = blocks.shape[:3]
+def _pack_weights(stored: StoredWeights, packed: T.Buffer) -> None:
+    tiles, steps, loads = packed.shape[:3]
     per_word = 16 // stored.bits
-    T.device_entry("pack_blocks")
+    T.device_entry("pack_weights")
     tile, step = divmod(T.cta_id([tiles * steps]), steps)
     part, lane, load = T.thread_id([4, 32, loads])
     word = T.uint32(0)
     for i, half in T.grid(per_word, 2):
-        row, column = position_in_block(lane, (load * 4 + part) * per_word + i)
-        channel, k = tile * TILE + row, step * STEP + column + half
+        row, column = position_in_tile(lane, (load * 4 + part) * per_word + i)
+        channel, k = tile * TILE_N + row, step * TILE_K + column + half
         if channel < stored.channels and k < stored.depth:
             word |= stored.code(channel, k) << (i * stored.bits + half * 16)
-    blocks[tile, step, load, lane, part] = word
+    packed[tile, step, load, lane, part] = word
 
 
 @T.inline
-def span_shift(stored: StoredWeights) -> Any:
-    """The tables have an entry for each span of 2**this along K, which lies within one group."""
+def span_shift(stored: StoredWeights) -> Index:
+    """The log2 of a *span*: the largest power of two that divides the group size.
+
+    A span of K thus lies within one group, and the tables have an entry for each span.
+    """
     return T.min(T.ctz(stored.group_size), 30) if stored.groups > 1 else 30
 
 
 @T.inline
-def split_scales(stored: StoredWeights, dtype: str) -> tuple[Any, Any]:
+def split_scales(stored: StoredWeights, dtype: str) -> tuple[T.Buffer, T.Buffer]:
     """For 16-bit activations: a factor for each channel's float32 sums, and the `group_tables`.
 
-    The factor is the channel's largest scale, which leaves weights that no 16-bit float overflows
-    on. A bfloat16 x times those could overflow a sum, so there the weights keep a small scale's
-    power of two, and a sum is no larger than its result.
+    The factor is the channel's largest scale. What remains of each scale is then at most 1, so a
+    dequantized weight cannot overflow a 16-bit float. But a huge bfloat16 x could overflow the sum
+    before a tiny factor shrinks it. For bfloat16, the power of two of such a factor therefore stays
+    in the weights, which keeps a sum no larger than its result.
     """
     factors = ferrule.workspace((stored.channels,))
     _find_factors(stored, factors, dtype)
@@ -73,7 +79,7 @@ def split_scales(stored: StoredWeights, dtype: str) -> tuple[Any, Any]:
 
 
 @T.inline
-def _find_factors(stored: StoredWeights, factors: Any, dtype: str) -> None:
+def _find_factors(stored: StoredWeights, factors: T.Buffer, dtype: str) -> None:
     T.device_entry("find_factors")
     channel = T.cta_id([T.ceildiv(stored.channels, _THREADS)]) * _THREADS + T.thread_id([_THREADS])
     if channel < stored.channels:
@@ -90,27 +96,28 @@ def _find_factors(stored: StoredWeights, factors: Any, dtype: str) -> None:
 
 
 @T.inline
-def group_tables(stored: StoredWeights, factors: Any, dtype: str) -> Any:
-    """[tile, span, kind, 8] words, each for channels i and i + 8 of a tile.
+def group_tables(stored: StoredWeights, factors: T.Buffer | None, dtype: str) -> T.Buffer:
+    """The scales and zero points, as words in the shape [tile, span, plane, 8].
 
-    Kind 0 is a group's scale over its channel's factor, which is at most 1.
-    For float32 it takes two kinds, one for each channel, and is the scale itself.
-    The last kind, when there are zero points, is what `to_fragment` adds to take them away.
+    A *plane* holds one quantity for a tile's 16 channels; its word i has channels i and i + 8.
+    Plane 0 holds the group's scale divided by the channel's factor. For float32 activations the
+    scales are kept whole, which takes two planes: channels 0 to 7, then 8 to 15. With zero points,
+    a last plane holds the offsets that `to_fragment` adds in order to subtract them.
     """
-    shift, kinds = span_shift(stored), scale_kinds(dtype) + stored.has_zero_points
+    shift, planes = span_shift(stored), scale_planes(dtype) + stored.has_zero_points
     spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
-    tables = ferrule.workspace((T.ceildiv(stored.channels, TILE), spans, kinds, 8), "uint32")
+    tables = ferrule.workspace((T.ceildiv(stored.channels, TILE_N), spans, planes, 8), "uint32")
     _fill_group_tables(stored, factors, tables, shift, dtype)
     return tables
 
 
-def scale_kinds(dtype: str) -> int:
+def scale_planes(dtype: str) -> int:
     return 2 if dtype == "float32" else 1
 
 
 @T.inline
 def _fill_group_tables(
-    stored: StoredWeights, factors: Any, tables: Any, shift: Any, dtype: str
+    stored: StoredWeights, factors: T.Buffer | None, tables: T.Buffer, shift: Index, dtype: str
 ) -> None:
     tiles, spans = tables.shape[:2]
     narrow = "bfloat16" if dtype == "float32" else dtype
@@ -118,17 +125,17 @@ def _fill_group_tables(
     T.device_entry("fill_group_tables")
     tile, span = divmod(T.cta_id([tiles * spans]), spans)
     half, row = T.thread_id([2, 8])
-    channel = T.min(tile * TILE + half * 8 + row, stored.channels - 1)
+    channel = T.min(tile * TILE_N + half * 8 + row, stored.channels - 1)
     group = (span << shift) // stored.group_size
     scale = stored.scale(channel, group)
-    if dtype == "float32":
+    if factors is None:  # For float32.
         tables.view(dtype)[tile, span, half, row] = scale
     else:
         pairs[tile, span, 0, row, half] = scale / factors[channel] if factors[channel] != 0 else 0.0
     if stored.has_zero_points:
         point = stored.zero_point(channel, group)
         assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"
-        pairs[tile, span, scale_kinds(dtype), row, half] = -(point + _bias(stored.bits, narrow))
+        pairs[tile, span, scale_planes(dtype), row, half] = -(point + _bias(stored.bits, narrow))
 
 
 def _bias(bits: int, dtype: str) -> int:
@@ -136,28 +143,28 @@ def _bias(bits: int, dtype: str) -> int:
     return -128 if (bits, dtype) == (8, "bfloat16") else _MAGIC[dtype][0]
 
 
-def pair(low: float, high: float, dtype: str) -> Any:
+def pair(low: float, high: float, dtype: str) -> T.Value:
     return T.reinterpret("uint32", T.vector(T.cast(low, dtype), T.cast(high, dtype)))
 
 
-def symmetric_offsets(bits: int, dtype: str) -> Any:
-    """A word of kind 1 for weights that have no zero points."""
+def symmetric_offsets(bits: int, dtype: str) -> T.Value:
+    """What stands in for the plane of offsets, for weights that have no zero points."""
     offset = -((1 << bits - 1) + _bias(bits, dtype))
     return pair(offset, offset, dtype)
 
 
 @T.inline
-def _ptx(name: str, *operands: Any) -> Any:
+def _ptx(name: str, *operands: Index) -> T.Value:
     result: T.uint32
     T.ptx[name](result, *operands)  # noqa: F821
     return result  # noqa: F821
 
 
-def _fma(a: Any, b: Any, c: Any, dtype: str) -> Any:
+def _fma(a: Index, b: Index, c: Index, dtype: str) -> T.Value:
     return _ptx("fma.rn.f16x2" if dtype == "float16" else "fma.rn.bf16x2", a, b, c)
 
 
-def _biased_pair(codes: Any, bits: int, dtype: str) -> Any:
+def _biased_pair(codes: T.Value, bits: int, dtype: str) -> T.Value:
     """The codes at bits 0 and 16 as floats, made by writing them into a mantissa."""
     magic = _MAGIC[dtype][1]
     if (bits, dtype) != (8, "bfloat16"):
@@ -169,21 +176,26 @@ def _biased_pair(codes: Any, bits: int, dtype: str) -> Any:
 
 
 @T.inline
-def load_block(start: Any, bits: int) -> list[Any]:
-    """A lane's words of a block, from a flat buffer that starts with the first of them."""
+def load_weight_tile(start: T.Buffer, bits: int) -> list[T.Value]:
+    """A lane's words of a weight tile, from a flat buffer that starts with the first of them."""
     quads = [start.vload([load * 128], "uint32x4") for load in range(bits // 4)]
     return [quad[i] for quad in quads for i in range(4)]
 
 
-def both_halves(word: Any) -> list[Any]:
+def both_halves(word: T.Value) -> list[T.Value]:
     """From a table's word, the value for each of a lane's two channels, twice over."""
     return [_ptx("prmt.b32", word, word, selector) for selector in (0x1010, 0x3232)]
 
 
 def to_fragment(
-    words: Any, part: int, bits: int, dtype: str, scales: Any, offsets: Any
-) -> list[Any]:
-    """The four registers of operand A for K from `16 * part`, out of a lane's words of a block.
+    words: list[T.Value],
+    part: int,
+    bits: int,
+    dtype: str,
+    scales: list[T.Value],
+    offsets: list[T.Value],
+) -> list[T.Value]:
+    """Operand A's four registers for K from `16 * part`, from a lane's words of a weight tile.
 
     `scales` and `offsets` hold a register for each of the lane's two channels.
     """
@@ -197,11 +209,11 @@ def to_fragment(
 
 
 def shrinkage(dtype: str) -> float:
-    """How much too small the weights from `symmetric_fragment` are."""
+    """The factor by which the weights from `symmetric_fragment` are too small."""
     return 128.0 if dtype == "bfloat16" else 1.0
 
 
-def symmetric_factors(scales: Any, bits: int, dtype: str) -> list[Any]:
+def symmetric_factors(scales: T.Value, bits: int, dtype: str) -> list[list[T.Value]]:
     """What `symmetric_fragment` needs for a group, from a table's word of scales."""
     if dtype == "float16":
         return [both_halves(scales), [symmetric_offsets(bits, dtype)] * 2]
@@ -212,8 +224,13 @@ def symmetric_factors(scales: Any, bits: int, dtype: str) -> list[Any]:
 
 
 def symmetric_fragment(
-    words: Any, part: int, bits: int, dtype: str, scales: Any, offsets: Any
-) -> list[Any]:
+    words: list[T.Value],
+    part: int,
+    bits: int,
+    dtype: str,
+    scales: list[T.Value],
+    offsets: list[T.Value],
+) -> list[T.Value]:
     """`to_fragment` for weights without zero points.
 
     As the low byte of a bfloat16, a code is worth code * 2**-133. The offset is a power of two, so

@@ -2,52 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.float32_parts import PARTS, in_bfloat16_parts
 from ferrule.ops.matmul.stored import StoredWeights
 
-LOAD_BOX = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+if TYPE_CHECKING:
+    from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
+
+TMA_LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _THREADS = 256
 
 
 @T.inline
-def on_host(expression: Any) -> Any:
+def on_host(expression: Index) -> T.Value:
     """An int32 that the kernel gets as a parameter, instead of working it out at each use."""
     number: T.let = T.int32(expression)
-    return number
+    return number  # type: ignore[no-any-return]
 
 
 @T.meta_class
 class GpuProblem:
-    def __init__(self, plugin: Any, x: Any, epilogue: Epilogue, row_multiple: int = 8) -> None:
-        """The rows of `self.x` are padded to `row_multiple`. Wide copies need 8."""
+    """The operands in their packed forms, and the facts about the format that kernels branch on."""
+
+    def __init__(
+        self, plugin: QuantizedMatmulPlugin, x: T.Buffer, epilogue: Epilogue, row_multiple: int = 8
+    ) -> None:
+        """`self.x` has its rows padded to a multiple of `row_multiple`: 16-byte copies need 8."""
         stored = StoredWeights(plugin)
         self.bits, self.channels, self.depth = stored.bits, stored.channels, stored.depth
-        # The rows of `self.x` for each of the call's.
+        # A float32 row of x becomes several bfloat16 rows of `self.x`, and `tokens` counts those.
         self.parts = PARTS if x.dtype == "float32" else 1
         self.tokens = x.shape[0] * self.parts
         self.x = in_bfloat16_parts(x) if self.parts > 1 else _with_padded_rows(x, row_multiple)
-        self.blocks = plugin.blocks
+        self.packed: T.Buffer = plugin.packed_weights
+        self.tables: T.Buffer
+        self.channel_factors: T.Buffer
         if self.parts > 1:
             self.tables = plugin.float32_tables
         else:
             self.channel_factors, self.tables = getattr(plugin, f"{x.dtype}_scales")
-        self.scale_kinds = fragments.scale_kinds(x.dtype)
-        _, spans, kinds, _ = self.tables.shape
-        self.span_shift, self.span_words = on_host(fragments.span_shift(stored)), on_host(kinds * 8)
+        self.scale_planes = fragments.scale_planes(x.dtype)
+        _, spans, planes, _ = self.tables.shape
+        self.span_shift, self.span_words = (
+            on_host(fragments.span_shift(stored)),
+            on_host(planes * 8),
+        )
         self.has_offsets = on_host(stored.has_zero_points) != 0
-        # The usual formats have no zero points, and at most one scale in a step.
-        self.is_usual = on_host((kinds == 1) & (self.span_shift >= 6)) != 0
-        self.has_tables = on_host((kinds > 1) | (spans > 1)) != 0
+        # The fast path: no zero points, and groups so coarse that a weight tile has one scale for
+        # each channel.
+        self.is_coarse_symmetric = on_host((planes == 1) & (self.span_shift >= 6)) != 0
+        # With one scale for each channel and no zero points, the main loop reads no tables.
+        self.has_tables = on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
 
     @T.inline
-    def only_scales(self, tile: Any) -> Any:
+    def per_channel_scales(self, tile: T.Value) -> T.Value:
         """Without `has_tables`, the lane's word of a tile's scales, which holds for all of K."""
         word = T.uint32(0)
         if self.parts == 1 and not self.has_tables:
@@ -58,7 +73,7 @@ class GpuProblem:
 
 
 @T.inline
-def _with_padded_rows(x: Any, multiple: int) -> Any:
+def _with_padded_rows(x: T.Buffer, multiple: int) -> T.Buffer:
     """x itself, if it needs no padding."""
     tokens, depth = x.shape
     width = T.ceildiv(depth, multiple) * multiple

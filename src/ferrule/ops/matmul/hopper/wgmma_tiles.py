@@ -1,17 +1,17 @@
-"""How the `wgmma` kernel shares out the product: among a block's warps, and among the blocks."""
+"""How the `wgmma` kernel divides the product: among a CTA's warps, and among the CTAs."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from ferrule import lang as T
-from ferrule.ops.matmul.gpu.fragments import STEP, TILE
+from ferrule.ops.annotations import Index
+from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 
-SLAB = 4 * TILE  # The channels of one wgmma, and so of one consumer.
-_SHARED_BYTES = 228 * 1024  # Of a multiprocessor, which keeps 1 KiB for each block.
+WARPGROUP_N = 4 * TILE_N  # The channels of one wgmma, and so of one consumer.
+_SHARED_BYTES = 228 * 1024  # Of an SM, which reserves 1 KiB for each CTA.
 _BAND = 1024  # The tokens whose activations stay in L2 while all the weights pass by.
 
 
@@ -21,79 +21,85 @@ class Tiling:
 
     tokens: int
     consumers: int = 2  # Warpgroups.
-    steps: int = 1  # In a stage.
-    batches: int = 2  # The groups of wgmmas in a stage. One runs while the next is converted.
-    residents: int = 1  # The blocks that fit on a multiprocessor.
+    steps: int = 1  # Weight tiles along K in a stage.
+    batches: int = 2  # Commit groups in a stage. One runs while the next one's weights dequantize.
+    ctas_per_sm: int = 1  # How many must fit at once.
 
     @property
     def channels(self) -> int:
-        return self.consumers * SLAB
+        return self.consumers * WARPGROUP_N
 
     @property
     def depth(self) -> int:
-        return self.steps * STEP
+        return self.steps * TILE_K
 
     @property
-    def can_split(self) -> bool:
-        """Whether the stages' memory holds both a block's own sums and those that it receives."""
+    def can_split_k(self) -> bool:
+        """Split-K needs room in the stages' memory for a CTA's sums and for those it receives."""
         return self.tokens <= 128
 
     @property
     def fragments_by_batch(self) -> list[list[tuple[int, int]]]:
-        """Each wgmma of a stage, as its step and its part of that."""
+        """Each wgmma of a stage, as its step and which 16 of that step's K it takes."""
         places = [(step, part) for step in range(self.steps) for part in range(4)]
         size = len(places) // self.batches
         return [places[first : first + size] for first in range(0, len(places), size)]
 
     @property
     def registers(self) -> tuple[int, int]:
-        """For a producer's thread and a consumer's, which share what the block starts with."""
+        """For a producer's thread and a consumer's, out of those that the CTA is launched with."""
         groups = self.consumers + 1
-        total = 512 // (self.residents * groups) // 8 * 8 * groups
-        producer = 40 if self.residents == 1 else 24
+        total = 512 // (self.ctas_per_sm * groups) // 8 * 8 * groups
+        producer = 40 if self.ctas_per_sm == 1 else 24
         return producer, (total - producer) // self.consumers // 8 * 8
 
     @property
-    def piece_tokens(self) -> int:
-        """The results leave in pieces of one slab by this many tokens."""
+    def subtile_tokens(self) -> int:
+        """The epilogue stores subtiles of one warpgroup's channels by this many tokens."""
         return math.gcd(self.tokens, 64)
 
     @property
-    def piece_buffers(self) -> int:
+    def subtile_buffers(self) -> int:
         return 2 if self.tokens > 128 else 1
 
     @property
     def table_words(self) -> int:
         """Room for a stage's scales and offsets when the groups are as small as can be."""
-        return self.channels // TILE * self.depth
+        return self.channels // TILE_N * self.depth
 
     def stages(self, bits: int) -> int:
-        pieces = self.consumers * self.piece_buffers * self.piece_tokens * SLAB * 2
+        subtiles = self.consumers * self.subtile_buffers * self.subtile_tokens * WARPGROUP_N * 2
         stage = (2 * self.tokens + self.channels * bits // 8) * self.depth + 4 * self.table_words
-        return min((_SHARED_BYTES // self.residents - 2048 - pieces) // stage, 16)
+        return min((_SHARED_BYTES // self.ctas_per_sm - 2048 - subtiles) // stage, 16)
 
 
 @T.meta_class
-class Schedule:
+class TileScheduler:
     """The tiles of y in a range of channels. Made in host code, and used in the kernel.
 
-    A cluster takes whole tiles in turn, and each of its `splits` blocks takes a part of K.
+    A cluster takes whole tiles in turn, and each of its `splits` CTAs takes a part of K (split-K).
+    An *iteration* of the main loop covers one stage of K.
     """
 
     def __init__(
-        self, problem: GpuProblem, tiling: Tiling, channels: Any, splits: Any, is_persistent: Any
+        self,
+        problem: GpuProblem,
+        tiling: Tiling,
+        channels: tuple[Index, Index],
+        splits: Index,
+        is_persistent: T.Value,
     ) -> None:
-        self.tiling, self.splits = tiling, on_host(splits) if tiling.can_split else 1
-        self.slices = on_host(T.ceildiv(problem.depth, tiling.depth))
+        self.tiling, self.splits = tiling, on_host(splits) if tiling.can_split_k else 1
+        self.iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
         self._first_channel = on_host(channels[0])
         self._columns = on_host(T.ceildiv(channels[1] - channels[0], tiling.channels))
         self._rows = on_host(T.ceildiv(problem.tokens, tiling.tokens))
         self.tiles = on_host(self._rows * self._columns)
-        room = T.multiprocessors() * tiling.residents
+        room = T.multiprocessors() * tiling.ctas_per_sm
         self.clusters = on_host(T.Select(is_persistent, T.min(self.tiles, room), self.tiles))
 
     @T.inline
-    def corner(self, tile: Any) -> Any:
+    def corner(self, tile: T.Value) -> tuple[T.Value, T.Value]:
         """A tile's first token and first channel."""
         band_rows = _BAND // self.tiling.tokens
         band, within = divmod(T.uint32(tile), T.uint32(band_rows * self._columns))
@@ -105,5 +111,5 @@ class Schedule:
         )
 
     @T.inline
-    def first_slice(self, split: Any) -> Any:
-        return T.int32(T.uint32(split * self.slices) // T.uint32(self.splits))
+    def first_iteration(self, split: T.Value) -> T.Value:
+        return T.int32(T.uint32(split * self.iterations) // T.uint32(self.splits))

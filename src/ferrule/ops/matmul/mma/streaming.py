@@ -1,49 +1,50 @@
 """The `mma.sync` kernel, for every GPU from Ampere on but Hopper.
 
-A block owns a few tiles of channels, and its warps share out K. Each warp streams its own weights
-and activations through a ring in shared memory, so no warp waits for another until the final sum.
-With int4, memory delivers a block of weights in the time of about 150 instructions, so a stage of
-the ring holds a run of blocks and its addresses are worked out once.
+A CTA owns a few tiles of channels, and splits K among its warps. Each warp has its own `cp.async`
+pipeline, a ring of stages in shared memory through which its weights and activations stream, so no
+warp waits for another until the final reduction. With int4, memory delivers a weight tile in the
+time of about 150 instructions. That leaves little for addressing, so a stage holds a *run* of
+several weight tiles along K, whose addresses are worked out once.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu import fragments
-from ferrule.ops.matmul.gpu.fragments import STEP
+from ferrule.ops.matmul.gpu.fragments import TILE_K
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.mma.warp_sums import WarpSums, load_activations, partial_words
 
-_SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a block.
+_SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a CTA.
 _MOST_WARPS = 16
 
 
 @dataclass(frozen=True)
 class Tiling:
-    tiles: int  # Of 16 channels, in a block of threads.
-    tokens: int  # In a block of threads: a multiple of 8.
-    run: int  # The blocks of weights along K in a stage: 1, 2 or 4.
+    tiles: int  # Of 16 channels, in a CTA.
+    tokens: int  # In a CTA: a multiple of 8.
+    run: int  # The weight tiles along K in a stage: 1, 2 or 4.
     stages: int
-    warps_per_multiprocessor: int
-    span: int = 64  # The K that shares its scales: 64 or 16.
-    is_usual: bool = False  # Promises `GpuProblem.is_usual`, which saves instructions.
-    most_registers: int = 0  # For a kernel that could take more than a full block leaves it.
+    warps_per_sm: int
+    span: int = 64  # How much of K is known to share its scales: 64 or 16.
+    is_coarse_symmetric: bool = False  # Only for problems that are, which saves instructions.
+    most_registers: int = 0  # For a kernel that could take more than the largest CTA leaves it.
 
 
 _FEW_TOKENS = {  # By the bits of a weight.
-    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_multiprocessor=48),
-    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_multiprocessor=24),
+    8: Tiling(tiles=1, tokens=8, run=4, stages=2, warps_per_sm=48),
+    4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_sm=24),
 }
-_FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_multiprocessor=24, span=16)
+_FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_sm=24, span=16)
 _SOME_TOKENS = Tiling(
-    tiles=2, tokens=16, run=1, stages=2, warps_per_multiprocessor=32, is_usual=True
+    tiles=2, tokens=16, run=1, stages=2, warps_per_sm=32, is_coarse_symmetric=True
 )
-_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_multiprocessor=8, span=16)
+_MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_sm=8, span=16)
 _MANY_PARTS = Tiling(
-    tiles=2, tokens=24, run=1, stages=2, warps_per_multiprocessor=16, span=16, most_registers=128
+    tiles=2, tokens=24, run=1, stages=2, warps_per_sm=16, span=16, most_registers=128
 )
 
 
@@ -56,13 +57,13 @@ def multiply_streaming(problem: GpuProblem) -> None:
             stream_weights(problem, _FINE_GROUPS)
         else:
             stream_weights(problem, _MANY_PARTS)
-    elif problem.tokens <= 4 and problem.is_usual:
-        stream_weights(problem, replace(few, is_usual=True))
+    elif problem.tokens <= 4 and problem.is_coarse_symmetric:
+        stream_weights(problem, replace(few, is_coarse_symmetric=True))
     elif problem.bits == 4 and problem.tokens <= 4 and problem.span_shift >= 6:
         stream_weights(problem, few)  # What AWQ and GPTQ make.
     elif problem.tokens <= 8:
         stream_weights(problem, _FINE_GROUPS)
-    elif problem.tokens <= 16 and problem.is_usual:
+    elif problem.tokens <= 16 and problem.is_coarse_symmetric:
         stream_weights(problem, _SOME_TOKENS)
     else:
         stream_weights(problem, _MANY_TOKENS)
@@ -70,20 +71,22 @@ def multiply_streaming(problem: GpuProblem) -> None:
 
 @T.meta_class
 class _Stage:
-    """Where things lie in a stage, in words: weights, then tables, then rows of activations."""
+    """The layout of a stage, in 32-bit words: weights, then tables, then rows of activations."""
 
     def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
-        self.depth = tiling.run * STEP
-        self.block_words = problem.bits * 32
-        self.tile_words = tiling.run * self.block_words
+        self.depth = tiling.run * TILE_K
+        self.step_words = problem.bits * 32
+        self.tile_words = tiling.run * self.step_words
         self.tables_at = tiling.tiles * self.tile_words
-        self.table_words = self.depth // tiling.span * (problem.scale_kinds + 1) * 8
+        self.table_words = self.depth // tiling.span * (problem.scale_planes + 1) * 8
         self.x_at = self.tables_at + tiling.tiles * self.table_words
         self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
         self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
 
 
-def _copy(target: Any, word: Any, source: Any, offset: Any, is_present: Any) -> None:
+def _copy(
+    target: T.Buffer, word: Index, source: T.Value, offset: Index, is_present: T.Value | bool
+) -> None:
     """Starts to copy the 16 bytes at a byte offset, or zeros for what is not present."""
     size = T.Select(is_present, T.uint32(16), T.uint32(0))
     T.ptx.cp.async_.cg.shared.global_(target.ptr_to([word]), T.ptx.addr(source, offset), 16, size)
@@ -92,14 +95,14 @@ def _copy(target: Any, word: Any, source: Any, offset: Any, is_present: Any) -> 
 @T.inline
 def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     layout = _Stage(problem, tiling)
-    steps, width = T.int32(problem.blocks.shape[1]), T.int32(problem.x.shape[1])
+    steps, width = T.int32(problem.packed.shape[1]), T.int32(problem.x.shape[1])
     runs = T.ceildiv(steps, tiling.run)
-    channel_blocks = T.uint32(T.ceildiv(problem.blocks.shape[0], tiling.tiles))
-    blocks = channel_blocks * T.ceildiv(problem.tokens, tiling.tokens)
+    channel_ctas = T.uint32(T.ceildiv(problem.packed.shape[0], tiling.tiles))
+    ctas = channel_ctas * T.ceildiv(problem.tokens, tiling.tokens)
     sums_words = partial_words(tiling.tiles, tiling.tokens)
-    wanted = T.multiprocessors() * tiling.warps_per_multiprocessor // T.max(blocks, 1)
+    wanted = T.multiprocessors() * tiling.warps_per_sm // T.max(ctas, 1)
     room = _SHARED_WORDS // T.max(tiling.stages * layout.words, sums_words)
-    most = T.int32(max(min(max(wanted, 2), _MOST_WARPS, room, runs), 1))
+    most = T.int32(T.max(T.min(T.min(T.min(T.max(wanted, 2), _MOST_WARPS), room), runs), 1))
     turns = T.max(T.ceildiv(runs, most), 1)
     warps = T.max(T.ceildiv(runs, turns), 1)  # No more than it takes for that many turns.
     warp_words = T.max(T.min(tiling.stages, turns) * layout.words, sums_words)
@@ -110,33 +113,30 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     T.device_entry("stream_weights")
     if tiling.most_registers:
         T.attr({"tirx.max_registers": tiling.most_registers})
-    token_block, channel_block = divmod(
-        T.cta_id([blocks], dtype="uint32"), T.max(channel_blocks, 1)
-    )
+    token_cta, channel_cta = divmod(T.cta_id([ctas], dtype="uint32"), T.max(channel_ctas, 1))
     lane, warp = T.thread_id([32, warps])
     shared = T.alloc_buffer((warps, warp_words), "uint32", scope="shared.dyn")
     first_token, first_tile = (
-        T.int64(token_block) * tiling.tokens,
-        T.int32(channel_block) * tiling.tiles,
+        T.int64(token_cta) * tiling.tokens,
+        T.int32(channel_cta) * tiling.tiles,
     )
     tokens = T.int32(T.min(problem.tokens - first_token, tiling.tokens))
     tiles = [
-        T.min(first_tile + i, T.int32(problem.blocks.shape[0]) - 1) for i in range(tiling.tiles)
+        T.min(first_tile + i, T.int32(problem.packed.shape[0]) - 1) for i in range(tiling.tiles)
     ]
-    weights = [problem.blocks.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
+    weights = [problem.packed.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
     tables = [problem.tables.ptr_to([tile, 0, 0, 0]) for tile in tiles]
     rows_at_once = 4 // tiling.run
     first_row, piece = divmod(lane, 8 * tiling.run)
     activations = problem.x.ptr_to([first_token + first_row, piece * 8])
 
-    def fetch_weights(run: Any, stage: Any) -> None:
+    def fetch_weights(run: Index, stage: T.Buffer) -> None:
         target = stage[lane * 4 :]
         for i, source in enumerate(weights):
             start = T.ptx.addr(source, run * (layout.tile_words * 4))
             for word in T.unroll(0, layout.tile_words, 128):
                 is_present = (
-                    word < layout.block_words
-                    or run * tiling.run + word // layout.block_words < steps
+                    word < layout.step_words or run * tiling.run + word // layout.step_words < steps
                 )
                 _copy(target, i * layout.tile_words + word, start, word * 4, is_present)
         for word in T.unroll(0, layout.table_words, 128):
@@ -151,7 +151,7 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                         place < table_words,
                     )
 
-    def fetch_activations(run: Any, stage: Any) -> None:
+    def fetch_activations(run: Index, stage: T.Buffer) -> None:
         target = stage[layout.x_at + first_row * layout.row_words + piece * 4 :]
         source, is_present = (
             T.ptx.addr(activations, run * (layout.depth * 2)),
@@ -165,28 +165,28 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                     target, row * layout.row_words, source, T.int64(width) * (row * 2), is_present
                 )
 
-    def multiply_step(stage: Any, step: Any) -> None:
-        def activations_of(group: Any) -> Any:
+    def multiply_step(stage: T.Buffer, step: int) -> None:
+        def activations_of(group: int) -> T.Buffer:
             # Tokens that do not exist repeat the last one; their sums are never stored.
             line = layout.x_at + T.min(group * 8 + lane % 8, tokens - 1) * layout.row_words
             row = stage[line + lane // 8 * 4 :]
             return load_activations([row.ptr_to([step * 32 + half * 16]) for half in range(2)])
 
-        def table(i: Any, k: Any, kind: Any) -> Any:
-            span = stage[(step * STEP + k >> shift) * span_words + lane // 4 :]
-            return span[layout.tables_at + i * layout.table_words + kind * 8]
+        def table(i: int, k: int, plane: int) -> T.Value:
+            span = stage[(step * TILE_K + k >> shift) * span_words + lane // 4 :]
+            return span[layout.tables_at + i * layout.table_words + plane * 8]
 
         b = [activations_of(group) for group in range(tiling.tokens // 8)]
-        starts = [i * layout.tile_words + step * layout.block_words for i in range(tiling.tiles)]
-        words = [fragments.load_block(stage[lane * 4 + at :], problem.bits) for at in starts]
-        if tiling.is_usual:
-            sums.add_usual_step(words, b, [table(i, 0, 0) for i in range(tiling.tiles)])
+        starts = [i * layout.tile_words + step * layout.step_words for i in range(tiling.tiles)]
+        words = [fragments.load_weight_tile(stage[lane * 4 + at :], problem.bits) for at in starts]
+        if tiling.is_coarse_symmetric:
+            sums.add_symmetric_step(words, b, [table(i, 0, 0) for i in range(tiling.tiles)])
         else:
             sums.add_step(words, b, table, tiling.span)
 
     sums = WarpSums(problem, (first_tile, first_tile + tiling.tiles), tiling.tiles, tiling.tokens)
-    ring = shared[warp]
-    # No kernel writes the weights, so they are fetched while the one before is still running.
+    ring = shared[warp, :]
+    # No kernel writes the weights, so they are fetched while the previous kernel still runs.
     for turn in T.serial(T.min(tiling.stages, turns), unroll=False):
         if warp + turn * warps < runs:
             fetch_weights(warp + turn * warps, ring[turn * layout.words :])
@@ -209,6 +209,6 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
             fetch_activations(ahead, stage)
         T.ptx.cp.async_.commit_group()
         start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
-    if tiling.is_usual:
-        sums.end_usual()
-    sums.add_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)
+    if tiling.is_coarse_symmetric:
+        sums.undo_shrinkage()
+    sums.reduce_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)

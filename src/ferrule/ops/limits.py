@@ -1,0 +1,3 @@
+"""The documented limits that the kernels are unrolled for."""
+
+MAX_RANK = 8  # No tensor of a plugin has more axes.
