@@ -1,6 +1,5 @@
 """Each tiling of the Hopper kernel, whatever the heuristic would choose, and the code it gives."""
 
-import re
 from functools import cache
 
 import numpy as np
@@ -11,8 +10,7 @@ from quantized import check_product
 
 import ferrule
 from ferrule import lang as T
-from ferrule.compiler import programs
-from ferrule.compiler.nvrtc import nvrtc
+from ferrule.compiler.resources import kernel_resources
 from ferrule.ir.target import Target
 from ferrule.ops import QuantizedMatmulPlugin
 from ferrule.ops.matmul.epilogue import Epilogue
@@ -103,9 +101,6 @@ def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):
         ((8, 4).index(bits), 0),
     )
     sources = definition.compile(key, Target("cuda", arch)).sources
-    options = (f"--gpu-architecture={arch}", *programs._CUDA_FLAGS, "--ptxas-options=-v")
-    log = "".join(nvrtc().compile(source.cuda, options, "CUBIN")[1] for source in sources)
-    spills = re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)
-    assert len(spills) == sum(source.kernel_count for source in sources)
-    assert [name for name, size in spills if int(size)] == []
-    assert re.findall(r".*(?:C75\d\d|serialized|setmaxnreg).*", log) == []
+    kernels = [kernel for source in sources for kernel in kernel_resources(source)]
+    assert kernels
+    assert {kernel.kernel: kernel.problems for kernel in kernels if kernel.problems} == {}

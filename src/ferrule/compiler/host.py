@@ -28,6 +28,8 @@ class Source:
     # What the host's translation unit needs before that namespace, besides the header.
     prelude: str = ""
     is_checked: bool = False  # Whether it calls the checker's library.
+    # Each GPU kernel's name, with the bytes that its launch asks for, or None if it computes them.
+    dynamic_shared_bytes: tuple[tuple[str, int | None], ...] = ()
 
     @property
     def header(self) -> str:
@@ -50,6 +52,7 @@ class _HostPrinter(StatementPrinter):
         self._globals = Names()
         launches = [stmt for stmt in visit.statements(function.body) if isinstance(stmt, Launch)]
         self._kernel_names = [self._globals.fresh(launch.name) for launch in launches]
+        self._dynamic_shared_bytes = [build.known_int(x.dynamic_shared_bytes) for x in launches]
         self._vector_types: dict[str, str] = {}
         super().__init__(self._expression_printer(for_cuda=False))
         self._function = function
@@ -84,7 +87,15 @@ class _HostPrinter(StatementPrinter):
         opening = f'#include "ferrule/cuda.h"\n{types}{raw_code.definitions(calls)}'
         plain, with_lines = (self._kernels.text(line_directives=flag) for flag in (False, True))
         return Source(
-            self._target, host, self._kernel_count, opening + plain, opening + with_lines, calls
+            self._target,
+            host,
+            self._kernel_count,
+            opening + plain,
+            opening + with_lines,
+            calls,
+            dynamic_shared_bytes=tuple(
+                zip(self._kernel_names, self._dynamic_shared_bytes, strict=True)
+            ),
         )
 
     def allocate(self, stmt: Allocate) -> None:

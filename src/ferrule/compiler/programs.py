@@ -24,11 +24,15 @@ def generate(function: Function, target: Target, *, may_alias: bool = False) -> 
     return print_function(lower(function, target), target, may_alias=may_alias)
 
 
+def cuda_options(source: Source, arch: str) -> tuple[str, ...]:
+    return (f"--gpu-architecture={arch}", *_CUDA_FLAGS, *raw_code.cuda_options(source.raw_calls))
+
+
 def build_image(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None) -> Path:
     """The cache entry that holds the GPU kernels, as a cubin or as PTX."""
     chosen = compiler or nvrtc()
     arch = source.target.arch.replace("sm", "compute") if ptx else source.target.arch
-    options = (f"--gpu-architecture={arch}", *_CUDA_FLAGS, *raw_code.cuda_options(source.raw_calls))
+    options = cuda_options(source, arch)
     text = source.cuda_with_python_lines
 
     def make(path: Path) -> None:

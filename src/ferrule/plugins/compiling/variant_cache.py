@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ferrule.compiler import cache as entries
 from ferrule.compiler.host import Source
@@ -16,7 +17,14 @@ from ferrule.compiler.toolchain import PACKAGE, kernel_headers
 from ferrule.ir.target import Target
 from ferrule.plugins.compiling.variants import Variant, VariantKey
 
-_SAVED = ("host", "kernel_count", "cuda", "cuda_with_python_lines", "prelude")
+_SAVED = (
+    "host",
+    "kernel_count",
+    "cuda",
+    "cuda_with_python_lines",
+    "prelude",
+    "dynamic_shared_bytes",
+)
 
 
 @cache
@@ -44,7 +52,12 @@ def remembered(
     words, sources, consulted, configured = json.loads(saved)
     return Variant(
         bytes.fromhex(words),
-        tuple(Source(target, **s) for s in sources),
+        tuple(_source(target, each) for each in sources),
         frozenset(consulted),
         dict(configured),
     )
+
+
+def _source(target: Target, saved: dict[str, Any]) -> Source:
+    saved["dynamic_shared_bytes"] = tuple(map(tuple, saved["dynamic_shared_bytes"]))
+    return Source(target, **saved)
