@@ -1,19 +1,26 @@
 """Kernels on the CPU: the quantized matmul, NonZero, and a barrier-free elementwise kernel."""
 
+import argparse
 from functools import partial
 
 import numpy as np
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from timing import CPU_WORKING_SET, describe_machine, print_table, relative_error, wall_times
+from timing import (
+    CPU_THREADS,
+    CPU_WORKING_SET,
+    describe_machine,
+    print_table,
+    relative_error,
+    rotation,
+    wall_times,
+)
 
 import ferrule
 from ferrule import lang as T
-from ferrule.runtime import devices
 
 SIDE, GROUP_SIZE = 4096, 128
-THREADS = devices.describe(devices.CPU).multiprocessors
 
 
 @T.prim_func
@@ -33,7 +40,7 @@ def open_session(nodes, constants=()):
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads = CPU_THREADS
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -77,10 +84,9 @@ def matmul(bits, rounds_x):
     matrices = [] if rounds_x else [dense.clone() for _ in range(CPU_WORKING_SET // dense.nbytes)]
     for m in (1, 16, 256):
         x = torch.randn(m, SIDE)
-        if m == 256:  # The arithmetic sets the pace here, and two copies overflow the L2 cache.
-            plugins, session = plugins[:2], matmul_n_bits(weight, 2, 4 if rounds_x else 1)
         run = partial(session.run, None, {"x": x.numpy()})
-        for result in (plugins[0](x), torch.from_numpy(run()[0])):
+        dense_results = [torch.nn.functional.linear(x, w) for w in matrices[:1]]
+        for result in (plugins[0](x), torch.from_numpy(run()[0]), *dense_results):
             assert relative_error(result[:16], x[:16].double() @ dense.double().T) < (
                 0.01 if rounds_x else 1e-5
             )
@@ -96,13 +102,18 @@ def nonzero():
     session = open_session([helper.make_node("NonZero", ["x"], ["indices"])])
     for density in (0.01, 0.5):
         x = torch.randn(SIDE, SIDE) * (torch.rand(SIDE, SIDE) < density)
-        assert torch.equal(ferrule.ops.nonzero(x), torch.nonzero(x))
-        peers = {
-            "Ferrule": [partial(ferrule.ops.nonzero, x)],
-            "NumPy": [partial(np.nonzero, x.numpy())],
-            "PyTorch": [partial(torch.nonzero, x)],
-            "ONNX Runtime": [partial(session.run, None, {"x": x.numpy()})],
+        forms = {
+            "Ferrule": ferrule.ops.nonzero,
+            "NumPy": lambda x: np.nonzero(x.numpy()),
+            "PyTorch": torch.nonzero,
+            "ONNX Runtime": lambda x: session.run(None, {"x": x.numpy()})[0],
         }
+        expected = torch.nonzero(x)
+        assert torch.equal(forms["Ferrule"](x), expected)
+        for name in ("NumPy", "ONNX Runtime"):
+            assert np.array_equal(forms[name](x), expected.numpy().T), name
+        copies = rotation(x)
+        peers = {name: [partial(form, *copy) for copy in copies] for name, form in forms.items()}
         ours, *theirs = (time / 1000 for time in wall_times(peers).values())
         yield f"{density:.0%}", ours, *theirs, min(theirs) / ours
 
@@ -118,19 +129,27 @@ def elementwise():
     yield "2^24 floats", ours / 1000, theirs / 1000, theirs / ours
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(THREADS)
-    print(f"{describe_machine('cpu')}, ONNX Runtime {onnxruntime.__version__}")
-    print_table(
+TABLES = {
+    "exact": (
         ("Exact", "M", "Ferrule, ms", "MatMulNBits, ms", "PyTorch float32, ms", "Speed-up"),
-        (row for bits in (8, 4) for row in matmul(bits, False)),
-    )
-    print_table(
+        lambda: (row for bits in (8, 4) for row in matmul(bits, False)),
+    ),
+    "int8-activations": (
         ("int8 activations", "M", "Ferrule, ms", "MatMulNBits, ms", "Speed-up"),
-        (row for bits in (8, 4) for row in matmul(bits, True)),
-    )
-    print_table(
+        lambda: (row for bits in (8, 4) for row in matmul(bits, True)),
+    ),
+    "nonzero": (
         ("NonZero", "Ferrule, ms", "NumPy, ms", "PyTorch, ms", "ONNX Runtime, ms", "Speed-up"),
-        nonzero(),
-    )
-    print_table(("a + b", "Ferrule, ms", "NumPy, ms", "Speed-up"), elementwise())
+        nonzero,
+    ),
+    "add": (("a + b", "Ferrule, ms", "NumPy, ms", "Speed-up"), elementwise),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    chosen = parser.parse_args().tables
+    torch.set_num_threads(CPU_THREADS)
+    print(f"{describe_machine('cpu')}, ONNX Runtime {onnxruntime.__version__}")
+    for header, rows in map(TABLES.get, chosen):
+        print_table(header, rows())

@@ -5,7 +5,8 @@ import copy
 import json
 import statistics
 import sys
-from functools import partial
+import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,22 @@ from reading import read_time
 from timing import copies_to_overflow_l2, describe_machine, graph_time, print_table, relative_error
 
 import ferrule
+from ferrule.plugins.exporting.export import Use
 
 GROUP_SIZES = {8: None, 4: 128}
 QUANTIZED_PEERS = ("Humming", "tinygemm")
+
+
+@cache
+def exported(arch, bits, dtype):
+    """The matmul of a library for this architecture alone. Any later GPU runs one of PTX."""
+    weight = ferrule.quantize(np.ones((128, 128), np.float32), bits, GROUP_SIZES[bits])
+    plugin = ferrule.ops.QuantizedMatmulPlugin.create(weight.fields())
+    use = Use(plugin, (str(dtype).removeprefix("torch."), "absent"))
+    with tempfile.TemporaryDirectory() as folder:
+        library = ferrule.hosts.tensorrt.export([use], Path(folder, "lib.so"), archs=[arch])
+        (creator,) = ferrule.load(library.path)
+    return creator
 
 
 class Case:
@@ -35,8 +49,10 @@ class Case:
         self.nbytes = n * k * bits // 8
         self.copies = copies_to_overflow_l2(self.nbytes)
 
-    def ferrule(self):
+    def ferrule(self, arch):
         creator, fields = ferrule.ops.QuantizedMatmulPlugin, self.weight.fields()
+        if arch:
+            creator = exported(arch, self.bits, self.dtype)
         return [creator.create(fields, borrow=True) for _ in range(self.copies)]
 
     def cublas(self):
@@ -75,12 +91,12 @@ class Case:
         return [lambda x, w=w, f=f: torch._weight_int4pack_mm(x, w, 128, f) for w, f in copies]
 
 
-def measure(case, token_counts):
+def measure(case, token_counts, arch, quantized_peers):
     """A record for each M, with the microseconds of each peer."""
-    peers = {"Ferrule": case.ferrule(), "cuBLAS": case.cublas()}
-    if case.dtype != torch.float32:
+    peers = {"Ferrule": case.ferrule(arch), "cuBLAS": case.cublas()}
+    if "Humming" in quantized_peers and case.dtype != torch.float32:
         peers["Humming"] = case.humming()
-    if case.dtype == torch.bfloat16 and case.bits == 4:
+    if "tinygemm" in quantized_peers and case.dtype == torch.bfloat16 and case.bits == 4:
         peers["tinygemm"] = case.tinygemm()
     for m in token_counts:
         x = torch.randn(m, case.k, dtype=case.dtype, device="cuda")
@@ -137,6 +153,8 @@ def report(records):
             for (bits, m), s in groups.items()
         ],
     )
+    speedups = list(map(speedup, records))
+    print(f"\nOver all {len(records)} rows: {min(speedups):.2f} to {max(speedups):.2f}")
 
 
 def plot(records, path):
@@ -181,6 +199,10 @@ def main():
     parser.add_argument("--bits", nargs="+", type=int, default=[8, 4])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument(
+        "--arch", help="time an export: compute_80 has the kernels of all but Hopper"
+    )
+    parser.add_argument("--peers", nargs="*", choices=QUANTIZED_PEERS, default=QUANTIZED_PEERS)
     parser.add_argument("--save", type=Path, help="write the figures as JSON")
     parser.add_argument("--load", type=Path, help="report saved figures instead of measuring")
     parser.add_argument("--plot", type=Path, help="draw speed against M, as .svg or .png")
@@ -195,7 +217,11 @@ def main():
             for bits in options.bits
             for shape in options.shapes
         )
-        records = [record for case in cases for record in measure(case, options.tokens)]
+        records = [
+            record
+            for case in cases
+            for record in measure(case, options.tokens, options.arch, options.peers)
+        ]
     report(records)
     if options.save:
         options.save.write_text(json.dumps(records))

@@ -1,5 +1,6 @@
 """NonZero on a GPU: whole calls against PyTorch, and kernels against CUB and the memory's speed."""
 
+import argparse
 import ctypes
 import subprocess
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 from reading import read_time
-from timing import copies_to_overflow_l2, describe_machine, graph_time, print_table, wall_times
+from timing import describe_machine, graph_time, print_table, rotation, wall_times
 
 import ferrule
 from ferrule.compiler import cache
@@ -50,17 +51,13 @@ def whole_calls():
         for density in DENSITIES:
             x = sparse(side, density)
             assert torch.equal(ferrule.ops.nonzero(x), torch.nonzero(x))
+            copies = rotation(x)
             peers = {
-                "Ferrule": [partial(ferrule.ops.nonzero, x)],
-                "PyTorch": [partial(torch.nonzero, x)],
+                "Ferrule": [partial(ferrule.ops.nonzero, *copy) for copy in copies],
+                "PyTorch": [partial(torch.nonzero, *copy) for copy in copies],
             }
             ours, theirs = wall_times(peers, synchronize=torch.cuda.synchronize).values()
             yield f"{side} x {side}", f"{density:.0%}", ours, theirs, theirs / ours
-
-
-def rotation(x):
-    # Inputs so small that thousands would be needed stay in L2, for every peer alike.
-    return [x.clone() for _ in range(min(copies_to_overflow_l2(x.nbytes), 64))]
 
 
 def flat_kernels():
@@ -78,8 +75,8 @@ def flat_kernels():
             assert torch.equal(indices, expected)
             assert torch.equal(ours(x)[0], expected)
             copies = rotation(x)
-            mine = graph_time([partial(ours, copy) for copy in copies])
-            theirs = graph_time([partial(select, copy, indices, count) for copy in copies])
+            mine = graph_time([partial(ours, *copy) for copy in copies])
+            theirs = graph_time([partial(select, *copy, indices, count) for copy in copies])
             yield x.numel(), f"{density:.0%}", mine, theirs, theirs / mine
 
 
@@ -104,12 +101,19 @@ def bandwidth():
             yield f"{density:.0%}", "K x 2" if row_order else "2 x K", time, f"{share:.0%}"
 
 
+TABLES = {
+    "calls": (("Whole call", "Set", "Ferrule, µs", "torch.nonzero, µs", "Speed-up"), whole_calls),
+    "kernels": (("Flat int32", "Set", "Ferrule, µs", "CUB, µs", "Speed-up"), flat_kernels),
+    "bandwidth": (
+        ("8192 x 8192, int64", "Order", "Ferrule, µs", "Of a copy's bandwidth"),
+        bandwidth,
+    ),
+}
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    chosen = parser.parse_args().tables
     print(describe_machine("cuda"))
-    print_table(
-        ("Whole call", "Set", "Ferrule, µs", "torch.nonzero, µs", "Speed-up"), whole_calls()
-    )
-    print_table(("Flat int32", "Set", "Ferrule, µs", "CUB, µs", "Speed-up"), flat_kernels())
-    print_table(
-        ("8192 x 8192, int64", "Order", "Ferrule, µs", "Of a copy's bandwidth"), list(bandwidth())
-    )
+    for header, rows in map(TABLES.get, chosen):
+        print_table(header, list(rows()))

@@ -1,10 +1,11 @@
 """The operators against their usual implementations, as whole calls from Python.
 
 On a GPU, calls that never wait are also timed in a CUDA graph, which leaves only the kernels.
-Inputs are not rotated: in a model, the layer before has just written them.
+Every peer rotates over the same copies of the inputs. A wrong result is reported, and not timed.
 """
 
 import argparse
+import itertools
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from timing import describe_machine, graph_time, print_table, relative_error, wall_times
+from timing import (
+    CPU_THREADS,
+    describe_machine,
+    graph_time,
+    print_table,
+    relative_error,
+    rotation,
+    wall_times,
+)
 
 from ferrule import ops
 
@@ -20,54 +29,83 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import oracles
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16}
+# PyTorch rounds each step to float16, and so can be this far from the true result.
+FLOAT16_PEER_TOLERANCE = 0.1
 
 
 class Case(NamedTuple):
+    """Each function takes the `inputs`."""
+
     name: str
+    inputs: tuple
     ours: Any
-    peer: str
-    theirs: Any
+    peers: dict
+    expected: Any
     tolerance: float = 0.0
     padded: Any = None  # For an operator that waits: its form that a graph can capture.
-    expected: Any = None  # Where the peer is not exact enough to judge.
+    fill: int = 0  # What that form pads with.
+
+
+def in_float32(function):
+    return lambda *inputs: function(*(x.float() if x.is_floating_point() else x for x in inputs))
 
 
 def float_types(device):
     return DTYPES.items() if device == "cuda" else [("float32", torch.float32)]
 
 
+def nms_with_torchvision(boxes, scores, *, iou_threshold, score_threshold, max_per_class):
+    """`batched_nms` has no score threshold and no cap, so PyTorch applies them around it."""
+    import torchvision
+
+    label, box = torch.nonzero(scores[0] > score_threshold, as_tuple=True)
+    kept = torchvision.ops.batched_nms(boxes[0, box], scores[0, label, box], label, iou_threshold)
+    label, order = label[kept].sort(stable=True)
+    rank = torch.arange(len(label), device=label.device) - torch.searchsorted(label, label)
+    return torch.stack([torch.zeros_like(label), label, box[kept[order]]], 1)[rank < max_per_class]
+
+
 def nms(device):
-    on_cpu = oracles.onnx_nms(threads=torch.get_num_threads()) if device == "cpu" else None
+    on_cpu = oracles.onnx_nms(threads=CPU_THREADS) if device == "cpu" else None
     for size in (1000, 5000, 20000):
         arrays = oracles.detections(1, 1, size)
         arrays[1][...] = np.random.default_rng(0).permutation(size) / size
-        boxes, scores = (torch.from_numpy(array).to(device).squeeze() for array in arrays)
         if on_cpu:
-            peer = "ONNX Runtime", lambda a=arrays, n=size: on_cpu(*a, n, 0.5, -1)[:, 2]
+
+            def theirs(boxes, scores):
+                given = boxes.numpy()[None], scores.numpy()[None, None]
+                return on_cpu(*given, len(scores), 0.5, -1)[:, 2]
+
         else:
             import torchvision
 
-            peer = "torchvision", partial(torchvision.ops.nms, boxes, scores, 0.5)
-        ours = partial(ops.nms, boxes, scores, 0.5)
-        yield Case(f"{size} boxes", ours, *peer, padded=partial(ops.nms_padded, *ours.args, size))
+            theirs = partial(torchvision.ops.nms, iou_threshold=0.5)
+        yield Case(
+            f"{size} boxes",
+            tuple(torch.from_numpy(array).to(device).squeeze() for array in arrays),
+            partial(ops.nms, iou_threshold=0.5),
+            {"ONNX Runtime" if on_cpu else "torchvision": theirs},
+            expected=theirs,
+            padded=partial(ops.nms_padded, iou_threshold=0.5, capacity=size),
+            fill=-1,
+        )
 
     arrays = oracles.detections(1, 80, 8400)
-    arrays[1][...] **= 200  # As from a detector, under 1% of the scores pass.
-    boxes, scores = (torch.from_numpy(array).to(device) for array in arrays)
-    options = {"score_threshold": 0.25, "max_per_class": 100}
-
-    def with_torchvision():
-        label, box = torch.nonzero(scores[0] > 0.25, as_tuple=True)
-        kept = torchvision.ops.batched_nms(boxes[0, box], scores[0, label, box], label, 0.5)
-        return label[kept], box[kept]
-
-    peer = "torchvision", with_torchvision
-    if on_cpu:
-        peer = "ONNX Runtime", partial(on_cpu, *arrays, 100, 0.5, 0.25)
-    ours = partial(ops.nms, boxes, scores, 0.5, **options)
-    expected = ops.NmsPlugin(**options).reference(*arrays)[0]
-    padded = partial(ops.nms_padded, *ours.args, 8000, **options)
-    yield Case("8400 boxes, 80 classes", ours, *peer, padded=padded, expected=expected)
+    arrays[1][...] **= 200  # As from a detector, under 1% of the scores pass: about 58 in a class.
+    for cap in (100, 20):
+        options = {"iou_threshold": 0.5, "score_threshold": 0.25, "max_per_class": cap}
+        peers = {"torchvision, then the cap": partial(nms_with_torchvision, **options)}
+        if on_cpu:
+            peers = {"ONNX Runtime": lambda b, s, n=cap: on_cpu(b.numpy(), s.numpy(), n, 0.5, 0.25)}
+        yield Case(
+            f"8400 boxes, 80 classes, at most {cap} in each",
+            tuple(torch.from_numpy(array).to(device) for array in arrays),
+            partial(ops.nms, **options),
+            peers,
+            expected=lambda *_, options=options: ops.NmsPlugin(**options).reference(*arrays)[0],
+            padded=partial(ops.nms_padded, capacity=80 * cap, **options),
+            fill=-1,
+        )
 
 
 def grid_sample(device):
@@ -88,36 +126,50 @@ def grid_sample(device):
             x, grid = torch.randn(shape, device=device).to(dtype), warp.to(dtype)
             yield Case(
                 f"{described(shape)}, {mode}, {padding_mode}{', aligned' * align_corners}, {name}",
-                partial(ops.grid_sample, x, grid, **options),
-                "PyTorch",
-                partial(theirs, x, grid),
+                (x, grid),
+                partial(ops.grid_sample, **options),
+                {"PyTorch": theirs},
+                in_float32(theirs),
                 0.02 if mode == "nearest" else 1e-3,  # A tie may round the other way.
-                expected=theirs(x.float(), grid.float()),
             )
 
 
 def deformable_attention(device):
+    """Deformable DETR's own fused kernel is in no package, so `torch.compile` does the fusing."""
     for model, levels, queries in (
         ("Deformable DETR's encoder", [(100, 134), (50, 67), (25, 34), (13, 17)], 17821),
         ("RT-DETR's decoder", [(80, 80), (40, 40), (20, 20)], 300),
     ):
+
+        def formula(value, shapes, starts, locations, weights, levels=levels):
+            return oracles.deformable_attention(value, levels, locations, weights)
+
         shapes = torch.tensor(levels, device=device)
         sizes, taps = shapes.prod(1), (1, queries, 8, len(levels), 4)
         near = torch.rand(1, queries, 1, 1, 1, 2) + 0.03 * torch.randn(*taps, 2)
         given = torch.randn(1, int(sizes.sum()), 8, 32), near, torch.rand(taps)
         for name, dtype in float_types(device):
             value, locations, weights = (tensor.to(device, dtype) for tensor in given)
-            starts = sizes.cumsum(0) - sizes
+            compiled = torch.compile(formula, fullgraph=True, dynamic=False)
             yield Case(
                 f"{model}, {queries} queries, {name}",
-                partial(ops.deformable_attention, value, shapes, starts, locations, weights),
-                "PyTorch",
-                partial(oracles.deformable_attention, value, levels, locations, weights),
+                (value, shapes, sizes.cumsum(0) - sizes, locations, weights),
+                ops.deformable_attention,
+                {"The formula, unfused": formula, "The formula under `torch.compile`": compiled},
+                in_float32(formula),
                 1e-3,
-                expected=oracles.deformable_attention(
-                    value.float(), levels, locations.float(), weights.float()
-                ),
             )
+
+
+def scatter_ours(x, index, src, *, reduce):
+    """Ferrule takes only dense tensors, so the copy of an expanded index counts in its time."""
+    dense = index if index.shape == src.shape else index.expand_as(src).contiguous()
+    return ops.scatter_reduce(x, 0, dense, src, reduce)
+
+
+def scatter_theirs(x, index, src, *, reduce):
+    expanded = index if index.shape == src.shape else index.expand_as(src)
+    return torch.scatter_reduce(x, 0, expanded, src, reduce)
 
 
 def scatter_reduce(device):
@@ -125,18 +177,22 @@ def scatter_reduce(device):
         (200_000, 20_000, 64, ("sum", "mean", "amax", "prod")),  # Messages in a graph network.
         (1_000_000, 100_000, 1, ("sum", "amax")),  # Points in voxels.
     ):
-        index = torch.randint(targets, (rows, 1), device=device).repeat(1, width).squeeze()
-        for name, dtype in float_types(device):
+        column = torch.randint(targets, (rows, 1), device=device)
+        indices = {"": column.squeeze()}
+        if width > 1:
+            indices = {", expanded index": column, ", dense index": column.repeat(1, width)}
+        for (form, index), (name, dtype) in itertools.product(indices.items(), float_types(device)):
             x = torch.randn(targets, width, device=device).to(dtype).squeeze()
-            src = torch.randn(index.shape, device=device).to(dtype)
+            src = torch.randn(rows, width, device=device).to(dtype).squeeze()
             for reduce in reductions if name == "float32" else reductions[:1]:
+                theirs = partial(scatter_theirs, reduce=reduce)
                 yield Case(
-                    f"{described(src.shape)} into {targets}, {reduce}, {name}",
-                    partial(ops.scatter_reduce, x, 0, index, src, reduce),
-                    "PyTorch",
-                    partial(torch.scatter_reduce, x, 0, index, src, reduce),
+                    f"{described(src.shape)} into {targets}{form}, {reduce}, {name}",
+                    (x, index, src),
+                    partial(scatter_ours, reduce=reduce),
+                    {"PyTorch": theirs},
+                    in_float32(theirs),
                     1e-3,
-                    expected=x.float().scatter_reduce(0, index, src.float(), reduce),
                 )
 
 
@@ -150,15 +206,16 @@ def unique(device):
         ("1000000 float32", torch.randn(1_000_000), {}),
         *[("16000000 float32", torch.randn(16_000_000), {})] * (device == "cuda"),
     ):
-        x = x.to(device)
-        peer = "PyTorch", partial(torch.unique, x, **options)
+        peers = {"PyTorch": partial(torch.unique, **options)}
         if device == "cpu":
-            peer = "NumPy", partial(np.unique, x.numpy(), **options)
+            peers = {"NumPy": lambda x, options=options: np.unique(x.numpy(), **options)}
         yield Case(
             name + ", with inverse and counts" * bool(options),
-            partial(ops.unique, x, **options),
-            *peer,
-            padded=partial(ops.unique_padded, x, len(x), **options),
+            (x.to(device),),
+            partial(ops.unique, **options),
+            peers,
+            expected=partial(torch.unique, **options),
+            padded=partial(ops.unique_padded, capacity=len(x), **options),
         )
 
 
@@ -171,25 +228,53 @@ def described(shape):
     return " x ".join(map(str, shape))
 
 
-def check(case):
-    results = case.ours(), case.theirs() if case.expected is None else case.expected
-    for ours, theirs in zip(*(x if isinstance(x, tuple) else (x,) for x in results), strict=True):
-        theirs = torch.as_tensor(theirs, device=ours.device)
-        is_close = case.tolerance and relative_error(ours, theirs) < case.tolerance
-        assert is_close or torch.equal(ours, theirs), f"wrong result for {case.name}"
+def tensors_of(results, device):
+    results = results if isinstance(results, tuple) else (results,)
+    return [torch.as_tensor(result, device=device) for result in results]
 
 
-def measure(operator, device):
+def agree(results, expected, tolerance):
+    return all(
+        found.shape == wanted.shape
+        and (relative_error(found, wanted) < tolerance if tolerance else torch.equal(found, wanted))
+        for found, wanted in zip(results, expected, strict=True)
+    )
+
+
+def wrong_results(case, device):
+    """Who gives one: Ferrule, its padded form, or a peer."""
+    expected = tensors_of(case.expected(*case.inputs), device)
+    is_half = case.inputs[0].dtype == torch.float16
+    for name, function in {"Ferrule": case.ours, **case.peers}.items():
+        tolerance = FLOAT16_PEER_TOLERANCE if is_half and name in case.peers else case.tolerance
+        if not agree(tensors_of(function(*case.inputs), device), expected, tolerance):
+            yield name
+    if case.padded:
+        *results, count = case.padded(*case.inputs)
+        pairs = list(zip(results, expected, strict=True))
+        if not (
+            count == len(expected[0])
+            and agree([found[: len(wanted)] for found, wanted in pairs], expected, 0)
+            and all((found[len(wanted) :] == case.fill).all() for found, wanted in pairs)
+        ):
+            yield "Ferrule's padded form"
+
+
+def measure(case, device, rotates):
+    """A row for each peer."""
+    copies = rotation(*case.inputs) if rotates else [case.inputs]
+
+    def calls(function):
+        return [partial(function, *inputs) for inputs in copies]
+
+    peers = {name: calls(each) for name, each in {"Ferrule": case.ours, **case.peers}.items()}
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    torch.manual_seed(0)
-    for case in OPERATORS[operator](device):
-        check(case)
-        peers = {"ours": [case.ours], "theirs": [case.theirs]}
-        ours, theirs = wall_times(peers, synchronize=synchronize, batch_seconds=0.01).values()
-        row = [f"`{operator}`", case.name, ours, case.peer, theirs, theirs / ours]
-        if device == "cuda":
-            row.append(graph_time([case.padded or case.ours], least_calls=8))
-            row.append(None if case.padded else graph_time([case.theirs], least_calls=8))
+    times = wall_times(peers, synchronize=synchronize, batch_seconds=0.01)
+    in_graph = device == "cuda" and graph_time(calls(case.padded or case.ours), least_calls=8)
+    for name in case.peers:
+        row = [case.name, times["Ferrule"], name, times[name], times[name] / times["Ferrule"]]
+        if in_graph:
+            row += [in_graph, None if case.padded else graph_time(peers[name], least_calls=8)]
         yield row
 
 
@@ -197,12 +282,33 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
     parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=list(OPERATORS))
+    parser.add_argument(
+        "--cases", nargs="+", default=[""], help="only those with one of these words"
+    )
+    parser.add_argument("--no-rotation", action="store_true", help="leave the inputs in the cache")
     arguments = parser.parse_args()
-    print(describe_machine(arguments.device))
+    device, failures = arguments.device, []
+    torch.set_num_threads(CPU_THREADS)
+
+    def rows():
+        for operator in arguments.operators:
+            torch.manual_seed(0)
+            for case in OPERATORS[operator](device):
+                if not any(words in case.name for words in arguments.cases):
+                    continue
+                if wrong := list(wrong_results(case, device)):
+                    failures.append(f"{operator}, {case.name}: wrong result from {wrong}")
+                    continue
+                for row in measure(case, device, not arguments.no_rotation):
+                    yield f"`{operator}`", *row
+
+    print(describe_machine(device))
     header = ["Operator", "Case", "Ferrule (µs)", "Peer", "Peer (µs)", "Speed-up"]
-    if arguments.device == "cuda":
+    if device == "cuda":
         header += ["Ferrule in a graph (µs)", "Peer in a graph (µs)"]
-    print_table(header, (row for x in arguments.operators for row in measure(x, arguments.device)))
+    print_table(header, rows())
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import ferrule
 from ferrule.runtime import devices
 
 CPU_WORKING_SET = 200 << 20
+CPU_THREADS = devices.describe(devices.CPU).multiprocessors
+MOST_COPIES = 64
 
 
 def copies_to_overflow_l2(nbytes):
@@ -15,6 +17,18 @@ def copies_to_overflow_l2(nbytes):
     import torch
 
     return max(math.ceil(4 * torch.cuda.get_device_properties(0).L2_cache_size / nbytes), 1)
+
+
+def rotation(*tensors):
+    """Copies of a call's tensors, so that each call finds its own outside the cache.
+
+    Inputs too small for that with any practical number of copies stay cached, for every peer alike.
+    """
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    on_gpu = tensors[0].is_cuda
+    count = copies_to_overflow_l2(nbytes) if on_gpu else math.ceil(CPU_WORKING_SET / nbytes)
+    count = 1 if count > 4 * MOST_COPIES else min(count, MOST_COPIES)
+    return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(count - 1))]
 
 
 def graph_time(calls, *, least_calls=24, replays=15):
