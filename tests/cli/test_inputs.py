@@ -200,7 +200,9 @@ def test_a_declared_separator_keeps_a_column_whole(read):
         ('"V1"\n"1" 7\n"2" 8\n', [[1, 7], [2, 8]], "the first column has no name"),
     ],
 )
-def test_a_doubtful_reading_is_noted(read, notes, contents, expected, note):
+@pytest.mark.parametrize("block", [1, 2, 100])
+def test_a_doubtful_reading_is_noted(read, notes, contents, expected, note, block, monkeypatch):
+    monkeypatch.setattr("ferrule.cli.inputs.text._BLOCK_CHARACTERS", block)
     assert read(contents).tolist() == expected
     assert note in notes[-1]
 

@@ -4,12 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+from command_line import ferrule_command
 from hosts.tensorrt import slots
 from networks import branching_results, rows
 from releases.support import LINEAR_OPTIONS, STORED, build_with_timings
 from safetensors.numpy import load_file
 
 import ferrule
+from ferrule.ir.target import runnable_cpu_archs
 
 INPUTS = load_file(STORED / "built-ins.inputs.safetensors")
 RESULTS = load_file(STORED / "built-ins.results.safetensors")
@@ -39,6 +41,19 @@ def test_an_onnx_model_of_every_built_in(device):
     network = ferrule.Network.from_onnx(STORED / "built-ins.onnx")
     engine = ferrule.build(network, device=device, time_tactics=False)
     assert_same(engine.context().run(INPUTS), RESULTS)
+
+
+@pytest.mark.slow
+def test_the_same_model_in_onnx_runtime(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, library = STORED / "built-ins.onnx", tmp_path / "lib.so"
+    target = "--host", "onnxruntime", "--device", "cpu", "--arch", runnable_cpu_archs()[0]
+    exported = ferrule_command("export", "--model", model, *target, "-o", library)
+    assert exported.status == 0, exported.err
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(library))
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    assert_same(dict(zip(RESULTS, session.run(list(RESULTS), INPUTS), strict=True)), RESULTS)
 
 
 @pytest.mark.parametrize("name", ["NonZeroPlugin", "QuantizedMatmulPlugin"])

@@ -61,6 +61,7 @@ class _Reader:
         self._needs_64_bits = dtype in ("int64", "uint64")
         self._noted: set[str] = set()
         self._marks: dict[str, str] = {}  # Where each decimal mark was first seen.
+        self._first_blank: int | None = None
         self._comma_is_decimal = layout.separator == ";"
 
     def read(self, block: _Block) -> tuple[Array, Sequence[int]]:
@@ -74,7 +75,7 @@ class _Reader:
         if plain.lines:
             self._check_marks(plain, separator)
             self._check_range(plain, separator, values)
-            self._note_gaps(plain.numbers, block)
+        self._note_gaps(plain.numbers, block)
         return values, plain.numbers
 
     def finish(self) -> None:
@@ -206,11 +207,13 @@ class _Reader:
 
     def _note_gaps(self, numbers: Sequence[int], block: _Block) -> None:
         """In a single column, a spreadsheet writes a missing value as a blank line."""
-        if self._layout.width == 1 and len(numbers) < len(block.lines):
-            start = max(self._layout.first_line, block.numbers[0])
-            lines = block.lines[start - block.numbers[0] : numbers[-1] - block.numbers[0]]
-            if "" in lines:
-                self._note_once("line {} was skipped, like any blank line", start + lines.index(""))
+        if self._layout.width > 1:
+            return
+        if not self._first_blank and len(numbers) < len(block.lines):
+            blanks = (number for number, line in zip(*block, strict=True) if not line.strip())
+            self._first_blank = next((n for n in blanks if n > self._layout.first_line), None)
+        if self._first_blank and numbers and numbers[-1] > self._first_blank:
+            self._note_once("line {} was skipped, like any blank line", self._first_blank)
 
 
 def read_matrix(path: Path, wanted: Input, note: Callable[[str], None]) -> Array:
