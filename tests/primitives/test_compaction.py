@@ -62,3 +62,28 @@ def test_booleans_come_with_wide_loads_too(backend):
     x = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), 2100)
     places, _ = backend.run(backend.creator(FalsePlaces)(), x.view(bool))
     assert_identical(places, np.flatnonzero(x == 0))
+
+
+@ferrule.plugin(namespace="compaction_tests")
+class PlacesAndValues:
+    x = ferrule.Input("int32", ndim=1)
+
+    def outputs(self, x):
+        return TensorSpec((2, x.size), "int32"), TensorSpec((), "int32")
+
+    def enqueue(self, x, rows, count):
+        def emit_place(position, index):
+            rows[0, position] = index
+
+        def emit_value(position, index):
+            rows[1, position] = x[index]
+
+        found = select_values(x, lambda value: value > 0, count)
+        found.for_each([(emit_place, lambda: 0), (emit_value, lambda: x.size)])
+
+
+@every_backend
+def test_each_row_of_results_can_start_at_any_alignment(backend):
+    x = np.random.default_rng(0).integers(-2, 9, 3001, np.int32)
+    rows, count = backend.run(backend.creator(PlacesAndValues)(), x)
+    assert_identical(rows[:, :count], np.int32([np.flatnonzero(x > 0), x[x > 0]]))

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import (
+    DLPackTensor,
+    Examples,
+    InputSpec,
+    TensorT,
+)
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
-_GPU_LANES = {"float32": 4, "float16": 8}  # What one load holds.
+_GPU_LANES = {"float32": 4, "float16": 8}  # The channels in one 16-byte load.
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -26,7 +31,14 @@ class DeformableAttentionPlugin:
     locations = ferrule.Input("float32", "float16", ndim=6)  # Like weights, with x and y
     weights = ferrule.Input(like="value", ndim=5)  # [batch, queries, heads, levels, points]
 
-    def outputs(self, value: Any, shapes: Any, starts: Any, locations: Any, weights: Any) -> Any:
+    def outputs(
+        self,
+        value: InputSpec,
+        shapes: InputSpec,
+        starts: InputSpec,
+        locations: InputSpec,
+        weights: InputSpec,
+    ) -> ferrule.TensorSpec:
         batch, _, heads, channels = value.shape
         _, queries, _, levels, points = weights.shape
         for name, tensor, expected in (
@@ -41,7 +53,13 @@ class DeformableAttentionPlugin:
         return ferrule.TensorSpec((batch, queries, heads * channels), value.dtype)
 
     def enqueue(
-        self, value: Any, shapes: Any, starts: Any, locations: Any, weights: Any, y: Any
+        self,
+        value: T.Buffer,
+        shapes: T.Buffer,
+        starts: T.Buffer,
+        locations: T.Buffer,
+        weights: T.Buffer,
+        y: T.Buffer,
     ) -> None:
         size = T.prod(value.shape[1:])
         assert size < 2**31, f"one image's values must be fewer than 2^31, but are {size}"
@@ -52,14 +70,21 @@ class DeformableAttentionPlugin:
             _attend(value, shapes, starts, locations, weights, y, 1)
 
     @staticmethod
-    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+    def examples(rng: np.random.Generator) -> Examples:
         shapes, starts = np.array([[4, 5], [2, 3]]), np.array([0, 20])
         for channels in (16, 7):
             value = rng.standard_normal((1, 26, 3, channels), np.float32)
             locations = rng.uniform(-0.2, 1.2, (1, 5, 3, 2, 4, 2)).astype(np.float32)
             yield {}, (value, shapes, starts, locations, rng.random((1, 5, 3, 2, 4), np.float32))
 
-    def reference(self, value: Any, shapes: Any, starts: Any, locations: Any, weights: Any) -> Any:
+    def reference(
+        self,
+        value: np.ndarray,
+        shapes: np.ndarray,
+        starts: np.ndarray,
+        locations: np.ndarray,
+        weights: np.ndarray,
+    ) -> np.ndarray:
         (batch, _, heads, channels), queries = value.shape, weights.shape[1]
         total = np.zeros((batch, queries, heads, channels))
         image, head = np.arange(batch).reshape(-1, 1, 1, 1), np.arange(heads).reshape(-1, 1)
@@ -78,9 +103,15 @@ class DeformableAttentionPlugin:
 
 @T.inline
 def _attend(
-    value: Any, shapes: Any, starts: Any, locations: Any, weights: Any, y: Any, lanes: int
+    value: T.Buffer,
+    shapes: T.Buffer,
+    starts: T.Buffer,
+    locations: T.Buffer,
+    weights: T.Buffer,
+    y: T.Buffer,
+    lanes: int,
 ) -> None:
-    """A worker computes `lanes` adjacent channels of one head for one query."""
+    """One iteration computes `lanes` adjacent channels of one head for one query."""
     batch, pixels, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
     rows, stride = batch * queries * heads, T.int32(heads * channels)
@@ -91,7 +122,7 @@ def _attend(
     for worker in T.parallel(y.size // lanes):
         row = worker * lanes // channels
         query, channel = divmod(worker * lanes, stride)
-        image = images[query // queries]
+        image = images[query // queries, :]
         total = T.cast(0.0, f"float32{suffix}")
         for level in range(levels):
             rows_given, columns_given, start = shapes[level, 0], shapes[level, 1], starts[level]
@@ -116,23 +147,30 @@ def _attend(
 
 
 @T.inline
-def _cell(location: Any, extent: Any) -> tuple[Any, Any]:
+def _cell(location: T.Value, extent: T.Value) -> tuple[T.Value, T.Value]:
     """The pixel before a location from 0 to 1, and how far on the location lies."""
     position = T.fma(T.float32(location), T.float32(extent), -0.5)
     position = T.min(T.max(position, -2.0), T.float32(extent))  # NaN is outside too.
     return T.int32(T.floor(position)), position - T.floor(position)
 
 
-def deformable_attention(value: Any, shapes: Any, starts: Any, locations: Any, weights: Any) -> Any:
+def deformable_attention(
+    value: TensorT,
+    shapes: DLPackTensor,
+    starts: DLPackTensor,
+    locations: DLPackTensor,
+    weights: DLPackTensor,
+) -> TensorT:
     """Multi-scale deformable attention, as [batch, queries, heads * channels].
 
     `value` is [batch, pixels, heads, channels], and holds each level's pixels in row-major order.
     Level l is `shapes[l]` = (height, width) and begins at pixel `starts[l]`. `weights` is
     [batch, queries, heads, levels, points], and `locations` adds an axis with x and y from 0 to 1.
     """
-    return _call()(value, shapes, starts, locations, weights)
+    result: TensorT = _call()(value, shapes, starts, locations, weights)
+    return result
 
 
 @reused("DeformableAttentionPlugin")
-def _call(creator: Any) -> Any:
+def _call(creator: ferrule.Creator) -> Callable[..., object]:
     return direct(creator())

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import (
+    DLPackTensor,
+    Examples,
+    Index,
+    InputSpec,
+    Numeric,
+    TensorT,
+)
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
 _PADDING_MODES = ("zeros", "border", "reflection")
-_GPU_WORKERS = 1024  # For each multiprocessor. With fewer points, workers share the channels.
-_GPU_LOADS = 16  # Under way at once in a thread.
+_GPU_WORKERS = 1024  # Threads wanted on each SM. With fewer points, threads split the channels.
+_GPU_LOADS = 16  # In flight at once in a thread.
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -36,7 +44,7 @@ class GridSamplePlugin:
             f"padding_mode must be zeros, border or reflection, not {self.padding_mode}",
         )
 
-    def outputs(self, x: Any, grid: Any) -> Any:
+    def outputs(self, x: InputSpec, grid: InputSpec) -> ferrule.TensorSpec:
         ferrule.require(x.ndim in (4, 5), f"x must have 4 or 5 axes, but is {x.shape}")
         ferrule.require(
             (grid.ndim == x.ndim) & (grid.shape[0] == x.shape[0]) & (grid.shape[-1] == x.ndim - 2),
@@ -45,7 +53,7 @@ class GridSamplePlugin:
         )
         return ferrule.TensorSpec(x.shape[:2] + grid.shape[1:-1], x.dtype)
 
-    def enqueue(self, x: Any, grid: Any, y: Any) -> None:
+    def enqueue(self, x: T.Buffer, grid: T.Buffer, y: T.Buffer) -> None:
         batch, channels, points = x.shape[0], x.shape[1], T.prod(grid.shape[1:-1])
         pixels = T.prod(x.shape[2:])
         if y.size == 0:
@@ -53,7 +61,7 @@ class GridSamplePlugin:
         largest = channels * T.max(pixels, points)
         assert pixels > 0, "x has no pixels to sample"
         assert largest < 2**31, f"an image has fewer than 2^31 elements, not {largest}"
-        step = 2**31 // largest  # Images for which 32-bit offsets do, which a GPU is quicker with.
+        step = 2**31 // largest  # Images in a launch, so that offsets fit a quicker 32 bits.
         for first in range(0, batch, step):
             stop = T.min(first + step, batch)
             for axes in (2, 3):
@@ -65,8 +73,12 @@ class GridSamplePlugin:
                         [T.int32(x.shape[-1 - axis]) for axis in range(axes)],
                     )
 
-    def sample(self, x: Any, grid: Any, y: Any, extents: list[Any]) -> None:
-        """A worker finds the taps of a run of points once, and uses them for several channels."""
+    def sample(self, x: T.Buffer, grid: T.Buffer, y: T.Buffer, extents: list[T.Value]) -> None:
+        """A *worker* is one iteration of the parallel loop: a thread on a GPU.
+
+        It finds the taps (pixels and weights) of a few points once, and uses them for several
+        channels.
+        """
         (batch, channels, points), pixels = y.shape, x.shape[2]
         is_gpu = T.meta_var(ferrule.target().device == "cuda")
         corners = T.meta_var(2 ** len(extents) if self.mode == "linear" else 1)
@@ -103,7 +115,13 @@ class GridSamplePlugin:
                         results[T.int64(each * points32 + first) + i] = total
 
     def locate(
-        self, points: Any, length: Any, extents: Any, offsets: Any, weights: Any, reflects: bool
+        self,
+        points: T.Buffer,
+        length: Index,
+        extents: list[T.Value],
+        offsets: T.Buffer,
+        weights: T.Buffer,
+        reflects: bool,
     ) -> None:
         for i in range(length):
             taps = [self.taps(points[i, axis], n, reflects) for axis, n in enumerate(extents)]
@@ -115,7 +133,9 @@ class GridSamplePlugin:
                 offsets[corner, i] = offset if is_inside else -1
                 weights[corner, i] = math.prod(weight for _, weight in along)
 
-    def taps(self, coordinate: Any, extent: Any, reflects: bool) -> Any:
+    def taps(
+        self, coordinate: T.Value, extent: T.Value, reflects: bool
+    ) -> list[tuple[T.Value, Numeric]]:
         """Along one axis: the indices that a coordinate touches, each with its weight."""
         margin = 0.0 if self.align_corners else 0.5  # From the outer pixels' centres to -1 and 1.
         span = T.float32(extent - 1) + 2 * margin
@@ -134,7 +154,7 @@ class GridSamplePlugin:
         return [(T.int32(low), low + 1 - position), (T.int32(low) + 1, position - low)]
 
     @staticmethod
-    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+    def examples(rng: np.random.Generator) -> Examples:
         for fields, x_shape, grid_shape in (
             ({}, (1, 3, 5, 7), (1, 4, 6, 2)),
             (
@@ -146,7 +166,7 @@ class GridSamplePlugin:
             grid = rng.uniform(-1.5, 1.5, grid_shape).astype(np.float32)
             yield fields, (rng.standard_normal(x_shape, np.float32), grid)
 
-    def reference(self, x: Any, grid: Any) -> Any:
+    def reference(self, x: np.ndarray, grid: np.ndarray) -> np.ndarray:
         margin, taps = 0 if self.align_corners else 0.5, []
         for extent, coordinate in zip(x.shape[2:], np.moveaxis(grid, -1, 0)[::-1], strict=True):
             span = extent - 1 + 2 * margin
@@ -172,9 +192,9 @@ class GridSamplePlugin:
 
 
 @T.inline
-def _blend(source: Any, start: Any, offsets: Any, weights: Any) -> Any:
+def _blend(source: T.Buffer, start: T.Value, offsets: T.Buffer, weights: T.Buffer) -> Numeric:
     total = 0.0
-    for corner in T.unroll(len(offsets)):
+    for corner in T.unroll(offsets.size):
         # Loading in any case is cheaper than a branch around the load.
         value = source[start + T.uint32(T.max(offsets[corner], 0))]
         total = T.Select(
@@ -184,22 +204,25 @@ def _blend(source: Any, start: Any, offsets: Any, weights: Any) -> Any:
 
 
 def grid_sample(
-    x: Any,
-    grid: Any,
+    x: TensorT,
+    grid: DLPackTensor,
     *,
     mode: str = "linear",
     padding_mode: str = "zeros",
     align_corners: bool = False,
-) -> Any:
+) -> TensorT:
     """As `torch.nn.functional.grid_sample`, for 4-D and 5-D tensors.
 
     `mode` is "linear" (or "bilinear") or "nearest". `padding_mode` is "zeros", "border" or
     "reflection". The grid may be float32 when `x` is float16.
     """
-    return _call(mode, padding_mode, align_corners)(x, grid)
+    result: TensorT = _call(mode, padding_mode, align_corners)(x, grid)
+    return result
 
 
 @reused("GridSamplePlugin")
-def _call(creator: Any, mode: str, padding_mode: str, align_corners: bool) -> Any:
+def _call(
+    creator: ferrule.Creator, mode: str, padding_mode: str, align_corners: bool
+) -> Callable[..., object]:
     mode = "linear" if mode == "bilinear" else mode
     return direct(creator(mode=mode, padding_mode=padding_mode, align_corners=align_corners))

@@ -1,16 +1,22 @@
-"""Non-maximum suppression."""
+"""Non-maximum suppression (NMS)."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
 from ferrule.ops._nms_kernels import select_on_cpu, select_on_gpu
+from ferrule.ops.annotations import (
+    DLPackTensor,
+    Examples,
+    Index,
+    InputSpec,
+    TensorT,
+)
 from ferrule.ops.calls import checked_capacity, padded, reused
 from ferrule.plugins.calling.access import direct
 from ferrule.primitives import argsort, scan
@@ -40,7 +46,7 @@ class NmsPlugin:
         for name, limit in (("max_per_class", self.max_per_class), ("capacity", self.capacity)):
             ferrule.require(limit >= -1, f"{name} cannot be {limit}; -1 turns it off")
 
-    def outputs(self, boxes: Any, scores: Any) -> Any:
+    def outputs(self, boxes: InputSpec, scores: InputSpec) -> tuple[ferrule.TensorSpec, int]:
         mismatch = (
             "boxes and scores must be [N, 4] and [N], or [batch, N, 4] and [batch, classes, N], "
             f"but are {boxes.shape} and {scores.shape}"
@@ -57,7 +63,9 @@ class NmsPlugin:
         length = count if self.capacity < 0 else self.capacity
         return ferrule.TensorSpec((length, 3) if is_batched else (length,), "int64"), count
 
-    def enqueue(self, boxes: Any, scores: Any, indices: Any, count: Any) -> None:
+    def enqueue(
+        self, boxes: T.Buffer, scores: T.Buffer, indices: T.Buffer, count: T.Buffer
+    ) -> None:
         rows, classes, size = T.prod(scores.shape[:-1]), scores.shape[-2], scores.shape[-1]
         most = size if self.max_per_class < 0 else T.min(size, self.max_per_class)
         all_boxes, all_scores = boxes.view(boxes.shape[-3], size, 4), scores.view(rows, size)
@@ -68,7 +76,7 @@ class NmsPlugin:
             keep=lambda row, i: (all_scores[row, i] > least) | (least == -math.inf),
         )
 
-        def corners(row: Any, index: Any) -> Any:
+        def corners(row: T.Value, index: T.Value) -> T.Value:
             a, b, c, d = (T.float32(all_boxes[row // classes, index, i]) for i in range(4))
             if self.box_format == "center":
                 return T.vector(a - c / 2, b - d / 2, a + c / 2, b + d / 2)
@@ -83,10 +91,10 @@ class NmsPlugin:
 
         starts = ferrule.workspace((rows,), "int64")
 
-        def note_start(row: Any, end: Any) -> None:
+        def note_start(row: T.Value, end: T.Value) -> None:
             starts[row] = end - counts[row]
 
-        def write(position: Any, image: Any, label: Any, index: Any) -> None:
+        def write(position: T.Value, image: Index, label: Index, index: Index) -> None:
             if self.capacity < 0 or position < self.capacity:
                 if is_batched:
                     results[3 * position], results[3 * position + 1] = image, label
@@ -101,8 +109,8 @@ class NmsPlugin:
                 write(i, -1, -1, -1)
 
     @staticmethod
-    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
-        def boxes(*shape: int) -> Any:
+    def examples(rng: np.random.Generator) -> Examples:
+        def boxes(*shape: int) -> np.ndarray:
             corners = rng.random((*shape, 2), np.float32)
             return np.concatenate([corners, corners + rng.random((*shape, 2), np.float32)], -1)
 
@@ -116,7 +124,7 @@ class NmsPlugin:
         yield fields, (boxes(1, 9), rng.random((1, 2, 9), np.float32))
         yield {"score_threshold": 0.99}, (boxes(9000), rng.random(9000, np.float32))
 
-    def reference(self, boxes: Any, scores: Any) -> Any:
+    def reference(self, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.split(boxes.astype(np.float32), 2, axis=-1)
         if self.box_format == "center":
             low, high = low - high / 2, low + high / 2
@@ -145,14 +153,14 @@ class NmsPlugin:
 
 
 def nms(
-    boxes: Any,
-    scores: Any,
+    boxes: TensorT,
+    scores: DLPackTensor,
     iou_threshold: float,
     *,
     score_threshold: float = -math.inf,
     max_per_class: int = -1,
     box_format: str = "corners",
-) -> Any:
+) -> TensorT:
     """The int64 indices of the boxes that are kept, by falling score, with ties in index order.
 
     Boxes [N, 4] and scores [N] give [K], as torchvision does. Boxes [batch, N, 4] and scores
@@ -162,19 +170,21 @@ def nms(
     `box_format` is "corners" for (x1, y1, x2, y2), "any_corners" where those may be swapped, or
     "center" for (x, y, width, height). On a GPU the call waits for K.
     """
-    return _call(iou_threshold, score_threshold, max_per_class, box_format, -1)(boxes, scores)[0]
+    call = _call(iou_threshold, score_threshold, max_per_class, box_format, -1)
+    indices: TensorT = call(boxes, scores)[0]
+    return indices
 
 
 def nms_padded(
-    boxes: Any,
-    scores: Any,
+    boxes: TensorT,
+    scores: DLPackTensor,
     iou_threshold: float,
     capacity: int,
     *,
     score_threshold: float = -math.inf,
     max_per_class: int = -1,
     box_format: str = "corners",
-) -> tuple[Any, Any]:
+) -> tuple[TensorT, TensorT]:
     """The first `capacity` results of `nms`, padded with -1, and the true count.
 
     It never waits, so a CUDA graph can capture it.
@@ -186,7 +196,9 @@ def nms_padded(
 
 
 @reused("NmsPlugin")
-def _call(creator: Any, iou: float, score: float, most: int, form: str, capacity: int) -> Any:
+def _call(
+    creator: ferrule.Creator, iou: float, score: float, most: int, form: str, capacity: int
+) -> Callable[..., object]:
     plugin = creator(
         iou_threshold=iou,
         score_threshold=score,

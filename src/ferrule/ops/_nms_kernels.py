@@ -1,4 +1,4 @@
-"""The greedy step of non-maximum suppression.
+"""The greedy step of NMS.
 
 Both functions go through each row's sorted `candidates`, whose boxes `corners(row, index)` gives.
 They put the survivors' indices in `kept[row]` until that is full, and their number in `counts`.
@@ -7,18 +7,24 @@ A candidate is compared only with the boxes that were kept, so there is no N x N
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import ferrule
 from ferrule import lang as T
-from ferrule.primitives.scans import ALL_LANES
+from ferrule.ops.annotations import (
+    Numeric,
+)
+from ferrule.primitives import Sorted
 
-_CHUNK = 128  # Candidates in one block.
-_WORDS = _CHUNK // 32  # In a set of them. A candidate has one thread for each.
+Box: TypeAlias = T.Value | list[T.Value]  # x1, y1, x2, y2
+_ALL_LANES = 0xFFFFFFFF
+_CHUNK = 128  # Candidates in one CTA.
+_WORDS = _CHUNK // 32  # In a bit mask of a chunk. Each candidate has a thread for each word.
 
 
 @T.inline
-def _overlap(a: Any, b: Any) -> tuple[Any, Any]:
+def _overlap(a: Box, b: Box) -> tuple[T.Value, T.Value]:
     """The areas of the intersection and of the union."""
     width, height = (T.max(T.min(a[i + 2], b[i + 2]) - T.max(a[i], b[i]), 0.0) for i in (0, 1))
     areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
@@ -26,18 +32,27 @@ def _overlap(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 @T.inline
-def _suppresses(a: Any, b: Any, threshold: Any) -> Any:
+def _suppresses(a: Box, b: Box, threshold: Numeric) -> T.Value:
     common, union = _overlap(a, b)
     return common > 0 and common / union > threshold
 
 
 @T.inline
-def select_on_gpu(candidates: Any, corners: Any, threshold: Any, kept: Any, counts: Any) -> None:
-    """Blocks take a chunk of candidates each. All of them test theirs against the boxes kept so
-    far, as those appear. Only the choice within a chunk has to wait for the chunks before it."""
+def select_on_gpu(
+    candidates: Sorted,
+    corners: Callable[[T.Value, T.Value], T.Value],
+    threshold: Numeric,
+    kept: T.Buffer,
+    counts: T.Buffer,
+) -> None:
+    """Each CTA takes a chunk of candidates.
+
+    All CTAs test theirs against the boxes that have been kept so far, as those appear. Only the
+    choice within a chunk has to wait for the chunks before it.
+    """
     (rows, most), size = kept.shape, candidates.keys.shape[1]
     kept_boxes = ferrule.workspace((rows, most), "float32x4")
-    progress = ferrule.workspace((rows,), "uint64")  # Chunks done, and below that, boxes kept.
+    progress = ferrule.workspace((rows,), "uint64")  # Chunks done << 32 | boxes kept.
     tickets = ferrule.workspace((1,), "int32")
     for row in T.parallel(rows):
         progress[row], counts[row] = 0, 0
@@ -48,7 +63,7 @@ def select_on_gpu(candidates: Any, corners: Any, threshold: Any, kept: Any, coun
     T.cta_id([rows * T.ceildiv(size, _CHUNK)])
     own, word = T.thread_id([_CHUNK, _WORDS])
     is_leader, news = own == 0 and word == 0, T.shared_scalar("uint64")
-    if is_leader:  # A block may only wait for those that have started.
+    if is_leader:  # A CTA may only wait for those that have started.
         news = T.cuda.atomic_add(tickets.data, 1)
     T.cuda.cta_sync()
     chunk, row = divmod(T.int64(news), rows)
@@ -106,12 +121,12 @@ def select_on_gpu(candidates: Any, corners: Any, threshold: Any, kept: Any, coun
 
 
 @T.inline
-def _bits_below(count: Any) -> Any:
-    return ~(T.uint32(ALL_LANES) << T.max(count, 0))
+def _bits_below(count: T.Value) -> T.Value:
+    return ~(T.uint32(_ALL_LANES) << T.max(count, 0))
 
 
 @T.inline
-def _choose(is_alive: Any, rivals: Any) -> Any:
+def _choose(is_alive: T.Buffer, rivals: T.Buffer) -> list[T.Value]:
     """The set of a chunk's candidates that are kept. Each warp works it out for itself."""
     lane, chosen = T.lane_id(), T.alloc_local((_WORDS,), "uint32")
     for word in T.unroll(_WORDS):
@@ -120,16 +135,26 @@ def _choose(is_alive: Any, rivals: Any) -> Any:
         for earlier in T.unroll(word):
             is_free &= rivals[earlier, own] & chosen[earlier] == 0
         # Each round settles at least one more lane, and usually a few rounds settle all.
-        near, guess, better = rivals[word, own], T.uint32(0), T.cuda.ballot_sync(ALL_LANES, is_free)
+        near, guess, better = (
+            rivals[word, own],
+            T.uint32(0),
+            T.cuda.ballot_sync(_ALL_LANES, is_free),
+        )
         while better != guess:
             guess = better
-            better = T.cuda.ballot_sync(ALL_LANES, is_free and near & guess == 0)
+            better = T.cuda.ballot_sync(_ALL_LANES, is_free and near & guess == 0)
         chosen[word] = guess
     return [chosen[word] for word in range(_WORDS)]
 
 
 @T.inline
-def select_on_cpu(candidates: Any, corners: Any, threshold: Any, kept: Any, counts: Any) -> None:
+def select_on_cpu(
+    candidates: Sorted,
+    corners: Callable[[T.Value, T.Value], T.Value],
+    threshold: Numeric,
+    kept: T.Buffer,
+    counts: T.Buffer,
+) -> None:
     rows, most = kept.shape
     # In groups of 16, coordinate by coordinate, so that one test takes a few vector instructions.
     groups = ferrule.workspace((rows, T.ceildiv(most, 16), 4, 16), "float32")

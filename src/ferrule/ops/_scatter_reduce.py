@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ir.types import MAX_RANK
+from ferrule.ops.annotations import (
+    DLPackTensor,
+    Examples,
+    Index,
+    InputSpec,
+    TensorT,
+)
 from ferrule.ops.calls import reused
+from ferrule.ops.limits import MAX_RANK
 from ferrule.plugins.calling.access import direct
 
 _IDENTITIES = {"sum": -0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}
@@ -35,7 +41,7 @@ class ScatterReducePlugin:
             f"reduce must be sum, mean, prod, amax or amin, not {self.reduce}",
         )
 
-    def outputs(self, x: Any, index: Any, src: Any) -> Any:
+    def outputs(self, x: InputSpec, index: InputSpec, src: InputSpec) -> InputSpec:
         shapes = f"x is {x.shape}, index is {index.shape} and src is {src.shape}"
         ferrule.require((index.ndim == x.ndim) & (src.ndim == x.ndim), f"ranks differ: {shapes}")
         ferrule.require(
@@ -50,7 +56,7 @@ class ScatterReducePlugin:
             )
         return x
 
-    def enqueue(self, x: Any, index: Any, src: Any, y: Any) -> None:
+    def enqueue(self, x: T.Buffer, index: T.Buffer, src: T.Buffer, y: T.Buffer) -> None:
         given, results = x.view(-1), y.view(-1)
         totals = results if x.dtype == "float32" else ferrule.workspace((x.size,), "float32")
         is_mean, include_self = self.reduce == "mean", self.include_self
@@ -68,7 +74,15 @@ class ScatterReducePlugin:
                 total = totals[i] / (hits[i] + include_self) if is_mean else totals[i]
                 results[i] = total if include_self or hits[i] else given[i]
 
-    def scatter(self, x: Any, index: Any, src: Any, totals: Any, hits: Any, name: str) -> None:
+    def scatter(
+        self,
+        x: T.Buffer,
+        index: T.Buffer,
+        src: T.Buffer,
+        totals: T.Buffer,
+        hits: T.Buffer,
+        name: str,
+    ) -> None:
         """Sees index as [outer, length, inner], where `length` is its extent along `dim`."""
         dim = T.int32(self.dim + x.ndim if self.dim < 0 else self.dim)
         outer, length, inner = (
@@ -81,7 +95,7 @@ class ScatterReducePlugin:
         indices, sources = index.view(-1), src.view(-1)
         is_gpu = T.meta_var(ferrule.target().device == "cuda")
 
-        def combine(given: Any, source: Any, base: Any) -> None:
+        def combine(given: T.Value, source: T.Value, base: Index) -> None:
             at, value = T.int64(given), T.float32(source)
             at += extent if at < 0 else 0
             assert T.uint64(at) < T.uint64(extent), "an index is outside x"
@@ -101,7 +115,7 @@ class ScatterReducePlugin:
                     combine(indices[i], source, _relocated(i, index, x, dim))
         elif is_gpu:
             for worker in T.parallel(T.uint32(T.ceildiv(index.size, 256 * _ITEMS) * 256)):
-                # All of a thread's loads are under way before its first atomic.
+                # All of a thread's loads are in flight before its first atomic.
                 mine = [(worker // 256 * _ITEMS + k) * 256 + worker % 256 for k in range(_ITEMS)]
                 last = T.uint32(index.size - 1)
                 loaded = [(indices[T.min(i, last)], sources[T.min(i, last)]) for i in mine]
@@ -123,16 +137,16 @@ class ScatterReducePlugin:
                         combine(indices[i], sources[i], row * extent * stride + column)
 
     @staticmethod
-    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+    def examples(rng: np.random.Generator) -> Examples:
         for number, reduce in enumerate(("mean", *_IDENTITIES)):
             x, src = (rng.uniform(0.5, 1.5, (rows, 5)).astype(np.float32) for rows in (4, 9))
             fields = {"reduce": reduce, "include_self": number % 2 == 0}
             yield fields, (x, rng.integers(-4, 4, src.shape), src)
 
-    def reference(self, x: Any, index: Any, src: Any) -> Any:
+    def reference(self, x: np.ndarray, index: np.ndarray, src: np.ndarray) -> np.ndarray:
         name = "sum" if self.reduce == "mean" else self.reduce
         ufunc = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}[name]
-        places = list(np.indices(index.shape))
+        places: list[np.ndarray] = list(np.indices(index.shape))
         values, places[self.dim] = src[tuple(places)].astype(np.float32), index
         totals = np.where(self.include_self, x, _IDENTITIES[name]).astype(np.float32)
         hits = np.full(x.shape, self.include_self, np.float32)
@@ -145,7 +159,7 @@ class ScatterReducePlugin:
 
 
 @T.inline
-def _relocated(position: Any, origin: Any, tensor: Any, ignored_axis: Any) -> Any:
+def _relocated(position: Index, origin: T.Buffer, tensor: T.Buffer, ignored_axis: Index) -> T.Value:
     """The flat position in `tensor` of the coordinates that `position` has in `origin`."""
     result, stride = T.int64(0), T.int64(1)
     for axis in T.unroll(-1, -1 - MAX_RANK, -1):  # Axes that a tensor lacks have an extent of 1.
@@ -156,7 +170,7 @@ def _relocated(position: Any, origin: Any, tensor: Any, ignored_axis: Any) -> An
 
 
 @T.inline
-def _combine(totals: Any, place: Any, value: Any, name: str) -> None:
+def _combine(totals: T.Buffer, place: T.Value, value: T.Value, name: str) -> None:
     old = totals[place]
     if name in ("sum", "prod"):
         totals[place] = old + value if name == "sum" else old * value
@@ -167,7 +181,7 @@ def _combine(totals: Any, place: Any, value: Any, name: str) -> None:
 
 
 @T.inline
-def _combine_atomically(totals: Any, place: Any, value: Any, name: str) -> None:
+def _combine_atomically(totals: T.Buffer, place: T.Value, value: T.Value, name: str) -> None:
     signed, unsigned = (totals.view(dtype).ptr_to([place]) for dtype in ("int32", "uint32"))
     if name == "sum":
         T.cuda.atomic_add(totals.ptr_to([place]), value)
@@ -190,23 +204,32 @@ def _combine_atomically(totals: Any, place: Any, value: Any, name: str) -> None:
 
 
 @T.inline
-def _dominant_nan(value: Any, name: str) -> Any:
+def _dominant_nan(value: T.Value, name: str) -> T.Value:
     """`value` as a float32. A NaN gets the sign with which it wins every integer comparison."""
     winner = T.reinterpret("float32", T.int32(-1 if name == "amin" else 0x7FFFFFFF))
     return winner if name in ("amax", "amin") and T.isnan(value) else T.float32(value)
 
 
 def scatter_reduce(
-    x: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
-) -> Any:
+    x: TensorT,
+    dim: int,
+    index: DLPackTensor,
+    src: DLPackTensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> TensorT:
     """As `torch.scatter_reduce`, where `reduce` is "sum", "mean", "prod", "amax" or "amin".
 
     A negative index counts from the end. One that is outside `x` writes nothing and raises
     `ExecutionError`, on a GPU from a later call. There, sums and products round in no fixed order.
     """
-    return _call(dim, reduce, include_self)(x, index, src)
+    result: TensorT = _call(dim, reduce, include_self)(x, index, src)
+    return result
 
 
 @reused("ScatterReducePlugin")
-def _call(creator: Any, dim: int, reduce: str, include_self: bool) -> Any:
+def _call(
+    creator: ferrule.Creator, dim: int, reduce: str, include_self: bool
+) -> Callable[..., object]:
     return direct(creator(dim=dim, reduce=reduce, include_self=include_self))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +10,11 @@ import numpy as np
 import ferrule
 from ferrule import TensorSpec
 from ferrule import lang as T
+from ferrule.ops.annotations import (
+    Examples,
+    InputSpec,
+    TensorT,
+)
 from ferrule.ops.calls import checked_capacity, padded, reused
 from ferrule.plugins.calling.access import direct
 from ferrule.primitives import argsort, scan, select, sort
@@ -27,7 +32,7 @@ class UniquePlugin:
     def validate(self) -> None:
         ferrule.require(self.capacity >= -1, f"capacity cannot be {self.capacity}; -1 turns it off")
 
-    def outputs(self, x: Any) -> Any:
+    def outputs(self, x: InputSpec) -> tuple[ferrule.TensorSpec | int, ...]:
         count = ferrule.size_tensor(upper=x.size, dtype="int64")
         length = count if self.capacity < 0 else self.capacity
         first = TensorSpec((length if self.with_indices else 0,), "int64")
@@ -36,25 +41,31 @@ class UniquePlugin:
         return TensorSpec((length,), x.dtype), first, inverse, counts, count
 
     def enqueue(
-        self, x: Any, values: Any, first: Any, inverse: Any, counts: Any, count: Any
+        self,
+        x: T.Buffer,
+        values: T.Buffer,
+        first: T.Buffer,
+        inverse: T.Buffer,
+        counts: T.Buffer,
+        count: T.Buffer,
     ) -> None:
         ordered = (argsort if self.with_indices else sort)(x.view(1, -1))
-        keys = ordered.keys[0]
+        keys = ordered.keys[0, :]
         starts = ferrule.workspace((x.size,), "int32")  # Of the runs of equal keys.
 
-        def starts_run(i: Any) -> Any:
+        def starts_run(i: T.Value) -> T.Value:
             previous, key = keys[T.max(T.int32(i) - 1, 0)], keys[i]
             # All NaNs are one.
             return (T.int32(i) == 0) | ((previous != key) & (previous == previous))
 
-        def note_value(run: Any, start: tuple[Any, Any]) -> None:
+        def note_value(run: T.Value, start: tuple[T.Value, T.Value]) -> None:
             i, key = start
             if self.with_counts:
                 starts[run] = i
             if T.uint64(run) < T.uint64(self.capacity):
                 values[run] = key
 
-        def note_run(i: Any, runs: Any) -> None:
+        def note_run(i: T.Value, runs: T.Value) -> None:
             inverse[ordered.values[0, i]] = runs - 1
             if starts_run(i):
                 starts[runs - 1] = i
@@ -76,11 +87,11 @@ class UniquePlugin:
                     counts[run] = stop - starts[run] if is_found else 0
 
     @staticmethod
-    def examples(rng: np.random.Generator) -> Iterator[tuple[dict[str, Any], tuple[Any, ...]]]:
+    def examples(rng: np.random.Generator) -> Examples:
         yield {}, (np.array([3, np.nan, 1, 3, -np.inf, np.nan, 0], np.float32),)
         yield {"capacity": 600}, (rng.integers(0, 500, 20_000).astype(np.float32),)
 
-    def reference(self, x: Any) -> Any:
+    def reference(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
         found = np.unique(x.ravel(), return_index=True, return_inverse=True, return_counts=True)
         values, first, counts = (padded(found[i], self.capacity, 0) for i in (0, 1, 3))
         indices = (first, found[2]) if self.with_indices else (first[:0], found[2][:0])
@@ -89,20 +100,28 @@ class UniquePlugin:
 
 
 @reused("UniquePlugin")
-def _call(creator: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> Any:
+def _call(
+    creator: ferrule.Creator, index: bool, inverse: bool, counts: bool, capacity: int
+) -> Callable[..., object]:
     plugin = creator(
         with_indices=bool(index or inverse), with_counts=bool(counts), capacity=capacity
     )
     return direct(plugin, True, index, inverse, counts, capacity >= 0)
 
 
-def _unique(x: Any, index: bool, inverse: bool, counts: bool, capacity: int) -> tuple[Any, ...]:
+def _unique(
+    x: TensorT, index: bool, inverse: bool, counts: bool, capacity: int
+) -> tuple[TensorT, ...]:
     results = _call(index, inverse, counts, capacity)(x)
     return tuple([result for result in results if result is not None])
 
 
 def unique(
-    x: Any, *, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+    x: TensorT,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
 ) -> Any:
     """The distinct values of `x` in ascending order, as `numpy.unique` gives them for `x.ravel()`.
 
@@ -114,13 +133,13 @@ def unique(
 
 
 def unique_padded(
-    x: Any,
+    x: TensorT,
     capacity: int,
     *,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-) -> tuple[Any, ...]:
+) -> tuple[TensorT, ...]:
     """The results of `unique` for the first `capacity` values, padded with 0, and the true count.
 
     It never waits, so a CUDA graph can capture it.

@@ -1,78 +1,89 @@
 """Ordered compaction on a GPU.
 
-A warp takes a few rounds of 1024 elements, with a word of bits for each lane. A block then
-expands its bits together, because memory takes long runs of writes faster than short ones.
+There are three kernels. `_mark` tests the elements: a warp takes a few *rounds* of 1024, and stores
+one bit for each. `_scan_counts` turns the CTAs' counts into offsets. `_expand` turns the bits into
+results a whole CTA at a time, because memory takes long runs of writes faster than short ones.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 from ferrule import lang as T
 from ferrule import workspace
-from ferrule.ir.types import SCALARS
+from ferrule.primitives.annotations import (
+    Emit,
+    Index,
+    Item,
+    Keep,
+    Pad,
+)
+from ferrule.primitives.dtypes import itemsize
 from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.scans import ALL_LANES, block_reduce, block_scan
 
 _WARPS, _ROUND, _MOST_ROUNDS = 8, 1024, 4
 _THREADS = 32 * _WARPS
-_LIST = 32 * _THREADS  # The hits that a block lists at a time.
+_LIST = 32 * _THREADS  # The hits that a CTA lists at a time.
 _SCAN_WARPS, _SCAN_SHARE = 16, 4
 _BATCH = 4  # Results that a thread reads before it writes the first.
-_LONE_WARPS, _LONE_SHARE = 32, 4  # Of a block that does everything.
+_LONE_WARPS, _LONE_SHARE = 32, 4  # For a small input, of which one CTA does everything.
 
 
 class Candidates(NamedTuple):
-    size: Any
-    keep: Callable[[Any], Any]  # Of an index.
+    """The indices below `size`, and the test that decides which of them are *hits*."""
+
+    size: T.Value
+    keep: Keep  # Of an index.
     # Where `keep(index)` is `keep_value(elements[index])`, several elements come with one load.
-    elements: Any = None
-    keep_value: Any = None
+    elements: T.Buffer | None = None
+    keep_value: Keep = T.bool
+
+
+# One row of results: its `emit`, and a function that gives the element at which the row starts.
+Row: TypeAlias = tuple[Emit[Item], Callable[[], Index]]
 
 
 @T.meta_class
-class EmitRows:
-    """An `emit` in parts, for results that go to rows which start at different alignments.
+class EmitRows(Generic[Item]):
+    """An `emit` in parts, for results that go to rows which start at different alignments."""
 
-    A part is an `emit`, and a function that gives the element at which its row starts.
-    """
-
-    def __init__(self, *parts: tuple[Callable[[Any, Any], None], Callable[[], Any]]) -> None:
+    def __init__(self, *parts: Row[Item]) -> None:
         self.parts = parts
 
-    def __call__(self, position: Any, item: Any) -> None:
+    def __call__(self, position: T.Value, item: Item) -> None:
         for emit, _ in self.parts:
             emit(position, item)
 
 
 class Marks(NamedTuple):
-    bits: Any  # [block, warp, round, lane]
-    starts: Any  # Of each block's results.
+    bits: T.Buffer  # [cta, warp, round, lane]
+    starts: T.Buffer  # Of each CTA's results.
 
 
 @T.inline
-def select(candidates: Candidates, count: Any, capacity: Any) -> Callable[..., None]:
+def select(candidates: Candidates, count: T.Buffer, capacity: Index | None) -> Callable[..., None]:
     """Gives the function that launches `read`, `emit` and `pad`."""
     size = candidates.size
-    # Longer rounds make fewer counts to sum, once there are blocks enough to fill the GPU.
+    # Longer rounds make fewer counts to sum, once there are CTAs enough to fill the GPU.
     rounds = T.int32(T.max(T.min(size // (2048 * _WARPS * _ROUND), _MOST_ROUNDS), 1))
-    blocks = T.max(T.ceildiv(size, rounds * _WARPS * _ROUND), 1)
+    ctas = T.max(T.ceildiv(size, rounds * _WARPS * _ROUND), 1)
     marks = Marks(
-        workspace((blocks, _WARPS, rounds, 32), "uint32"),
-        workspace((blocks,), "int64"),
+        workspace((ctas, _WARPS, rounds, 32), "uint32"),
+        workspace((ctas,), "int64"),
     )
     # With a capacity, nobody needs the count before the results are written.
     most = _LONE_SHARE * 32 * _LONE_WARPS
     is_one_launch = T.meta_var(capacity is not None and 0 <= capacity <= most and size <= most)
     if not is_one_launch:
         _mark(candidates, marks, count)
-        if blocks > 1:
-            _sum_blocks(marks.starts, count)
+        if ctas > 1:
+            _scan_counts(marks.starts, count)
 
-    def finish(read: Any, emit: Any, pad: Any) -> None:
-        if is_one_launch:
-            _compact_in_one_block(candidates, count, capacity, read, emit, pad)
+    def finish(read: Callable[[T.Value], Item], emit: Emit[Item], pad: Pad | None) -> None:
+        if capacity is not None and is_one_launch:
+            _compact_in_one_cta(candidates, count, capacity, read, emit, pad)
         else:
             _expand(marks, count, T.int64(-1 if capacity is None else capacity), read, emit, pad)
 
@@ -80,8 +91,13 @@ def select(candidates: Candidates, count: Any, capacity: Any) -> Callable[..., N
 
 
 @T.inline
-def _compact_in_one_block(
-    candidates: Candidates, count: Any, capacity: Any, read: Any, emit: Any, pad: Any
+def _compact_in_one_cta(
+    candidates: Candidates,
+    count: T.Buffer,
+    capacity: Index,
+    read: Callable[[T.Value], Item],
+    emit: Emit[Item],
+    pad: Pad | None,
 ) -> None:
     size, room = T.int32(candidates.size), T.int32(capacity)
     share = T.ceildiv(size, 32 * _LONE_WARPS)
@@ -104,32 +120,34 @@ def _compact_in_one_block(
 
 
 @T.inline
-def _mark(candidates: Candidates, marks: Marks, count: Any) -> None:
-    (blocks, _, rounds, _), elements = marks.bits.shape, candidates.elements
+def _mark(candidates: Candidates, marks: Marks, count: T.Buffer) -> None:
+    (ctas, _, rounds, _), elements = marks.bits.shape, candidates.elements
     is_aligned = elements is not None and T.is_aligned(elements, 16)
     T.device_entry("mark")
-    # Left to itself, the compiler saves registers by having few loads under way.
+    # Left to itself, the compiler saves registers by having few loads in flight.
     T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
-    block = T.cta_id([blocks])
+    cta = T.cta_id([ctas])
     lane, warp = T.thread_id([32, _WARPS])
     follow_previous_kernel()
     found = 0
     for turn in T.serial(rounds, unroll=False):
-        first = ((block * _WARPS + warp) * rounds + turn) * _ROUND
-        words, is_whole = marks.bits[block, warp, turn], first + _ROUND <= candidates.size
+        first = ((cta * _WARPS + warp) * rounds + turn) * _ROUND
+        words, is_whole = marks.bits[cta, warp, turn, :], first + _ROUND <= candidates.size
         if elements is not None and is_aligned and is_whole:
-            found += _mark_vectors(candidates, first, lane, words)
+            found += _mark_vectors(elements, candidates.keep_value, first, lane, words)
         else:
             found += _mark_indices(candidates, first, lane, words)
-    total = block_reduce(found, _WARPS)
+    total = block_reduce(T.int32(found), _WARPS)
     if lane == 0 and warp == 0:
-        marks.starts[block] = total if blocks > 1 else 0
-        if blocks == 1:
+        marks.starts[cta] = total if ctas > 1 else 0
+        if ctas == 1:
             count[0] = total
 
 
 @T.inline
-def _mark_indices(candidates: Candidates, first: Any, lane: Any, words: Any) -> Any:
+def _mark_indices(
+    candidates: Candidates, first: T.Value, lane: T.Value, words: T.Buffer
+) -> T.Value:
     """A warp reads 32 rows of 32 elements, and exchanges bits only when all have arrived."""
     keep, column = candidates.keep, T.uint32(0)
     # With `elements`, this is only for the ends, and for a tensor that is not aligned.
@@ -146,21 +164,23 @@ def _mark_indices(candidates: Candidates, first: Any, lane: Any, words: Any) -> 
 
 
 @T.inline
-def _mark_vectors(candidates: Candidates, first: Any, lane: Any, words: Any) -> Any:
+def _mark_vectors(
+    elements: T.Buffer, keep: Keep, first: T.Value, lane: T.Value, words: T.Buffer
+) -> T.Value:
     """The same with fewer, longer rows, of which each lane reads 16 bytes."""
-    dtype, column = candidates.elements.dtype, T.uint32(0)
-    width = 16 // SCALARS[dtype].bytes
+    dtype, column = elements.dtype, T.uint32(0)
+    width = 16 // itemsize(dtype)
     rows = 32 // width
     places = [first + (row * 32 + lane) * width for row in range(rows)]
-    vectors = [_load(candidates.elements, place, f"{dtype}x{width}") for place in places]
+    vectors = [_load(elements, place, f"{dtype}x{width}") for place in places]
     for bit in T.unroll(32):
-        column |= T.uint32(T.bool(candidates.keep_value(vectors[bit // width][bit % width]))) << bit
+        column |= T.uint32(T.bool(keep(vectors[bit // width][bit % width]))) << bit
     words[lane % rows * width + lane // rows] = _transpose_bits(column, lane, width)
     return T.popcount(column)
 
 
 @T.inline
-def _load(elements: Any, place: Any, dtype: str) -> Any:
+def _load(elements: T.Buffer, place: T.Value, dtype: str) -> T.Value:
     """As a streaming load, so that the input does not push the bits out of the L2 cache."""
     words = T.alloc_local((4,), "uint32")
     T.ptx.ld.global_.cs.v4.b32(*words, elements.ptr_to([place]))
@@ -168,10 +188,10 @@ def _load(elements: Any, place: Any, dtype: str) -> Any:
 
 
 @T.inline
-def _transpose_bits(column: Any, lane: Any, width: int) -> Any:
+def _transpose_bits(column: T.Value, lane: T.Value, width: int) -> T.Value:
     """Among 32 / `width` adjacent lanes, field j of lane i becomes field i of lane j.
 
-    A field has `width` bits. Ever smaller blocks are swapped across the diagonal.
+    A field has `width` bits. Ever smaller squares are swapped across the diagonal.
     """
     word = column
     for bits in [bits for bits in (16, 8, 4, 2, 1) if bits >= width]:
@@ -183,16 +203,16 @@ def _transpose_bits(column: Any, lane: Any, width: int) -> Any:
 
 
 @T.jit
-def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
-    """Replaces each block's count by the sum of those before it."""
+def _scan_counts(starts: T.Buffer, count: T.Buffer[(), None]) -> None:  # type: ignore[type-arg, syntax]
+    """Replaces each CTA's count by the sum of those before it."""
     T.device_entry()
     thread = T.thread_id([32 * _SCAN_WARPS])
     follow_previous_kernel()
     total = T.int64(0)
     for chunk in range(0, starts.size, _SCAN_SHARE * 32 * _SCAN_WARPS):
         places = [chunk + thread * _SCAN_SHARE + i for i in range(_SCAN_SHARE)]
-        counts = [T.int32(starts[place]) if place < starts.size else 0 for place in places]
-        before, in_chunk = block_scan(sum(counts), _SCAN_WARPS)
+        counts = [T.int32(starts[place]) if place < starts.size else T.int32(0) for place in places]
+        before, in_chunk = block_scan(T.int32(sum(counts)), _SCAN_WARPS)
         for place, own in zip(places, counts, strict=True):
             if place < starts.size:
                 starts[place] = total + before
@@ -203,22 +223,29 @@ def _sum_blocks(starts: T.Buffer, count: T.Buffer[(), None]) -> None:
 
 
 @T.inline
-def _expand(marks: Marks, count: Any, capacity: Any, read: Any, emit: Any, pad: Any) -> None:
-    blocks, _, rounds, _ = marks.bits.shape
+def _expand(
+    marks: Marks,
+    count: T.Buffer,
+    capacity: T.Value,
+    read: Callable[[T.Value], Item],
+    emit: Emit[Item],
+    pad: Pad | None,
+) -> None:
+    ctas, _, rounds, _ = marks.bits.shape
     room = capacity if capacity >= 0 else T.max_value("int64")
-    # A capacity far above the input's size gets blocks that do nothing but pad.
-    grid = T.max(blocks, 0 if pad is None else T.min(capacity // _LIST, 1024))
+    # A capacity far above the input's size gets CTAs that do nothing but pad.
+    grid = T.max(ctas, 0 if pad is None else T.min(capacity // _LIST, 1024))
     parts = emit.parts if isinstance(emit, EmitRows) else [(emit, lambda: 0)]
     T.device_entry("expand")
-    block, thread = T.cta_id([grid]), T.thread_id([_THREADS])
+    cta, thread = T.cta_id([grid]), T.thread_id([_THREADS])
     # Going through shared memory lets adjacent threads write adjacent results.
     offsets = T.alloc_shared((_LIST,), "uint16")
     follow_previous_kernel()
     total = count[0]
-    if block < blocks:
-        words, start = marks.bits[block].view(-1), marks.starts[block]
-        end = marks.starts[block + 1] if block + 1 < blocks else T.int64(total)
-        # A turn costs much the same however few its bits, so sparse blocks take only one.
+    if cta < ctas:
+        words, start = marks.bits[cta, :].view(-1), marks.starts[cta]
+        end = marks.starts[cta + 1] if cta + 1 < ctas else T.int64(total)
+        # A turn costs much the same however few its bits, so sparse CTAs take only one.
         share = T.int32(rounds if end - start <= _LIST else 1)
         for first in T.serial(0, T.int32(rounds) * _THREADS, share * _THREADS, unroll=False):
             place = first + thread * share
@@ -228,23 +255,25 @@ def _expand(marks: Marks, count: Any, capacity: Any, read: Any, emit: Any, pad: 
             for part, row_start in parts:
                 # Going on from a multiple of 32 lets each store of a warp fill whole sectors.
                 head = T.int32(-(row_start() + start) & 31) if hits >= _THREADS * _BATCH else 0
-                _emit_list(start, block * rounds * _LIST, offsets, (head, hits), read, part)
+                _emit_list(start, cta * rounds * _LIST, offsets, (head, hits), read, part)
             start += found
     if pad is not None:
-        position = total + block * _THREADS + thread
+        position = total + cta * _THREADS + thread
         while position < capacity:
             pad(position)
             position += grid * _THREADS
 
 
 @T.inline
-def _list_bits(words: Any, place: Any, offsets: Any) -> Any:
-    """Writes the places of a block's set bits in order, and gives their number.
+def _list_bits(words: list[T.Value], place: T.Value, offsets: T.Buffer) -> T.Value:
+    """Writes the places of a CTA's set bits in order, and gives their number.
 
     A thread has adjacent `words`, whose first bit is at `place`.
     """
     own = sum(map(T.popcount, words))
-    before, found = block_scan(own, _WARPS)  # Its barrier also ends the use of the last list.
+    before, found = block_scan(
+        T.int32(own), _WARPS
+    )  # Its barrier also ends the use of the last list.
     slot = before + own
     for i in tuple(reversed(range(len(words)))):
         rest = words[i]
@@ -258,7 +287,14 @@ def _list_bits(words: Any, place: Any, offsets: Any) -> Any:
 
 
 @T.inline
-def _emit_list(start: Any, first: Any, offsets: Any, counts: Any, read: Any, emit: Any) -> None:
+def _emit_list(
+    start: T.Value,
+    first: T.Value,
+    offsets: T.Buffer,
+    counts: tuple[Index, T.Value],
+    read: Callable[[T.Value], Item],
+    emit: Emit[Item],
+) -> None:
     """`counts` has the hits that come before the first whole batch, and all of them."""
     (head, hits), hit = counts, T.thread_id()
     if hit < head:

@@ -6,23 +6,25 @@ totals. The cuts depend only on the size, so floats round the same way on every 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from ferrule import lang as T
 from ferrule import target, workspace
+from ferrule.primitives.annotations import (
+    Index,
+    Read,
+    Write,
+)
 from ferrule.primitives.scans import Operation, as_function, block_reduce, block_scan
 
 _WARPS = 16
 _THREADS = 32 * _WARPS
 _ITEMS = 4  # Adjacent elements in one thread.
 _TILE = _THREADS * _ITEMS
-_MOST_CHUNKS = _THREADS  # So that one block can combine their totals in one step.
+_MOST_CHUNKS = _THREADS  # So that one CTA can combine their totals in one step.
 
 
 @T.inline
 def reduce(
-    size: Any, read: Callable[[Any], Any], total: Any, *, identity: Any, op: Operation = "sum"
+    size: Index, read: Read, total: T.Buffer, *, identity: T.Value, op: Operation = "sum"
 ) -> None:
     """In host code: combine `read(index)` for the indices below `size` into the scalar `total`.
 
@@ -33,13 +35,13 @@ def reduce(
 
 @T.inline
 def scan(
-    size: Any,
-    read: Callable[[Any], Any],
-    write: Callable[[Any, Any], None],
+    size: Index,
+    read: Read,
+    write: Write,
     *,
-    identity: Any,
+    identity: T.Value,
     op: Operation = "sum",
-    total: Any = None,
+    total: T.Buffer | None = None,
 ) -> None:
     """In host code: `write(index, result)`, where `result` combines `read(0)` to `read(index)`.
 
@@ -51,7 +53,7 @@ def scan(
 @T.meta_class
 class _Chunks:
     @T.inline
-    def __init__(self, size: Any, read: Any, identity: Any, op: Operation) -> None:
+    def __init__(self, size: Index, read: Read, identity: T.Value, op: Operation) -> None:
         elements, nothing = T.int64(size), identity
         span = T.max(T.ceildiv(elements, _TILE * _MOST_CHUNKS), 1) * _TILE
         count = T.max(T.ceildiv(elements, span), 1)
@@ -59,24 +61,24 @@ class _Chunks:
         self._read, self._op = read, as_function(op)
         self.totals = workspace((_MOST_CHUNKS,), nothing.dtype)
 
-    def read(self, index: Any) -> Any:
+    def read(self, index: T.Value) -> T.Value:
         return T.cast(self._read(index), self.identity.dtype)
 
-    def combine(self, a: Any, b: Any) -> Any:
+    def combine(self, a: T.Value, b: T.Value) -> T.Value:
         return T.cast(self._op(a, b), self.identity.dtype)
 
-    def finish(self, write: Any, total: Any) -> None:
+    def finish(self, write: Write | None, total: T.Buffer | None) -> None:
         (self._on_gpu if target().device == "cuda" else self._on_cpu)(write, total)
 
     @T.inline
-    def _bounds(self, chunk: Any) -> tuple[Any, Any]:
+    def _bounds(self, chunk: T.Value) -> tuple[T.Value, T.Value]:
         return chunk * self.span, T.min((chunk + 1) * self.span, self.size)
 
     @T.inline
-    def _on_cpu(self, write: Any, total: Any) -> None:
+    def _on_cpu(self, write: Write | None, total: T.Buffer | None) -> None:
         for chunk in T.parallel(self.count):
             running = self.identity
-            for index in range(*self._bounds(chunk)):
+            for index in T.serial(*self._bounds(chunk)):
                 running = self.combine(running, self.read(index))
             self.totals[chunk] = running
         for _ in T.parallel(1):
@@ -88,12 +90,12 @@ class _Chunks:
         if write is not None:
             for chunk in T.parallel(self.count):
                 running = self.totals[chunk]
-                for index in range(*self._bounds(chunk)):
+                for index in T.serial(*self._bounds(chunk)):
                     running = self.combine(running, self.read(index))
                     write(index, running)
 
     @T.inline
-    def _on_gpu(self, write: Any, total: Any) -> None:
+    def _on_gpu(self, write: Write | None, total: T.Buffer | None) -> None:
         self._total_chunks()
         T.device_entry("scan")
         chunk = T.cta_id([1 if write is None else self.count])
@@ -116,8 +118,8 @@ class _Chunks:
             self.totals[chunk] = running
 
     @T.inline
-    def _sweep(self, chunk: Any, running: Any, write: Any) -> Any:
-        """A block goes through a chunk, tile by tile, and gives `running` combined with it."""
+    def _sweep(self, chunk: T.Value, running: T.Value, write: Write | None) -> T.Value:
+        """A CTA goes through a chunk, tile by tile, and gives `running` combined with it."""
         start, stop = self._bounds(chunk)
         for tile in range(start, stop, _TILE):
             first = tile + T.thread_id() * _ITEMS

@@ -6,10 +6,13 @@ keys.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from ferrule import lang as T
 from ferrule import workspace
+from ferrule.primitives.annotations import (
+    Index,
+)
 from ferrule.primitives.radix import DIGITS, RadixSort
 
 _CHUNK = 1 << 15
@@ -36,13 +39,13 @@ class CpuRadixSort(RadixSort):
                     self._move(byte, *self._chunk(byte, number))
 
     @T.inline
-    def _chunk(self, byte: Any, number: Any) -> tuple[Any, Any, Any, Any]:
+    def _chunk(self, byte: Index, number: T.Value) -> tuple[T.Value, T.Value, T.Value, T.Value]:
         """The row, the chunk's number in it, and the range of its keys."""
         row, chunk = divmod(number, self.chunks)
         return row, chunk, chunk * _CHUNK, T.min((chunk + 1) * _CHUNK, self._length(byte, row))
 
     @T.inline
-    def _sum(self, row: Any) -> None:
+    def _sum(self, row: T.Value) -> None:
         total = 0
         for digit, chunk in T.grid(DIGITS, self.chunks):
             count = self.starts[row, digit, chunk]
@@ -50,13 +53,15 @@ class CpuRadixSort(RadixSort):
         self.sides.counts[row] = total
 
     @T.inline
-    def _count(self, byte: Any, row: Any, chunk: Any, start: Any, stop: Any) -> None:
+    def _count(
+        self, byte: Index, row: T.Value, chunk: T.Value, start: T.Value, stop: T.Value
+    ) -> None:
         # Adjacent keys use different counters, so that equal digits do not wait for each other.
         counts = T.alloc_local((4, DIGITS), "int32")
         for copy, digit in T.grid(4, DIGITS):
             counts[copy, digit] = 0
 
-        def count(_: Any, index: Any, key: Any, counter: Any) -> None:
+        def count(_: Index, index: T.Value, key: T.Value, counter: T.Value) -> None:
             counts.view(-1)[counter] += 1
 
         source = 1 - self._destination(byte) if byte else 0
@@ -67,12 +72,14 @@ class CpuRadixSort(RadixSort):
             T.cuda.atomic_or(self.varying.data, varying)
 
     @T.inline
-    def _move(self, byte: Any, row: Any, chunk: Any, start: Any, stop: Any) -> None:
+    def _move(
+        self, byte: Index, row: T.Value, chunk: T.Value, start: T.Value, stop: T.Value
+    ) -> None:
         side, places = self._destination(byte), T.alloc_local((DIGITS,), "int32")
         for digit in range(DIGITS):
             places[digit] = self.starts[row, digit, chunk]
 
-        def move(byte: Any, index: Any, key: Any, digit: Any) -> None:
+        def move(byte: Index, index: T.Value, key: T.Value, digit: T.Value) -> None:
             place, value = places[digit], self._value(byte, 1 - side, row, index)
             places[digit] = place + 1
             self._store(side, row, place, key, value)
@@ -84,8 +91,15 @@ class CpuRadixSort(RadixSort):
 
     @T.inline
     def _each_key(
-        self, byte: Any, source: Any, row: Any, start: Any, stop: Any, use: Any, copies: int
-    ) -> Any:
+        self,
+        byte: Index,
+        source: Index,
+        row: T.Value,
+        start: T.Value,
+        stop: T.Value,
+        use: Callable[[int, T.Value, T.Value, T.Value], None],
+        copies: int,
+    ) -> T.Value:
         """Calls `use(byte, index, key, digit)`, and gives the bits in which the keys vary.
 
         Adjacent keys' digits point into different `copies` of a table.
@@ -94,7 +108,7 @@ class CpuRadixSort(RadixSort):
         digits = T.alloc_local((_BATCH,), "int32")
         sample = self.code(self.keys[0, 0])
         varying = sample ^ sample
-        for first in range(start, stop, _BATCH):
+        for first in T.serial(start, stop, _BATCH):
             length = T.int32(T.min(stop - first, _BATCH))
             if byte == 0:
                 for i in range(length):

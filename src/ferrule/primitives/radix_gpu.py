@@ -1,16 +1,20 @@
 """A radix sort for the GPU, after Adinets and Merrill's Onesweep.
 
-One launch counts the digits of every byte. Then a pass is one launch, in which a block sorts a tile
-and learns from the blocks before it where the tile's keys go. A block has a thread for each digit.
+One launch counts the digits of every byte. Then each pass is one launch, in which a CTA sorts a
+tile. It learns where the tile's keys go by decoupled look-back, from the *reports* that the earlier
+tiles publish. A CTA has a thread for each digit.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from ferrule import lang as T
 from ferrule import workspace
-from ferrule.ir.types import SCALARS
+from ferrule.primitives.annotations import (
+    Index,
+)
+from ferrule.primitives.dtypes import itemsize
 from ferrule.primitives.launches import follow_previous_kernel
 from ferrule.primitives.radix import DIGITS, RadixSort
 from ferrule.primitives.scans import ALL_LANES, block_scan
@@ -19,7 +23,7 @@ _WARPS = DIGITS // 32
 _MOST_ITEMS, _MOST_PAIRS = 32, 16  # In one thread: keys alone, or with their values.
 _STAGED_BYTES = 36 * 1024
 _WINDOW = 8  # Earlier tiles whose reports are fetched at once.
-_MOST_COUNTING_BLOCKS = 512  # For a row. Each ends with an atomic for every digit.
+_MOST_COUNTING_CTAS = 512  # For a row. Each ends with an atomic for every digit.
 _COUNTING_ITEMS = 8
 _ABSENT = DIGITS  # The digit of what takes no part. Counting it too saves a branch for each key.
 _NOT_A = 0x0F
@@ -28,7 +32,7 @@ _NOT_A = 0x0F
 class GpuRadixSort(RadixSort):
     @property
     def items(self) -> int:
-        value_bytes = 0 if self.value is None else SCALARS[self.sides.values.dtype].bytes
+        value_bytes = 0 if self.value is None else itemsize(self.sides.values.dtype)
         fitting = _STAGED_BYTES // DIGITS // int(self.bytes + value_bytes)
         return min(_MOST_ITEMS if self.value is None else _MOST_PAIRS, fitting)
 
@@ -51,9 +55,9 @@ class GpuRadixSort(RadixSort):
     @T.inline
     def _count(self) -> None:
         share = _COUNTING_ITEMS * DIGITS
-        blocks = T.min(T.ceildiv(self.length, 2 * share), _MOST_COUNTING_BLOCKS)
+        ctas = T.min(T.ceildiv(self.length, 2 * share), _MOST_COUNTING_CTAS)
         T.device_entry("count_digits")
-        thread, (row, block) = T.thread_id([DIGITS]), divmod(T.cta_id([self.rows * blocks]), blocks)
+        thread, (row, cta) = T.thread_id([DIGITS]), divmod(T.cta_id([self.rows * ctas]), ctas)
         counts = T.alloc_shared((self.bytes, DIGITS), "int32")
         for byte in T.unroll(self.bytes):
             counts[byte, thread] = 0
@@ -61,7 +65,7 @@ class GpuRadixSort(RadixSort):
         follow_previous_kernel()
         sample = self.code(self.keys[0, 0])
         varying, own = sample ^ sample, thread // 32 * _COUNTING_ITEMS * 32 + thread % 32
-        for start in range(T.int32(block) * share, self.length, blocks * share):
+        for start in range(T.int32(cta) * share, self.length, ctas * share):
             first, keys = start + own, T.alloc_local((_COUNTING_ITEMS,), self.keys.dtype)
             _gather(keys, lambda i: self.keys[row, i], first, self.length)
             for i in T.unroll(_COUNTING_ITEMS):
@@ -70,15 +74,15 @@ class GpuRadixSort(RadixSort):
                     for byte in T.unroll(self.bytes):
                         T.cuda.atomic_add(counts.ptr_to([byte, self._digit(keys[i], byte)]), 1)
         scratch = T.alloc_shared((_WARPS,), "uint64")
-        in_block = T.cuda.cta_reduce(T.uint64(varying), lambda a, b: a | b, _WARPS, scratch)
+        in_cta = T.cuda.cta_reduce(T.uint64(varying), lambda a, b: a | b, _WARPS, scratch)
         if thread == 0:
-            T.cuda.atomic_or(self.varying.data, in_block)
+            T.cuda.atomic_or(self.varying.data, in_cta)
         for byte in T.unroll(self.bytes):
             if counts[byte, thread]:
                 T.cuda.atomic_add(self.totals.ptr_to([row, byte, thread]), counts[byte, thread])
 
     @T.inline
-    def _move(self, byte: Any) -> None:
+    def _move(self, byte: Index) -> None:
         T.device_entry("move_keys")
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 3 if self.items <= _MOST_PAIRS else 2})
         row = T.uint32(T.cta_id([self.rows * self.tiles])) // T.uint32(self.tiles)
@@ -90,7 +94,7 @@ class GpuRadixSort(RadixSort):
         if lane == 0:
             seen[warp, _ABSENT] = 0
         follow_previous_kernel()
-        if thread == 0:  # A block may only wait for those that have started.
+        if thread == 0:  # A CTA may only wait for those that have started.
             ticket = T.cuda.atomic_add(self.tickets.ptr_to([row, byte]), 1)
         side, stop = self._destination(byte), self._length(byte, row)
         if not self._is_needed(byte):
@@ -117,7 +121,7 @@ class GpuRadixSort(RadixSort):
         T.ptx.st.relaxed.gpu.global_.s32(report, ~count if tile else 1 + place + count)
 
         # The tile is sorted in shared memory first, so that adjacent threads write adjacent keys.
-        first_slot, staged = block_scan(count, _WARPS)
+        first_slot, staged = block_scan(T.int32(count), _WARPS)
         for other in T.unroll(_WARPS):
             seen[other, thread] = first_slot + sum(counts[:other])
         T.cuda.cta_sync()
@@ -125,7 +129,7 @@ class GpuRadixSort(RadixSort):
         if self.value is not None:
             staged_values = T.alloc_shared(staged_keys.shape, self.sides.values.dtype)
         for i in T.unroll(self.items):
-            slot = _rank_in_warp(digits[i], seen[warp])
+            slot = _rank_in_warp(digits[i], seen[warp, :])
             if digits[i] != _ABSENT:
                 staged_keys[slot] = keys[i]
                 if self.value is not None:
@@ -142,15 +146,17 @@ class GpuRadixSort(RadixSort):
             self._store(side, row, T.uint32(shifts[self._digit(key, byte)] + slot), key, value)
 
     @T.inline
-    def _load_tile(self, byte: Any, side: Any, row: Any, first: Any, stop: Any) -> Any:
-        """A thread's keys, their digits and their values."""
-        keys = T.alloc_local((self.items,), self.keys.dtype)
-        values = None if self.value is None else T.alloc_local(keys.shape, self.sides.values.dtype)
+    def _load_tile(
+        self, byte: Index, side: Index, row: T.Value, first: T.Value, stop: T.Value
+    ) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
+        """A thread's keys, their digits and their values. Without values, the last is not used."""
+        value, keys = self.value, T.alloc_local((self.items,), self.keys.dtype)
+        values = keys if value is None else T.alloc_local(keys.shape, self.sides.values.dtype)
         kept = [32 * i < stop - first for i in range(self.items)]
         if byte == 0:
             _gather(keys, lambda i: self.keys[row, i], first, stop)
-            if self.value is not None:
-                _gather(values, lambda i: self.value(row, i), first, stop)
+            if value is not None:
+                _gather(values, lambda i: value(row, i), first, stop)
         else:
             _gather(keys, lambda i: self.sides.keys[side, row, i], first, stop)
             if self.value is not None:
@@ -166,15 +172,17 @@ class GpuRadixSort(RadixSort):
 
 
 @T.inline
-def _gather(items: Any, read: Any, first: Any, stop: Any) -> None:
+def _gather(
+    items: T.Buffer, read: Callable[[T.Value], T.Value], first: T.Value, stop: T.Value
+) -> None:
     """Reads every 32nd element, from `first` up to `stop`. No load waits for another."""
-    for i in T.unroll(len(items)):
+    for i in T.unroll(items.size):
         is_there = 32 * i < stop - first
         items[i] = read(T.int64(first) + 32 * i) if is_there else T.cast(0, items.dtype)
 
 
 @T.inline
-def _look_back(reports: Any, number: Any) -> Any:
+def _look_back(reports: T.Buffer, number: T.Value) -> Index:
     """Where one digit's keys go, for the tile with this number. A row's first tile knows."""
     place, latest, window = 0, -1, T.alloc_local((_WINDOW,), "int32")
     while latest <= 0:
@@ -190,7 +198,7 @@ def _look_back(reports: Any, number: Any) -> Any:
 
 
 @T.inline
-def _rank_in_warp(digit: Any, seen: Any) -> Any:
+def _rank_in_warp(digit: T.Value, seen: T.Buffer) -> T.Value:
     """This lane's slot for its digit. `seen` holds each digit's next free one, and moves on."""
     alike, lane, is_set = T.uint32(ALL_LANES), T.lane_id(), 0
     for bit in T.unroll(_ABSENT.bit_length()):

@@ -1,30 +1,36 @@
-"""Scans and reductions over a warp and over a block, for device code."""
+"""Scans and reductions over a warp and over a CTA, for device code."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from ferrule import ArgumentError
 from ferrule import lang as T
-from ferrule.lang.core.context import error
+from ferrule.primitives.annotations import (
+    Numeric,
+)
 
 ALL_LANES = 0xFFFFFFFF
+Combine: TypeAlias = Callable[[T.Value, T.Value], T.Value]
 # "sum", "min", "max", or an associative function of two values. It need not commute.
-Operation: TypeAlias = str | Callable[[Any, Any], Any]
-_NAMED: dict[str, Callable[[Any, Any], Any]] = {"sum": operator.add, "min": T.min, "max": T.max}
+Operation: TypeAlias = str | Combine
+_NAMED: dict[str, Combine] = {"sum": operator.add, "min": T.min, "max": T.max}
 
 
-def as_function(op: Operation) -> Callable[[Any, Any], Any]:
+def as_function(op: Operation) -> Combine:
     if callable(op):
         return op
     if op not in _NAMED:
-        raise error(f'expected "sum", "max", "min" or a function of two values, found {op!r}')
+        raise ArgumentError(
+            f'expected "sum", "max", "min" or a function of two values, found {op!r}'
+        )
     return _NAMED[op]
 
 
 @T.inline
-def warp_scan(value: Any, op: Operation = "sum") -> Any:
+def warp_scan(value: T.Value, op: Operation = "sum") -> T.Value:
     """`value` combined over the lanes up to and including this one. The whole warp must call it."""
     lane = T.thread_id() % 32
     total = value
@@ -36,14 +42,16 @@ def warp_scan(value: Any, op: Operation = "sum") -> Any:
 
 
 @T.inline
-def warp_reduce(value: Any, op: Operation = "sum") -> Any:
+def warp_reduce(value: T.Value, op: Operation = "sum") -> T.Value:
     """`value` combined over the warp, in every lane. The whole warp must call it."""
     return T.tvm_warp_shuffle(ALL_LANES, warp_scan(value, op), 31)
 
 
 @T.inline
-def block_scan(value: Any, warps: int, op: Operation = "sum", identity: Any = 0) -> tuple[Any, Any]:
-    """`value` combined over the threads before this one, and over all of the block's `warps`.
+def block_scan(
+    value: T.Value, warps: int, op: Operation = "sum", identity: Numeric = 0
+) -> tuple[T.Value, T.Value]:
+    """`value` combined over the threads before this one, and over all of the CTA's `warps`.
 
     The first thread gets `identity`, which must leave any value unchanged under `op`.
     """
@@ -64,6 +72,6 @@ def block_scan(value: Any, warps: int, op: Operation = "sum", identity: Any = 0)
 
 
 @T.inline
-def block_reduce(value: Any, warps: int, op: Operation = "sum") -> Any:
-    """`value` combined over all of the block's `warps`, in every thread."""
+def block_reduce(value: T.Value, warps: int, op: Operation = "sum") -> T.Value:
+    """`value` combined over all of the CTA's `warps`, in every thread."""
     return block_scan(value, warps, op)[1]  # The total never meets the identity.

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from ferrule import lang as T
 from ferrule import target, workspace
+from ferrule.primitives.annotations import (
+    Index,
+    KeepInRow,
+    ReadInRow,
+)
 from ferrule.primitives.ordering import sort_code
+from ferrule.primitives.radix import Sides
 from ferrule.primitives.radix_cpu import CpuRadixSort
 from ferrule.primitives.radix_gpu import GpuRadixSort
 
-Predicate = Callable[[Any, Any], Any]
 _LONGEST_ROW = 2**31 - 2**24  # Positions are int32, with room for a last, partial chunk.
+_NO_VALUES = cast(T.Buffer, None)  # Typed so that `argsort(...).values` needs no test for None.
 
 
 class Sorted(NamedTuple):
     """Buffers in the call's workspace. Row r is valid up to `counts[r]`."""
 
-    keys: Any
-    values: Any
-    counts: Any
+    keys: T.Buffer
+    values: T.Buffer  # None after a `sort` of keys alone.
+    counts: T.Buffer
 
 
 def sort(
-    keys: Any, values: Any = None, *, descending: bool = False, keep: Predicate | None = None
+    keys: T.Buffer,
+    values: T.Buffer | None = None,
+    *,
+    descending: bool = False,
+    keep: KeepInRow | None = None,
 ) -> Sorted:
     """In host code: sort each row of `keys`, which is [rows, length], and move `values` along.
 
@@ -32,13 +41,13 @@ def sort(
     only the elements for which it holds take part.
     """
     if values is None:
-        return _sort(keys, None, None, descending, keep)  # type: ignore[no-any-return]
+        return _sort(keys, None, keys.dtype, descending, keep)
     _require_same_shape(keys, values)
-    return _sort(keys, lambda row, index: values[row, index], values.dtype, descending, keep)  # type: ignore[no-any-return]
+    return _sort(keys, lambda row, index: values[row, index], values.dtype, descending, keep)
 
 
 @T.inline
-def _require_same_shape(keys: Any, values: Any) -> None:
+def _require_same_shape(keys: T.Buffer, values: T.Buffer) -> None:
     T.static_assert(values.ndim == keys.ndim, "values must have the shape of the keys")
     for wanted, found in zip(keys.shape, values.shape, strict=True):
         assert found == wanted, (
@@ -46,13 +55,13 @@ def _require_same_shape(keys: Any, values: Any) -> None:
         )
 
 
-def argsort(keys: Any, *, descending: bool = False, keep: Predicate | None = None) -> Sorted:
+def argsort(keys: T.Buffer, *, descending: bool = False, keep: KeepInRow | None = None) -> Sorted:
     """Like `sort`, with each key's int32 index in its row as the value."""
-    return _sort(keys, lambda _, index: index, "int32", descending, keep)  # type: ignore[no-any-return]
+    return _sort(keys, lambda _, index: index, "int32", descending, keep)
 
 
 @T.inline
-def top_k(keys: Any, k: Any, *, largest: bool = True) -> Sorted:
+def top_k(keys: T.Buffer, k: Index, *, largest: bool = True) -> Sorted:
     """In host code: the first `k` results of `argsort`, largest first, without sorting the rest."""
     rows, length = keys.shape
     assert 0 <= k <= length, f"k must be from 0 to the length of a row, {length}, but is {k}"
@@ -78,16 +87,25 @@ def top_k(keys: Any, k: Any, *, largest: bool = True) -> Sorted:
 
 
 @T.inline
-def _sort(keys: Any, value: Any, value_type: Any, descending: bool, keep: Any) -> Sorted:
+def _sort(
+    keys: T.Buffer,
+    value: ReadInRow | None,
+    value_type: str,
+    descending: bool,
+    keep: KeepInRow | None,
+) -> Sorted:
     T.static_assert(keys.ndim == 2, "keys must be [rows, length]; for one row, use .view(1, -1)")
     rows, length = T.int64(keys.shape[0]), T.int64(keys.shape[1])
     assert length <= _LONGEST_ROW, f"a sorted row has at most {_LONGEST_ROW} keys, not {length}"
-    sides = Sorted(
-        workspace((2, rows, length), keys.dtype),
-        None if value is None else workspace((2, rows, length), value_type),
+    both = workspace((2, rows, length), keys.dtype)
+    sides = Sides(
+        both,
+        both if value is None else workspace((2, rows, length), value_type),
         workspace((rows,), "int32"),
     )
-    result = Sorted(sides.keys[0], None if value is None else sides.values[0], sides.counts)
+    result = Sorted(
+        sides.keys[0, :], _NO_VALUES if value is None else sides.values[0, :], sides.counts
+    )
     is_kept = keep or (lambda row, index: True)
     is_gpu = T.meta_var(target().device == "cuda")
     if length <= 48 or (is_gpu and (length <= 256 or rows * length <= 2**26 // length)):
@@ -99,7 +117,12 @@ def _sort(keys: Any, value: Any, value_type: Any, descending: bool, keep: Any) -
 
 @T.inline
 def _sort_by_counting(
-    keys: Any, value: Any, descending: bool, keep: Any, result: Sorted, lanes: int
+    keys: T.Buffer,
+    value: ReadInRow | None,
+    descending: bool,
+    keep: KeepInRow,
+    result: Sorted,
+    lanes: int,
 ) -> None:
     """A key's place is the number of keys before it. For few keys, that beats many launches."""
     rows, length = T.int64(keys.shape[0]), T.int32(keys.shape[1])
