@@ -12,6 +12,7 @@ from ferrule.compiler.passes.flatten import flatten_buffers
 from ferrule.compiler.passes.full_blocks import split_full_blocks
 from ferrule.compiler.passes.parallel_loops import pack_parallel_loops
 from ferrule.compiler.passes.propagate import propagate_copies
+from ferrule.compiler.passes.slices import lower_slices
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
 from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
@@ -23,6 +24,7 @@ _FOR_DEVICE = {"cpu": (yield_in_spin_waits, split_full_blocks), "cuda": (pack_pa
 def lower(function: Function, target: Target) -> Function:
     """Make a function ready for printing."""
     passes: tuple[Callable[[Function], Function], ...] = (
+        lower_slices,
         partial(flatten_buffers, target=target),
         propagate_copies,
         remove_dead_code,

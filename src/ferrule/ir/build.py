@@ -109,6 +109,13 @@ def product(factors: tuple[Expr, ...]) -> Expr:
     return integer(int(total.value)) if isinstance(total, Const) else total
 
 
+def widened(index: Expr) -> Expr:
+    """Redo the sums and products of an index in 64 bits, for an axis that may need them."""
+    if isinstance(index, Call) and index.type == INT32 and index.op in (ops.ADD, ops.SUB, ops.MUL):
+        return call(index.op, tuple(map(widened, index.args)), INT64)
+    return cast(index, INT64)
+
+
 def _one() -> Expr:
     return const(1, INT64)
 

@@ -63,6 +63,8 @@ class Buffer:
     dtype: DType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    # For the checker: the index and the extent of each axis that indexing has taken away.
+    fixed_axes: tuple[tuple[Expr, Expr], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

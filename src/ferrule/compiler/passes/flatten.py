@@ -7,7 +7,7 @@ from functools import cache, reduce
 
 from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.nodes import Address, Buffer, Call, Expr, Function, Load
+from ferrule.ir.nodes import Address, Buffer, Expr, Function, Load
 from ferrule.ir.target import Target
 from ferrule.ir.types import INT32, INT64
 
@@ -41,7 +41,7 @@ def _offset(buffer: Buffer, indices: tuple[Expr, ...], target: Target) -> Expr:
 def positions(buffer: Buffer, indices: tuple[Expr, ...]) -> list[Expr]:
     """The indices as they are computed: in 64 bits along an axis that may need them."""
     return [
-        _widen(index) if extent.type == INT64 and not _is_small(buffer) else index
+        build.widened(index) if extent.type == INT64 and not _is_small(buffer) else index
         for index, extent in zip(indices, buffer.shape, strict=True)
     ]
 
@@ -60,10 +60,3 @@ def _is_small(buffer: Buffer) -> bool:
             return False
         reach += count * abs(step)
     return reach <= INT32.highest
-
-
-def _widen(index: Expr) -> Expr:
-    """Redo the sums and products of an index in 64 bits, for an axis that may need them."""
-    if isinstance(index, Call) and index.type == INT32 and index.op in (ops.ADD, ops.SUB, ops.MUL):
-        return build.call(index.op, tuple(map(_widen, index.args)), INT64)
-    return build.cast(index, INT64)

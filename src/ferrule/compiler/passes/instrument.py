@@ -43,6 +43,7 @@ from ferrule.ir.types import BOOL, INT64, UINT64, DType, Pointer
 # An array with a flag for each launch, in program order.
 HAS_RUN = "ferrule_has_run_"
 _UNKNOWN_ORIGIN = -1
+_ZERO: Expr = build.integer(0)
 _DIVISIONS = (ops.FLOORDIV, ops.CEILDIV, ops.TRUNCDIV, ops.FLOORMOD, ops.TRUNCMOD)
 _SHUFFLE_MODES = {op: mode for mode, op in threads.SHUFFLES.items()}
 _MODE_TRAITS = {"read": ("reads",), "write": ("writes",), "atomic": ("reads", "writes")}
@@ -226,7 +227,28 @@ class _Instrumenter:
                 site = self._site(Site(span))
                 divisor = Call(_op("fr::check::divisor(thread, $*)"), (site, divisor), divisor.type)
             return replace(changed, args=(dividend, divisor))
+        if isinstance(changed, Call) and changed.op is ops.LANE_INDEX:
+            return self._lane_index(changed, span)
+        if isinstance(changed, Call) and changed.op is ops.LANE:
+            vector, index = changed.args
+            if not isinstance(index, Const):
+                count = build.integer(build.dtype_of(vector).lanes)
+                lane = self._lane_index(Call(ops.LANE_INDEX, (index, count), index.type), span)
+                return replace(changed, args=(vector, lane))
         return changed
+
+    def _lane_index(self, lane: Call, span: Span) -> Expr:
+        """A lane that the vector lacks is reported as a read outside an array would be."""
+        index, count = (build.cast(arg, INT64) for arg in lane.args)
+        site = self._site(Site(span, "vector", ("reads",), rank=1))
+        report = "fr::check::load<$T>(thread, $0, nullptr, $1, $2, int64_t(0))"
+        exists = build.binary(
+            ops.AND,
+            build.binary(ops.GREATER_EQUAL, index, build.binary(ops.SUB, _ZERO, count)),
+            build.binary(ops.LESS, index, count),
+        )
+        missing = Call(_op(report), (site, index, count), lane.type)
+        return Call(ops.SELECT, (exists, lane, missing), lane.type)
 
     def _element(self, element: Load, trait: str) -> tuple[Expr, ...]:
         size = element.type.bytes
@@ -242,11 +264,12 @@ class _Instrumenter:
                 site,
                 name=buffer.name,
                 origin=self._origin(buffer.data),
-                rank=len(indices),
+                rank=len(buffer.fixed_axes) + len(indices),
                 element_bytes=buffer.dtype.bytes,
             )
         )
-        axes = zip(positions(buffer, indices), buffer.shape, buffer.strides, strict=True)
+        axes = [(index, extent, _ZERO) for index, extent in buffer.fixed_axes]
+        axes += zip(positions(buffer, indices), buffer.shape, buffer.strides, strict=True)
         numbers = (build.cast(self._expr(x, site.span), INT64) for axis in axes for x in axis)
         return (number, buffer.data, *numbers)
 

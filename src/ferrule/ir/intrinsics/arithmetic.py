@@ -157,3 +157,12 @@ ADDRESS_OF = Intrinsic("address_of", "&$0", "&$0", precedence=15)
 MAKE_VECTOR = Intrinsic("vector", *("$T::of($*)",) * 2)
 BROADCAST = Intrinsic("broadcast", *("$T::broadcast($0)",) * 2)
 LANE = helper("lane", None)
+# The lane that an index means in a vector of so many. A negative one counts from the end.
+LANE_INDEX = Intrinsic("lane_index", *("(($0) & ($1 - 1))",) * 2)
+
+# The position that a slice's bound means on an axis of some extent, from 0 to that extent.
+SLICE_BOUND = Intrinsic(
+    "slice_bound", "", "", None, lambda bound, extent: slice(bound).indices(max(extent, 0))[1]
+)
+# The same for a view's address, which may lie past the end because such a view is empty.
+SLICE_START = Intrinsic("slice_start", "", "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from ferrule.errors import FerruleError
@@ -10,8 +11,8 @@ from ferrule.ir import build, nodes
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Var
 from ferrule.ir.types import INT32, INT64, DType, Pointer, Scope
-from ferrule.lang.core import promotion, values
-from ferrule.lang.core.context import current, error
+from ferrule.lang.core import promotion, slicing, values
+from ferrule.lang.core.context import current, error, is_own_file
 from ferrule.lang.core.values import (
     Index,
     Numeric,
@@ -95,9 +96,22 @@ class BufferView:
 
     @property
     def is_dense(self) -> bool:
+        uncut = current().uncut_lengths
         dense = build.dense_strides(self.ir.shape)
         axes = zip(self.ir.shape, self.ir.strides, dense, strict=True)
-        return all(extent == _ONE or stride == wanted for extent, stride, wanted in axes)
+        return all(uncut.get(size, size) == _ONE or step == wanted for size, step, wanted in axes)
+
+    def as_dense(self) -> BufferView | None:
+        """This view if it is contiguous, which may depend on no slice having been cut short."""
+        if self.is_dense:
+            return self
+        builder = current()
+        shape = self.ir.shape[:1] + tuple(
+            (builder.needed_constant(size) or size) if size in builder.uncut_lengths else size
+            for size in self.ir.shape[1:]
+        )
+        whole = BufferView(replace(self.ir, shape=shape))
+        return whole if whole.is_dense else None
 
     def scope(self) -> Scope:
         return build.pointer_of(self.ir.data).scope
@@ -118,11 +132,13 @@ class BufferView:
         raise self.misuse_as_value()
 
     def __iter__(self) -> Iterator[Value]:
-        if not self.ndim or not isinstance(self.shape[0], int):
+        length = current().needed_constant(self.ir.shape[0]) if self.ndim else None
+        if length is None:
             raise error(
                 "a buffer needs a constant length to be unpacked", "loop over range(len(B))"
             )
-        return iter([self[index] for index in range(self.shape[0])])
+        # Each element is read when its turn comes, as in Python.
+        return map(self.__getitem__, range(int(length.value)))
 
     def _index(self, axis: int, index: object, width: int = 1) -> Expr:
         expr = as_integer(index, "an index")
@@ -205,37 +221,36 @@ class BufferView:
     def _slice(self, key: tuple[Any, ...]) -> BufferView:
         if len(key) > self.ndim:
             raise self._wrong_index_count(len(key))
+        builder, name, fixed = current(), self._view_name(), []
         starts, shape, strides = [], [], []
         for axis, index in enumerate(key + (slice(None),) * (self.ndim - len(key))):
+            whole = self.ir.shape[axis]
             if not isinstance(index, slice):
                 starts.append(self._index(axis, index))
+                fixed.append((starts[-1], whole))
                 continue
-            start, extent, step = self._span_of(axis, index)
+            start, extent, step = slicing.select(index, whole, name)
             starts.append(start)
             shape.append(extent)
             strides.append(build.product((self.ir.strides[axis], step)))
             if step == _ONE:
                 strides[-1] = self.ir.strides[axis]
         moved = any(start != _ZERO for start in starts)
-        pointer = self._address(starts) if moved else self.ir.data
-        view = make_view(self._view_name(), pointer, self.ir.dtype, shape, strides)
-        return BufferView(view.ir, (self, sum(not isinstance(index, slice) for index in key)))
+        view = self._view(self._address(starts) if moved else self.ir.data, shape, strides).ir
+        for index, whole in fixed:
+            position = builder.share(build.widened(index) if whole.type == INT64 else index)
+            view = replace(view, fixed_axes=(*view.fixed_axes, (position, whole)))
+        return BufferView(view, (self, len(fixed)))
 
-    def _span_of(self, axis: int, part: slice) -> tuple[Expr, Expr, Expr]:
-        whole = self.ir.shape[axis]
-        start = _ZERO if part.start is None else as_integer(part.start, "a slice's start")
-        stop = whole if part.stop is None else as_integer(part.stop, "a slice's end")
-        step = 1 if part.step is None else as_constant(part.step, "a slice's step")
-        first, last, limit = map(build.known_int, (start, stop, whole))
-        if step < 1 or min(first or 0, last or 0) < 0:
-            raise error("a slice of a buffer cannot count backwards or from the end")
-        if limit is not None and max(first or 0, last or 0) > limit:
-            raise error(f"the slice goes past the {limit} elements of axis {axis}")
-        if isinstance(stop, Call) and stop.op is ops.ADD and stop.args[0] == start:
-            length = stop.args[1]  # `B[i : i + 4]` has a constant extent.
-        else:
-            length = build.binary(ops.SUB, stop, start)
-        return start, build.binary(ops.CEILDIV, length, build.integer(step)), build.integer(step)
+    def _view(
+        self,
+        pointer: Expr,
+        shape: Sequence[Expr],
+        strides: Sequence[Expr] | None = None,
+        dtype: DType | None = None,
+    ) -> BufferView:
+        view = make_view(self._view_name(), pointer, dtype or self.ir.dtype, shape, strides)
+        return BufferView(replace(view.ir, fixed_axes=self.ir.fixed_axes))
 
     def _view_name(self) -> str:
         return current().name_hint or self.ir.name
@@ -244,7 +259,7 @@ class BufferView:
         """The same memory with another shape (one extent may be -1), or as another dtype."""
         if len(shape) == 1 and isinstance(shape[0], str):
             return self._view_as(as_dtype(shape[0]))
-        if not self.is_dense:
+        if self.as_dense() is None:
             raise error(f"`{self.ir.name}` is not contiguous, so it cannot be reshaped")
         given = as_sequence(shape[0]) if len(shape) == 1 else shape
         extents = [as_integer(extent, "an extent") for extent in given]
@@ -256,24 +271,24 @@ class BufferView:
             rest = build.binary(ops.FLOORMOD, size, others)
             if build.known_int(rest):
                 raise error(f"the {self.size} elements of `{self.ir.name}` do not fill that shape")
-            if current().kernel_frame is None and build.known_int(others) != 1:
+            if build.known_int(others) != 1:
                 uneven = (
                     f"`{self.ir.name}` has ",
                     size,
                     " elements, but a view needs a multiple of ",
                 )
-                current().require(build.binary(ops.EQUAL, rest, _ZERO), "argument", *uneven, others)
+                _require(build.binary(ops.EQUAL, rest, _ZERO), *uneven, others)
             extents[extents.index(unknown)] = build.binary(ops.FLOORDIV, size, others)
-        view = make_view(self._view_name(), self.ir.data, self.ir.dtype, extents)
+        view = self._view(self.ir.data, extents)
         needed = build.product(view.ir.shape)
         fits = build.binary(ops.LESS_EQUAL, needed, size)
         if fits == build.FALSE:
             raise error(f"the view has {view.size} elements, but `{self.ir.name}` has {self.size}")
-        if current().kernel_frame is None and unknown not in map(values.as_expr, given):
+        if unknown not in map(values.as_expr, given):
             for extent in view.ir.shape:
                 fits = build.binary(ops.AND, fits, build.binary(ops.GREATER_EQUAL, extent, _ZERO))
             message = (f"a view of `{self.ir.name}` needs ", needed, " elements, but it has ", size)
-            current().require(fits, "argument", *message)
+            _require(fits, *message)
         return view
 
     def _view_as(self, dtype: DType) -> BufferView:
@@ -290,16 +305,14 @@ class BufferView:
         if old != new:
             if strides[-1:] != [_ONE]:
                 raise error(f"`{self.ir.name}` needs a contiguous last axis to be seen as {dtype}")
-            if self.ndim > 1 and new > old and current().kernel_frame is None:
+            if self.ndim > 1 and new > old:
                 rest = build.binary(ops.FLOORMOD, shape[-1], build.integer(new // old))
                 message = f"the rows of `{self.ir.name}` are not a whole number of {dtype}: "
-                current().require(
-                    build.binary(ops.EQUAL, rest, _ZERO), "argument", message, shape[-1]
-                )
+                _require(build.binary(ops.EQUAL, rest, _ZERO), message, shape[-1])
             shape[-1] = rescale(shape[-1])
             strides[:-1] = map(rescale, strides[:-1])
         kept = None if self.is_dense else strides
-        return make_view(self._view_name(), self.ir.data, dtype, shape, kept)
+        return self._view(self.ir.data, shape, kept, dtype)
 
     def permute(self, *axes: Any) -> BufferView:
         """The same memory with its axes in another order."""
@@ -308,7 +321,16 @@ class BufferView:
         if sorted(order) != list(range(self.ndim)):
             raise error(f"expected each axis from 0 to {self.ndim - 1} once, found {order}")
         shape, strides = ([items[i] for i in order] for items in (self.ir.shape, self.ir.strides))
-        return make_view(self._view_name(), self.ir.data, self.ir.dtype, shape, strides)
+        return self._view(self.ir.data, shape, strides)
+
+
+def _require(condition: Expr, *message: str | Expr) -> None:
+    """Refuse a view at run time. Only host code can show the numbers."""
+    builder = current()
+    if builder.kernel_frame is None:
+        builder.require(condition, "argument", *message)
+    elif not is_own_file(builder.span.file):
+        builder.require(condition, "assert", "the elements of this buffer do not fit that view")
 
 
 def retype(pointer: Expr, dtype: DType) -> Expr:

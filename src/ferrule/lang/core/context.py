@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from ferrule.errors import FerruleError, KernelError, Span
 from ferrule.ir import analysis, build, visit
+from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import (
     Allocate,
     Block,
@@ -27,6 +30,13 @@ from ferrule.ir.nodes import (
     Stmt,
     Var,
 )
+
+_OWN_SOURCES = os.path.join(Path(__file__).parents[2], "")
+
+
+def is_own_file(file: str) -> bool:
+    """Whether code is part of Ferrule, whose libraries are trusted to keep the language's rules."""
+    return file.startswith(_OWN_SOURCES)
 
 
 @dataclass(eq=False)
@@ -64,7 +74,9 @@ class Builder:
         self.mutable: set[Var] = set()
         self.from_literal: set[Var] = set()
         self.inline_depth = 0
-        self._definitions: dict[Var, Expr] = {}
+        # The run-time lengths of slices, each with what it is unless the axis cuts the slice short.
+        self.uncut_lengths: dict[Expr, Expr] = {}
+        self._definitions: dict[Expr, Expr] = {}
         self._from_constants: set[Var] = set()
         self._used_as_constant: dict[Var, Span] = {}
         self._prologue: dict[Expr, Var] = {}
@@ -181,6 +193,19 @@ class Builder:
             return None
         found = self.expand(expr, lambda part: isinstance(part, Const))
         return found if isinstance(found, Const) else None
+
+    def needed_constant(self, expr: Expr) -> Const | None:
+        """Like `constant`, where nothing else will do. `B[i : i + 4]` must then have 4 elements."""
+        if (found := self.constant(expr)) is not None or not self.uncut_lengths:
+            return found
+        definitions, self._definitions = self._definitions, self._definitions | self.uncut_lengths
+        whole = self.expand(expr, lambda part: isinstance(part, Const))
+        self._definitions = definitions
+        if not isinstance(whole, Const):
+            return None
+        message = "a slice is cut short by the end of its axis, but this line needs its full length"
+        self.require(build.binary(ops.EQUAL, expr, whole), "assert", message)
+        return whole
 
     @contextmanager
     def nested(self, kind: Literal["function", "branch", "loop"]) -> Iterator[Frame]:

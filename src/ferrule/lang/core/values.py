@@ -130,7 +130,7 @@ class Value:
         return computed(self._expr, self.place) if self.is_reference else self
 
     def known(self, use: str, hint: str = "") -> Number:
-        known = current().constant(self.expr)
+        known = current().needed_constant(self.expr)
         if known is None:
             raise error(f"{use} needs a constant, but this value is only known at run time", hint)
         return known.value
@@ -164,12 +164,8 @@ class Value:
                 f"only buffers and vectors can be indexed, but this is {vector.type}",
                 "T.decl_buffer(shape, dtype, data=pointer) makes a buffer from a pointer",
             )
-        index = as_integer(lane, "a lane")
-        if isinstance(index, Const) and not 0 <= index.value < vector.type.lanes:
-            raise error(f"{vector.type} has no lane {index.value}")
-        return computed(
-            build.call(ops.LANE, (vector, build.cast(index, INT32)), vector.type.element)
-        )
+        index = lane_index(lane, vector.type)
+        return computed(build.call(ops.LANE, (vector, index), vector.type.element))
 
     def __iter__(self) -> Iterator[Value]:
         if not isinstance(self.type, DType) or self.type.lanes == 1:
@@ -233,6 +229,16 @@ class Value:
         if isinstance(base, int) and (known := build.known_int(self.expr)) is not None:
             return base**known
         return _power(base, self)
+
+
+def lane_index(lane: object, vector: DType) -> Expr:
+    """As in Python, a negative index counts from the end."""
+    index = as_integer(lane, "a lane")
+    if not isinstance(index, Const):
+        return build.cast(index, INT32)
+    if not -vector.lanes <= index.value < vector.lanes:
+        raise error(f"{vector} has no lane {index.value}")
+    return build.integer(int(index.value) % vector.lanes)
 
 
 def _is_float(value: object) -> bool:
@@ -366,7 +372,7 @@ def as_integer(value: object, what: str) -> Expr:
 
 
 def as_constant(value: object, what: str) -> int:
-    known = current().constant(as_integer(value, what))
+    known = current().needed_constant(as_integer(value, what))
     if known is None:
         raise error(
             f"{what} must be a constant, but this value is only known at run time",

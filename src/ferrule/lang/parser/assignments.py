@@ -191,7 +191,10 @@ class Assigner(Evaluator):
                 "only a lane of a vector variable can be assigned to",
                 f'to write one lane of a buffer, index its .view("{dtype}")',
             )
-        index = self.builder.share(values.as_integer(key, "a lane"), "lane")
+        index = values.lane_index(key, vector.type)
+        if build.known_int(index) is None:
+            count = build.integer(vector.type.lanes)
+            index = self.builder.let("lane", Call(ops.LANE_INDEX, (index, count), index.type))
         new = self.builder.share(values.convert(value, dtype))
         lanes = []
         for lane, old in enumerate(promotion.lanes_of(vector.place)):

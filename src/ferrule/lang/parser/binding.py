@@ -114,8 +114,12 @@ class _Binder:
                 argument = SlotTensor(name, argument.slot, element, len(wanted))
             extents = argument.extents(len(wanted))
         else:
-            if argument.scope() != "global" or not argument.is_dense:
+            if argument.scope() != "global" or argument.as_dense() is None:
                 raise error(f"{subject} takes contiguous global memory, which this view is not")
+            for index, extent in argument.ir.fixed_axes:
+                holds = (Value(index) >= 0) & (Value(index) < Value(extent))
+                message = ("is at index ", index, " of an axis whose extent is ", extent)
+                self._require(holds.expr, name, *message)
             shape, pointer = argument.ir.shape, retype(argument.ir.data, dtype)
             shown = _listed(shape)
             padded = (build.integer(1),) * (len(wanted) - len(shape)) + shape

@@ -62,6 +62,12 @@ _OPERATIONS: dict[Intrinsic, Callable[..., Term]] = {
     ops.OR: _of(Op.MAX),
     ops.NOT: negated,
     ops.SELECT: _of(Op.SELECT),
+    ops.SLICE_BOUND: lambda bound, extent: term(
+        Op.SELECT,
+        term(Op.LESS, bound, _ZERO),
+        term(Op.MAX, term(Op.SUM, bound, extent), _ZERO),
+        term(Op.MIN, bound, extent),
+    ),
     host.CHECKED_EXTENT: lambda a: a,
     host.MULTIPROCESSORS: lambda: term(Op.MULTIPROCESSORS),
 }
