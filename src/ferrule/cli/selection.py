@@ -78,7 +78,7 @@ class _ModelWalk:
             where = f"node {node_name(node, position)!r} of {self._path}"
             if isinstance(found, Creator):
                 try:
-                    use = Use(found.create(node_fields(node, self._path.parent)))
+                    use = Use(found.create(node_fields(node, self._path)))
                 except FerruleError as error:
                     raise PluginError(f"{where}: {error}") from None
                 use = Use(use.plugin, _input_types(node, use, types))

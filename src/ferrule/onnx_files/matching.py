@@ -65,7 +65,7 @@ def match_node(node: onnx.NodeProto) -> Creator | Mismatch:
         return Mismatch(str(error), False)
 
 
-def _field(attribute: AttributeProto, folder: Path) -> FieldValue:
+def _field(attribute: AttributeProto, origin: Path) -> FieldValue:
     what = f"attribute {attribute.name!r}"
     match attribute.type:
         case AttributeProto.INT:
@@ -80,13 +80,13 @@ def _field(attribute: AttributeProto, folder: Path) -> FieldValue:
         case AttributeProto.FLOATS:
             return np.array(attribute.floats, np.float32)
         case AttributeProto.TENSOR:
-            return read_tensor(attribute.t, folder, what).reshape(-1)
+            return read_tensor(attribute.t, origin, what).reshape(-1)
     kind = AttributeProto.AttributeType.Name(attribute.type)
     raise FileError(f"{what} is of type {kind}; expected numbers, a string or a tensor")
 
 
-def node_fields(node: onnx.NodeProto, folder: Path) -> dict[str, FieldValue]:
-    """`folder` is the model's, where external data may be."""
+def node_fields(node: onnx.NodeProto, origin: Path) -> dict[str, FieldValue]:
+    """`origin` is the model's file, beside which external data is."""
     if is_standard(node, "NonZero"):
         return {"rowOrder": 0, "index_dtype": "int64"}
     limits.check("the number of attributes", len(node.attribute), limits.FIELDS)
@@ -95,5 +95,5 @@ def node_fields(node: onnx.NodeProto, folder: Path) -> dict[str, FieldValue]:
         if (name := text(attribute.name)) in fields:
             raise FileError(f"attribute {name!r} is given twice")
         if name not in _NOT_FIELDS:
-            fields[name] = _field(attribute, folder)
+            fields[name] = _field(attribute, origin)
     return fields

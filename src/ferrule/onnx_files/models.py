@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 
@@ -13,6 +14,7 @@ from ferrule.onnx_files.tensors import parse, text, type_name
 from ferrule.runtime import limits
 from ferrule.runtime.host_arrays import Dimension
 
+_Value = TypeVar("_Value")
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -34,6 +36,17 @@ def node_name(node: onnx.NodeProto, position: int) -> str:
 
 def is_standard(node: onnx.NodeProto, op_type: str) -> bool:
     return node.domain in STANDARD_DOMAINS and node.op_type == op_type
+
+
+def attribute(node: onnx.NodeProto, name: str, default: _Value) -> _Value:
+    for each in node.attribute:
+        if each.name == name:
+            kinds = {int: each.INT, float: each.FLOAT, list: each.INTS, bytes: each.STRING}
+            if each.type != kinds[type(default)]:
+                raise FileError(f"the attribute {name!r} must be of type {type(default).__name__}")
+            value: _Value = onnx.helper.get_attribute_value(each)
+            return value
+    return default
 
 
 def needs_no_layer(node: onnx.NodeProto) -> bool:

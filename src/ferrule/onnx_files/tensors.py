@@ -49,9 +49,10 @@ def type_name(code: int, what: str) -> str:
     return _TYPE_NAMES[code]
 
 
-def read_external(tensor: onnx.TensorProto, folder: Path, size: int, what: str) -> bytes:
+def read_external(tensor: onnx.TensorProto, origin: Path, size: int, what: str) -> bytes:
     entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
     location = entries.get("location", "")
+    folder = origin.parent
     root = Path(os.path.realpath(folder))
     if "\0" in location or not Path(os.path.realpath(root / location)).is_relative_to(root):
         raise FileError(
@@ -73,14 +74,14 @@ def read_external(tensor: onnx.TensorProto, folder: Path, size: int, what: str) 
         return file.read(size)
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path, what: str) -> Array:
-    """A tensor's values. `folder` is the only place where its external data may be."""
+def read_tensor(tensor: onnx.TensorProto, origin: Path, what: str) -> Array:
+    """A tensor's values. `origin` is the file that holds it, beside which its external data is."""
     dtype, shape = type_name(tensor.data_type, what), tuple(tensor.dims)
     host_arrays.check_shape(what, shape)
     size = host_arrays.byte_size(dtype, shape)
     limits.check(f"the size in bytes of {what}", size, limits.ARRAY_BYTES)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raw = read_external(tensor, folder, size, what)
+        raw = read_external(tensor, origin, size, what)
     elif tensor.HasField("raw_data"):
         raw = tensor.raw_data
     else:

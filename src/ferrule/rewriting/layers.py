@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto
+from onnx import TensorProto
 
 from ferrule.errors import FileError
-from ferrule.onnx_files.models import is_standard
+from ferrule.onnx_files import storage
+from ferrule.onnx_files.editing import EditedModel, input_at, name_of
+from ferrule.onnx_files.models import attribute, is_standard
 from ferrule.quantization.weights import SMALLEST_GROUP, QuantizedWeight
-from ferrule.rewriting import storage
-from ferrule.rewriting.graphs import Scope, attribute, input_at
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _CODE_BITS: dict[int, int] = {
@@ -35,13 +35,13 @@ class Unconvertible(Exception):
 class Layer:
     """y = alpha * x @ W^T + beta * c."""
 
-    node: NodeProto
-    source: TensorProto | NodeProto  # Floats, or the node whose inputs hold codes.
+    node: ir.Node
+    source: TensorProto | ir.Node  # Floats, or the node whose inputs hold codes.
     is_transposed: bool = False  # Whether the source is [K, N].
     casts: tuple[int, ...] = ()  # The types that the weights pass through, in order.
-    names: list[str] = field(default_factory=list)  # Of the tensors that the weights come from.
+    values: list[ir.Value | None] = field(default_factory=list)  # That the weights come from.
     transposes_x: bool = False
-    c: str = ""
+    c_position: int = 2  # Among the node's inputs.
     alpha: float = 1.0
     beta: float = 1.0
 
@@ -53,60 +53,58 @@ class Weights:
     stored_bytes: int
 
 
-def _is_microsoft(node: NodeProto, op_type: str) -> bool:
+def _is_microsoft(node: ir.Node, op_type: str) -> bool:
     return node.domain == "com.microsoft" and node.op_type == op_type
 
 
-def find_layer(node: NodeProto, scope: Scope) -> Layer | None:
+def find_layer(model: EditedModel, node: ir.Node) -> Layer | None:
     """None unless the node multiplies by a constant."""
-    if len(node.output) != 1 or not input_at(node, 0):
+    if len(node.outputs) != 1 or not input_at(node, 0):
         return None
     if _is_microsoft(node, "MatMulNBits"):
-        return Layer(
-            node, node, names=[input_at(node, i) for i in range(1, 5)], c=input_at(node, 5)
-        )
-    if not is_standard(node, "MatMul") and not is_standard(node, "Gemm"):
+        return Layer(node, node, values=[input_at(node, i) for i in range(1, 5)], c_position=5)
+    if not model.is_standard(node, "MatMul") and not model.is_standard(node, "Gemm"):
         return None
-    layer = _follow(node, input_at(node, 1), scope)
+    layer = _follow(model, node, input_at(node, 1))
     if layer is None:
-        if input_at(node, 1) in scope.defaults:
+        if model.is_default(input_at(node, 1)):
             raise Unconvertible("its weights are also an input of the model, so they can change")
-        if _follow(node, input_at(node, 0), scope):
+        if _follow(model, node, input_at(node, 0)):
             raise Unconvertible("its constant is the left operand")
         return None
-    layer.is_transposed ^= not attribute(node, "transB", 0)
-    layer.transposes_x, layer.c = bool(attribute(node, "transA", 0)), input_at(node, 2)
-    layer.alpha, layer.beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    proto = model.proto_of(node)
+    layer.is_transposed ^= not attribute(proto, "transB", 0)
+    layer.transposes_x = bool(attribute(proto, "transA", 0))
+    layer.alpha, layer.beta = attribute(proto, "alpha", 1.0), attribute(proto, "beta", 1.0)
     return layer
 
 
-def _follow(node: NodeProto, name: str, scope: Scope) -> Layer | None:
+def _follow(model: EditedModel, node: ir.Node, value: ir.Value | None) -> Layer | None:
     """Goes back from an operand, through the nodes that exporters leave in front of a constant."""
     layer = Layer(node, node)
     for _ in range(_LONGEST_CHAIN):
-        layer.names.append(name)
-        source = scope.source(name)
-        if source is None:
-            return None
-        layer.source = source
-        if isinstance(source, TensorProto):
+        layer.values.append(value)
+        if (tensor := model.constant(value)) is not None:
+            layer.source = tensor
             return layer
-        name = input_at(source, 0)
-        if is_standard(source, "DequantizeLinear") or _is_microsoft(source, "DequantizeLinear"):
-            layer.names += source.input
-            return layer if isinstance(scope.source(name), TensorProto) else None
-        if is_standard(source, "Transpose"):
-            layer.is_transposed ^= attribute(source, "perm", [1, 0]) != [0, 1]
-        elif is_standard(source, "Cast"):
-            layer.casts = (attribute(source, "to", 0), *layer.casts)
-        elif not is_standard(source, "Identity"):
+        if value is None or (source := value.producer()) is None:
+            return None
+        layer.source, value, proto = source, input_at(source, 0), model.proto_of(source)
+        if is_standard(proto, "DequantizeLinear") or _is_microsoft(source, "DequantizeLinear"):
+            layer.values += source.inputs
+            return None if model.constant(value) is None else layer
+        if is_standard(proto, "Transpose"):
+            layer.is_transposed ^= attribute(proto, "perm", [1, 0]) != [0, 1]
+        elif is_standard(proto, "Cast"):
+            layer.casts = (attribute(proto, "to", 0), *layer.casts)
+        elif not is_standard(proto, "Identity"):
             return None
     return None
 
 
 class WeightReader:
-    def __init__(self, scope: Scope, folder: Path) -> None:
-        self._scope, self._folder = scope, folder
+    def __init__(self, model: EditedModel) -> None:
+        self._model = model
         self._bytes = 0
 
     def read(self, layer: Layer) -> Weights:
@@ -122,26 +120,27 @@ class WeightReader:
         else:
             is_matmul = layer.source is layer.node
             scales = self._constant(layer.source, 2 if is_matmul else 1)
-            output_type = attribute(layer.source, "output_dtype", 0) or scales.data_type
+            output_type = self._number(layer.source, "output_dtype", 0) or scales.data_type
             types = (scales.data_type, output_type, *layer.casts)
             _require_floats(types)
             read = self._matmul_n_bits if is_matmul else self._dequantize_linear
             values = read(layer, self._values(scales))
         return Weights(values, types[-1], self._bytes)
 
-    def _constant(self, node: NodeProto, position: int) -> TensorProto:
-        source = self._scope.source(input_at(node, position))
-        if not isinstance(source, TensorProto):
-            raise Unconvertible(
-                f"{node.op_type}'s input {input_at(node, position)!r} is not constant"
-            )
-        return source
+    def _number(self, node: ir.Node, name: str, default: int) -> int:
+        return attribute(self._model.proto_of(node), name, default)
+
+    def _constant(self, node: ir.Node, position: int) -> TensorProto:
+        value = input_at(node, position)
+        if (tensor := self._model.constant(value)) is None:
+            raise Unconvertible(f"{node.op_type}'s input {name_of(value)!r} is not constant")
+        return tensor
 
     def _values(self, tensor: TensorProto) -> NDArray[Any]:
         self._bytes += storage.byte_size(tensor)
-        return storage.read_values(tensor, self._folder)
+        return storage.read_values(tensor, self._model.source)
 
-    def _optional(self, node: NodeProto, position: int) -> NDArray[Any] | None:
+    def _optional(self, node: ir.Node, position: int) -> NDArray[Any] | None:
         return self._values(self._constant(node, position)) if input_at(node, position) else None
 
     def _matrix(self, tensor: TensorProto) -> NDArray[Any]:
@@ -151,7 +150,7 @@ class WeightReader:
 
     def _dequantize_linear(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
         node = layer.source
-        assert isinstance(node, NodeProto)
+        assert isinstance(node, ir.Node)
         stored = self._constant(node, 0)
         if stored.data_type not in _CODE_BITS:
             raise Unconvertible(f"its codes are {_type_name(stored.data_type)}")
@@ -160,8 +159,8 @@ class WeightReader:
         points = np.zeros(scales.shape, codes.dtype) if points is None else points
         if points.size != scales.size or points.dtype != codes.dtype:
             raise FileError("its zero points must be as many as its scales, and of the codes' type")
-        points, block = points.reshape(scales.shape), attribute(node, "block_size", 0)
-        is_along_k = attribute(node, "axis", 1) % 2 != layer.is_transposed
+        points, block = points.reshape(scales.shape), self._number(node, "block_size", 0)
+        is_along_k = self._number(node, "axis", 1) % 2 != layer.is_transposed
         if layer.is_transposed:
             codes, scales, points = codes.T, scales.T, points.T
         if scales.size == 1:
@@ -178,11 +177,11 @@ class WeightReader:
 
     def _matmul_n_bits(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
         node = layer.node
-        depth, channels, block = (attribute(node, name, 0) for name in ("K", "N", "block_size"))
-        bits = attribute(node, "bits", 4)
+        depth, channels, block = (self._number(node, name, 0) for name in ("K", "N", "block_size"))
+        bits = self._number(node, "bits", 4)
         if bits not in (2, 4, 8):
             raise Unconvertible(f"its codes have {bits} bits")
-        if attribute(node, "weight_prepacked", 0):
+        if self._number(node, "weight_prepacked", 0):
             raise Unconvertible("its weights are packed for one of ONNX Runtime's own kernels")
         if min(depth, channels, block) <= 0:
             raise FileError("its K, N and block_size must be positive")

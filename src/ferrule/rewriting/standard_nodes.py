@@ -5,57 +5,52 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import onnx
+import onnx_ir as ir
 
+from ferrule.onnx_files.editing import EditedModel, input_at, rank_of
+from ferrule.onnx_files.models import attribute
 from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.ops.calls import built_in
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.rewriting import graphs
 from ferrule.rewriting.layers import Unconvertible
 
+_Number = TypeVar("_Number", int, float)
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 @dataclass(frozen=True, slots=True)
 class StandardNode:
-    proto: onnx.NodeProto
-    scope: graphs.Scope
-    folder: Path  # Where the model's external data is.
-    rank: int | None  # Of the first input.
+    model: EditedModel
+    node: ir.Node
+
+    @property
+    def proto(self) -> onnx.NodeProto:
+        return self.model.proto_of(self.node)
+
+    @property
+    def rank(self) -> int | None:
+        """Of the first input."""
+        return rank_of(input_at(self.node, 0))
 
     def number(self, name: str, default: int) -> int:
-        return graphs.attribute(self.proto, name, default)
+        return attribute(self.proto, name, default)
 
     def word(self, name: str, default: str) -> str:
-        return text(graphs.attribute(self.proto, name, default.encode()))
+        return text(attribute(self.proto, name, default.encode()))
 
-    def scalar_input(self, position: int, what: str, default: Any) -> Any:
+    def scalar_input(self, position: int, what: str, default: _Number) -> _Number:
         """An optional input that must be a constant, because the plugin has it as a field."""
-        if not (name := graphs.input_at(self.proto, position)):
+        if not (value := input_at(self.node, position)):
             return default
-        source = self.scope.source(name)
-        if isinstance(source, onnx.NodeProto) and source.op_type == "Constant":
-            source = next(map(_as_tensor, source.attribute), None)
-        if not isinstance(source, onnx.TensorProto):
+        if (tensor := self.model.constant(value)) is None:
             raise Unconvertible(f"its {what} is not a constant")
-        values = read_tensor(source, self.folder, repr(name))
+        values = read_tensor(tensor, self.model.source, repr(value.name))
         if values.size > 1 or (values.dtype.kind == "f") != isinstance(default, float):
             raise Unconvertible(f"its {what} is not one {type(default).__name__}")
-        return values.item() if values.size else default
-
-
-def _as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto | None:
-    if integers := [attribute.i] if attribute.HasField("i") else attribute.ints:
-        return onnx.helper.make_tensor("", onnx.TensorProto.INT64, [len(integers)], integers)
-    floats = [attribute.f] if attribute.HasField("f") else attribute.floats
-    return (
-        onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [len(floats)], floats)
-        if floats
-        else None
-    )
+        return type(default)(values.item()) if values.size else default
 
 
 def _non_zero(node: StandardNode) -> Plugin:

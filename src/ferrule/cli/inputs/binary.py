@@ -91,4 +91,4 @@ def read_onnx_tensor(path: Path) -> Array:
     from ferrule.onnx_files import tensors
 
     tensor = tensors.parse(path, onnx.TensorProto())
-    return tensors.read_tensor(tensor, path.parent, "the tensor")
+    return tensors.read_tensor(tensor, path, "the tensor")

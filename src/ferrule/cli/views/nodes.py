@@ -54,7 +54,7 @@ def _either(texts: list[str]) -> str:
     return " or ".join(map(repr, sorted(set(texts))))
 
 
-def _describe_node(name: str, node: onnx.NodeProto, folder: Path) -> dict[str, Any]:
+def _describe_node(name: str, node: onnx.NodeProto, origin: Path) -> dict[str, Any]:
     record: dict[str, Any] = {
         "name": name,
         "op_type": text(node.op_type),
@@ -73,7 +73,7 @@ def _describe_node(name: str, node: onnx.NodeProto, folder: Path) -> dict[str, A
         record["in_tensorrt"] = list(parser_problems(node, found))
     record["match"] = {"plugin": found.name, "version": found.version, "namespace": found.namespace}
     try:
-        found.create(node_fields(node, folder))
+        found.create(node_fields(node, origin))
     except FerruleError as error:
         record["problem"] = str(error)
     return record
@@ -86,7 +86,7 @@ def describe(path: Path) -> dict[str, Any]:
         "kind": "model",
         "inputs": [_describe_value(value) for value in required_inputs(graph)],
         "outputs": [_describe_value(value) for value in graph.output],
-        "nodes": [_describe_node(name, node, path.parent) for name, node in all_nodes(model)],
+        "nodes": [_describe_node(name, node, path) for name, node in all_nodes(model)],
     }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 from ferrule.engine.networks.graph import Graph, Layer
 from ferrule.errors import ArgumentError
-from ferrule.plugins.calling.library import Plugin
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.host_arrays import Dimension
 
 

@@ -31,7 +31,7 @@ def import_model(path: PathLike) -> Draft:
     path = as_path(path)
     graph = read_model(path).graph
     try:
-        return _Importer(graph, path.parent).draft(_match_nodes(graph, path))
+        return _Importer(graph, path).draft(_match_nodes(graph, path))
     except (ArgumentError, FileError) as error:
         raise FileError(f"{path} cannot be imported: {error}") from None
 
@@ -64,8 +64,8 @@ def _match_nodes(graph: onnx.GraphProto, path: Path) -> dict[int, Creator]:
 
 
 class _Importer:
-    def __init__(self, graph: onnx.GraphProto, folder: Path) -> None:
-        self._source, self._folder = graph, folder
+    def __init__(self, graph: onnx.GraphProto, origin: Path) -> None:
+        self._source, self._origin = graph, origin
         self._draft = Draft()
         self._unread = {text(tensor.name): tensor for tensor in graph.initializer}
         self._aliases: dict[str, str] = {}
@@ -99,7 +99,7 @@ class _Importer:
             ):
                 raise FileError(f"its output {output!r} is already defined")
         if creator:
-            plugin = creator.create(node_fields(node, self._folder), borrow=True)
+            plugin = creator.create(node_fields(node, self._origin), borrow=True)
             self._draft.add_layer(name, plugin, inputs, outputs)
         elif node.op_type == "Constant":
             self._unread[outputs[0]] = node.attribute[0].t
@@ -109,6 +109,6 @@ class _Importer:
     def _tensor(self, name: str) -> str:
         """A tensor's name in the network. A constant is read when it is first needed."""
         if name in self._unread:
-            array: Array = read_tensor(self._unread.pop(name), self._folder, f"constant {name!r}")
+            array: Array = read_tensor(self._unread.pop(name), self._origin, f"constant {name!r}")
             self._draft.graph.add_constant(name, host_arrays.frozen_copy(array))
         return self._aliases.get(name, name)

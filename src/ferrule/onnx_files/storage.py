@@ -1,24 +1,22 @@
-"""The bytes of a model's tensors: reading them wherever they are, and writing the model."""
+"""The bytes of a model's tensors: reading them wherever they are, and placing them anew."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import TensorProto
 
 from ferrule.errors import FileError
-from ferrule.onnx_files.models import all_graphs, inner_graphs
+from ferrule.onnx_files.models import inner_graphs
 from ferrule.onnx_files.tensors import read_external, read_tensor, text
-from ferrule.quantization.packing import unpack_codes
 
-_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 # Shape inference reads small tensors, such as a Reshape's extents, only from the model's file.
 SMALL_TENSOR_BYTES = 1024
 _PAGE_BYTES = 4096
@@ -26,12 +24,8 @@ _PAGE_BYTES = 4096
 
 def byte_size(tensor: TensorProto) -> int:
     try:
-        name = TensorProto.DataType.Name(tensor.data_type)
-        bits = (
-            _PACKED_BITS.get(name)
-            or 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        )
-    except (KeyError, ValueError):
+        bits = ir.DataType(tensor.data_type).bitwidth
+    except (TypeError, ValueError):
         raise FileError(f"{tensor.name!r} has the unknown type {tensor.data_type}") from None
     if min(tensor.dims, default=0) < 0:
         raise FileError(f"{tensor.name!r} has a negative extent")
@@ -42,13 +36,13 @@ def is_external(tensor: TensorProto) -> bool:
     return bool(tensor.data_location == TensorProto.EXTERNAL)
 
 
-def read_values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
+def read_values(tensor: TensorProto, origin: Path) -> NDArray[Any]:
     """Integers of 4 bits come as bytes."""
     what = repr(tensor.name)
     if tensor.data_type not in (TensorProto.INT4, TensorProto.UINT4):
-        return read_tensor(tensor, folder, what)
+        return read_tensor(tensor, origin, what)
     size = byte_size(tensor)
-    raw = read_external(tensor, folder, size, what) if is_external(tensor) else tensor.raw_data
+    raw = read_external(tensor, origin, size, what) if is_external(tensor) else tensor.raw_data
     packed = (
         np.frombuffer(raw, np.uint8)
         if raw
@@ -56,10 +50,8 @@ def read_values(tensor: TensorProto, folder: Path) -> NDArray[Any]:
     )
     if packed.size != size:
         raise FileError(f"{what} needs {size:,} bytes for its shape, but holds {packed.size:,}")
-    is_signed = tensor.data_type == TensorProto.INT4
-    return unpack_codes(packed[None], math.prod(tensor.dims), 4, signed=is_signed).reshape(
-        tensor.dims
-    )
+    codes = ir.PackedTensor(packed, ir.DataType(tensor.data_type), shape=list(tensor.dims)).numpy()
+    return codes.astype(np.int8 if tensor.data_type == TensorProto.INT4 else np.uint8)
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]:
@@ -88,14 +80,14 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[TensorProto, bool]]
         yield from in_nodes(function.node)
 
 
-def data_files(model: onnx.ModelProto, folder: Path) -> set[Path]:
+def data_files(model: onnx.ModelProto, origin: Path) -> set[Path]:
     entries = (
         entry
         for tensor, _ in stored_tensors(model)
         if is_external(tensor)
         for entry in tensor.external_data
     )
-    return {folder / text(entry.value) for entry in entries if entry.key == "location"}
+    return {origin.parent / text(entry.value) for entry in entries if entry.key == "location"}
 
 
 class Placer:
@@ -124,31 +116,9 @@ class Placer:
         tensor.ClearField("raw_data")
         tensor.data_location = TensorProto.EXTERNAL
 
-    def carry_over(self, tensor: TensorProto, folder: Path, *, may_leave: bool) -> None:
+    def carry_over(self, tensor: TensorProto, origin: Path, *, may_leave: bool) -> None:
         if is_external(tensor):
-            data = read_external(tensor, folder, byte_size(tensor), repr(tensor.name))
+            data = read_external(tensor, origin, byte_size(tensor), repr(tensor.name))
             self.place(tensor, data, may_leave=may_leave)
         elif self._file and may_leave and tensor.HasField("raw_data"):
             self.place(tensor, tensor.raw_data)
-
-
-def inferred_values(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
-    """The types and shapes that ONNX can work out before the model holds any plugin."""
-    outline = onnx.ModelProto()
-    outline.CopyFrom(model)
-    for tensor, _ in stored_tensors(outline):
-        if tensor.HasField("raw_data") and byte_size(tensor) > SMALL_TENSOR_BYTES:
-            tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
-    try:
-        inferred = onnx.shape_inference.infer_shapes(outline, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        return {}
-    found = [value for graph in all_graphs(inferred.graph) for value in graph.value_info]
-    names = Counter(value.name for value in found)
-    # Two branches of an If may give one name to different tensors.
-    return {
-        value.name: value
-        for value in found
-        if names[value.name] == 1 and value.type.tensor_type.elem_type
-    }
