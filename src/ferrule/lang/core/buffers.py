@@ -12,7 +12,9 @@ from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Var
 from ferrule.ir.types import INT32, INT64, DType, Pointer, Scope
 from ferrule.lang.core import promotion, slicing, values
-from ferrule.lang.core.context import current, error, is_own_file
+from ferrule.lang.core.authorship import is_own_file
+from ferrule.lang.core.context import current, error
+from ferrule.lang.core.expansion import MAX_COPIES
 from ferrule.lang.core.values import (
     Index,
     Numeric,
@@ -137,6 +139,8 @@ class BufferView:
             raise error(
                 "a buffer needs a constant length to be unpacked", "loop over range(len(B))"
             )
+        if length.value > MAX_COPIES:
+            raise error(f"cannot unroll more than {MAX_COPIES} elements", "loop over range(len(B))")
         # Each element is read when its turn comes, as in Python.
         return map(self.__getitem__, range(int(length.value)))
 

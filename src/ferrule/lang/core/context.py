@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from ferrule.errors import FerruleError, KernelError, Span
@@ -30,13 +28,7 @@ from ferrule.ir.nodes import (
     Stmt,
     Var,
 )
-
-_OWN_SOURCES = os.path.join(Path(__file__).parents[2], "")
-
-
-def is_own_file(file: str) -> bool:
-    """Whether code is part of Ferrule, whose libraries are trusted to keep the language's rules."""
-    return file.startswith(_OWN_SOURCES)
+from ferrule.lang.core.side_effects import SideEffects
 
 
 @dataclass(eq=False)
@@ -74,6 +66,15 @@ class Builder:
         self.mutable: set[Var] = set()
         self.from_literal: set[Var] = set()
         self.inline_depth = 0
+        # For the limits on expansion: the copies of this place, and iterations and calls so far.
+        self.copies, self.steps = 1, 0
+        self.recursive_calls: dict[object, int] = {}
+        self.side_effects = SideEffects()
+        # The bindings that may not hold what their names would in Python, each with the reason.
+        self.hidden: dict[object, str] = {}
+        self.loops_begun = 0
+        # For each label that a jump may already have gone to, what has been bound again since.
+        self._rebound: dict[Label, list[object]] = {}
         # The run-time lengths of slices, each with what it is unless the axis cuts the slice short.
         self.uncut_lengths: dict[Expr, Expr] = {}
         self._definitions: dict[Expr, Expr] = {}
@@ -99,6 +100,28 @@ class Builder:
             if isinstance(place, Var):
                 self.note_assignment(place)
         self.frame.statements.append(stmt)
+        if isinstance(stmt, Jump) and isinstance(stmt.to, Label):
+            self.may_jump_to(stmt.to)
+
+    def may_jump_to(self, label: Label) -> None:
+        """What is parsed from here to the label may be skipped at run time."""
+        self._rebound.setdefault(label, [])
+        self.side_effects.open(label, len(self.frames) + 1)
+
+    def arrive_at(self, label: Label) -> None:
+        self.side_effects.close(label)
+        for binding in self._rebound.pop(label, ()):
+            self.hidden[binding] = "it was bound again after a jump that depends on run-time values"
+
+    def note_rebinding(self, binding: object) -> None:
+        for bindings in self._rebound.values():
+            bindings.append(binding)
+
+    def can_assign(self, var: Var, declared_in: Frame) -> bool:
+        """Whether a store here would be accepted."""
+        if var in self._used_as_constant or declared_in not in self.frames:
+            return False
+        return self.kernel_frame not in self.frames[self.frames.index(declared_in) + 1 :]
 
     def note_assignment(self, var: Var) -> None:
         if var in self._used_as_constant:
@@ -212,9 +235,22 @@ class Builder:
         """Collect statements in a new block, whose `body` is ready afterwards."""
         frame = Frame(kind)
         self.frames.append(frame)
-        yield frame
+        if kind == "function":
+            yield frame
+        else:
+            with self.uncertain(repeats=kind == "loop"):
+                yield frame
         self.end_kernel_above(frame)
         self._close()
+
+    @contextmanager
+    def uncertain(self, *, repeats: bool) -> Iterator[None]:
+        """The rest of the innermost frame, which may not run at all, or may run many times."""
+        owner, hidden = object(), dict(self.hidden)
+        self.side_effects.open(owner, len(self.frames), repeats=repeats)
+        yield
+        self.side_effects.close(owner)
+        self.hidden |= hidden
 
     def end_kernel_above(self, frame: Frame) -> None:
         if self.frame is not frame:
@@ -232,6 +268,7 @@ class Builder:
         """Statements that may jump to `label`. They get a block only if they need one."""
         frame, start, span = self.frame, len(self.frame.statements), self.span
         yield
+        self.arrive_at(label)
         self.end_kernel_above(frame)
         if len(frame.statements) > start and _jumps_to(frame.statements[-1], label):
             frame.statements.pop()
@@ -239,12 +276,19 @@ class Builder:
             frame.statements.append(Block(label, frame.cut(start), span))
 
     def require(
-        self, condition: Expr, status: Literal["argument", "assert"], *message: str | Expr
+        self,
+        condition: Expr,
+        status: Literal["argument", "assert"],
+        *message: str | Expr,
+        first: Body = (),
     ) -> None:
-        """At run time, report a failure and stop unless the condition holds."""
+        """At run time, report a failure and stop unless the condition holds.
+
+        `first` computes what the message needs.
+        """
         if condition != build.TRUE:
             parts = tuple(build.text(part) if isinstance(part, str) else part for part in message)
-            failure = (Fail(status, parts, self.span), Jump("return", self.span))
+            failure = (*first, Fail(status, parts, self.span), Jump("return", self.span))
             self.emit(If(build.negation(condition), failure, (), self.span))
 
 

@@ -6,7 +6,8 @@ from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Call, Const, Expr, Var
 from ferrule.ir.types import INT32, INT64
-from ferrule.lang.core.context import current, error, is_own_file
+from ferrule.lang.core.authorship import is_own_file
+from ferrule.lang.core.context import current, error
 from ferrule.lang.core.values import as_constant, as_integer
 
 _ZERO = build.integer(0)

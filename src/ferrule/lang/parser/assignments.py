@@ -16,10 +16,12 @@ from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
 from ferrule.lang.core.extensions import Aggregate, AggregateVariable
 from ferrule.lang.core.values import LocalArray, TypeName, Value
-from ferrule.lang.parser.expressions import Evaluator, operate
+from ferrule.lang.parser.expressions import OPERATORS, Evaluator, operate
 from ferrule.lang.parser.source import Binding
 
 _PYTHON_TYPES = {int: "int32", float: "float32", bool: "bool"}
+
+_IN_PLACE = {op: f"__i{function.__name__.rstrip('_')}__" for op, function in OPERATORS.items()}
 
 
 def is_scalar_reference(value: object) -> bool:
@@ -31,6 +33,17 @@ def _restates(size: Value, value: object) -> bool:
     if isinstance(value, values.Size):
         return value.type == size.type
     return isinstance(value, Value) and value.expr is size.expr
+
+
+def _holds(var: Var, value: object) -> bool:
+    """Whether a variable can take a value without changing it."""
+    if not values.is_numeric(value) or not isinstance(var.type, DType):
+        return False
+    given = value.type if isinstance(value, Value) else values.as_expr(value).type
+    if isinstance(given, DType) and given.is_integer and var.type.is_integer:
+        is_within = var.type.lowest <= given.lowest and given.highest <= var.type.highest
+        return is_within and given.lanes == var.type.lanes
+    return given == var.type
 
 
 class Assigner(Evaluator):
@@ -67,16 +80,24 @@ class Assigner(Evaluator):
         old = self.evaluate(target)
         if isinstance(old, BufferView) and old.ir.shape == (build.integer(1),):
             old = old[0]
-        self._assign(target, operate(node.op, old, self.evaluate(node.value)))
+        operand = self.evaluate(node.value)
+        in_place = getattr(old, _IN_PLACE[type(node.op)], None)
+        is_global = isinstance(target, ast.Name) and self.scope.binding(target.id) is None
+        # As in Python, every other name for a list or an array sees it change.
+        new = NotImplemented if in_place is None or is_global else in_place(operand)
+        if new is not old:
+            self._assign(target, operate(node.op, old, operand) if new is NotImplemented else new)
 
     def run_annassign(self, node: ast.AnnAssign) -> None:
         if not isinstance(node.target, ast.Name):
             raise error("only a plain name can be annotated")
         name, kind = node.target.id, self.evaluate(node.annotation)
+        reason = f"line {node.lineno} declares it again in a run-time block"
         if isinstance(kind, type) and kind in _PYTHON_TYPES:
             kind = TypeName(_PYTHON_TYPES[kind])
         if node.value is None:
             self.builder.name_hint = name
+            self.hide(name, reason)
             if isinstance(kind, LocalArray):
                 self.scope.bind(name, allocation.alloc_local(kind.shape, str(kind.dtype)))
             elif isinstance(kind, TypeName):
@@ -87,6 +108,8 @@ class Assigner(Evaluator):
         value = self._evaluate_for(node.target, node.value)
         if isinstance(kind, LocalArray):
             raise error("a local array takes no first value", "assign to its elements in a loop")
+        if isinstance(kind, TypeName | LetType | HandleType):
+            self.hide(name, reason)
         if isinstance(kind, TypeName):
             self.declare(name, Value(values.convert(value, kind.type)))
         elif isinstance(kind, LetType):
@@ -98,6 +121,31 @@ class Assigner(Evaluator):
             self.declare(name, Value(values.as_pointer(value, f"`{name}`")))
         else:
             self._assign(node.target, value)
+
+    def hide(self, name: str, reason: str) -> None:
+        """A name is about to be bound for this block alone, where Python would overwrite it."""
+        for binding in self.scope.shadowed(name):
+            if binding is not self.scope.names.get(name):
+                self.builder.hidden[binding] = reason
+
+    def bind_loop_variable(self, name: str, value: Any) -> None:
+        """As in Python, a variable of that name keeps the value once the loop has ended."""
+        builder = self.builder
+        for binding in self.scope.shadowed(name):
+            var = getattr(binding.value, "place", None) if binding.kind == "variable" else None
+            if (
+                isinstance(var, Var)
+                and _holds(var, value)
+                and builder.can_assign(var, binding.frame)
+            ):
+                values.store(var, value)
+                binding.note_assignment()
+            elif binding is not self.scope.names.get(name):
+                builder.hidden[binding] = (
+                    f"the loop at line {builder.span.line} cannot store {values.describe(value)} "
+                    f"in the {binding.kind.replace('alias', 'object')} of that name"
+                )
+        self.scope.bind(name, value, "loop variable")
 
     def declare(self, name: str, value: Any) -> None:
         """Bind a name anew: a number is copied into a variable, and anything else is named."""
@@ -152,6 +200,8 @@ class Assigner(Evaluator):
             self._rebind(name, old, value)
         else:
             values.store(place, value)
+        if old is not None:
+            old.note_assignment()
 
     def _storage_of(self, binding: Binding, value: object) -> Var | Load | None:
         held = binding.value
@@ -170,6 +220,7 @@ class Assigner(Evaluator):
             self.declare(name, value)
             new = scratch.names.pop(name)
         old.value, old.kind = new.value, new.kind
+        self.builder.note_rebinding(old)
 
     def _store_item(self, owner: Any, key: Any, value: Any) -> None:
         if hasattr(type(owner), "misuse_as_value"):

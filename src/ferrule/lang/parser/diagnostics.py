@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import ast
 import inspect
-import os
-import site
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
+from ferrule.lang.core.authorship import is_users_file
 from ferrule.lang.core.context import error
 
-# Ferrule's own files, Python's library and installed packages, and frozen modules.
-_NOT_USERS = (
-    str(Path(__file__).parents[2]),
-    os.path.dirname(os.__file__),
-    *site.getsitepackages(),
-    "<frozen",
-)
 _CONSTRUCTS = {
     "NamedExpr": "`:=`",
     "ImportFrom": "`import`",
@@ -60,7 +51,7 @@ def move_into_helper(failure: Exception, call: Span) -> None:
     if is_placed or isinstance(failure, RecursionError):
         return
     frames = traceback.extract_tb(failure.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS)]
+    own = [frame for frame in frames if is_users_file(frame.filename)]
     if own:
         frame = own[-1]
         end = frame.end_colno if frame.end_lineno == frame.lineno else 0

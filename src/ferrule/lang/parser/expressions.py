@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import inspect
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from ferrule.errors import KernelError, Span
 from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.intrinsics import math
 from ferrule.ir.nodes import Assign, Body, Const, Expr, If, Let, Var
 from ferrule.ir.types import BOOL, DType
 from ferrule.lang.builtins import operations
-from ferrule.lang.core import promotion, values
+from ferrule.lang.core import expansion, promotion, snapshots, values
+from ferrule.lang.core.authorship import is_own_file
 from ferrule.lang.core.context import current, error
-from ferrule.lang.core.extensions import Aggregate, AggregateVariable
+from ferrule.lang.core.extensions import AggregateVariable
 from ferrule.lang.core.values import Value, as_condition, computed
 from ferrule.lang.parser.diagnostics import (
     explain_wrong_arguments,
@@ -29,6 +30,7 @@ from ferrule.lang.parser.diagnostics import (
     move_into_helper,
     unsupported,
 )
+from ferrule.lang.parser.python_builtins import contains, meaning_of, negation
 from ferrule.lang.parser.source import Scope
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -48,7 +50,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Not: lambda x: _negation(x),
+    ast.Not: negation,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -57,55 +59,8 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.GtE: operator.ge,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: _contains(item, items),
-    ast.NotIn: lambda item, items: _negation(_contains(item, items)),
-}
-
-
-def _negation(value: Any) -> Any:
-    return computed(build.negation(as_condition(value))) if isinstance(value, Value) else not value
-
-
-def _any(items: Any) -> Any:
-    tests = [build.FALSE, *map(as_condition, items)]
-    return computed(reduce(lambda a, b: build.binary(ops.OR, a, b), tests))
-
-
-def _contains(item: Any, items: Any) -> Any:
-    if isinstance(item, Value) and isinstance(items, range) and items:
-        values.as_integer(item, "a value that is looked for in a range")
-        low, high, step = *sorted((items[0], items[-1])), abs(items.step)
-        return (low <= item) & (item <= high) & (item % step == low % step)
-    if _has_value([item, items]) and isinstance(items, tuple | list | set | range):
-        return _any(item == candidate for candidate in items)
-    return item in items
-
-
-def _has_value(items: Any) -> bool:
-    return isinstance(items, Value | Aggregate) or (
-        isinstance(items, tuple | list) and any(map(_has_value, items))
-    )
-
-
-def _extreme(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *items: reduce(function, items[0] if len(items) == 1 else items)
-
-
-def _to_int(value: Value, rounding: Callable[[Any], Any] = lambda x: x) -> Any:
-    is_integer = build.dtype_of(values.as_expr(value)).is_integer
-    return value if is_integer else rounding(value).astype("int32")
-
-
-# What Python's built-in functions mean when they are given a run-time value.
-_BUILTINS: dict[int, Callable[..., Any]] = {
-    id(builtins.min): _extreme(operations.min),
-    id(builtins.max): _extreme(operations.max),
-    id(builtins.any): _any,
-    id(builtins.all): lambda items: _negation(_any(map(_negation, items))),
-    id(builtins.bool): lambda value: computed(as_condition(value)),
-    id(builtins.int): _to_int,
-    id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
-    id(builtins.round): lambda value: _to_int(value, math.round),
+    ast.In: contains,
+    ast.NotIn: lambda item, items: negation(contains(item, items)),
 }
 
 
@@ -116,6 +71,7 @@ class Evaluator:
         self.file = file
         self.scope = scope
         self.builder = current()
+        self._is_trusted = is_own_file(file)
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
@@ -139,6 +95,9 @@ class Evaluator:
         yield inner
         self.scope = outer
         outer.ended |= inner.ended | inner.names.keys()
+        for binding in inner.names.values() if self.builder.hidden else ():
+            if binding.kind == "loop variable":
+                self.builder.hidden.pop(binding, None)
 
     def evaluate(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Constant):
@@ -159,19 +118,55 @@ class Evaluator:
         return items
 
     def _name(self, node: ast.Name) -> Any:
-        return _read(self.scope.lookup(node.id))
+        return self._watched(self._glance(node), node)
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        return self._watched(self._glance(node), node)
 
     def _attribute(self, node: ast.Attribute) -> Any:
-        owner = self.evaluate(node.value)
+        owner = self._owner(node.value)
         try:
-            return _read(getattr(owner, node.attr))
+            value = _read(getattr(owner, node.attr))
         except AttributeError as failure:
             if failure.name not in (node.attr, None):
                 raise
             raise missing_attribute(owner, node) from None
+        if self._is_trusted or snapshots.is_inert(value):
+            return value
+        # A module, or a plugin's `self`, hands out objects that were made before the kernel.
+        if isinstance(owner, types.ModuleType) or hasattr(type(owner), "__getattr__"):
+            self.builder.side_effects.note_origin(value, 0)
+        elif snapshots.is_inert(owner):
+            return value
+        return self._watched(value, node)
 
-    def _subscript(self, node: ast.Subscript) -> Any:
-        return _read(self.evaluate(node.value)[self.evaluate(node.slice)])
+    def _glance(self, node: ast.Name | ast.Subscript) -> Any:
+        if isinstance(node, ast.Subscript):
+            return _read(self._owner(node.value)[self.evaluate(node.slice)])
+        value, frame = self.scope.find(node.id)
+        if not self._is_trusted and not snapshots.is_inert(value):
+            frames = self.builder.frames
+            depth = frames.index(frame) + 1 if frame in frames else 0
+            self.builder.side_effects.note_origin(value, depth)
+        return _read(value)
+
+    def _owner(self, node: ast.expr) -> Any:
+        """Something of which only a part is wanted. That changes no table, however long it is."""
+        if not isinstance(node, ast.Name | ast.Subscript):
+            return self.evaluate(node)
+        with self.at(node):
+            value = self._glance(node)
+            is_array = type(value).__name__ == "ndarray"
+            if type(value) not in (list, tuple, dict) and not is_array:
+                return self._watched(value, node)
+            for part in (value, value.base) if is_array else (value,):
+                self.builder.side_effects.refuse_if_stale(part, _label(node), self.builder.span)
+            return value
+
+    def _watched(self, value: Any, node: ast.expr) -> Any:
+        if not self._is_trusted and not snapshots.is_inert(value):
+            self.builder.side_effects.watch(value, _label(node), self.builder.span)
+        return value
 
     def _slice(self, node: ast.Slice) -> slice:
         return slice(*(x and self.evaluate(x) for x in (node.lower, node.upper, node.step)))
@@ -296,17 +291,15 @@ class Evaluator:
     def call(self, function: Any, node: ast.Call) -> Any:
         if function is operations.if_then_else and len(node.args) == 3 and not node.keywords:
             return self._choice(*node.args)
-        args = self._items(node.args)
+        is_length = function is len and [*map(type, node.args)] == [ast.Name]
+        args = [self._owner(node.args[0])] if is_length else self._items(node.args)
         options: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             options |= {keyword.arg: value} if keyword.arg else value
         if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
             return args[0].shape[0]
-        if id(function) in _BUILTINS and _has_value(args):
-            if options:
-                raise error(f"{function.__name__}() takes no keywords with run-time values")
-            function = _BUILTINS[id(function)]
+        function = meaning_of(function, args, options)
         try:
             return function(*args, **options)
         except Exception as failure:
@@ -323,7 +316,8 @@ class Evaluator:
             bound.apply_defaults()
             for name, value in bound.arguments.items():
                 scope.bind(name, value)
-            return Evaluator(self.file, scope).evaluate(node.body)
+            with expansion.call_of(node, "lambda"):
+                return Evaluator(self.file, scope).evaluate(node.body)
 
         return call
 
@@ -346,28 +340,50 @@ class Evaluator:
             ]
         )
 
-    def _listcomp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> list[Any]:
-        return [inner.evaluate(node.elt) for inner in self._iterations(node.generators)]
+    def _generatorexp(self, node: ast.GeneratorExp) -> Iterator[Any]:
+        return self._comprehension(node.generators, node.elt)
 
-    _generatorexp = _listcomp
+    def _listcomp(self, node: ast.ListComp) -> list[Any]:
+        return list(self._comprehension(node.generators, node.elt))
 
     def _setcomp(self, node: ast.SetComp) -> set[Any]:
-        return set(self._listcomp(node))
+        return set(self._comprehension(node.generators, node.elt))
 
     def _dictcomp(self, node: ast.DictComp) -> dict[Any, Any]:
-        iterations = self._iterations(node.generators)
-        return {inner.evaluate(node.key): inner.evaluate(node.value) for inner in iterations}
+        pair = ast.copy_location(ast.Tuple([node.key, node.value], ast.Load()), node)
+        return dict(self._comprehension(node.generators, pair))
 
-    def _iterations(self, clauses: Sequence[ast.comprehension]) -> Iterator[Evaluator]:
-        if not clauses:
-            yield self
-            return
-        for item in self.evaluate(clauses[0].iter):
-            inner = Evaluator(self.file, Scope(self.scope))
-            for target, part in inner.unpack(clauses[0].target, item):
-                inner.scope.bind(ast.unparse(target), part)
-            if all(inner.evaluate(test) for test in clauses[0].ifs):
-                yield from inner._iterations(clauses[1:])
+    def _comprehension(self, clauses: list[ast.comprehension], element: ast.expr) -> Iterator[Any]:
+        """As in Python, the first iterable is evaluated now, and each element when it is wanted."""
+        clause, around = clauses[0], self.scope
+
+        def elements(items: Iterable[Any], outer_copies: int) -> Iterator[Any]:
+            scope = Scope(None)
+            for item, copies in expansion.bounded(items, around=outer_copies):
+                scope.is_superseded, scope = True, Scope(around)
+                inner = Evaluator(self.file, scope)
+                with expansion.copied(copies):
+                    for name, part in inner.unpack_names(clause.target, item):
+                        scope.bind(name, part)
+                    if not all(map(inner.evaluate, clause.ifs)):
+                        continue
+                    if len(clauses) == 1:
+                        found = iter((inner.evaluate(element),))
+                    else:
+                        found = inner._comprehension(clauses[1:], element)
+                yield from found
+
+        with self.at(clause.iter):
+            items = iter(self.evaluate(clause.iter))
+        return elements(items, self.builder.copies)
+
+    def unpack_names(self, target: ast.expr, value: Any) -> list[tuple[str, Any]]:
+        """Pair each name in a loop's target with its part of an item."""
+        pairs = self.unpack(target, value)
+        named = [(name.id, part) for name, part in pairs if isinstance(name, ast.Name)]
+        if len(named) < len(pairs):
+            raise error("the target of a loop must be made of plain names")
+        return named
 
     def _is_alias(self, value: object) -> bool:
         return any(value is alias for alias in self.builder.aliases)
@@ -376,7 +392,10 @@ class Evaluator:
         """Pair each single target of an assignment with its part of the value."""
         if not isinstance(target, ast.Tuple | ast.List):
             return [(target, value)]
-        items = [item if self._is_alias(item) else _read(item) for item in value]
+        taken = itertools.islice(value, expansion.MAX_COPIES + 1)
+        items = [item if self._is_alias(item) else _read(item) for item in taken]
+        if len(items) > expansion.MAX_COPIES:
+            raise error(f"cannot unpack more than {expansion.MAX_COPIES} values")
         targets = list(target.elts)
         for first, starred in enumerate(target.elts):
             if isinstance(starred, ast.Starred) and len(items) >= len(targets) - 1:
@@ -393,6 +412,13 @@ def _select(condition: Expr, first: Expr, second: Expr) -> Expr:
     if first == build.TRUE:
         return build.binary(ops.OR, condition, second)
     return build.call(ops.SELECT, (condition, first, second), first.type)
+
+
+def _label(node: ast.expr) -> str:
+    """A short name for an expression in a message."""
+    if isinstance(node, ast.Attribute):
+        return f"{_label(node.value)}.{node.attr}"
+    return _label(node.value) if isinstance(node, ast.Subscript) else getattr(node, "id", "...")
 
 
 def _read(value: Any) -> Any:

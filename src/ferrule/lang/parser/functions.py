@@ -273,21 +273,21 @@ class PrimFunc:
         self.name = source.node.name
         self._span = source.span
         make_scope = source.scope_as_of_now()
-        self._parse: Callable[[], Function] = lambda: _parse(
-            source, make_scope(), constants, arrivals, in_place_of_body
+        self._parse: Callable[[Scope | None], Function] = lambda scope: _parse(
+            source, scope or make_scope(), constants, arrivals, in_place_of_body
         )
         # Under None if it never asks for its target, and otherwise once for each.
         self._parsed: dict[Target | None, Function] = {}
         with suppress(targets.TargetNeeded):
-            self._parse_for(targets.known_target())
+            self._parse_for(targets.known_target(), source.scope())
         parameter_names = [x for x in source.signature.parameters if x not in constants]
         self._signature = inspect.Signature(
             [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in parameter_names]
         )
 
-    def _parse_for(self, target: Target | None) -> Function:
+    def _parse_for(self, target: Target | None, scope: Scope | None = None) -> Function:
         with targets.compiling_for(target) as use:
-            function = self._parse()
+            function = self._parse(scope)
         if use.depends_on_tactic:
             return function
         return self._parsed.setdefault(target if use.was_asked else None, function)

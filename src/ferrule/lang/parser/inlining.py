@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar, cast
 
 from ferrule.errors import KernelError
@@ -24,7 +24,7 @@ from ferrule.ir.nodes import (
     While,
 )
 from ferrule.ir.types import DType
-from ferrule.lang.core import promotion, values
+from ferrule.lang.core import expansion, promotion, values
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.values import Value, computed
 from ferrule.lang.parser.diagnostics import bind_arguments
@@ -56,9 +56,10 @@ class Interpreter(StatementRunner):
 
         def call(*args: Any, **options: Any) -> Any:
             arguments = bind_arguments(node.name, signature, args, options)
-            scope = Scope(closure, is_function=not by_name)
+            scope = Scope(closure, is_function=not by_name, is_helper=True)
             return _Expansion(node, self.file, scope).run(arguments, by_name=by_name)
 
+        self.hide(node.name, f"line {node.lineno} defines it again in a run-time block")
         self.scope.bind(node.name, call)
 
 
@@ -93,7 +94,10 @@ class _Expansion:
         frame, start = builder.frame, len(builder.frame.statements)
         builder.inline_depth += 1
         try:
-            self._interpreter.run(self._node.body)
+            with expansion.call_of(self._node, name):
+                self._interpreter.run(self._node.body)
+            for label in self._results:
+                builder.arrive_at(label)
         except KernelError as failure:
             failure.callers.append(builder.span)
             raise
@@ -207,7 +211,8 @@ def macro(function: Callable[..., Any] | None = None, *, hygienic: bool = True) 
 
 def meta_var(value: _Same) -> _Same:
     """Name something while parsing, without a variable. An expression is evaluated at each use."""
-    alias: _Same = _map_values(value, Value.as_reference)
+    listed = list(value) if isinstance(value, Generator) else value
+    alias: _Same = _map_values(listed, Value.as_reference)
     current().aliases.append(alias)
     return alias
 

@@ -70,12 +70,31 @@ class Source:
 
 
 def scope_of(function: FunctionType, *surroundings: Mapping[str, Any]) -> Scope:
-    closure = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            closure[name] = cell.cell_contents
-    outer = (closure, *surroundings, function.__globals__, vars(builtins))
+    outer = (_Closure(function), *surroundings, function.__globals__, vars(builtins))
     return Scope(None, outer, is_function=True)
+
+
+class _Closure(Mapping[str, Any]):
+    """The variables that a function shares with those around it, as they are when looked up."""
+
+    def __init__(self, function: FunctionType) -> None:
+        cells = function.__closure__ or ()
+        self._cells = dict(zip(function.__code__.co_freevars, cells, strict=True))
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._cells and super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._cells if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _locals_of_definer(function: Any, node: ast.FunctionDef) -> dict[str, Any]:
@@ -90,12 +109,25 @@ def _locals_of_definer(function: Any, node: ast.FunctionDef) -> dict[str, Any]:
     return {name: value for name, value in frame.f_locals.items() if name in wanted}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Binding:
+    name: str
     value: Any
     # A "variable" is stored to, an "alias" can be bound again in its block, the rest are fixed.
     kind: Literal["variable", "alias", "parameter", "T.let", "loop variable", "size"]
     frame: Frame
+    # Times are counts of the run-time loops begun. For each assignment, that of its latest read.
+    assigned_at: int
+    reads: dict[int, int] = field(default_factory=dict)
+
+    def note_assignment(self) -> None:
+        builder = current()
+        self.assigned_at = builder.loops_begun
+        builder.hidden.pop(self, None)
+
+    def was_read_since(self, time: int) -> bool:
+        """Whether a value from before that time has been read after it."""
+        return any(assigned < time <= read for assigned, read in self.reads.items())
 
 
 @dataclass(eq=False)
@@ -106,9 +138,13 @@ class Scope:
     outer: tuple[Mapping[str, Any], ...] = ()
     # Whether assignment makes a new name here, even if an enclosing scope has it.
     is_function: bool = False
+    # Whether it is the outermost of a helper, even of a macro that assigns to its caller's names.
+    is_helper: bool = False
     names: dict[str, Binding] = field(default_factory=dict)
     # Names whose block has ended.
     ended: set[str] = field(default_factory=set)
+    # Whether it is an unrolled iteration that another has followed.
+    is_superseded: bool = False
 
     def _chain(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -117,7 +153,19 @@ class Scope:
             scope = scope.parent
 
     def bind(self, name: str, value: Any, kind: Any = "alias") -> None:
-        self.names[name] = Binding(value, kind, current().frame)
+        builder = current()
+        self.names[name] = Binding(name, value, kind, builder.frame, builder.loops_begun)
+
+    def shadowed(self, name: str) -> list[Binding]:
+        """The bindings of the same function that Python would overwrite by binding a name here."""
+        found = []
+        for scope in self._chain():
+            scope.ended.add(name)  # From now on it means no global.
+            if name in scope.names:
+                found.append(scope.names[name])
+            if scope.is_function or scope.is_helper:
+                break
+        return found
 
     def binding(self, name: str, *, past_functions: bool = False) -> Binding | None:
         """What an assignment to the name would change."""
@@ -129,19 +177,42 @@ class Scope:
         return None
 
     def lookup(self, name: str) -> Any:
-        if binding := self.binding(name, past_functions=True):
-            return binding.value
+        return self.find(name)[0]
+
+    def find(self, name: str) -> tuple[Any, Frame | None]:
+        """A name's value, and the frame that bound it. That is None for a global."""
+        has_ended = False
+        for scope in self._chain():
+            if binding := scope.names.get(name):
+                builder = current()
+                if binding in builder.hidden:
+                    raise hidden_name(name, builder.hidden[binding])
+                if scope.is_superseded:
+                    raise error(
+                        f"`{name}` is from an earlier iteration, but Python would use the latest",
+                        f"pass it as a default argument: `{name}={name}`",
+                    )
+                binding.reads[binding.assigned_at] = builder.loops_begun
+                return binding.value, binding.frame
+            has_ended = has_ended or name in scope.ended
+            if has_ended and (scope.is_function or scope.is_helper):
+                raise error(
+                    f"`{name}` is not defined here, because the block that assigned it has ended",
+                    f"give `{name}` a first value before that block",
+                )
         scopes = list(self._chain())
-        if any(name in scope.ended for scope in scopes):
-            raise error(
-                f"`{name}` is not defined here, because the block that assigned it has ended",
-                f"give `{name}` a first value before that block",
-            )
         for namespace in scopes[-1].outer:
             if name in namespace:
-                return namespace[name]
+                return namespace[name], None
         known = [key for names in (*scopes[-1].outer, *(s.names for s in scopes)) for key in names]
         raise error(f"`{name}` is not defined", did_you_mean(name, known))
+
+
+def hidden_name(name: str, reason: str) -> FerruleError:
+    return error(
+        f"`{name}` does not have the value here that it would have in Python: {reason}",
+        "use two names, or start it as a variable of the same type and only assign to it",
+    )
 
 
 def assigned_names(function: ast.FunctionDef) -> set[str]:

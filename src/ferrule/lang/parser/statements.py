@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,15 +26,13 @@ from ferrule.ir.nodes import (
 from ferrule.ir.types import INT32, INT64, DType, promote
 from ferrule.lang.builtins import ids, launch, loops
 from ferrule.lang.builtins.loops import Grid, Range, ThreadBinding
-from ferrule.lang.core import values
+from ferrule.lang.core import expansion, values
 from ferrule.lang.core.context import Frame, error
 from ferrule.lang.core.extensions import LaunchLoop
 from ferrule.lang.core.values import Value
 from ferrule.lang.parser.assignments import Assigner
 from ferrule.lang.parser.diagnostics import unsupported
-from ferrule.lang.parser.source import Scope
-
-_MAX_UNROLLED = 4096
+from ferrule.lang.parser.source import Binding, Scope, hidden_name
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class _Loop:
     on_break: Literal["break"] | Label | None
     on_continue: Literal["continue", "return"] | Label | None
     kernel: Frame | None
+    depth: int  # That of the outermost frame which they leave.
 
 
 class StatementRunner(Assigner):
@@ -62,15 +62,32 @@ class StatementRunner(Assigner):
                 method = getattr(self, f"run_{type(node).__name__.lower()}", None)
                 if method is None:
                     raise unsupported(node)
+                builder.side_effects.begin_statement()
                 method(node)
+                builder.side_effects.end_statement()
             if builder.has_left:
                 break
         builder.name_hint, builder.aliases = outer
 
-    def _block(self, kind: Literal["branch", "loop"], body: Sequence[ast.stmt]) -> Body:
-        with self.builder.nested(kind) as frame, self.inner_scope():
+    def _arm(self, body: Sequence[ast.stmt]) -> tuple[Body, dict[object, str]]:
+        """An arm of a run-time `if`, and the names that it leaves hidden."""
+        builder, before = self.builder, dict(self.builder.hidden)
+        with builder.nested("branch") as frame, self.inner_scope():
             self.run(body)
-        return frame.body
+            hidden = {} if body and isinstance(body[-1], ast.Return) else dict(builder.hidden)
+        builder.hidden = before
+        return frame.body, hidden
+
+    @contextmanager
+    def _iteration(self) -> Iterator[None]:
+        """The scope of a run-time loop's body, which must leave fit for use the names it needs."""
+        builder = self.builder
+        builder.loops_begun = begun = builder.loops_begun + 1
+        with self.inner_scope():
+            yield
+        for binding, reason in builder.hidden.items():
+            if isinstance(binding, Binding) and binding.was_read_since(begun):
+                raise hidden_name(binding.name, f"{reason}, and the next iteration reads it")
 
     def run_pass(self, node: ast.Pass) -> None:
         pass
@@ -101,11 +118,12 @@ class StatementRunner(Assigner):
         if condition is True:
             return
         test = values.as_condition(condition)
-        message = self._message(node.msg) if node.msg else [ast.unparse(node.test)]
+        with self.builder.nested("branch") as failing:
+            message = self._message(node.msg) if node.msg else [ast.unparse(node.test)]
         if condition is False and not self.builder.is_conditional:
             text = "".join(part if isinstance(part, str) else "..." for part in message)
             raise error(f"this assertion always fails: {text}")
-        self.builder.require(test, "assert", *message)
+        self.builder.require(test, "assert", *message, first=failing.body)
 
     def _message(self, node: ast.expr) -> list[str | Expr]:
         """In host code, an f-string can show integers that are only known at run time."""
@@ -135,7 +153,8 @@ class StatementRunner(Assigner):
             self.run(node.body if condition else node.orelse)
             return
         test = condition.expr
-        then, otherwise = self._block("branch", node.body), self._block("branch", node.orelse)
+        (then, first), (otherwise, second) = self._arm(node.body), self._arm(node.orelse)
+        self.builder.hidden = first | second
         self.builder.emit(If(test, then, otherwise, self.builder.span))
 
     def run_break(self, node: ast.Break) -> None:
@@ -147,10 +166,12 @@ class StatementRunner(Assigner):
     def _leave(self, word: str, to: Any) -> None:
         if to is None or self._loops[-1].kernel is not self.builder.kernel_frame:
             raise error(f"`{word}` cannot leave a loop whose iterations are separate threads")
+        self.builder.side_effects.leave_early(self._loops[-1].depth)
         self.builder.emit(Jump(to, self.builder.span))
 
     def _loop_body(self, body: Sequence[ast.stmt], on_break: Any, on_continue: Any) -> None:
-        self._loops.append(_Loop(on_break, on_continue, self.builder.kernel_frame))
+        depth = len(self.builder.frames) + isinstance(on_continue, Label)
+        self._loops.append(_Loop(on_break, on_continue, self.builder.kernel_frame, depth))
         self.run(body)
         self._loops.pop()
 
@@ -168,7 +189,7 @@ class StatementRunner(Assigner):
 
     def _while(self, node: ast.While, on_break: Label | None) -> None:
         builder = self.builder
-        with builder.nested("loop") as frame, self.inner_scope():
+        with builder.nested("loop") as frame, self._iteration():
             condition = values.as_condition(self.test(node.test))
             if frame.statements or frame.inserted:
                 # The test needs statements of its own, which have to run in each round.
@@ -182,7 +203,16 @@ class StatementRunner(Assigner):
         self._with_else(node, functools.partial(self._for, node))
 
     def _for(self, node: ast.For, on_break: Label | None) -> None:
+        side_effects = self.builder.side_effects
+        side_effects.begin_statement()
         items = self._iterable(node.iter)
+        if isinstance(items, list | tuple | dict | Range):  # Looping over these changes nothing.
+            side_effects.end_statement()
+            side_effects.begin_statement()
+        self._loop_over(items, node, on_break)
+        side_effects.end_statement()
+
+    def _loop_over(self, items: Any, node: ast.For, on_break: Label | None) -> None:
         if isinstance(items, Grid):
             self._grid(node, items, on_break)
         elif isinstance(items, LaunchLoop):
@@ -194,7 +224,7 @@ class StatementRunner(Assigner):
         elif items.kind == "unroll":
             bounds = (items.start, items.stop, items.step)
             indices = range(*(values.as_constant(x, "the range of T.unroll") for x in bounds))
-            self._unrolled(node, (Value(build.integer(index)) for index in indices), on_break)
+            self._unrolled(node, map(Value, map(build.integer, indices)), on_break)
         elif items.kind == "parallel" and self.builder.kernel_frame is None:
             self._parallel(node, items)
         else:
@@ -213,7 +243,7 @@ class StatementRunner(Assigner):
     def _name_index(self, target: ast.expr, index: Expr) -> None:
         if not isinstance(target, ast.Name):
             raise error("this loop has one index, so it needs one name")
-        self.scope.bind(target.id, Value(index), "loop variable")
+        self.bind_loop_variable(target.id, Value(index))
 
     def _bounds(self, items: Range) -> tuple[list[Expr], DType]:
         given = (items.start, items.stop, items.step)
@@ -235,7 +265,7 @@ class StatementRunner(Assigner):
         builder = self.builder
         bounds, dtype = self._bounds(items)
         index = Var(getattr(target, "id", "index"), dtype)
-        with builder.nested("loop") as frame, self.inner_scope():
+        with builder.nested("loop") as frame, self._iteration():
             self._name_index(target, index)
             run_body()
         start, stop, step = (
@@ -256,13 +286,17 @@ class StatementRunner(Assigner):
             body()
 
     def _unrolled(self, node: ast.For, items: Iterable[Any], on_break: Label | None) -> None:
-        with self.builder.leavable(end := Label("unrolled")):
-            for count, item in enumerate(items):
-                if count == _MAX_UNROLLED:
-                    raise error(f"cannot unroll more than {count} iterations", "loop over range()")
-                with self.builder.leavable(after := Label("iteration")), self.inner_scope():
-                    for target, part in self.unpack(node.target, item):
-                        self.scope.bind(ast.unparse(target), part, "loop variable")
+        builder, scope = self.builder, Scope(None)
+        may_stop = any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
+        steps = expansion.bounded(
+            items, expansion.MAX_UNROLLED, around=builder.copies, may_stop=may_stop
+        )
+        with builder.leavable(end := Label("unrolled")):
+            for item, copies in steps:
+                scope.is_superseded, after = True, Label("iteration")
+                with builder.leavable(after), self.inner_scope() as scope, expansion.copied(copies):
+                    for name, part in self.unpack_names(node.target, item):
+                        self.bind_loop_variable(name, part)
                     self._loop_body(node.body, on_break or end, after)
                 if self.builder.has_left:
                     break
@@ -281,21 +315,22 @@ class StatementRunner(Assigner):
         kernel.declare(kernel.grid, 0, Value(build.binary(ops.MAXIMUM, count, build.integer(0))))
         block = build.cast(Call(threads.BLOCK_INDEX[0], (), INT32), dtype)
         index = build.binary(ops.ADD, start, build.binary(ops.MUL, block, step))
-        with self.inner_scope():
+        with builder.uncertain(repeats=True), self._iteration():
             self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
             self._loop_body(node.body, None, "return")
         builder.end_kernel_above(host)
 
     def _launched_body(self, node: ast.For, item: object) -> None:
-        with self.inner_scope():
-            for target, part in self.unpack(node.target, item):
-                self.scope.bind(ast.unparse(target), part, "loop variable")
+        with self.builder.uncertain(repeats=True), self._iteration():
+            for name, part in self.unpack_names(node.target, item):
+                self.bind_loop_variable(name, part)
             self._loop_body(node.body, None, "return")
 
     def _bound_to_threads(self, node: ast.For, axis: ThreadBinding) -> None:
         builder, outer = self.builder, self.builder.frame
         index = ids.launch_thread(axis.thread, axis.extent).expr
-        with builder.leavable(after := Label("thread")), self.inner_scope():
+        after = Label("thread")
+        with builder.leavable(after), self._iteration():
             self._name_index(node.target, builder.let(getattr(node.target, "id", "i"), index))
             self._loop_body(node.body, None, after)
         builder.end_kernel_above(outer)

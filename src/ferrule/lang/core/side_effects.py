@@ -1,0 +1,143 @@
+"""Notices Python objects that change where only run time says whether, or how often, they should.
+
+Python code runs once, while parsing. So what a branch has changed is right until that branch ends
+and must not be used afterwards, and a loop must leave what was made outside it as it found it.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from ferrule.errors import KernelError, Span
+from ferrule.lang.core.snapshots import Global, State, is_same, key_of, reachable, state_of
+
+_HINT = (
+    "Python objects change once, while parsing. Keep run-time state in a variable or in "
+    "T.alloc_local, or make the condition a constant and loop with T.unroll"
+)
+
+
+@dataclass(slots=True)
+class _Sighting:
+    """An object, and the expression by which a statement could reach it."""
+
+    thing: object
+    state: State
+    name: str
+    span: Span
+
+
+@dataclass(eq=False)
+class _Region:
+    """Code that may not run, or may run many times."""
+
+    depth: int  # Names that were bound in fewer frames than this are from outside.
+    repeats: bool
+    outside: dict[int, object]
+    changed: dict[Hashable, _Sighting] = field(default_factory=dict)  # As they were before.
+    left_changed: set[Hashable] = field(default_factory=set)
+
+
+class SideEffects:
+    """Compares what each statement can reach before and after it."""
+
+    def __init__(self) -> None:
+        self._regions: dict[object, _Region] = {}
+        # For each statement that is being parsed, from the outermost.
+        self._statements: list[dict[Hashable, _Sighting]] = [{}]
+        self._stale: dict[Hashable, _Sighting] = {}
+
+    def begin_statement(self) -> None:
+        self._statements.append({})
+
+    def end_statement(self) -> None:
+        if sightings := self._statements.pop():
+            self._settle(sightings.values())
+
+    def watch(self, value: object, name: str, span: Span) -> None:
+        """The statement is about to use a value, and so might change anything in it."""
+        sightings = self._statements[-1]
+        for thing, state in reachable([value]):
+            self.refuse_if_stale(thing, name, span)
+            sightings.setdefault(key_of(thing), _Sighting(thing, state, name, span))
+
+    def note_origin(self, value: object, depth: int) -> None:
+        """A value was found under a name that was bound in `depth` frames."""
+        for region in self._regions.values():
+            if depth < region.depth:
+                region.outside[id(value)] = value
+
+    def refuse_if_stale(self, thing: object, name: str, span: Span) -> None:
+        if change := self._stale.get(key_of(thing)):
+            raise KernelError(
+                span,
+                f"`{name}` cannot be used here: its {_kind(thing)} was changed at {change.span}, "
+                "in a block that has ended and that might not run",
+                _HINT,
+            )
+
+    def open(self, owner: object, depth: int, *, repeats: bool = False) -> None:
+        if owner not in self._regions:
+            in_use = {id(x.thing): x.thing for x in self._settle_all()}
+            self._regions[owner] = _Region(depth, repeats, in_use)
+
+    def leave_early(self, depth: int) -> None:
+        """A jump out of the regions beyond a depth skips whatever would undo their changes."""
+        self._settle_all()
+        for region in self._regions.values():
+            if region.depth >= depth:
+                region.left_changed |= self._lasting_changes(region).keys()
+
+    def close(self, owner: object) -> None:
+        if owner not in self._regions:
+            return
+        self._settle_all()
+        region = self._regions.pop(owner)
+        if not region.changed:
+            return
+        changes = self._lasting_changes(region)
+        self._stale |= changes
+        # A variable's next use cannot be told from that of the number in it, so it cannot wait.
+        urgent = {
+            key
+            for key, change in changes.items()
+            if region.repeats or type(change.thing) in (Global, types.CellType)
+        }
+        for thing, _ in reachable(region.outside.values() if urgent else ()):
+            if key_of(thing) in urgent:
+                change, block = changes[key_of(thing)], "loop" if region.repeats else "branch"
+                raise KernelError(
+                    change.span,
+                    f"this use of `{change.name}` changes a Python {_kind(thing)} "
+                    f"from outside the run-time {block}",
+                    _HINT,
+                )
+
+    def _lasting_changes(self, region: _Region) -> dict[Hashable, _Sighting]:
+        return {
+            key: change
+            for key, change in region.changed.items()
+            if key in region.left_changed or not is_same(change.state, state_of(change.thing))
+        }
+
+    def _settle_all(self) -> list[_Sighting]:
+        sightings = [x for statement in self._statements for x in statement.values()]
+        self._settle(sightings)
+        return sightings
+
+    def _settle(self, sightings: Iterable[_Sighting]) -> None:
+        """Put each change since the last look down to the regions that are open."""
+        for sighting in sightings:
+            state = state_of(sighting.thing)
+            if not is_same(sighting.state, state):
+                for region in self._regions.values():
+                    region.changed.setdefault(key_of(sighting.thing), replace(sighting))
+                sighting.state = state
+
+
+def _kind(thing: object) -> str:
+    if isinstance(thing, Global):
+        return f"global variable `{thing.name}`"
+    return "closure variable" if isinstance(thing, types.CellType) else type(thing).__name__

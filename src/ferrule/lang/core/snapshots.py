@@ -1,0 +1,199 @@
+"""The state of Python objects, and of all that code could change by way of them."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import gc
+import io
+import itertools
+import numbers
+import operator
+import random
+import re
+import sys
+import types
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from ferrule.lang.core.authorship import is_own_file, is_users_file
+
+State = tuple[object, ...]
+
+_PLAIN = (int, float, str, bytes)
+# These never change, or only in caches that do not show.
+_INERT = (
+    *(numbers.Number, str, bytes, range, types.NoneType, enum.Enum, PurePath, re.Pattern, ast.AST),
+    *(types.ModuleType, types.CodeType, types.FrameType, type(functools.cache(int))),
+)
+_INERT_PACKAGES = ("ferrule", "logging", "typing", "_abc", "weakref", "_weakrefset")
+# Iterators whose position is all in the objects that they hold.
+_WRAPPERS = (enumerate, zip, map, filter, itertools.chain, itertools.islice, itertools.starmap)
+
+
+@dataclass(frozen=True, eq=False)
+class Global:
+    """A variable of a module."""
+
+    namespace: Mapping[str, object]
+    name: str
+
+
+def key_of(thing: object) -> Hashable:
+    return (id(thing.namespace), thing.name) if type(thing) is Global else id(thing)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_inert_type(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    is_numpys = package in ("numpy", "ml_dtypes") and not hasattr(kind, "__setitem__")
+    if is_numpys and not kind.__module__.startswith("numpy.random"):
+        return not issubclass(kind, Iterator)
+    return kind is not Global and (issubclass(kind, _INERT) or package in _INERT_PACKAGES)
+
+
+def is_inert(thing: object) -> bool:
+    """Whether nothing that matters can change by way of it. Ferrule's own objects are trusted."""
+    kind: type = type(thing)
+    if isinstance(thing, types.FunctionType):
+        return is_own_file(thing.__code__.co_filename)
+    if issubclass(kind, type):
+        module = getattr(thing, "__module__", "")
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return module in sys.builtin_module_names or not is_users_file(file)
+    if isinstance(thing, types.BuiltinFunctionType):
+        return is_inert(thing.__self__)
+    return _is_inert_type(kind)
+
+
+def reachable(roots: Iterable[object]) -> Iterator[tuple[object, State]]:
+    """Each object that can change and that the roots lead to, with its state."""
+    pending, seen = list(roots), dict[Hashable, object]()
+    while pending:
+        thing = pending.pop()
+        if is_inert(thing) or (key := key_of(thing)) in seen:
+            continue
+        seen[key] = thing
+        state = state_of(thing)
+        if type(thing) not in (tuple, types.MethodType, types.BuiltinFunctionType):
+            yield thing, state
+        # A long table of numbers is passed over without a step of Python for each.
+        if not all(map(_is_inert_type, set(map(type, state)))):
+            pending += state
+        if isinstance(thing, types.FunctionType):
+            pending += _variables_of(thing)
+
+
+def is_same(first: State, second: State) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(map(operator.is_, first, second)) or all(
+        a is b or (type(a) is type(b) and type(a) in _PLAIN and repr(a) == repr(b))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def state_of(thing: Any) -> State:
+    """The objects that it holds directly, and numbers for whatever else it knows."""
+    kind = type(thing)
+    if kind in (list, tuple, set, frozenset):
+        return tuple(thing)
+    if kind is dict:
+        return (*thing, *thing.values())
+    if kind is Global:
+        return (thing.namespace.get(thing.name),)
+    if kind is types.FunctionType:
+        return (thing.__defaults__, thing.__kwdefaults__, *_attributes(thing))
+    if isinstance(thing, type):
+        members = vars(thing).items()
+        # Python adds some special names, such as `__slotnames__`, when they are first asked for.
+        kept = (x for name, x in members if not name.startswith("__") or callable(x))
+        return (*thing.__bases__, *kept)
+    if hasattr(kind, "__array_interface__") and hasattr(kind, "tobytes"):
+        held = thing.ravel().tolist() if thing.dtype.hasobject else [zlib.crc32(thing.tobytes())]
+        return (*thing.shape, str(thing.dtype), thing.base, *held)
+    hidden, attributes = _hidden_state(thing), _attributes(thing)
+    own = getattr(thing, "__dict__", None) if kind.__dictoffset__ else None
+    keys = thing if isinstance(thing, dict) else ()
+    return (*hidden, *attributes, *keys, *(x for x in gc.get_referents(thing) if x is not own))
+
+
+def _attributes(thing: object) -> State:
+    kind = type(thing)
+    if not kind.__dictoffset__:
+        return ()
+    pairs = list(getattr(thing, "__dict__", {}).items())
+    return tuple(
+        part
+        for pair in pairs
+        if not isinstance(getattr(kind, str(pair[0]), None), functools.cached_property)
+        for part in pair
+    )
+
+
+def _hidden_state(thing: Any) -> State:
+    """What an object that is implemented in C keeps outside of Python's objects."""
+    kind = type(thing)
+    if kind is types.GeneratorType:
+        return (thing.gi_frame and thing.gi_frame.f_lasti,)
+    if isinstance(thing, random.Random):
+        return (hash(random.Random.getstate(thing)),)
+    if kind.__module__.startswith("numpy.random"):
+        state = thing.get_state(legacy=False) if hasattr(kind, "get_state") else None
+        return tuple(_leaves(state or getattr(thing, "state", None)))
+    if kind.__module__.startswith("torch"):
+        is_generator = kind.__name__ == "Generator"
+        return (
+            bytes(thing.get_state().tolist()) if is_generator else getattr(thing, "_version", 0),
+        )
+    if isinstance(thing, io.IOBase):
+        with suppress(OSError, ValueError):
+            return (thing.tell(),) if thing.readable() else ()
+        return ()
+    if kind is itertools.count:
+        return (repr(thing),)
+    if isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType):
+        if hasattr(kind, "__length_hint__"):
+            return (operator.length_hint(thing),)
+        # One that cannot say where it stands is taken to have moved.
+        return () if kind in _WRAPPERS else (object(),)
+    with suppress(TypeError, ValueError), memoryview(thing) as memory:
+        return (zlib.crc32(memory.tobytes()),)
+    return ()
+
+
+def _leaves(state: object) -> Iterator[object]:
+    if isinstance(state, dict):
+        for part in state.values():
+            yield from _leaves(part)
+    else:
+        yield state.tobytes() if hasattr(state, "tobytes") else state
+
+
+def _variables_of(function: types.FunctionType) -> Iterator[object]:
+    """The variables outside a user's function that its code names, those of modules included."""
+    if not is_users_file(function.__code__.co_filename):
+        return
+    cells, names = function.__closure__ or (), _names_in(function.__code__)
+    yield from cells
+    modules = (x for x in gc.get_referents(*cells) if isinstance(x, types.ModuleType))
+    namespaces = [function.__globals__, *map(vars, modules)]
+    for namespace in namespaces:
+        for name in names:
+            value = namespace.get(name)
+            if not isinstance(value, types.ModuleType):
+                if name in namespace and not is_own_file(namespace.get("__file__") or ""):
+                    yield Global(namespace, name)
+            elif all(vars(value) is not other for other in namespaces):
+                namespaces.append(vars(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return frozenset(code.co_names).union(*inner)

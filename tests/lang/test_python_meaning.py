@@ -1,0 +1,247 @@
+"""The same source, as a kernel and as plain Python: it means the same, or it is refused."""
+
+import collections
+import functools
+import itertools
+import random
+import textwrap
+import types
+
+import numpy as np
+import pytest
+from kernels import define, run
+
+from ferrule import KernelError
+from ferrule import lang as T
+
+OBJECTS = """\
+table, items, seen = {"a": 1}, [1, 2, 3], {1}
+nested = {"rows": [[1], [2]]}
+array, raw = np.arange(4), bytearray(2)
+queue, counts = collections.deque([1, 2]), collections.defaultdict(int)
+numbers, counter, cycle = iter(range(99)), itertools.count(), itertools.cycle([1, 2, 3])
+squares = (k * k for k in range(99))
+generator, legacy, chooser = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+settings = types.ModuleType("settings")
+settings.level = 1
+calls = 0
+class Box:
+    total = 0
+    def __init__(self): self.value = 1
+    def grow(self): self.value += 1
+    def __getitem__(self, key): self.value += 1; return self.value
+    @property
+    def next(self): self.value += 1; return self.value
+    @functools.cached_property
+    def fixed(self): return 7
+class Slots:
+    __slots__ = ("value",)
+box, slots = Box(), Slots()
+slots.value = 1
+def push(target): target.append(9)
+def push_global(): items.append(9)
+def count_call():
+    global calls
+    calls += 1
+def raise_level(): settings.level += 1
+def count_box(): Box.total += 1
+def remember(memory=[]): memory.append(1); return len(memory)
+def make_ticker():
+    ticks = 0
+    def tick():
+        nonlocal ticks
+        ticks += 1
+        return ticks
+    return tick
+tick = make_ticker()
+@functools.cache
+def cached(k): return k + 1
+"""
+MODULES = {m.__name__: m for m in (collections, functools, itertools, random, types)}
+PLAIN = {"unroll": range, "grid": np.ndindex, "I": np.int32}
+LANGUAGE = {"unroll": T.unroll, "grid": T.grid, "I": T.int32}
+A = [1, 2, 9, 1]
+
+
+def helper(body, names):
+    source = f"{OBJECTS}def f(a, n, add):\n{textwrap.indent(textwrap.dedent(body), '  ')}\n"
+    return define(source, np=np, **MODULES, **names)["f"]
+
+
+def kernel_of(bodies):
+    """Row r of `a` is for body r, and `add()` adds one to its last element."""
+    helpers = [T.inline(helper(body, LANGUAGE)) for body in bodies]
+
+    @T.prim_func
+    def kernel(a: T.Buffer((4, len(bodies), 4), "int32"), out: T.Buffer((4, len(bodies)), "int32")):
+        T.device_entry()
+        n = T.thread_id([4])
+        for row, f in enumerate(helpers):
+            mine = a[n, row]
+            out[n, row] = f(mine, n, lambda mine=mine: T.cuda.atomic_add(mine.ptr_to([3]), 1))
+
+    return kernel
+
+
+def in_python(body, n):
+    a = np.int32(A)
+
+    def add():
+        a[3] += 1
+        return a[3] - 1
+
+    return int(helper(body, PLAIN)(a, np.int32(n), add)), a.tolist()
+
+
+SAME = [
+    "j = 0\nfor j in range(len(a)):\n  if a[j] > 5: break\nreturn j",
+    "j = 7\nfor j in range(n): pass\nreturn j",
+    "j = 7\nfor j in reversed(range(1, n)): pass\nreturn j",
+    "j = 7\nfor j in unroll(3):\n  if j == n: break\nreturn j",
+    "j = 7\nfor j in (): pass\nreturn j",
+    "j = 7\nfor j in range(n): pass\nelse: j += 10\nreturn j",
+    "i = j = 7\nfor i, j in grid(2, 3):\n  if i * 3 + j == n + 1: break\nreturn i * 10 + j",
+    "i = x = 0\nfor i, x in enumerate(a):\n  if x > n: break\nreturn i * 10 + x",
+    "j = s = 5\nfor k in range(3):\n  s = s * 9 + j\n  for j in range(n + k): pass\nreturn s",
+    "j = s = 0\ndef peek(): return j\nfor j in range(n): s += peek()\nreturn s",
+    "j = 5\ndef own():\n  for j in range(3): pass\nown()\nreturn j + sum([j for j in range(3)])",
+    "j = 1.5\nif n:\n  for j in range(2): pass\n  return 0\nreturn int(j * 2)",
+    "j = 1.5\nfor j in range(2): pass\nj = 2.5\nreturn int(j * 2)",
+    "s = 0\nfor x in a:\n  a[2] = n\n  s += x\nreturn s",
+    "return any(add() > n for _ in range(3))",
+    "return all(add() < n for _ in range(3))",
+    "return any(add() > k for k in (n, -1, 5) for _ in range(2))",
+    "return any([add() > n for _ in range(3)])",
+    "return any(map(lambda k: add() > k, [n, n, n]))",
+    "return all(k < 2 and add() for k in range(5))",
+    "return n in (add() for _ in range(3))",
+    "return n not in a",
+    "return n < add() < 2 < add()",
+    "return max(x - n for x in a) + min(a)",
+    "later = (add() for _ in range(3))\nfirst = a[3]\nreturn first + next(later)",
+    "assert n < 9, [add()] and 'text'\nreturn 0",
+    "x = [1]\ny = x\nx += [2]\nreturn len(y)",
+    "table.update(a=5)\ncount_call()\nreturn table['a'] + calls + tick()",
+    "if n:\n  items.append(4)\n  return len(items)\nreturn 0",
+    "s = 0\nfor i in range(n):\n  own = [i]\n  own.append(2)\n  s += sum(own)\nreturn s",
+    "s = 0\nfor i in range(n):\n  items.append(i)\n  s += items.pop()\nreturn s + len(items)",
+    "s = 0\nfor i in range(n):\n  t = make_ticker()\n  s += t() + t() + box.fixed + cached(2)\n"
+    "return s",
+    "s = 0\nfor x, y in zip(items, numbers):\n  if x > n: s += y\nreturn s + next(numbers)",
+    "s = 0\nfor i in range(n): s += int(array.sum()) + table.get('a') + len(queue)\nreturn s",
+]
+
+
+def test_these_mean_what_they_do_in_python(device):
+    a = np.broadcast_to(np.int32(A), (4, len(SAME), 4)).copy()
+    a, out = run(kernel_of(SAME), device, a, np.zeros((4, len(SAME)), np.int32))
+    for (row, body), n in itertools.product(enumerate(SAME), range(4)):
+        assert (out[n, row], a[n, row].tolist()) == in_python(body, n), (body, n)
+
+
+# Something that changes an object, and something that would show it.
+CHANGES = [
+    ("table.update(a=5)", "table['a']"),
+    ("items.reverse()", "items[0]"),
+    ("seen.add(2)", "len(seen)"),
+    ("nested['rows'][1].append(3)", "len(nested['rows'][1])"),
+    ("row = nested['rows'][0]; row += [2]", "sum(map(len, nested['rows']))"),
+    ("array.fill(3)", "array[0]"),
+    ("np.add(array, 1, out=array)", "array[0]"),
+    ("array[1:].fill(0)", "array[1]"),
+    ("raw.append(1)", "len(raw)"),
+    ("queue.rotate()", "queue[0]"),
+    ("x = counts['new']", "len(counts)"),
+    ("next(numbers)", "next(numbers)"),
+    ("x, y = zip(range(2), numbers)", "next(numbers)"),
+    ("x = 3 in numbers", "next(numbers)"),
+    ("next(counter)", "next(counter)"),
+    ("next(cycle)", "next(cycle)"),
+    ("next(squares)", "next(squares)"),
+    ("generator.integers(9)", "generator.integers(9)"),
+    ("legacy.randint(9)", "legacy.randint(9)"),
+    ("np.random.rand()", "np.random.randint(9)"),
+    ("chooser.random()", "chooser.randrange(9)"),
+    ("random.random()", "random.randrange(9)"),
+    ("box.grow()", "box.value"),
+    ("x = box[0]", "box.value"),
+    ("x = box.next", "box.value"),
+    ("setattr(box, 'value', 2)", "box.value"),
+    ("setattr(slots, 'value', 2)", "slots.value"),
+    ("box.value = 2", "box.value"),
+    ("box.value += 2", "box.value"),
+    ("items[0] += 2", "items[0]"),
+    ("push(items)", "len(items)"),
+    ("push_global()", "len(items)"),
+    ("functools.partial(push, items)()", "len(items)"),
+    ("count_call()", "calls"),
+    ("raise_level()", "settings.level"),
+    ("count_box()", "Box.total"),
+    ("remember()", "remember()"),
+    ("tick()", "tick()"),
+]
+PLACES = {
+    "branch": "if n > 9:\n  {}\nreturn {}",
+    "other arm": "if n > 9:\n  {}\nelse:\n  return {}\nreturn 0",
+    "loop": "for i in range(n):\n  {}\nreturn {}",
+    "while": "while a[0] < n:\n  {}\nreturn {}",
+    "after break": "for i in unroll(1):\n  if n: break\n  {}\nreturn {}",
+    "after return": "def g():\n  if n: return\n  {}\ng()\nreturn {}",
+    "operand": "def g():\n  {}\n  return 1\ny = n and g()\nreturn {}",
+    "any": "def g():\n  {}\n  return 1\ny = any(f() for f in (lambda: n, g))\nreturn {}",
+}
+
+
+def refusal(body):
+    with pytest.raises(KernelError) as info:
+        kernel_of([body])
+    return info.value
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_change_that_depends_on_run_time_is_refused(place):
+    for change, use in CHANGES:
+        body = PLACES[place].format(change, use)
+        line = OBJECTS.count("\n") + 2 + body[: body.index(change)].count("\n")
+        assert f">:{line}" in str(refusal(body)), body
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("j = 1.5\nfor j in range(n): pass\nreturn j", "cannot store int32 in the variable"),
+        ("j = 0\nfor j in range(T.int64(n)): pass\nreturn j", "cannot store int64"),
+        ("for i in range(2):\n  for i in range(3): pass\n  a[i] = 0", "in the loop variable"),
+        ("for a in (a[1:], a[2:]): pass\nreturn a[0]", "cannot store a buffer"),
+        ("j = 0.5\nfor k in range(2):\n  a[k] = j\n  for j in range(n): pass", "next iteration"),
+        ("j = 0\ndef g():\n  for j in range(2): pass\n  return j\nreturn g()", "not defined"),
+        ("def g(): return calls\nfor calls in range(n): a[0] = g()", "not defined"),
+        ("x = 1\nif n:\n  x: T.int32 = 2\nreturn x", "declares it again"),
+        ("def g(): return 1\nif n:\n  def g(): return 2\nreturn g()", "defines it again"),
+        ("b = a\nfor i in unroll(2):\n  if n: break\n  b = b[1:]\nreturn b[0]", "bound again"),
+        ("return [lambda: k for k in range(2)][0]()", "an earlier iteration"),
+        ("for items[0] in (1, 2): pass", "plain names"),
+        ("for x in numbers:\n  if x > n: break\nreturn next(numbers)", "was changed"),
+        ("for i in range(2):\n  push(items)\n  if n: break\n  items.pop()", "changes a Python"),
+        ("for i in unroll(4096):\n  for j in unroll(4096): a[0] += 1", "16777216 times"),
+        ("for i in unroll(64):\n  x = [[k for k in range(64)] for j in range(64)]", "262144"),
+        ("x = [j for i, _ in enumerate([0] * 999) for j in range(999)]", "998001 times"),
+        ("for i in unroll(5000): a[0] += 1", "more than 4096"),
+        ("return sum(k for k in range(10**9))", "more than 65536"),
+        ("x, y = counter", "cannot unpack more"),
+        ("def g(k): return g(k - 1) + g(k - 1) if k else 1\nreturn g(22)", "into itself"),
+    ],
+)
+def test_what_cannot_mean_the_same_is_refused(body, text):
+    assert text in str(refusal(body))
+
+
+def test_a_parallel_loop_is_a_loop():
+    seen = []
+    with pytest.raises(KernelError, match="changes a Python list from outside the run-time loop"):
+
+        @T.prim_func
+        def kernel(out: T.Buffer((4,), "int32")):
+            for i in T.parallel(4):
+                seen.append(i)
+                out[i] = len(seen)
