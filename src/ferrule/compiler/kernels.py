@@ -71,7 +71,7 @@ class KernelPrinter(StatementPrinter):
         kind, name = self.expression.type(var.type), self.expression.declare(var)
         if not isinstance(var.type, TensorMapType):
             return f"{kind}{' __restrict__' * is_unaliased} {name}"
-        # The copy engine reads a map where the launch has put it.
+        # TMA reads a map where the launch has put it.
         for_cuda = self.expression.for_cuda
         return f"const __grid_constant__ {kind} {name}" if for_cuda else f"const {kind}& {name}"
 

@@ -1,4 +1,4 @@
-"""Tensor maps, through which the copy engine of sm_90 moves boxes of a tensor."""
+"""Tensor maps, through which TMA moves boxes of a tensor."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class TensorMap:
 
 
 def tensor_map(tensor: Any, box: Any, *, swizzle: int = 0, l2_promotion: int = 128) -> TensorMap:
-    """Describe a buffer to the copy engine, which then moves boxes of the shape `box`.
+    """Describe a buffer to TMA, which then moves boxes of the shape `box`.
 
     `box` has the order of the buffer's axes. `swizzle` is 0, or the bytes in a row of the box: 32,
     64 or 128. A load reads zeros outside the buffer, and a store writes nothing there.

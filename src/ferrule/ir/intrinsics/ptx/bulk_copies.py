@@ -1,4 +1,4 @@
-"""The tensor copy engine (TMA): runs of bytes, and boxes of a tensor map."""
+"""The Tensor Memory Accelerator (TMA): runs of bytes, and boxes of a tensor map."""
 
 from __future__ import annotations
 
