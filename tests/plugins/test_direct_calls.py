@@ -12,7 +12,7 @@ from sample_plugins import Affine, Append, TwoSides
 import ferrule
 from ferrule import lang as T
 from ferrule.plugins.calling.access import direct
-from ferrule.runtime import bridge
+from ferrule.runtime import torch_internals
 from ferrule.runtime.tensor import to_numpy
 
 
@@ -39,7 +39,7 @@ class Head:
 def test_results_are_ordinary_tensors(device):
     for shape in (2, 3), (0, 3), (4, 0, 3):
         x = torch.ones(shape, device=device)
-        y = Affine(a=2, b=[1, 2, 3])(torch.nn.Parameter(x))
+        y = Affine(a=2, b=[1, 2, 3])(torch.nn.Parameter(x, requires_grad=False))
         assert (type(y), y.device, y.stride()) == (torch.Tensor, x.device, x.stride())
         assert torch.equal(y, 2 * x + torch.tensor([1, 2, 3], device=device))
         assert y.resize_(1000).numel() == 1000  # Memory that PyTorch did not allocate cannot grow.
@@ -48,8 +48,8 @@ def test_results_are_ordinary_tensors(device):
     assert (y.is_inference(), y.device) == (True, x.device)
 
 
-def test_this_pytorch_has_the_quick_allocators():
-    assert all(bridge._torch_functions(torch.Tensor))
+def test_this_pytorch_has_every_quick_path():
+    assert all(torch_internals.quick_paths())
 
 
 def test_a_result_that_is_cut_to_size_is_no_view(device):

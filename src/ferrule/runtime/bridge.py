@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p, py_object
 from functools import cache, lru_cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from ferrule.compiler.native import build_library
@@ -33,7 +34,7 @@ def runtime_path() -> Path:
     path = build_library("ferrule", (*CORE_SOURCES, *_PYTHON_SOURCES))
     _hooks = open_library(path, ctypes.PyDLL).fr_set_hooks
     _hooks.argtypes, _hooks.restype = (py_object,) * 3, None
-    _hooks(raise_status, _export_tensor, _torch_functions)
+    _hooks(raise_status, _export_tensor, _describe_torch_type)
     return path
 
 
@@ -102,26 +103,23 @@ def _library_of_type(kind: type) -> str:
     return next((name for name in packages if name in ("numpy", "torch", "cupy", "ferrule")), "")
 
 
-def _torch_functions(kind: type) -> tuple[object, ...] | None:
-    """For a type of PyTorch's tensors, what native code calls on them."""
-    return _from_torch() if _library_of_type(kind) == "torch" else None
-
-
 @cache
-def _from_torch() -> tuple[object, ...]:
-    torch = sys.modules["torch"]
-    # Inductor's code allocates with these, at half the cost of `torch.empty`, which serves if a
-    # release drops them. DLPack's allocator will not do: `record_stream` ignores its tensors.
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    makers = (getattr(guards, f"_empty_strided_{kind}", None) for kind in ("cpu", "cuda"))
-    dtypes = tuple(getattr(torch, name) for name in sorted(TYPE_CODES, key=TYPE_CODES.__getitem__))
-    return torch.Tensor.is_neg, *makers, dtypes
+def torch_calls() -> ModuleType:
+    """The module of that name. It imports PyTorch, so ask only on meeting PyTorch's objects."""
+    from ferrule.runtime import torch_calls
+
+    return torch_calls
+
+
+def _describe_torch_type(kind: type) -> object:
+    return torch_calls().describe_type(kind) if _library_of_type(kind) == "torch" else None
 
 
 def _export_tensor(tensor: Any, raw_name: bytes) -> tuple[object, int, int | None]:
     """A DLPack capsule, the type to read it as (0 for its own), and the stream that it uses."""
     name, library = raw_name.decode(), library_of(tensor)
-    if not hasattr(tensor, "__dlpack__"):
+    # The proxies of torch.fx claim to have every attribute.
+    if not hasattr(type(tensor) if library == "torch" else tensor, "__dlpack__"):
         raise ArgumentError(
             f"`{name}` must be a tensor (NumPy, PyTorch, CuPy or any other DLPack array), "
             f"but is of type {type(tensor).__name__}"

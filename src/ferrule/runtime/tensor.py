@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import MAX_ELEMENTS, SCALARS, TYPE_CODES, TYPE_NAMES
 from ferrule.runtime import abi
-from ferrule.runtime.bridge import check, library_of, native
+from ferrule.runtime.bridge import check, library_of, native, torch_calls
 from ferrule.runtime.devices import Device, resolve, synchronize
 
 
@@ -70,8 +70,10 @@ def to_numpy(tensor: Any, name: str = "tensor") -> NDArray[Any]:
     library = library_of(tensor)
     if library == "numpy":
         return np.asarray(tensor)
-    if library == "torch" and str(tensor.layout) == "torch.strided":
-        tensor = tensor.resolve_neg().contiguous()
+    if library == "torch":
+        torch_calls().refuse_copy(tensor, name)
+        if str(tensor.layout) == "torch.strided":
+            tensor = tensor.resolve_neg().contiguous()
     elif library == "cupy" and not tensor.flags.c_contiguous:
         tensor = tensor.copy(order="C")
     elif library == "ferrule":

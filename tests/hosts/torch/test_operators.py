@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -15,6 +16,13 @@ from ferrule import lang as T
 from ferrule.hosts.torch import operators
 from ferrule.runtime import abi
 from ferrule.torch import PluginModule, operator
+
+# These spare Inductor most of its start-up on the CPU.
+QUICK_INDUCTOR = {
+    "cpp.vec_isa_ok": False,
+    "cpp_cache_precompile_headers": False,
+    "force_disable_caches": True,
+}
 
 
 @ferrule.plugin(namespace="torch-tests", version="2.1")
@@ -172,11 +180,47 @@ def test_arrays_that_a_compiled_graph_computes_are_told_apart(device):
         return first, second, lookup(x, (table + second.sum()).view(2, 4))
 
     x = torch.tensor([0, 1], dtype=torch.int32, device=device)
-    # These spare Inductor most of its start-up on the CPU.
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    with torch._inductor.config.patch(quick | {"force_disable_caches": True}):
+    with torch._inductor.config.patch(QUICK_INDUCTOR):
         y = torch.compile(chain, fullgraph=True)(x, torch.arange(8.0, device=device))
     assert lists(y) == ([1, 4], [25, 36], [61**2, 62**2])
+
+
+def test_an_inductor_that_has_moved_is_reported(monkeypatch):
+    x, table = torch.zeros(1, dtype=torch.int32, device="meta"), torch.ones(2, device="meta")
+    monkeypatch.setitem(sys.modules, "torch._inductor.virtualized", None)
+    with pytest.raises(ferrule.ToolchainError, match="could be stale"):
+        operator(Lookup)(x, table)
+
+
+NAMES = "kernel cls op func target args kwargs input out device dtype name self NoneType __debug__"
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit.script_method`")
+def test_a_field_may_have_any_name_under_inductor(device):
+    class Named:
+        def outputs(self, x):
+            count = ferrule.size_tensor(upper=x.size)
+            return TensorSpec((count,)), count
+
+        def enqueue(self, x, y, count):
+            total = sum(getattr(self, f"f{index}") for index in range(len(names)))
+            for _ in T.parallel(1):
+                count[()] = 1
+                y[0] = x.view(-1)[1] + total
+
+    names = NAMES.split()
+    for index, name in enumerate(names):
+        Named.__annotations__[f"f{index}"] = int
+        setattr(Named, f"f{index}", ferrule.field(default=0, name=name))
+    plugin = ferrule.plugin(namespace="torch_tests")(Named)
+    op, module = operator(plugin), PluginModule(plugin.create(dict.fromkeys(names, 1)))
+
+    def run(x):
+        return op(x.T, kernel=10, cls=20, device=30)[0], module(x)[0], op(x)[0]
+
+    x = torch.tensor([[0.0, 100], [200, 0]], device=device)
+    with torch._inductor.config.patch(QUICK_INDUCTOR):
+        assert lists(torch.compile(run, fullgraph=True)(x)) == ([260], [115], [100])
 
 
 def test_inference_tensors_are_never_stale():
@@ -217,7 +261,7 @@ def test_a_call_that_runs_out_of_memory_is_repeated_with_an_empty_cache(monkeypa
         return "result"
 
     affine = operators.operator_for((Affine.name, Affine.version, Affine.namespace))
-    monkeypatch.setattr(affine._instances, "find", lambda _: (SimpleNamespace(_call=call), []))
+    monkeypatch.setattr(affine._instances, "find", lambda _: (SimpleNamespace(_host_call=call), []))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
     with pytest.raises(ferrule.DeviceError):

@@ -48,6 +48,11 @@ class Call {
   int run(PyObject* inputs, PyObject* stream, Stopwatch* stopwatch) {
     FR_TRY(read_inputs(inputs));
     FR_TRY(read_buffers());
+    return reader_.finish(run_bound(stream, stopwatch));
+  }
+
+ private:
+  int run_bound(PyObject* stream, Stopwatch* stopwatch) {
     bool is_from_host = reader_.device.kind != FERRULE_CUDA;
     if (!is_from_host && !same_device(reader_.device, schedule_.device))
       return fail(FERRULE_BAD_ARGUMENT,
@@ -70,7 +75,6 @@ class Call {
     return status ? context_.mark_end(status) : without_gil([&] { return context_.finish(); });
   }
 
- private:
   int execute_and_finish() {
     FR_TRY(context_.execute());
     return context_.finish();
@@ -148,7 +152,7 @@ class Call {
   Context& context_;
   const Schedule& schedule_;
   PyObject *buffers_, *results_, *like_ = python_none;
-  TensorReader reader_, shape_reader_;
+  TensorReader reader_{IfWatched::ask, "the engine"}, shape_reader_{IfWatched::ask, "the engine"};
 };
 
 // (inputs, buffers or None, stream or None), and to time the layers, (samples, address of doubles).

@@ -17,6 +17,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.abi import Operation
+from ferrule.runtime.torch_internals import require_at_most
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
@@ -68,7 +69,7 @@ def fake_outputs(creator: Creator, schema: Schema, arguments: Sequence[Any]) -> 
             # such as `count + 1` is a size of its own.
             size = torch.library.get_ctx().new_dynamic_size()
             if node.operation == Operation.SIZE:
-                torch._check(size <= torch.sym_max(extent(rules.outputs[node.a].upper), 0))
+                require_at_most(size, torch.sym_max(extent(rules.outputs[node.a].upper), 0))
             return size
         if node.operation == Operation.INPUT_EXTENT:
             return inputs[node.a].shape[node.b]

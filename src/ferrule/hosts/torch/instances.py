@@ -23,6 +23,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import numpy_dtype
+from ferrule.runtime.torch_internals import version_of
 
 _MOST_SETTINGS = 32
 _LARGE_ARRAY = 1 << 16
@@ -51,7 +52,7 @@ class Instances:
     def find(self, arguments: Sequence[Any]) -> tuple[Plugin, list[int]]:
         """The plugin for a call, and which of the arguments are its constant inputs."""
         places: list[Any] = []
-        versions = []
+        versions: list[object] = []
         for position in self._array_positions:
             if (array := arguments[position]) is None:
                 places.append(None)
@@ -59,7 +60,7 @@ class Instances:
             storage = id(array.untyped_storage())
             places += storage, array.data_ptr(), array.numel(), array.dtype, array.is_contiguous()
             try:
-                versions.append(array._version)
+                versions.append(version_of(array))
             except RuntimeError:
                 versions.append(self._untracked(array))
         family = self._families.get(place := tuple(places))
@@ -95,6 +96,11 @@ class Instances:
             if not array.is_contiguous():
                 raise ArgumentError(
                     f"{self.creator.name}: `{name}` must be contiguous. Call .contiguous() once, "
+                    "and keep the result"
+                )
+            if array.is_neg():
+                raise ArgumentError(
+                    f"{self.creator.name}: `{name}` is a negated view. Call .resolve_neg() once, "
                     "and keep the result"
                 )
         on_device = [name for name, array in given.items() if not array.is_cpu]

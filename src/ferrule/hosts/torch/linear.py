@@ -9,9 +9,10 @@ import torch
 
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
-from ferrule.hosts.torch.operators import is_unobserved, operator_for, registered
+from ferrule.hosts.torch.operators import operator_for, registered
 from ferrule.quantization.packing import unpack_codes
 from ferrule.quantization.weights import QuantizedWeight, check_format, quantize
+from ferrule.runtime.torch_internals import is_unobserved
 
 
 class QuantizedLinear(ArrayModule):
@@ -149,7 +150,7 @@ class QuantizedLinear(ArrayModule):
 
     def _multiply(self, x: Any, output_dtype: str | None) -> Any:
         buffers = self._buffers  # Much quicker than attributes, which go through `__getattr__`.
-        bias, order = buffers["bias"], buffers["input_order"]
+        scales, bias, order = buffers["scales"], buffers["bias"], buffers["input_order"]
         if order is not None:
             if x.shape[-1] != self.in_features:
                 raise ArgumentError(
@@ -157,14 +158,15 @@ class QuantizedLinear(ArrayModule):
                     f"{self.in_features}"
                 )
             x = x.index_select(-1, order)
-        if is_unobserved(x):
+        is_constant = not (scales.requires_grad or (bias is not None and bias.requires_grad))
+        if is_constant and is_unobserved(x):
             multiply = registered[self._key].run
         else:
             multiply = torch.ops.ferrule.QuantizedMatmulPlugin.default
         return multiply(
             x,
             buffers["weight"],
-            buffers["scales"],
+            scales,
             bias,
             buffers["zero_points"],
             bits=self.bits,

@@ -87,11 +87,7 @@ class PluginModule(ArrayModule):
         self._namespace, self._name = torch_name(self._key)
         schema = operator_for(self._key).schema
         self._input_positions = schema.inputs
-        self._arguments = schema.complete(())
-        self._arguments[-1] = tactic or None
-        for name, position in schema.settings.items():
-            value = fields[name]
-            self._arguments[position] = value.tolist() if isinstance(value, np.ndarray) else value
+        self._arguments = schema.bound(fields, tactic)
         self._array_positions = {}
         for name, position in schema.arrays.items():
             buffer = schema.names[position]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,14 @@ from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
+from ferrule.runtime import torch_internals
+from ferrule.runtime.torch_calls import no_gradient, refuse_tangents
 
 Key = tuple[str, str, str]  # A plugin's name, version and namespace.
 _DEFAULT_NAMESPACE = "ferrule_plugins"
+# With any other rule for strides, Inductor passes the arguments by name to functions of its own,
+# where a field called `kernel` or `cls` clashes.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides
 _lock = threading.RLock()
 registered: dict[Key, Operator] = {}
 
@@ -44,7 +49,7 @@ def operator_for(key: Key) -> Operator:
     with _lock:
         known = registered.get(key)
         if known and known.schema.text != schema.text:  # The class has been edited and run again.
-            registered.pop(key).library._destroy()
+            torch_internals.withdraw(registered.pop(key).library)
         if key not in registered:
             registered[key] = Operator(key, schema)
         return registered[key]
@@ -55,24 +60,6 @@ def torch_name(key: Key) -> tuple[str, str]:
     name, version, namespace = key
     versioned = name if version == "1" else f"{name}_v{version}"
     return identifier(namespace or _DEFAULT_NAMESPACE), identifier(versioned)
-
-
-def is_unobserved(x: Any) -> bool:
-    """Whether PyTorch's dispatcher would do nothing with a call on `x` but pass it on.
-
-    It takes as long over that as a small layer takes to run.
-    """
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) is not torch.Tensor
-        or x.requires_grad
-        or x.is_meta
-        or torch.overrides.has_torch_function_unary(x)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    )
 
 
 def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
@@ -89,7 +76,7 @@ class Operator:
         qualified = f"{namespace}::{name}"
         try:
             self.library = torch.library.Library(namespace, "FRAGMENT")
-            self.library.define(name + schema.text, tags=[torch.Tag.pt2_compliant_tag])
+            self.library.define(name + schema.text, tags=_TAGS)
         except (RuntimeError, ValueError) as error:
             raise PluginError(
                 f"{self._instances.creator} cannot become the PyTorch operator {qualified}. Give "
@@ -97,10 +84,11 @@ class Operator:
             ) from error
         self.library.impl(name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._run_fake, lib=self.library)
-        torch.library.register_autograd(
-            qualified, self._refuse_gradient, setup_context=_note_inputs, lib=self.library
-        )
         self.overload = getattr(getattr(torch.ops, namespace), name).default
+        self._backward_mode = torch_internals.autograd_kernel(
+            self.overload, self._refuse_gradient, _note_inputs
+        )
+        self.library.impl(name, self._differentiate, "Autograd", with_keyset=True)
 
     def _current_instances(self) -> Instances:
         """Follows the registry, so that a library serves from the moment that it is loaded."""
@@ -141,25 +129,25 @@ class Operator:
         return host_call(plugin)(tactic, versions, 0, _empty, *inputs)
 
     def _run_fake(self, *given: Any) -> Any:
-        self._keep_inductor_from_reusing_arrays()
+        if self.schema.arrays:
+            torch_internals.keep_inductor_from_reusing(self.overload, self._arrays_of)
         creator = self._current_instances().creator
         return fake_outputs(creator, self.schema, self.schema.complete(given))
 
-    def _keep_inductor_from_reusing_arrays(self) -> None:
-        """Inductor refills its own buffers without counting the change, so an array that the graph
-        computes could pass for an earlier one. It runs the fake operator as it lowers each call.
-        """
-        state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
-        if state is None or getattr(state.current_node, "target", None) is not self.overload:
-            return
-        graph, node = state.graph, state.current_node
+    def _arrays_of(self, node: Any) -> Iterable[Any]:
         arguments = self.schema.complete(node.args, node.kwargs)
-        for array in self.schema.given(self.schema.arrays, arguments).values():
-            if array.op not in ("placeholder", "get_attr"):
-                graph.env[array].realize()
-                # The call gets the array's own buffer, or one that was made just for the call.
-                copies = (each for each in graph.buffers if node in each.origins)
-                graph.never_reuse_buffers.update(x.get_name() for x in (graph.env[array], *copies))
+        return self.schema.given(self.schema.arrays, arguments).values()
+
+    def _differentiate(self, keys: Any, *given: Any) -> Any:
+        """PyTorch's own kernel would drop a tangent, and fail obscurely under `torch.func.grad`."""
+        refuse_tangents(self.key[0], given)
+        if (
+            torch_internals.is_transforming()
+            and torch.is_grad_enabled()
+            and any(isinstance(each, torch.Tensor) and each.requires_grad for each in given)
+        ):
+            raise no_gradient(self.key[0])
+        return self._backward_mode(keys, *given)
 
     def _refuse_gradient(self, context: Any, *gradients: Any) -> tuple[Any, ...]:
         """Fails when it runs, not when it is traced: `torch.compile` traces it for any model."""
@@ -178,10 +166,7 @@ def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _no_gradient(*arguments: Any) -> Any:
-    raise PluginError(
-        f"{arguments[-1]} has no gradient: plugins are for inference. Detach its inputs, or run it "
-        "under torch.no_grad()"
-    )
+    raise no_gradient(arguments[-1])
 
 
 _library = torch.library.Library("ferrule", "FRAGMENT")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
@@ -16,6 +17,9 @@ from ferrule.plugins.calling.library import Creator
 
 DTYPES = {code: getattr(torch, name) for name, code in TYPE_CODES.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+# Beyond Python's keywords: what PyTorch renames, what its parser takes for keywords, and what no
+# Python function can have as a parameter.
+_RESERVED = "self", "Ellipsis", "NoneType", "__debug__"
 Role = Literal["input", "array", "setting", "tactic"]
 
 
@@ -70,7 +74,7 @@ class Schema:
         self.names: list[str] = []
         for each in self.parameters:
             name = identifier(each.name)
-            while name in (*self.names, "self"):
+            while name in (*self.names, *_RESERVED):
                 name += "_"
             self.names.append(name)
         arguments = ", ".join(
@@ -85,6 +89,15 @@ class Schema:
         arguments = [*given, *[None] * (len(self.parameters) - len(given))]
         if named:
             arguments[len(given) :] = map(named.get, self.names[len(given) :])
+        return arguments
+
+    def bound(self, fields: Mapping[str, Any], tactic: int) -> list[Any]:
+        """The arguments for a plugin with these fields, with None for its inputs and arrays."""
+        arguments = self.complete(())
+        arguments[-1] = tactic or None
+        for name, position in self.settings.items():
+            value = fields[name]
+            arguments[position] = value.tolist() if isinstance(value, np.ndarray) else value
         return arguments
 
     def given(self, positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Any]:

@@ -11,10 +11,9 @@ import os
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from ferrule.compiler.native import build_library
 from ferrule.runtime import abi, bridge
+from ferrule.runtime.torch_internals import symbol_address
 
 _IMPORTING_PROCESS = os.getpid()
 _hosts: list[abi.Host] = []  # Never freed, since only their addresses are handed out.
@@ -23,15 +22,15 @@ _hosts: list[abi.Host] = []  # Never freed, since only their addresses are hande
 @cache
 def host_address(threads: int) -> int:
     """A `FerruleHost` with this many of PyTorch's threads, or 0 to use Ferrule's own pool."""
-    run_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    run_team = symbol_address("GOMP_parallel")
     # OpenMP's threads do not survive a fork, and it would wait for them forever.
-    if threads > 1 and (run_team is None or os.getpid() != _IMPORTING_PROCESS):
+    if threads > 1 and (not run_team or os.getpid() != _IMPORTING_PROCESS):
         return 0
     path = build_library(
         "ferrule_torch", [Path(__file__).with_suffix(".cpp")], link=[bridge.runtime_path()]
     )
     host = abi.Host(
-        pool=ctypes.cast(run_team or 0, ctypes.c_void_p),
+        pool=run_team,
         parallel_for=ctypes.cast(bridge.open_library(path).fr_openmp_for, ctypes.c_void_p),
         threads=threads,
     )

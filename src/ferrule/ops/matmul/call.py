@@ -10,11 +10,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import ferrule
-from ferrule.plugins.calling.access import remember
+from ferrule.plugins.calling.access import dtype_name, is_intercepted, library_of, remember
 from ferrule.plugins.calling.registry import find
 from ferrule.quantization.weights import QuantizedWeight
-from ferrule.runtime.bridge import library_of
-from ferrule.runtime.tensor import dtype_name
 
 _MOST_SETTINGS = 16
 # For each weight, the plugins that have used it. Clones share its prepared form.
@@ -71,8 +69,14 @@ def _gathered(x: Any, w: QuantizedWeight) -> Any:
             "a weight with an `input_order` takes a NumPy, CuPy or PyTorch array whose last axis "
             f"is {w.shape[1]}, but x is a {type(x).__name__} of shape {getattr(x, 'shape', '?')}"
         )
+    module = sys.modules[library]
+    if is_intercepted([x]):  # A tracer's tensor must not outlive its trace.
+        return x.index_select(-1, module.tensor(np.array(order), device=x.device))
     orders = _orders.setdefault(w, {})
     if (place := (library, str(x.device))) not in orders:
-        on_device = {"device": x.device} if library == "torch" else {}
-        orders[place] = sys.modules[library].asarray(np.array(order), **on_device)
+        if library == "torch":
+            with module.inference_mode(False):  # Or no later call could have autograd on.
+                orders[place] = module.tensor(np.array(order), device=x.device)
+        else:
+            orders[place] = module.asarray(order)
     return x.index_select(-1, orders[place]) if library == "torch" else x.take(orders[place], -1)

@@ -12,8 +12,26 @@ from typing import Any
 
 from ferrule.plugins.calling.library import Creator, Library
 from ferrule.plugins.calling.plugin import Plugin
+from ferrule.plugins.calling.watched import is_intercepted, use_operators
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.runtime.arrays import empty_like_library
+from ferrule.runtime.bridge import library_of
+from ferrule.runtime.tensor import dtype_name
+
+__all__ = [
+    "class_of",
+    "definition_of",
+    "direct",
+    "dtype_name",
+    "host_call",
+    "is_intercepted",
+    "library_of",
+    "native_creator",
+    "native_library",
+    "native_plugin",
+    "remember",
+    "use_operators",
+]
 
 
 def definition_of(creator: Creator) -> Definition | None:
@@ -42,8 +60,8 @@ def native_plugin(plugin: Plugin) -> int:
 
 
 def host_call(plugin: Plugin) -> Callable[..., Any]:
-    """`call_plugin` of native/direct_call.cpp, for a host that allocates the outputs in Python."""
-    return plugin._call
+    """`call_plugin` of native/direct_call.cpp, for a call that PyTorch has dispatched."""
+    return plugin._host_call
 
 
 def direct(plugin: Plugin, *is_used: bool) -> Callable[..., Any]:

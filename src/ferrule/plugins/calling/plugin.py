@@ -7,7 +7,7 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
@@ -17,6 +17,7 @@ from ferrule.compiler.native import build_library
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.authoring.fields import FieldValue, PackedFields, unpack
+from ferrule.plugins.calling import watched
 from ferrule.runtime import abi, arrays, bridge, devices
 from ferrule.runtime.lazy import cached_property
 from ferrule.runtime.tensor import checked_shape, dtype_name
@@ -118,6 +119,8 @@ class Plugin(Shared):
             )
         versions: tuple[int, ...] = ()
         if self._shape_inputs:
+            if watched.is_intercepted(inputs):  # A shape may be symbolic, and must not be read.
+                return watched.through_operator(self, inputs, tactic)
             inputs = self._with_shape_inputs(inputs)
         if self._constants:
             constants = inputs[-len(self._constants) :]
@@ -128,14 +131,20 @@ class Plugin(Shared):
     def _call(self) -> Callable[..., Any]:
         return self._caller(wanted=-1)
 
-    def _caller(self, wanted: int) -> Callable[..., Any]:
+    @cached_property
+    def _host_call(self) -> Callable[..., Any]:
+        return self._caller(wanted=-1, is_dispatched=True)
+
+    def _caller(self, wanted: int, *, is_dispatched: bool = False) -> Callable[..., Any]:
         """`call_plugin` of native/direct_call.cpp, for as long as this plugin lives.
 
         An output whose bit is not in `wanted` comes back as None, and needs no tensor of its own.
+        Unless PyTorch's dispatcher has seen the call, one that it may be watching is diverted.
         """
         addresses = self.creator._library.address, self.creator._address, self._handle
         is_in_graph = ctypes.addressof(self._is_in_graph)
-        return _caller_factory()((*addresses, wanted, arrays.shrink_result, is_in_graph))
+        divert = None if is_dispatched else partial(watched.divert, weakref.ref(self), wanted)
+        return _caller_factory()((*addresses, wanted, arrays.shrink_result, is_in_graph, divert))
 
     def _with_shape_inputs(self, inputs: Sequence[object]) -> tuple[object, ...]:
         declared = len(inputs) - len(self._constants)
@@ -260,7 +269,7 @@ class _Version:
         if isinstance(tensor, np.ndarray) and not tensor.dtype.hasobject:
             mark: object = zlib.crc32(np.ravel(tensor).view(np.uint8).data)
         elif bridge.library_of(tensor) == "torch" and not tensor.is_inference():
-            mark = tensor._version
+            mark = bridge.torch_calls().version_of(tensor)
         else:
             mark = object()  # There is no telling, so it is prepared again.
         seen = self.seen

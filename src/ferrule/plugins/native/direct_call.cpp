@@ -47,13 +47,18 @@ struct Callee {
   uint32_t wanted;    // The outputs that the caller gets. The others are None.
   PyObject* shrink;   // See `runtime/arrays.py`.
   bool* is_in_graph;  // Set once a CUDA graph has captured a call.
+  PyObject* divert;   // Owned. It takes over a call that PyTorch may be watching, unless it is None.
   LastCall last;
 };
 
 class DirectCall {
  public:
   DirectCall(Callee& callee, PyObject* empty)
-      : callee_(callee), empty_(empty), library_(*callee.library), creator_(*callee.creator) {}
+      : callee_(callee),
+        empty_(empty),
+        library_(*callee.library),
+        creator_(*callee.creator),
+        reader_(callee.divert == python_none ? IfWatched::read : IfWatched::stop) {}
   ~DirectCall() { release(nullptr, call_.device, cpu_workspace_); }
 
   // `versions` has an entry for each constant input.
@@ -89,6 +94,8 @@ class DirectCall {
     }
     return without_gil([&] { return enqueue(FERRULE_PHASE_ALL); });
   }
+
+  bool may_be_watched() const { return reader_.has_stopped; }
 
   PyObject* results() {
     if (call_.output_count == 1) return result(0);
@@ -263,9 +270,21 @@ PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
     return raise(fail(FERRULE_BAD_ARGUMENT, "a tactic is an integer from `plugin.tactics(...)`"));
   }
   auto* host = (const FerruleHost*)PyLong_AsVoidPtr(arguments[2]);
-  DirectCall call(*(Callee*)PyCapsule_GetPointer(self, nullptr), arguments[3]);
+  Callee& callee = *(Callee*)PyCapsule_GetPointer(self, nullptr);
+  DirectCall call(callee, arguments[3]);
   int status = call.run(arguments + 4, int(count - 4), tactic, arguments[1], host);
-  return status ? raise(status) : call.results();
+  if (!status) return call.results();
+  if (!call.may_be_watched()) return raise(status);
+  Reference all = PyTuple_New(count);
+  if (!all) return nullptr;
+  for (int index = 0; index < count; ++index) PyTuple_SetItem(all, index, share(arguments[index]));
+  return PyObject_CallFunction(callee.divert, "O", (PyObject*)all);  // A tuple is the arguments.
+}
+
+void destroy(PyObject* capsule) {
+  auto* callee = (Callee*)PyCapsule_GetPointer(capsule, nullptr);
+  Py_DecRef(callee->divert);
+  free(callee);
 }
 
 }  // namespace
@@ -274,12 +293,13 @@ PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
 extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* description) {
   auto* callee = (Callee*)calloc(1, sizeof(Callee));
   if (!callee) return PyErr_NoMemory();
-  Reference capsule = PyCapsule_New(
-      callee, nullptr, [](PyObject* self) { free(PyCapsule_GetPointer(self, nullptr)); });
+  Reference capsule = PyCapsule_New(callee, nullptr, destroy);
   if (!capsule) return free(callee), nullptr;
-  if (!PyArg_ParseTuple(description, "KKKIOK", &callee->library, &callee->creator, &callee->plugin,
-                        &callee->wanted, &callee->shrink, &callee->is_in_graph))
+  PyObject* divert;
+  if (!PyArg_ParseTuple(description, "KKKIOKO", &callee->library, &callee->creator, &callee->plugin,
+                        &callee->wanted, &callee->shrink, &callee->is_in_graph, &divert))
     return nullptr;
+  callee->divert = share(divert);
   static PyMethodDef method{"call_plugin", call_plugin, METH_FASTCALL, nullptr};
   return PyCFunction_NewEx(&method, capsule, nullptr);
 }

@@ -81,7 +81,7 @@ int call(Launcher& launcher, PyObject* const* arguments, Py_ssize_t count) {
     return fail(FERRULE_BAD_ARGUMENT, "expected %d arguments, but got %ld", launcher.count, count);
   auto* slots = (FerruleTensor*)__builtin_alloca(count * sizeof(FerruleTensor));
   auto* scalars = (uint64_t*)__builtin_alloca(count * sizeof(uint64_t));
-  TensorReader reader;
+  TensorReader reader(IfWatched::ask, launcher.signature);
   for (int index = 0; index < count; ++index) {
     const Parameter& parameter = launcher.parameters[index];
     if (parameter.is_scalar) {
@@ -114,7 +114,7 @@ int call(Launcher& launcher, PyObject* const* arguments, Py_ssize_t count) {
     FR_TRY(take_python_fault());
     FR_TRY(python_fault_slot(scope, &frame.fault));
   }
-  return without_gil([&] { return run_program(loaded, scope, frame); });
+  return reader.finish(without_gil([&] { return run_program(loaded, scope, frame); }));
 }
 
 PyObject* call_from_python(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {

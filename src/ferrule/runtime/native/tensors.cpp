@@ -3,22 +3,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "torch.h"
+
 namespace fr {
+
+struct TensorType {
+  PyObject* type;                  // Null, with an exception, if it could not be described.
+  const dlpack::ExchangeApi* api;  // Null if it has none.
+  bool is_torch;
+  int is_plain;  // A type of PyTorch's that overrides nothing.
+};
+
 namespace {
 
 PyObject *raise_hook, *export_hook, *torch_hook;
 FaultSlot* fault_slot;
-
-// What `_torch_functions` in `runtime/bridge.py` gives. It is never freed.
-struct Torch {
-  PyObject *is_negated, *empty_on_cpu, *empty_on_cuda, *dtypes;
-} torch;
-
-struct TensorType {
-  PyObject* type;
-  const dlpack::ExchangeApi* api;  // Null if it has none.
-  bool is_torch;
-};
+Torch torch;
 
 TensorType describe_type(PyObject* type) {
   Reference capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
@@ -26,14 +26,13 @@ TensorType describe_type(PyObject* type) {
                       : nullptr;
   PyErr_Clear();
   while (api && api->major != 1) api = api->previous;
-  if (!api || !api->view_of_object) return {type};
-  Reference functions = PyObject_CallFunctionObjArgs(torch_hook, type, nullptr);
-  if (functions == python_none) return {type, api};
-  if (functions && PyArg_ParseTuple(functions, "OOOO", &torch.is_negated, &torch.empty_on_cpu,
-                                    &torch.empty_on_cuda, &torch.dtypes))
-    return {type, api, true};
-  PyErr_Clear();
-  return {type};
+  TensorType found{type, api && api->view_of_object ? api : nullptr};
+  Reference answer = PyObject_CallFunctionObjArgs(torch_hook, type, nullptr);
+  if (answer == python_none) return found;
+  PyObject* functions;
+  found.is_torch = answer && PyArg_ParseTuple(answer, "pO", &found.is_plain, &functions) &&
+                   torch.read(functions);
+  return found.is_torch ? found : TensorType{};
 }
 
 TensorType type_of(PyObject* object) {
@@ -42,16 +41,16 @@ TensorType type_of(PyObject* object) {
   Reference type = PyObject_Type(object);
   for (const TensorType& known : recent)
     if (known.type == type) return known;
-  const TensorType found = describe_type(type.release());
+  const TensorType found = describe_type(type);
+  if (!found.type) return found;
+  type.release();
   TensorType& place = recent[next++ % 16];
   Reference evicted = place.type;
   return place = found;
 }
 
-// PyTorch can negate a tensor by setting a flag, of which DLPack says nothing.
-bool may_be_negated(PyObject* tensor) {
-  return Reference(PyObject_CallFunctionObjArgs(torch.is_negated, tensor, nullptr)) != python_false;
-}
+// For what a Python function returned. Its exception is raised in place of the status.
+int status_of(PyObject* owned) { return Reference(owned) ? FERRULE_OK : FERRULE_BAD_ARGUMENT; }
 
 int buffer_type(const Py_buffer& buffer) {
   const char* format = buffer.format ? buffer.format : "B";
@@ -163,9 +162,53 @@ TensorReader::Hold* TensorReader::new_hold() {
 }
 
 int TensorReader::read(PyObject* object, const char* name, FerruleTensor* tensor, bool will_write) {
-  if (const auto [_, api, is_torch] = type_of(object); api) {
+  const TensorType type = type_of(object);
+  if (!type.type) return FERRULE_BAD_ARGUMENT;
+  if (!type.is_torch || if_watched_ == IfWatched::read)
+    return read_memory(type, object, name, tensor, will_write);
+  if (may_be_watched(type, object)) FR_TRY(admit(object, name));
+  if (int status = read_memory(type, object, name, tensor, will_write)) {
+    // A tensor on `meta` shows only here, which spares all others a question.
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    if (!admit(object, name)) return PyErr_Restore(kind, error, traceback), status;
+    Py_DecRef(kind), Py_DecRef(error), Py_DecRef(traceback);
+    return status;
+  }
+  if (!will_write) return FERRULE_OK;
+  if (!written_) written_.reset(PyList_New(0));
+  return written_ && !PyList_Append(written_, object) ? FERRULE_OK : FERRULE_OUT_OF_MEMORY;
+}
+
+bool TensorReader::may_be_watched(const TensorType& type, PyObject* object) {
+  is_thread_unwatched_ = is_thread_unwatched_ || !torch.thread_may_be_watched();
+  return !is_thread_unwatched_ || !type.is_plain || torch.may_need_gradient(object);
+}
+
+int TensorReader::admit(PyObject* object, const char* name) {
+  if ((has_stopped = if_watched_ == IfWatched::stop)) return FERRULE_BAD_ARGUMENT;
+  if (!watch_) watch_.reset(PyObject_CallFunction(torch.make_watch, "s", callee_));
+  if (!watch_) return FERRULE_BAD_ARGUMENT;
+  return status_of(PyObject_CallMethod(watch_, "admit", "Os", object, name));
+}
+
+int TensorReader::finish(int status) {
+  if (!written_) return status;
+  PyObject *kind = nullptr, *error, *traceback;
+  if (status) PyErr_Fetch(&kind, &error, &traceback);
+  const int told =
+      status_of(PyObject_CallFunctionObjArgs(torch.count_writes, (PyObject*)written_, nullptr));
+  if (kind) PyErr_Restore(kind, error, traceback);
+  if (status || told || !watch_) return status ? status : told;
+  return status_of(PyObject_CallMethod(watch_, "finish", "O", (PyObject*)written_));
+}
+
+int TensorReader::read_memory(const TensorType& described, PyObject* object, const char* name,
+                              FerruleTensor* tensor, bool will_write) {
+  if (const dlpack::ExchangeApi* api = described.api) {
     dlpack::Tensor view;
-    if (!(is_torch && may_be_negated(object)) && !api->view_of_object(object, &view)) {
+    if (!(described.is_torch && torch.may_be_negated(object)) &&
+        !api->view_of_object(object, &view)) {
       FR_TRY(read_dlpack(view, name, tensor));
       if (device.kind == FERRULE_CPU || api == stream_api_) return FERRULE_OK;
       void* current = nullptr;
@@ -266,7 +309,7 @@ int TensorReader::join_stream(void* current, const char* name) {
 PyObject* make_torch_tensor(PyObject* example, FerruleDevice device, FerruleTensor* tensor) {
   const TensorType type = type_of(example);
   PyObject* empty = device.kind == FERRULE_CPU ? torch.empty_on_cpu : torch.empty_on_cuda;
-  if (!type.is_torch || empty == python_none) return nullptr;
+  if (!type.is_torch || !type.api || empty == python_none) return nullptr;
   FerruleTensor steps = *tensor;
   for (int64_t axis = tensor->rank - 1, dense = 1; axis >= 0; --axis) {
     steps.shape[axis] = dense;
@@ -306,8 +349,8 @@ int take_python_fault() { return take_fault(__atomic_load_n(&fault_slot, __ATOMI
 extern "C" {
 
 FR_API void fr_set_hooks(PyObject* raise_status, PyObject* export_tensor,
-                         PyObject* torch_functions) {
-  torch_hook = share(torch_functions);
+                         PyObject* describe_torch_type) {
+  torch_hook = share(describe_torch_type);
   raise_hook = share(raise_status);
   export_hook = share(export_tensor);
 }

@@ -1,0 +1,138 @@
+"""Keeps a call that bypasses PyTorch's dispatcher from misleading its tracers and its autograd.
+
+Native code settles the usual call by itself, and comes here only when PyTorch may be watching.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ferrule.errors import ArgumentError, PluginError
+from ferrule.runtime import torch_internals as internals
+
+version_of = internals.version_of
+
+
+def describe_type(kind: type) -> tuple[bool, tuple[object, ...]] | None:
+    """For native code: whether tensors of this type are just memory, and what to call on them."""
+    if not issubclass(kind, Tensor):
+        return None
+    is_plain = not internals.has_own_dispatch(kind) and not internals.has_own_functions(kind)
+    return is_plain, _for_native_code()
+
+
+@cache
+def _for_native_code() -> tuple[object, ...]:
+    return *internals.quick_paths(), Watch
+
+
+def _tensors(values: Iterable[object]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def why_operator_is_needed(inputs: Iterable[object]) -> str | None:
+    """Why a call on these is right only as an operator of PyTorch's, if that is so."""
+    if name := internals.interceptor():
+        return f"it is called under {name}"
+    for tensor in _tensors(inputs):
+        if internals.has_own_dispatch(type(tensor)):
+            return f"it is given a {type(tensor).__name__}, which is more than its memory"
+        if tensor.is_meta:
+            return "it is given a tensor on the `meta` device, which has no memory"
+    return None
+
+
+def has_own_functions(inputs: Iterable[object]) -> bool:
+    """Whether a subclass would like to see the call, though its memory holds its values."""
+    return any(internals.has_own_functions(type(tensor)) for tensor in _tensors(inputs))
+
+
+def refuse_copy(tensor: object, name: str) -> None:
+    """Before a tensor's values are copied out of PyTorch, to be a field or a shape."""
+    if internals.is_recording():
+        raise ArgumentError(
+            f"`{name}` is read from a tensor while PyTorch traces, so the graph would keep its "
+            "present values for ever. Read it before tracing, or pass Python's numbers"
+        )
+    if internals.has_own_dispatch(type(tensor)):
+        raise ArgumentError(
+            f"`{name}` is a {type(tensor).__name__}, whose memory need not hold its values. Pass a "
+            "plain tensor"
+        )
+
+
+def no_gradient(callee: str) -> PluginError:
+    return PluginError(
+        f"{callee} has no gradient: Ferrule is for inference. Detach its inputs, or run it under "
+        "torch.no_grad()"
+    )
+
+
+def refuse_tangents(callee: str, inputs: Iterable[object]) -> None:
+    """Forward mode wants its derivative during the call, so there is no later time to refuse."""
+    if internals.has_tangent(inputs):
+        raise PluginError(
+            f"{callee} has no gradient, but forward-mode AD asks for one. Detach its inputs"
+        )
+
+
+class _Underivable(torch.autograd.Function):  # type: ignore[misc]
+    """Says that a tensor was computed from others, in a way that cannot be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, written: Tensor, callee: str, *sources: Tensor) -> Tensor:
+        ctx.mark_dirty(written)
+        ctx.ferrule_callee = callee
+        return written
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise no_gradient(ctx.ferrule_callee)
+
+
+def record_dependence(callee: str, inputs: Iterable[object], written: Iterable[object]) -> None:
+    """Makes a backward pass through what a call wrote fail, rather than drop the gradient.
+
+    The call itself is not refused: a model's parameters need gradients even in inference.
+    """
+    sources = [tensor for tensor in _tensors(inputs) if tensor.requires_grad]
+    if not sources or not torch.is_grad_enabled():
+        return
+    # Bases stand for their views, since autograd forbids some kinds of view to change.
+    sources = [each if _is_leaf(each) else internals.base_of(each) for each in sources]
+    for tensor in _tensors(written):
+        base = internals.base_of(tensor)
+        # A buffer that is used again and again must not collect a history without end.
+        is_marked = hasattr(base.grad_fn, "ferrule_callee")
+        if base.is_floating_point() and not (is_marked or base.is_inference() or _is_leaf(tensor)):
+            _Underivable.apply(base, callee, *sources)
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """Whether it is a parameter or the like, or a view of one. It starts every history."""
+    return bool(tensor.requires_grad and internals.base_of(tensor).is_leaf)
+
+
+class Watch:
+    """One call of a kernel or an engine, which have no operator. `TensorReader` drives it."""
+
+    def __init__(self, callee: str) -> None:
+        self._callee = callee
+        self._tensors: list[Tensor] = []
+
+    def admit(self, tensor: Tensor, name: str) -> None:
+        if reason := why_operator_is_needed([tensor]):
+            raise ArgumentError(
+                f"PyTorch cannot see what {self._callee} does with `{name}`, and {reason}. Call it "
+                "from a torch.library.custom_op, or use a plugin's ferrule.torch.operator"
+            )
+        refuse_tangents(self._callee, [tensor])
+        self._tensors.append(tensor)
+
+    def finish(self, written: Sequence[Tensor]) -> None:
+        record_dependence(self._callee, self._tensors, written)

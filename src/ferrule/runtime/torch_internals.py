@@ -1,0 +1,214 @@
+"""Every use of PyTorch's private API, so that a new release has one file to be checked against.
+
+The exceptions are the members that a subclass of `nn.Module` uses or overrides, such as `_buffers`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ferrule.errors import ToolchainError
+from ferrule.ir.types import TYPE_CODES
+
+# While one of these dispatch keys is on for a thread, something must see each of its operators.
+_INTERCEPTORS = {
+    "Tracer": "torch.jit.trace",
+    "PreDispatch": "torch.export or make_fx",
+    "FuncTorchDynamicLayerFrontMode": "a torch.func transform",
+    "Python": "a tracer or another dispatch mode",
+    "Functionalize": "functionalization",
+}
+_KEYS = {torch._C._dispatch_key_parse(key): name for key, name in _INTERCEPTORS.items()}
+_HOOKS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+    "_state_dict_pre_hooks": "state_dict hook",
+    "_state_dict_hooks": "state_dict hook",
+    "_load_state_dict_pre_hooks": "load_state_dict hook",
+    "_load_state_dict_post_hooks": "load_state_dict hook",
+}
+
+# How often PyTorch has seen a tensor written. It raises RuntimeError for an inference tensor.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def symbol_address(name: str) -> int:
+    """Of a function in PyTorch's libraries or those that they link, or 0."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class QuickPaths(NamedTuple):
+    """What native code uses on every call, in the order of `Torch` in native/torch.h."""
+
+    is_negated: object
+    # Inductor's code allocates with these, at half the cost of `torch.empty`, which serves if a
+    # release drops them. DLPack's allocator will not do: `record_stream` ignores its tensors.
+    empty_on_cpu: object
+    empty_on_cuda: object
+    dtypes: tuple[object, ...]
+    count_writes: object
+    level_owner: object  # Its attribute `level_name` is the level of forward-mode AD, or -1.
+    level_name: str
+    # Two C++ functions read the thread's state in nanoseconds. Without them every call asks Python.
+    is_key_included: int
+    is_grad_enabled: int
+    keys: bytes
+
+
+def quick_paths() -> QuickPaths:
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    return QuickPaths(
+        Tensor.is_neg,
+        getattr(guards, "_empty_strided_cpu", None),
+        getattr(guards, "_empty_strided_cuda", None),
+        tuple(getattr(torch, name) for name in sorted(TYPE_CODES, key=TYPE_CODES.__getitem__)),
+        torch._C._increment_version,
+        forward_ad,
+        "_current_level",
+        symbol_address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"),
+        symbol_address("_ZN3c108GradMode10is_enabledEv"),
+        bytes(map(int, _KEYS)),
+    )
+
+
+def interceptor() -> str | None:
+    """What must see each operator that this thread runs, if anything."""
+    is_on = torch._C._dispatch_tls_is_dispatch_key_included
+    return next((name for key, name in _KEYS.items() if is_on(key)), None)
+
+
+def is_recording() -> bool:
+    """Whether this thread's operators go into a graph, which will later run on other values."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(proxy)
+        or torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+    )
+
+
+def is_transforming() -> bool:
+    """Whether this thread is inside `torch.func.grad`, `vmap` or their like."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def is_unobserved(x: Any) -> bool:
+    """Whether PyTorch's dispatcher would do nothing with a call on `x` but pass it on.
+
+    It takes as long over that as a small layer takes to run.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.requires_grad
+        or x.is_meta
+        or torch.overrides.has_torch_function_unary(x)
+        or x.is_neg()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    """Whether a tensor of this type is more than its memory, as a FakeTensor or a DTensor is."""
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def has_own_functions(kind: Any) -> bool:
+    """Whether a subclass has written a `__torch_function__`."""
+    found, inherited = kind.__torch_function__, vars(Tensor)["__torch_function__"].__func__
+    is_off = found is torch._C._disabled_torch_function_impl
+    return not is_off and getattr(found, "__func__", None) is not inherited
+
+
+def has_tangent(values: Iterable[object]) -> bool:
+    """Whether forward-mode AD carries a derivative along with any of these."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None
+        for each in values
+    )
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that autograd takes this one to be a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def as_constant(real: Tensor, inputs: Sequence[object]) -> Tensor:
+    """A real tensor, in a form that may meet `inputs` in an operator even if they are fake."""
+    mode = torch._guards.detect_fake_mode(inputs)
+    if mode is None or mode.allow_non_fake_inputs:
+        return real
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+        return mode.from_tensor(real, static_shapes=True)
+    return torch.ops.aten.lift_fresh(real)
+
+
+def require_at_most(size: Any, bound: Any) -> None:
+    torch._check(size <= bound)
+
+
+def withdraw(library: torch.library.Library) -> None:
+    """Removes its operators now, rather than when it is collected."""
+    library._destroy()
+
+
+def autograd_kernel(
+    overload: Any, backward: Callable[..., Any], setup_context: Callable[..., None]
+) -> Callable[..., Any]:
+    """The kernel that `torch.library.register_autograd` would register. It takes a key set."""
+    autograd = torch._library.autograd
+    kernel: Callable[..., Any] = autograd.make_autograd_impl(
+        overload, autograd.Info(backward, setup_context)
+    )
+    return kernel
+
+
+def keep_inductor_from_reusing(overload: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:
+    """For the fake kernel of `overload`, which Inductor runs as it lowers each call.
+
+    Inductor refills its own buffers without counting the write, so an array that the graph computes
+    could pass for an earlier one. `arrays_of(node)` gives the FX nodes of a call's arrays.
+    """
+    try:
+        from torch._inductor.virtualized import V
+
+        node = V.current_node
+        if getattr(node, "target", None) is not overload:
+            return
+        # The call gets an array's own buffer, or one that was made just for the call.
+        graph = V.graph
+        computed = [
+            graph.env[x] for x in arrays_of(node) if x.op not in ("placeholder", "get_attr")
+        ]
+        for array in computed:
+            array.realize()
+        copies = (each for each in graph.buffers if node in each.origins)
+        graph.never_reuse_buffers.update(each.get_name() for each in (*computed, *copies))
+    except (ImportError, AttributeError) as error:
+        raise ToolchainError(
+            f"Ferrule cannot keep the Inductor of PyTorch {torch.__version__} from reusing the "
+            f"memory of the constant arrays of {overload}, and its results could be stale "
+            f"({error}). Upgrade Ferrule, or use an earlier PyTorch"
+        ) from error
+
+
+def hooks_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each hook of the module itself, after the name of its kind."""
+    for attribute, kind in _HOOKS.items():
+        for hook in getattr(module, attribute).values():
+            is_wrapped = isinstance(hook, torch.nn.modules.module._WrappedHook)
+            yield kind, hook.hook if is_wrapped else hook
