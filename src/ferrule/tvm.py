@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.lang.parser.functions import PrimFunc
@@ -15,6 +16,7 @@ from ferrule.runtime.tensor import Tensor
 __all__ = ["IRModule", "compile", "cpu", "cuda", "runtime", "target"]
 
 _DEVICE_KINDS = {"cuda": "cuda", "llvm": "cpu", "c": "cpu", "cpu": "cpu", "auto": "auto"}
+_entered: ContextVar[tuple[Target, ...]] = ContextVar("entered_targets", default=())
 
 
 class IRModule(dict[str, PrimFunc]):
@@ -22,7 +24,10 @@ class IRModule(dict[str, PrimFunc]):
 
 
 class Target:
-    """ "cuda", "cuda -arch=sm_90a", {"kind": "cuda", "arch": "sm_90a"}, or "llvm" for the CPU."""
+    """ "cuda", "cuda -arch=sm_90a", {"kind": "cuda", "arch": "sm_90a"}, or "llvm" for the CPU.
+
+    In a `with` statement it is the default target of `compile`.
+    """
 
     def __init__(self, target: str | Mapping[str, Any]) -> None:
         if isinstance(target, Mapping):
@@ -38,13 +43,41 @@ class Target:
                 f"but got {target!r}"
             )
 
+    def __enter__(self) -> Self:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+
+class _Kernel:
+    """An entry of `module.mod.imports`: an executable whose source can be asked for by format."""
+
+    def __init__(self, compiled: executable.Executable) -> None:
+        self._compiled = compiled
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_compiled"), name)
+
+    def __call__(self, *arguments: object) -> None:
+        self._compiled(*arguments)
+
+    def inspect_source(self, fmt: str = "") -> str:
+        formats = ("cuda", "cu") if self._compiled.target.device == "cuda" else ("c", "cc", "cpp")
+        if fmt and fmt not in formats:
+            raise ArgumentError(
+                f"the source of {self._compiled!r} is in the format {formats[0]!r}, not {fmt!r}"
+            )
+        return self._compiled.inspect_source()
+
 
 class Module:
     """What `compile` returns. Call it, or one of its kernels by name."""
 
     def __init__(self, executables: Mapping[str, executable.Executable]) -> None:
         self._executables = executables
-        self.mod = SimpleNamespace(imports=list(executables.values()))
+        self.mod = SimpleNamespace(imports=list(map(_Kernel, executables.values())))
 
     def __getitem__(self, name: str) -> executable.Executable:
         if name not in self._executables:
@@ -63,9 +96,11 @@ def compile(
     *,
     tir_pipeline: str = "tirx",
 ) -> Module:
-    """Compile every kernel of `mod`."""
+    """Compile every kernel of `mod`. Inside `with Target(...)`, "auto" is that target."""
     if tir_pipeline not in ("tirx", "default"):
         raise ArgumentError(f"the only tir_pipeline is 'tirx', not {tir_pipeline!r}")
+    if target in ("auto", None):
+        target = _entered.get()[-1] if _entered.get() else "auto"
     chosen = target if isinstance(target, Target) else Target(target)
     kernels = mod if isinstance(mod, Mapping) else {"main": mod}
     kind = _DEVICE_KINDS[chosen.kind]

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 import random
 import textwrap
 import types
@@ -56,6 +57,8 @@ def make_ticker():
 tick = make_ticker()
 @functools.cache
 def cached(k): return k + 1
+@functools.cache
+def shared(): return []
 """
 MODULES = {m.__name__: m for m in (collections, functools, itertools, random, types)}
 PLAIN = {"unroll": range, "grid": np.ndindex, "I": np.int32}
@@ -179,6 +182,7 @@ CHANGES = [
     ("count_box()", "Box.total"),
     ("remember()", "remember()"),
     ("tick()", "tick()"),
+    ("shared().append(1)", "len(shared())"),
 ]
 PLACES = {
     "branch": "if n > 9:\n  {}\nreturn {}",
@@ -220,6 +224,7 @@ def test_a_change_that_depends_on_run_time_is_refused(place):
         ("def g(): return 1\nif n:\n  def g(): return 2\nreturn g()", "defines it again"),
         ("b = a\nfor i in unroll(2):\n  if n: break\n  b = b[1:]\nreturn b[0]", "bound again"),
         ("return [lambda: k for k in range(2)][0]()", "an earlier iteration"),
+        ("def g(m=[]): m.append(1); return len(m)\nfor i in range(n): a[i] = g()", "changes a"),
         ("for items[0] in (1, 2): pass", "plain names"),
         ("for x in numbers:\n  if x > n: break\nreturn next(numbers)", "was changed"),
         ("for i in range(2):\n  push(items)\n  if n: break\n  items.pop()", "changes a Python"),
@@ -245,3 +250,48 @@ def test_a_parallel_loop_is_a_loop():
             for i in T.parallel(4):
                 seen.append(i)
                 out[i] = len(seen)
+
+
+def literals(one, n, out, rounded):
+    """`one` is a float64."""
+
+    def rate(k):
+        if k > 1:
+            return 0.7
+        return 0.3
+
+    s = 0.1
+    out[0] = s * one
+    t = -s * 3 + 1 / 3
+    out[1] = t
+    out[2] = (0.1 if n else 0.2) * one + rate(n)
+    total = 0.0
+    for _ in range(n):
+        total += s
+    out[3] = total * one
+    mixed = 0.1
+    if n == 2:
+        mixed = rounded(0.3)
+    out[4] = mixed * one
+    s, before = 1e300, s
+    out[5] = s * one * before
+    out[6] = rounded(before) * one
+    root = 0.1
+    out[7] = math.sqrt(root) * one
+
+
+def test_a_literal_keeps_its_precision_in_a_variable(device):
+    inlined = T.inline(literals)
+
+    @T.prim_func
+    def kernel(one: T.float64, out: T.Buffer((4, 10), "float64")):
+        on_host = 0.1
+        for n in T.parallel(4):
+            inlined(one, n, out[n], T.float32)
+            declared: T.float32 = 0.1
+            out[n, 8], out[n, 9] = on_host * one, declared * one
+
+    expected = np.full((4, 10), [0.1] * 9 + [float(np.float32(0.1))])
+    for n in range(4):
+        literals(1.0, n, expected[n], lambda x: float(np.float32(x)))
+    np.testing.assert_array_equal(run(kernel, device, 1.0, np.zeros((4, 10)))[0], expected)

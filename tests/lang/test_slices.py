@@ -72,6 +72,22 @@ def test_a_window_has_a_constant_length_where_one_is_needed(device):
         run_and_notice(3)
 
 
+def test_a_template_sees_a_windows_constant_length(device):
+    @T.jit
+    def number(window: T.Buffer):
+        for _ in T.parallel(1):
+            for i in T.unroll(len(window)):
+                window[i] = i + 1
+
+    @T.prim_func
+    def kernel(x: T.Buffer((3,), "int32"), start: T.int32):
+        number(x[start : start + 2])
+
+    assert run(kernel, device, np.zeros(3, np.int32), 1)[0].tolist() == [0, 1, 2]
+    with pytest.raises(ferrule.ArgumentError, match=r"shape \(2,\), but has shape \(1,\)"):
+        run(kernel, device, np.zeros(3, np.int32), 2)
+
+
 def test_negative_lanes_count_from_the_end(device):
     @T.prim_func
     def kernel(out: T.Buffer((8, 8), "int32")):

@@ -45,7 +45,7 @@ class _Copier:
     def buffer(self, old: Buffer) -> Buffer:
         if old not in self._buffers:
             shape, strides = (tuple(map(self.expression, x)) for x in (old.shape, old.strides))
-            fixed = tuple((self._expression(i), self._expression(n)) for i, n in old.fixed_axes)
+            fixed = tuple((self.expression(i), self.expression(n)) for i, n in old.fixed_axes)
             self._buffers[old] = Buffer(
                 old.name, self.variable(old.data), old.dtype, shape, strides, fixed
             )

@@ -219,6 +219,7 @@ class TensorParam:
     buffer: Buffer
     align: int | None  # In bytes. None stands for the widest access in the function.
     span: Span
+    is_flat: bool = False  # It takes a tensor of any rank, as one row.
 
 
 @dataclass(frozen=True, slots=True)

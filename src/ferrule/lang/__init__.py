@@ -111,12 +111,18 @@ from ferrule.lang.builtins.operations import (
 )
 from ferrule.lang.builtins.printing import print_buffer
 from ferrule.lang.builtins.tensor_maps import tensor_map
+from ferrule.lang.builtins.tvm_tensor_maps import (
+    call_packed,
+    tensormap_encode_tiled,
+    tvm_stack_alloca,
+)
 from ferrule.lang.core import annotations as _annotations
 from ferrule.lang.core.buffers import address_of
 from ferrule.lang.core.slots import is_aligned, multiprocessors, prod
 from ferrule.lang.core.values import TypeName as _TypeName
 from ferrule.lang.core.values import Value, cast
-from ferrule.lang.parser.functions import JitFunc, PrimFunc, jit, match_buffer, prim_func
+from ferrule.lang.parser.functions import JitFunc, PrimFunc, jit, prim_func
+from ferrule.lang.parser.handles import match_buffer
 from ferrule.lang.parser.inlining import inline, macro, meta_class, meta_var
 
 # These are both annotations and run-time objects, which type checkers allow only of `Any`.
@@ -218,6 +224,7 @@ __all__ = [
     "bf16",
     "bfloat16",
     "bool",
+    "call_packed",
     "cast",
     "ceil",
     "ceildiv",
@@ -318,6 +325,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensor_map",
+    "tensormap_encode_tiled",
     "thread_binding",
     "thread_id",
     "thread_id_in_wg",
@@ -325,6 +333,7 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "tvm_stack_alloca",
     "tvm_storage_sync",
     "tvm_warp_activemask",
     "tvm_warp_shuffle",

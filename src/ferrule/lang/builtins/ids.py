@@ -62,6 +62,8 @@ def launch_thread(thread: str, extent: Any) -> Value:
     """The older spelling of an id: `tx = T.launch_thread("threadIdx.x", 256)`."""
     if current().kernel_frame is None:
         device_entry()
+    if thread == "clusterCtaIdx.x":
+        return cta_id_in_cluster([extent])
     return _axis_id(current_kernel("T.launch_thread"), *_parse_axis(thread), extent, None)
 
 

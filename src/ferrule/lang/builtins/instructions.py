@@ -54,6 +54,13 @@ class Instruction:
             )
         _check_rank(text, operands)
         count, condition = len(found.outputs), values.as_condition(pred)
+        # PTX lets a load's register be wider than the memory, and a store's too.
+        opcode = text.partition(".")[0]
+        if opcode == "st":
+            operands = tuple(
+                x.astype(str(kind)) if _is_other_width(x, kind, text) else x
+                for x, kind in zip(operands, kinds, strict=True)
+            )
         args = tuple(
             _input(operands[position], kind, f"operand {position + 1} of `{text}`")
             for position, kind in enumerate(found.inputs, count)
@@ -62,14 +69,17 @@ class Instruction:
         after: list[Stmt] = []
         outputs: list[Place] = []
         for position, dtype in enumerate(found.outputs):
-            place = _output(operands[position], dtype, f"operand {position + 1} of `{text}`")
+            is_extended = opcode == "ld" and _is_other_width(operands[position], dtype, text)
+            wanted = operands[position].type if is_extended else dtype
+            place = _output(operands[position], wanted, f"operand {position + 1} of `{text}`")
             if place.type != dtype:
                 register = Var("register", dtype)
                 start = None
                 if found.op.updates_outputs:
                     start = operations.reinterpret(str(dtype), Value(place)).expr
                 before.append(Let(register, start, builder.span))
-                bits = operations.reinterpret(str(place.type), Value(register)).expr
+                convert = operations.Cast if is_extended else operations.reinterpret
+                bits = convert(str(place.type), Value(register)).expr
                 after.append(Assign(place, bits, builder.span))
             outputs.append(register if place.type != dtype else place)
         with builder.nested("branch") as guarded:
@@ -125,6 +135,16 @@ def _holds_same_bits(given: object, wanted: DType) -> bool:
     if not isinstance(given, DType) or given.is_bool != wanted.is_bool:
         return False
     return given == wanted or (given.bytes == wanted.bytes and not wanted.is_float)
+
+
+def _is_other_width(value: object, register: ptx.Operand, text: str) -> bool:
+    """Whether it is an integer that holds all that is moved, but is not the usual register."""
+    held = value.type if isinstance(value, Value) else None
+    if not isinstance(held, DType) or not isinstance(register, DType):
+        return False
+    moved = int(text.rpartition(".")[2][1:])
+    is_integer = held.is_integer and register.is_integer and held.lanes == 1
+    return is_integer and moved <= held.bits != register.bits
 
 
 def _output(value: object, dtype: DType, what: str) -> Place:

@@ -18,7 +18,7 @@ from ferrule.lang.core.effects import perform
 from ferrule.lang.core.values import Value
 
 _CONVERSION = re.compile(r"%(?P<flags>[-+ #0]*\d{0,3}(?:\.\d{0,3})?)[hlz]*(?P<letter>.?)", re.S)
-_MAX_ARGUMENTS = 32
+MAX_ARGUMENTS = 32
 
 
 def printf(format: str, *arguments: Any) -> None:
@@ -26,10 +26,10 @@ def printf(format: str, *arguments: Any) -> None:
     if not isinstance(format, str) or "\0" in format:
         raise error(f"the format must be a string without NUL, but is {values.describe(format)}")
     wanted = sum(match[0] != "%%" for match in _CONVERSION.finditer(format))
-    if wanted != len(arguments) or wanted > _MAX_ARGUMENTS:
+    if wanted != len(arguments) or wanted > MAX_ARGUMENTS:
         raise error(
             f"the format has {wanted} conversions, and {len(arguments)} values are given",
-            f"give one value for each, and at most {_MAX_ARGUMENTS}; `%%` prints a percent sign",
+            f"give one value for each, and at most {MAX_ARGUMENTS}; `%%` prints a percent sign",
         )
     passed: list[Expr] = []
 

@@ -27,6 +27,9 @@ class TensorMap:
     box: tuple[values.Value, ...]
     box_bytes: values.Index
 
+    def as_operand(self) -> TensorMap:
+        return self
+
 
 def tensor_map(tensor: Any, box: Any, *, swizzle: int = 0, l2_promotion: int = 128) -> TensorMap:
     """Describe a buffer to TMA, which then moves boxes of the shape `box`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from ferrule.errors import FerruleError
 from ferrule.ir import build, nodes
@@ -385,6 +385,8 @@ def address_of(element: Any) -> Value:
     """The address of a buffer, of one of its elements, or of a variable."""
     if isinstance(element, BufferView):
         return element.data
+    if hasattr(element, "as_operand"):  # TIRx names a tensor map by its address.
+        return cast(Value, element.as_operand())
     place = element.place if isinstance(element, Value) else None
     if isinstance(place, Load):
         return computed(BufferView(place.buffer)._address(place.indices))

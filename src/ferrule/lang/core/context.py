@@ -28,6 +28,7 @@ from ferrule.ir.nodes import (
     Stmt,
     Var,
 )
+from ferrule.lang.core import literals
 from ferrule.lang.core.side_effects import SideEffects
 
 
@@ -65,6 +66,9 @@ class Builder:
         self.aliases: list[object] = []
         self.mutable: set[Var] = set()
         self.from_literal: set[Var] = set()
+        # The float32 variables that began as literals, and whether any such number was widened.
+        self.untyped: set[Var] = set()
+        self.widens_untyped = False
         self.inline_depth = 0
         # For the limits on expansion: the copies of this place, and iterations and calls so far.
         self.copies, self.steps = 1, 0
@@ -136,11 +140,16 @@ class Builder:
         var = Var(name, value.type)
         self.emit(Let(var, value, self.span))
         self._definitions[var] = value
+        self.inherit_untyped(var, value)
         if not self._varies(value):
             self._from_constants.add(var)
         if mutable:
             self.mutable.add(var)
         return var
+
+    def inherit_untyped(self, var: Var, *first_values: Expr) -> None:
+        if all(literals.is_untyped(value, self.untyped) for value in first_values):
+            self.untyped.add(var)
 
     def share(self, value: Expr, name: str = "value") -> Expr:
         """The same value in a form that is cheap to repeat and never changes."""
@@ -242,6 +251,8 @@ class Builder:
                 yield frame
         self.end_kernel_above(frame)
         self._close()
+        if kind == "function" and self.widens_untyped:
+            frame.body = literals.restore_precision(frame.body, self.untyped)
 
     @contextmanager
     def uncertain(self, *, repeats: bool) -> Iterator[None]:

@@ -22,7 +22,8 @@ from ferrule.ir.types import (
     integer_type,
     promote,
 )
-from ferrule.lang.core.context import current, error
+from ferrule.lang.core.context import active, current, error
+from ferrule.lang.core.literals import Literal, is_untyped
 
 # An expression, or a Python number that has no type yet.
 Operand = Expr | Number
@@ -52,9 +53,15 @@ def natural_type(value: Operand) -> DType:
 
 def to_type(value: Operand, dtype: DType) -> Expr:
     if isinstance(value, int | float):
+        if dtype == FLOAT32:
+            return Literal(dtype.convert(value), dtype, FLOAT64.convert(value))
         return build.cast(build.const(value, dtype.element), dtype)
     if natural_type(value).lanes not in (1, dtype.lanes):
         raise error(f"expected {dtype}, found {value.type}", "the numbers of lanes must agree")
+    if dtype.element == FLOAT64 and (builder := active.get()):
+        if isinstance(value, Literal):
+            return to_type(value.exact, dtype)
+        builder.widens_untyped |= is_untyped(value, builder.untyped)
     return build.cast(value, dtype)
 
 

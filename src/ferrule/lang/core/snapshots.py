@@ -19,7 +19,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 from ferrule.lang.core.authorship import is_own_file, is_users_file
 
@@ -68,7 +68,7 @@ def is_inert(thing: object) -> bool:
         return module in sys.builtin_module_names or not is_users_file(file)
     if isinstance(thing, types.BuiltinFunctionType):
         return is_inert(thing.__self__)
-    return _is_inert_type(kind)
+    return _is_inert_type(cast(Hashable, kind))
 
 
 def reachable(roots: Iterable[object]) -> Iterator[tuple[object, State]]:
@@ -112,7 +112,7 @@ def state_of(thing: Any) -> State:
     if isinstance(thing, type):
         members = vars(thing).items()
         # Python adds some special names, such as `__slotnames__`, when they are first asked for.
-        kept = (x for name, x in members if not name.startswith("__") or callable(x))
+        kept = (x for name, x in members if not name.startswith("__") or _is_handwritten(x))
         return (*thing.__bases__, *kept)
     if hasattr(kind, "__array_interface__") and hasattr(kind, "tobytes"):
         held = thing.ravel().tolist() if thing.dtype.hasobject else [zlib.crc32(thing.tobytes())]
@@ -121,6 +121,12 @@ def state_of(thing: Any) -> State:
     own = getattr(thing, "__dict__", None) if kind.__dictoffset__ else None
     keys = thing if isinstance(thing, dict) else ()
     return (*hidden, *attributes, *keys, *(x for x in gc.get_referents(thing) if x is not own))
+
+
+def _is_handwritten(member: object) -> bool:
+    """Whether it is a method from a user's source, rather than one that a dataclass was given."""
+    file = member.__code__.co_filename if isinstance(member, types.FunctionType) else "<string>"
+    return file != "<string>" and is_users_file(file)
 
 
 def _attributes(thing: object) -> State:

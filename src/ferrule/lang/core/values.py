@@ -27,6 +27,7 @@ from ferrule.ir.types import (
 )
 from ferrule.lang.core.context import Frame, active, current, error
 from ferrule.lang.core.extensions import Aggregate, over_aggregates
+from ferrule.lang.core.literals import Literal, is_untyped
 from ferrule.lang.core.promotion import (
     Operand,
     fits,
@@ -97,6 +98,7 @@ class Value:
         if may_repeat or builder.is_changed_by(self._expr, later):
             saved = Var(self._expr.name if isinstance(self._expr, Var) else "value", self.type)
             frame.inserted[position].append(Let(saved, self._expr, builder.span))
+            builder.inherit_untyped(saved, self._expr)
             self._expr = saved
         return self._expr
 
@@ -130,10 +132,11 @@ class Value:
         return computed(self._expr, self.place) if self.is_reference else self
 
     def known(self, use: str, hint: str = "") -> Number:
-        known = current().needed_constant(self.expr)
+        expr = self.expr
+        known = expr if isinstance(expr, Const) else current().needed_constant(expr)
         if known is None:
             raise error(f"{use} needs a constant, but this value is only known at run time", hint)
-        return known.value
+        return known.exact if isinstance(known, Literal) else known.value
 
     def __bool__(self) -> bool:
         hint = "decorate the function with @T.inline, or use T.if_then_else(condition, a, b)"
@@ -145,6 +148,9 @@ class Value:
         if isinstance(known, float):
             raise error(f"expected an integer, found {self.type}")
         return int(known)
+
+    def __int__(self) -> int:
+        return int(self.known("this Python function", "convert with T.int32"))
 
     def __float__(self) -> float:
         return float(
@@ -256,8 +262,9 @@ def _power(base: object, exponent: object) -> Value:
 
 def computed(expr: Expr, place: Place | None = None) -> Value:
     """The value that an expression has at this point of the program."""
-    value, frame = Value(expr, place), current().frame
-    value._made_at = (frame, len(frame.statements))
+    value = Value(expr, place)
+    if builder := active.get():  # Outside a kernel there are only constants.
+        value._made_at = (builder.frame, len(builder.frame.statements))
     return value
 
 
@@ -410,8 +417,16 @@ def cast(value: Any, dtype: TypeLike) -> Value:
     target, found = as_dtype(dtype), operand(value)
     if target.lanes == 1 and not isinstance(found, int | float):
         target = target.with_lanes(natural_type(found).lanes)
-    converted = to_type(found, target)
-    return computed(converted) if active.get() else Value(converted)
+    return computed(typed(to_type(found, target)))
+
+
+def typed(expr: Expr) -> Expr:
+    """A value whose type was asked for, so that a float32 stays rounded if it is widened."""
+    if isinstance(expr, Literal):
+        return Const(expr.value, expr.type)
+    if (builder := active.get()) and is_untyped(expr, builder.untyped):
+        builder.untyped.remove(expr := builder.let("rounded", expr))
+    return expr
 
 
 def store(place: Place, value: object) -> None:

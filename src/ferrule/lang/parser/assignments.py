@@ -10,6 +10,7 @@ from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Call, Load, Var
 from ferrule.ir.types import DType, Pointer
 from ferrule.lang.builtins import allocation
+from ferrule.lang.builtins.tvm_tensor_maps import UnfilledMap
 from ferrule.lang.core import promotion, values
 from ferrule.lang.core.annotations import HandleType, LetType
 from ferrule.lang.core.buffers import BufferView
@@ -110,11 +111,14 @@ class Assigner(Evaluator):
             raise error("a local array takes no first value", "assign to its elements in a loop")
         if isinstance(kind, TypeName | LetType | HandleType):
             self.hide(name, reason)
-        if isinstance(kind, TypeName):
-            self.declare(name, Value(values.convert(value, kind.type)))
+        if isinstance(value, UnfilledMap):
+            self.scope.bind(name, value)
+        elif isinstance(kind, TypeName):
+            self.declare(name, Value(values.typed(values.convert(value, kind.type))))
         elif isinstance(kind, LetType):
             is_typed = isinstance(kind.type, TypeName)
             expr = values.convert(value, kind.type.type) if is_typed else values.as_expr(value)
+            expr = values.typed(expr) if is_typed else expr
             fixed = self.builder.let(name, expr) if build.known_int(expr) is None else expr
             self.scope.bind(name, Value(fixed), "T.let")
         elif isinstance(kind, HandleType):

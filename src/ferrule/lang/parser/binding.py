@@ -173,7 +173,7 @@ class _Binder:
 
     def tensors(self, pairs: Sequence[tuple[Any, Any]], *, exact_rank: bool) -> None:
         arrivals = [
-            (param, self.arrival(param, argument, exact_rank=exact_rank))
+            (param, self.arrival(param, argument, exact_rank=exact_rank and not param.is_flat))
             for param, argument in pairs
             if isinstance(param, TensorParam)
         ]
@@ -236,7 +236,9 @@ def type_of_tensor(name: str, argument: object) -> BufferType | None:
     if isinstance(argument, SlotTensor):
         shape = [None] * (1 if argument.rank is None else argument.rank)
     elif isinstance(argument, BufferView):
-        shape = list(argument.shape)
+        # A template sees `x[i : i + 4]` as 4 elements, and the launch checks that it has them.
+        uncut = current().uncut_lengths
+        shape = [build.known_int(uncut.get(extent, extent)) for extent in argument.ir.shape]
     else:
         return None
     extents = [

@@ -17,7 +17,7 @@ from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Assign, Body, Const, Expr, If, Let, Var
 from ferrule.ir.types import BOOL, DType
-from ferrule.lang.builtins import operations
+from ferrule.lang.builtins import operations, python_print
 from ferrule.lang.core import expansion, promotion, snapshots, values
 from ferrule.lang.core.authorship import is_own_file
 from ferrule.lang.core.context import current, error
@@ -190,10 +190,18 @@ class Evaluator:
         return "".join(self._items(node.values))
 
     def _formattedvalue(self, node: ast.FormattedValue) -> str:
+        field = self._field(node)
+        return format(field.value, field.spec)
+
+    def _field(self, node: ast.expr) -> python_print.Field:
+        if not isinstance(node, ast.FormattedValue):
+            return python_print.Field(self.evaluate(node))
         value = self.evaluate(node.value)
-        if node.conversion >= 0:
+        if node.conversion >= 0 and not python_print.is_run_time(value):
             value = ("{!" + chr(node.conversion) + "}").format(value)
-        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+        return python_print.Field(
+            value, self.evaluate(node.format_spec) if node.format_spec else ""
+        )
 
     def _unaryop(self, node: ast.UnaryOp) -> Any:
         return operate(node.op, self.evaluate(node.operand))
@@ -272,6 +280,8 @@ class Evaluator:
             if not isinstance(var.type, DType):
                 raise error("cannot choose between pointers that need statements to compute")
             builder.emit(Let(var, None, builder.span))
+        for var, pair in zip(results, pairs, strict=True):
+            builder.inherit_untyped(var, *pair)
         then, otherwise = (
             (
                 *body,
@@ -286,17 +296,16 @@ class Evaluator:
         return results
 
     def _call(self, node: ast.Call) -> Any:
-        return self.call(self.evaluate(node.func), node)
+        return self._watched(self.call(self.evaluate(node.func), node), node.func)
 
     def call(self, function: Any, node: ast.Call) -> Any:
         if function is operations.if_then_else and len(node.args) == 3 and not node.keywords:
             return self._choice(*node.args)
+        if function is print:
+            return self._print(node)
         is_length = function is len and [*map(type, node.args)] == [ast.Name]
         args = [self._owner(node.args[0])] if is_length else self._items(node.args)
-        options: dict[str, Any] = {}
-        for keyword in node.keywords:
-            value = self.evaluate(keyword.value)
-            options |= {keyword.arg: value} if keyword.arg else value
+        options = self._options(node)
         if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
             return args[0].shape[0]
         function = meaning_of(function, args, options)
@@ -308,12 +317,29 @@ class Evaluator:
             move_into_helper(failure, self.builder.span)
             raise
 
+    def _options(self, node: ast.Call) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            options |= {keyword.arg: value} if keyword.arg else value
+        return options
+
+    def _print(self, node: ast.Call) -> None:
+        items: list[object] = []
+        for arg in node.args:
+            if isinstance(arg, ast.JoinedStr):
+                items.append(python_print.FormattedString(tuple(map(self._field, arg.values))))
+            else:
+                items += self._items([arg])
+        python_print.print_(*items, **self._options(node))
+
     def _lambda(self, node: ast.Lambda) -> Callable[..., Any]:
         signature, closure = self.signature(node.args), self.scope
 
         def call(*args: Any, **options: Any) -> Any:
             bound, scope = signature.bind(*args, **options), Scope(closure)
             bound.apply_defaults()
+            note_defaults(signature)
             for name, value in bound.arguments.items():
                 scope.bind(name, value)
             with expansion.call_of(node, "lambda"):
@@ -412,6 +438,13 @@ def _select(condition: Expr, first: Expr, second: Expr) -> Expr:
     if first == build.TRUE:
         return build.binary(ops.OR, condition, second)
     return build.call(ops.SELECT, (condition, first, second), first.type)
+
+
+def note_defaults(signature: inspect.Signature) -> None:
+    """A helper's default values were made before any block that calls it."""
+    for parameter in signature.parameters.values():
+        if not snapshots.is_inert(parameter.default):
+            current().side_effects.note_origin(parameter.default, 0)
 
 
 def _label(node: ast.expr) -> str:

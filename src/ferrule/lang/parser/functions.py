@@ -7,24 +7,21 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, overload
 
 from ferrule.errors import ArgumentError, KernelError, Span, did_you_mean
-from ferrule.ir import analysis, build, nodes, printer, verifier, visit
+from ferrule.ir import build, nodes, printer, verifier, visit
 from ferrule.ir.intrinsic import active_applier
-from ferrule.ir.nodes import Body, Const, Expr, Function, Jump, Launch, Load, TensorParam, Var
+from ferrule.ir.nodes import Body, Function, Jump, Launch, Load, TensorParam, Var
 from ferrule.ir.target import Target, cpu_target
-from ferrule.ir.types import MAX_RANK, Pointer
-from ferrule.lang.builtins.allocation import check_layout
 from ferrule.lang.core import targets, values
 from ferrule.lang.core.annotations import BufferType, ConstexprType, HandleType, OptionalType
-from ferrule.lang.core.buffers import BufferView
-from ferrule.lang.core.context import Builder, Frame, active, current, error, require_host
+from ferrule.lang.core.context import Builder, Frame, active, current, error
 from ferrule.lang.core.values import TypeName, Value
 from ferrule.lang.parser import binding
 from ferrule.lang.parser.diagnostics import bind_arguments
 from ferrule.lang.parser.expressions import Evaluator
+from ferrule.lang.parser.handles import Handle
 from ferrule.lang.parser.inlining import Interpreter
 from ferrule.lang.parser.source import Scope, Source
 
@@ -74,92 +71,6 @@ def _check_host_code(body: Body) -> None:
         if not isinstance(stmt, Launch):
             for inner in visit.bodies(stmt):
                 _check_host_code(inner)
-
-
-@dataclass(eq=False)
-class Handle:
-    """A tensor parameter before it has a shape."""
-
-    name: str
-    arrival: BufferType | None
-    interpreter: Interpreter
-    param: TensorParam | None = None
-
-    @property
-    def dtype(self) -> Any:
-        """The dtype of the argument, in a `@T.jit` function."""
-        return TypeName(self._arrived("dtype").dtype or "")
-
-    def _arrived(self, what: str) -> BufferType:
-        if self.arrival is None:
-            raise error(
-                f"`{self.name}` takes its {what} from an argument, but there is none",
-                "give it one, or launch this @T.jit function from host code, "
-                f"or call .specialize({self.name}=T.Buffer(shape, dtype))",
-            )
-        return self.arrival
-
-    def match(self, wanted: BufferType, name: str) -> BufferView:
-        builder = current()
-        dtype = wanted.dtype or self._arrived("dtype").dtype
-        shape = self._arrived("shape").shape if wanted.shape is None else wanted.shape
-        if dtype is None or shape is None:
-            raise error(f"`{self.name}` must be specialized with both a shape and a dtype")
-        if len(shape) + (dtype.lanes > 1) > MAX_RANK:
-            raise error(f"a tensor has at most {MAX_RANK} axes, but `{name}` has {len(shape)}")
-        if wanted.align > 0 and wanted.align & wanted.align - 1:
-            raise error(f"an alignment is a power of two, not {wanted.align}")
-        extents = tuple(map(self._extent, shape))
-        data = Var(name, Pointer(dtype, "global"))
-        buffer = nodes.Buffer(name, data, dtype, extents, build.dense_strides(extents))
-        self.param = TensorParam(buffer, wanted.align if wanted.align > 0 else None, builder.span)
-        return BufferView(buffer)
-
-    def _extent(self, extent: Any) -> Expr:
-        builder, scope = current(), self.interpreter.scope
-        if isinstance(extent, values.Size) and extent.name is not None:
-            if scope.binding(extent.name) is None:
-                scope.bind(extent.name, Value(Var(extent.name, extent.type)), "size")
-            extent = extent.name
-        if isinstance(extent, str):
-            if extent.isidentifier() and scope.binding(extent) is None:
-                scope.bind(extent, TypeName("int32")(extent).read(), "size")
-            formula = ast.parse(extent.strip(), mode="eval").body
-            for part in ast.walk(formula):
-                part.__dict__.update(lineno=builder.span.line, end_lineno=0, col_offset=0)
-            extent = self.interpreter.evaluate(formula)
-        declared = {analysis.declared(stmt) for stmt in builder.frame.statements}
-        found = builder.expand(
-            values.as_integer(extent, "an extent"),
-            lambda expr: declared.isdisjoint(visit.subexpressions(expr)),
-        )
-        if found is None:
-            raise error("a parameter's extent must follow from sizes and scalar parameters")
-        if isinstance(found, Const) and found.value < 0:
-            raise error(f"an extent cannot be {found.value}", 'name a size instead, as in ("n",)')
-        return found
-
-
-def match_buffer(
-    param: Any,
-    shape: Any = None,
-    dtype: str | None = "float32",
-    *,
-    scope: str = "global",
-    align: int = -1,
-    offset_factor: int = 0,
-    layout: Any = "default",
-) -> Any:
-    """Give a `T.handle` parameter its shape and dtype. Sizes in the shape come from each call."""
-    builder = require_host("T.match_buffer")
-    check_layout(layout)
-    if not isinstance(param, Handle):
-        raise error(f"expected a T.handle parameter, found {values.describe(param)}")
-    if param.param is not None:
-        raise error(f"`{param.name}` already has a buffer", "use .view() for another shape")
-    if len(builder.frames) > 1 or scope != "global":
-        raise error("a parameter is matched outside any run-time block, in global memory")
-    return param.match(BufferType(shape, dtype, align=align), builder.name_hint or param.name)
 
 
 def _annotation(source: Source, evaluator: Evaluator, arg: ast.arg) -> Any:

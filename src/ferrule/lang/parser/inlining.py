@@ -28,6 +28,7 @@ from ferrule.lang.core import expansion, promotion, values
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.values import Value, computed
 from ferrule.lang.parser.diagnostics import bind_arguments
+from ferrule.lang.parser.expressions import note_defaults
 from ferrule.lang.parser.source import Scope, Source, assigned_names, returns_value
 from ferrule.lang.parser.statements import StatementRunner
 
@@ -56,6 +57,7 @@ class Interpreter(StatementRunner):
 
         def call(*args: Any, **options: Any) -> Any:
             arguments = bind_arguments(node.name, signature, args, options)
+            note_defaults(signature)
             scope = Scope(closure, is_function=not by_name, is_helper=True)
             return _Expansion(node, self.file, scope).run(arguments, by_name=by_name)
 
@@ -150,7 +152,8 @@ class _Expansion:
             stores = [Assign(var, column[order[stmt.to]], stmt.span) for var, column in pairs]
             return (*stores, Jump(end, stmt.span))
 
-        for var in outputs:
+        for var, column in zip(outputs, columns, strict=True):
+            builder.inherit_untyped(var, *column)
             builder.emit(Let(var, None, builder.span))
         builder.emit(Block(end, visit.rewrite_statements(body, store_results), builder.span))
         found = tuple(map(computed, outputs))
@@ -186,6 +189,7 @@ class Inline:
     def __call__(self, *args: Any, **options: Any) -> Any:
         source = self._source
         arguments = bind_arguments(source.node.name, source.signature, args, options)
+        note_defaults(source.signature)
         by_name = not self._by_value and not returns_value(source.node)
         return _Expansion(source.node, source.file, source.scope()).run(arguments, by_name=by_name)
 

@@ -94,7 +94,7 @@ _ON_VALUES: dict[int, Callable[..., Any]] = {
     id(builtins.max): _extreme(operations.max),
     id(builtins.bool): lambda value: computed(as_condition(value)),
     id(builtins.int): _to_int,
-    id(builtins.float): lambda x: x if x.dtype == "float64" else x.astype("float32"),
+    id(builtins.float): lambda x: x if x.dtype in ("float32", "float64") else x.astype("float32"),
     id(builtins.round): lambda value: _to_int(value, math.round),
 }
 

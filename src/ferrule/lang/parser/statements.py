@@ -229,7 +229,7 @@ class StatementRunner(Assigner):
             self._parallel(node, items)
         else:
             body = functools.partial(self._loop_body, node.body, on_break or "break", "continue")
-            self._counted(node.target, items, body)
+            self._counted([(node.target, items)], body)
 
     def _iterable(self, node: ast.expr) -> Any:
         if not isinstance(node, ast.Call):
@@ -261,13 +261,23 @@ class StatementRunner(Assigner):
             return [values.convert(x, dtype) for x in given], dtype
         return [build.cast(bound, dtype) for bound in bounds], dtype
 
-    def _counted(self, target: ast.expr, items: Range, run_body: Callable[[], None]) -> None:
-        builder = self.builder
+    def _counted(
+        self,
+        nest: Sequence[tuple[ast.expr, Range]],
+        run_body: Callable[[], None],
+        outer: Sequence[tuple[ast.expr, Var]] = (),
+    ) -> None:
+        """Nested loops. Their names are bound in the innermost, which may have no iterations."""
+        builder, (target, items) = self.builder, nest[0]
         bounds, dtype = self._bounds(items)
         index = Var(getattr(target, "id", "index"), dtype)
         with builder.nested("loop") as frame, self._iteration():
-            self._name_index(target, index)
-            run_body()
+            if len(nest) > 1:
+                self._counted(nest[1:], run_body, (*outer, (target, index)))
+            else:
+                for name, var in (*outer, (target, index)):
+                    self._name_index(name, var)
+                run_body()
         start, stop, step = (
             builder.let(f"{index.name}_{role}", bound) if builder.can_change(bound) else bound
             for bound, role in zip(bounds, ("start", "stop", "step"), strict=True)
@@ -279,11 +289,9 @@ class StatementRunner(Assigner):
         if len(targets) != len(grid.ranges):
             raise error(f"this grid has {len(grid.ranges)} indices, but {len(targets)} are named")
         label = Label("grid")
-        body: Any = functools.partial(self._loop_body, node.body, on_break or label, "continue")
-        for target, items in reversed(list(zip(targets, grid.ranges, strict=True))):
-            body = functools.partial(self._counted, target, items, body)
+        body = functools.partial(self._loop_body, node.body, on_break or label, "continue")
         with self.builder.leavable(label):
-            body()
+            self._counted(list(zip(targets, grid.ranges, strict=True)), body)
 
     def _unrolled(self, node: ast.For, items: Iterable[Any], on_break: Label | None) -> None:
         builder, scope = self.builder, Scope(None)

@@ -9,7 +9,8 @@ from typing import Any
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.lang.core.annotations import BufferType
 from ferrule.lang.parser.diagnostics import bind_arguments
-from ferrule.lang.parser.functions import Handle, JitFunc, PrimFunc, require_launch_context
+from ferrule.lang.parser.functions import JitFunc, PrimFunc, require_launch_context
+from ferrule.lang.parser.handles import Handle
 from ferrule.lang.parser.source import Scope
 from ferrule.lang.tuning.configurations import Config, Configurations
 
