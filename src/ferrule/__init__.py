@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from ferrule import forks  # noqa: F401  Any of the imports below may be cut short by a fork.
 from ferrule.errors import (
     ArgumentError,
     DeviceError,

@@ -12,7 +12,8 @@ import shutil
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -49,8 +50,8 @@ def fetch(name: str, make: Callable[[Path], None]) -> Path:
         if _is_sound(folder / name):
             return folder / name
     try:
-        with tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as scratch:
-            made = Path(scratch, name)
+        with scratch_folder(".building-", folder) as scratch:
+            made = scratch / name
             make(made)
             seal = hashlib.sha256(made.read_bytes()).digest()
             with made.open("ab") as file:
@@ -63,6 +64,16 @@ def fetch(name: str, make: Callable[[Path], None]) -> Path:
             "Free some space, or set FERRULE_CACHE_DIR to another folder"
         ) from error
     return folder / name
+
+
+@contextmanager
+def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
+    """Unlike a `TemporaryDirectory`, it is not removed when a forked child exits."""
+    folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def contents(entry: Path) -> bytes:

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from ferrule import forks
 from ferrule.compiler.toolchain import kernel_headers
 from ferrule.errors import ToolchainError
 
@@ -28,6 +29,7 @@ class Nvrtc:
         _open(self.path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         return major.value, minor.value
 
+    @forks.postponed()  # NVRTC has locks of its own.
     def compile(
         self, source: str, options: Sequence[str], output: Literal["CUBIN", "PTX"]
     ) -> tuple[bytes, str]:

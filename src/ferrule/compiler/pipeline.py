@@ -11,6 +11,7 @@ from ferrule.compiler.passes.dead_code import remove_dead_code
 from ferrule.compiler.passes.flatten import flatten_buffers
 from ferrule.compiler.passes.full_blocks import split_full_blocks
 from ferrule.compiler.passes.parallel_loops import pack_parallel_loops
+from ferrule.compiler.passes.polls import poll_in_long_loops
 from ferrule.compiler.passes.propagate import propagate_copies
 from ferrule.compiler.passes.slices import lower_slices
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
@@ -18,7 +19,10 @@ from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 from ferrule.ir.verifier import verify
 
-_FOR_DEVICE = {"cpu": (yield_in_spin_waits, split_full_blocks), "cuda": (pack_parallel_loops,)}
+_FOR_DEVICE = {
+    "cpu": (yield_in_spin_waits, split_full_blocks, poll_in_long_loops),
+    "cuda": (pack_parallel_loops,),
+}
 
 
 def lower(function: Function, target: Target) -> Function:

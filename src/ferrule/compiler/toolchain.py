@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from subprocess import PIPE
 
+from ferrule import forks
 from ferrule.errors import ToolchainError
 from ferrule.ir.target import CPU_ARCHS
 
@@ -49,17 +51,24 @@ class HostCompiler:
     def run(self, arguments: Sequence[str | Path], folder: Path) -> str:
         command = [*self.command, f"-I{INCLUDE}", f"-I{PACKAGE}", *map(str, arguments)]
         try:
-            done = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
-            )
+            # A child forked meanwhile would hold the pipes open, and we would wait for its end.
+            with forks.postponed():
+                compiler = subprocess.Popen(
+                    command, cwd=folder, stdout=PIPE, stderr=PIPE, text=True, errors="replace"
+                )
         except OSError as error:
             raise ToolchainError(f"cannot start the C++ compiler {command[0]}: {error}") from error
-        if done.returncode:
+        with compiler:
+            try:
+                output, log = compiler.communicate()
+            finally:
+                compiler.kill()  # It has ended, unless this is an interrupt.
+        if compiler.returncode:
             raise ToolchainError(
-                f"the C++ compiler {command[0]} failed with status {done.returncode}. "
-                f"It must be GCC 9, Clang 10 or later.\n{done.stderr[:4000]}"
+                f"the C++ compiler {command[0]} failed with status {compiler.returncode}. "
+                f"It must be GCC 9, Clang 10 or later.\n{log[:4000]}"
             )
-        return done.stdout
+        return output
 
 
 def host_compiler() -> HostCompiler:

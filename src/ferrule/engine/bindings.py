@@ -15,6 +15,8 @@ from ferrule.runtime import abi
 from ferrule.runtime.bridge import open_library, runtime_path
 
 ABSENT = -1
+# The functions `run` and `synchronize` of native/binding.cpp.
+NativeContext = tuple[Callable[..., tuple[Any, ...] | None], Callable[[], tuple[int, int, int]]]
 
 
 def _of_type(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -69,7 +71,7 @@ class Schedule(Structure):
 
 
 @cache
-def context_maker() -> Callable[[tuple[object, ...]], tuple[Callable[..., Any], Callable[[], Any]]]:
+def context_maker() -> Callable[[tuple[object, ...]], NativeContext]:
     folder = Path(__file__).with_name("native")
     sources = [folder / "context.cpp", folder / "binding.cpp"]
     library = open_library(build_library("engine", sources, link=[runtime_path()]), ctypes.PyDLL)

@@ -68,14 +68,24 @@ class Context:
             for index, name in enumerate(graph.inputs)
             if tensors[name].values
         ]
-        description = (
-            ctypes.addressof(schedule.native),
-            cuda_graphs,
-            empty_like_library,
-            shrink,
-            schedule,
+        self._schedule, self._uses_graphs = schedule, cuda_graphs
+        self._natives = devices.PerContext[bindings.NativeContext](schedule.device)
+        self._run, self._synchronize = self._natives.get(self._open)
+
+    def _open(self) -> bindings.NativeContext:
+        native = self._schedule.native()
+        owners = native, self._schedule
+        return bindings.context_maker()(
+            (ctypes.addressof(native), self._uses_graphs, empty_like_library, shrink, owners)
         )
-        self._run, self._synchronize = bindings.context_maker()(description)
+
+    def _run_in_current_context(self, *arguments: object) -> tuple[Any, ...]:
+        """Its memory, streams and graphs belong to one CUDA context. Another gets its own."""
+        run, self._synchronize = self._natives.get(self._open)
+        self._run = run
+        results = run(*arguments)
+        assert results is not None
+        return results
 
     def run(
         self,
@@ -95,7 +105,9 @@ class Context:
                 _refuse_names("output", outputs, self._outputs)
             buffers = tuple(map(outputs.get, self._outputs))
         handle = None if stream is None else _stream_handle(stream)
-        results = self._run(self._in_order(inputs), buffers, handle)
+        ordered = self._in_order(inputs)
+        if (results := self._run(ordered, buffers, handle)) is None:
+            results = self._run_in_current_context(ordered, buffers, handle)
         return dict(zip(self._outputs, results))  # noqa: B905  Checking the lengths is slow.
 
     def synchronize(self) -> Counters:
@@ -107,7 +119,9 @@ class Context:
         if type(samples) is not int or not 0 < samples <= 1_000_000:
             raise ArgumentError(f"samples must be a number from 1 to 1,000,000, not {samples!r}")
         seconds: Array = np.zeros((self._layer_count, samples))
-        self._run(self._in_order(inputs), None, None, samples, seconds.ctypes.data)
+        self._run_in_current_context(
+            self._in_order(inputs), None, None, samples, seconds.ctypes.data
+        )
         self.synchronize()
         return [float(median) for median in np.median(seconds, axis=1)]
 

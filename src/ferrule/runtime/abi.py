@@ -39,6 +39,7 @@ class Status(IntEnum):
     OVERFLOW = 8
     KERNEL_FAULT = 9
     COMPILE_FAILED = 10
+    INTERRUPTED = 11
 
 
 class FieldKind(IntEnum):

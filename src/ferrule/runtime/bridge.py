@@ -20,9 +20,12 @@ from ferrule.runtime import abi
 NATIVE = Path(__file__).with_name("native")
 # What every library needs, with or without Python.
 CORE_SOURCES = tuple(
-    NATIVE / f"{n}.cpp" for n in ("support", "driver", "pool", "fibers", "launch", "tensor_maps")
+    NATIVE / f"{name}.cpp"
+    for name in ("support", "driver", "contexts", "pool", "fibers", "launch", "tensor_maps")
 )
-_PYTHON_SOURCES = tuple(NATIVE / f"{name}.cpp" for name in ("tensors", "launcher", "devices"))
+_PYTHON_SOURCES = tuple(
+    NATIVE / f"{name}.cpp" for name in ("tensors", "launcher", "devices", "signals")
+)
 _DLPACK_CUDA = (2, 13)
 # A Python exception that was raised in a callback, waiting for the native call to return.
 _deferred = threading.local()
@@ -56,8 +59,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gpu_count": (c_int, c_void_p),
     "gpu_facts": (c_int, c_int, c_void_p, c_void_p, c_int),
     "gpu_memory": (c_int, abi.Device, c_void_p),
+    "context": (c_int, abi.Device, c_void_p),
+    "context_is_alive": (c_int, c_void_p),
     "allocate": (c_int, abi.Device, c_int64, c_void_p),
-    "release": (None, abi.Device, c_void_p),
+    "release": (None, abi.Device, c_void_p, c_void_p),
     "copy": (c_int, abi.Device, c_void_p, c_void_p, c_int64, c_void_p),
     "synchronize": (c_int, abi.Device),
     "describe_tensor": (py_object, py_object, c_char_p, c_int),

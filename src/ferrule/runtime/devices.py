@@ -6,15 +6,18 @@ import ctypes
 import os
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from ferrule.errors import ArgumentError, DeviceError
 from ferrule.ir.target import Target, cpu_target, cuda_target, runnable_cpu_archs
 from ferrule.runtime import abi
 from ferrule.runtime.bridge import check, native
+
+_Item = TypeVar("_Item")
 
 
 class Device(NamedTuple):
@@ -108,6 +111,35 @@ def memory(device: Device) -> tuple[int, int]:
     sizes = (ctypes.c_uint64 * 2)()
     check(native("gpu_memory")(device.native, sizes))
     return sizes[0], sizes[1]
+
+
+def current_context(device: Device) -> int | None:
+    """Stands for the CUDA context that a call on `device` would use, and never for another."""
+    context = ctypes.c_void_p()
+    if device.kind == "cuda":
+        check(native("context")(device.native, ctypes.byref(context)))
+    return context.value
+
+
+def is_alive(context: int | None) -> bool:
+    return context is None or bool(native("context_is_alive")(context))
+
+
+class PerContext(Generic[_Item]):
+    """Something that dies with its CUDA context, and so is made once in each. The CPU has one."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._items: dict[int | None, _Item] = {}
+
+    def get(self, make: Callable[[], _Item]) -> _Item:
+        context = current_context(self._device)
+        if context not in self._items:
+            for old in list(self._items):
+                if not is_alive(old):
+                    self._items.pop(old, None)
+            self._items.setdefault(context, make())
+        return self._items[context]
 
 
 def synchronize(device: object = "auto") -> None:

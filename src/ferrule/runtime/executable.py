@@ -10,6 +10,7 @@ from typing import NoReturn
 from ferrule.compiler import checking, programs
 from ferrule.compiler.host import Source
 from ferrule.errors import ArgumentError
+from ferrule.forks import cached_property
 from ferrule.ir import analysis, build
 from ferrule.ir.nodes import Const, Function, TensorParam, Var
 from ferrule.ir.target import HOPPER, Target, cpu_target
@@ -18,7 +19,6 @@ from ferrule.lang.parser.functions import JitFunc, PrimFunc
 from ferrule.lang.parser.host import launcher
 from ferrule.runtime import bridge, checker, devices
 from ferrule.runtime.devices import Device
-from ferrule.runtime.lazy import cached_property
 
 
 def compile(

@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.errors import ArgumentError
+from ferrule.errors import ArgumentError, DeviceError
 from ferrule.ir.types import MAX_ELEMENTS, SCALARS, TYPE_CODES, TYPE_NAMES
 from ferrule.runtime import abi
 from ferrule.runtime.bridge import check, library_of, native, torch_calls
-from ferrule.runtime.devices import Device, resolve, synchronize
+from ferrule.runtime.devices import Device, current_context, is_alive, resolve, synchronize
 
 
 class TensorView(NamedTuple):
@@ -108,10 +108,11 @@ class Tensor:
         self.dtype = dtype_name(dtype)
         self.device = resolve(device)
         self._layout = abi.tensor(TYPE_CODES[self.dtype], self.shape)
-        data = ctypes.c_void_p()
+        self._context, data = current_context(self.device), ctypes.c_void_p()
         check(native("allocate")(self.device.native, self.nbytes, ctypes.byref(data)))
         self._layout.data = data
-        weakref.finalize(self, native("release"), self.device.native, data).atexit = False
+        place = self.device.native, self._context, data
+        weakref.finalize(self, native("release"), *place).atexit = False
 
     @classmethod
     def from_numpy(cls, array: Any, device: object = "cpu") -> Tensor:
@@ -173,6 +174,10 @@ class Tensor:
     ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a ferrule.Tensor can only be shared in place; .numpy() makes a copy")
+        if not is_alive(self._context):
+            raise DeviceError(
+                "its memory is gone: its CUDA context was destroyed, or is the parent's of a fork"
+            )
         if stream != -1:
             synchronize(self.device)
         is_versioned = max_version is not None and max_version[0] >= 1

@@ -1,16 +1,14 @@
 """How an export treats several GPUs, seen by a driver that only counts."""
 
-import re
 import subprocess
 import sys
 
+import fake_driver
 from hosts.tensorrt.support import HERE
 from sample_plugins import Affine
 
-from ferrule.compiler import toolchain
 from ferrule.hosts import tensorrt
 from ferrule.plugins.exporting.export import Use
-from ferrule.runtime import bridge
 
 SCRIPT = """if True:
     import _ctypes, ctypes, sys
@@ -24,16 +22,21 @@ SCRIPT = """if True:
     def counts(name, length):
         return list((ctypes.c_int * length).in_dll(driver, name))
 
+    def enter(device):
+        context = ctypes.c_void_p()
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        driver.cuCtxPushCurrent_v2(context)
+
     source, contexts = library.create("Affine", weights, on_cpu=False), []
     for device in (0, 1, 0, 1, 1):
-        driver.cuCtxPushCurrent_v2(ctypes.c_void_p(device + 1))
+        enter(device)
         contexts.append(source.clone().attach())
         assert contexts[-1].run([x], [x.copy()]) == 0
         driver.cuCtxPopCurrent_v2(None)
     assert counts("launches", 3) == [2, 3, 0]
     assert counts("allocations", 3) == [1, 1, 0]
 
-    driver.cuCtxPushCurrent_v2(ctypes.c_void_p(3))
+    enter(2)
     assert library.create("Affine", weights, on_cpu=False) is None
     assert library.create("Affine", weights, on_cpu=True) is None
 
@@ -47,16 +50,7 @@ def test_weights_exist_once_on_each_gpu_and_an_unsupported_one_is_refused(tmp_pa
     path = tensorrt.export(
         [Use(Affine(b=[1]), ("float32",))], tmp_path / "lib.so", archs=["sm_80"]
     ).path
-    source = (HERE / "fake_driver.cpp").read_text()
-    wanted = re.findall(r"X\(\w+,[\s\\]+(cu\w+)", (bridge.NATIVE / "driver.h").read_text())
-    others = (
-        f'extern "C" int {name}() {{ return 0; }}\n' for name in wanted if f"{name}(" not in source
-    )
-    (tmp_path / "driver.cpp").write_text(source + "".join(others))
-    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
-    toolchain.host_compiler().run([*options, "driver.cpp", "-o", "driver.so"], tmp_path)
-
-    command = [sys.executable, "-c", SCRIPT, tmp_path / "driver.so", path]
+    command = [sys.executable, "-c", SCRIPT, fake_driver.build(), path]
     done = subprocess.run(command, cwd=HERE, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "holds code for sm_80, and none for cuda:2, which is sm_75" in done.stderr

@@ -14,7 +14,7 @@ from ferrule.engine.networks.shapes import Analysis
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.runtime import abi, host_arrays
-from ferrule.runtime.devices import Device
+from ferrule.runtime.devices import Device, PerContext
 from ferrule.runtime.host_arrays import Array, format_range
 from ferrule.runtime.tensor import Tensor
 
@@ -24,29 +24,30 @@ _versions = itertools.count(1 << 62)
 
 
 class Constants:
-    """A network's constants on its device, each put there once for all profiles and contexts."""
+    """A network's constants on its device, each put there once for each CUDA context."""
 
     def __init__(self, named: Mapping[str, Array], device: Device) -> None:
         self.device = device
         # Tells plugins that these are not the constants which once lay at the same addresses.
         self.version = next(_versions)
         self._named = named
-        self._placed: dict[str, tuple[object, int]] = {}
+        self._placed = PerContext[dict[str, tuple[object, int]]](device)
 
     def address(self, name: str) -> int:
-        if name not in self._placed:
+        placed = self._placed.get(dict)
+        if name not in placed:
             array = self._named[name]
             if self.device.kind == "cuda":
                 tensor = Tensor.from_numpy(array, self.device)
-                self._placed[name] = tensor, tensor.address
+                placed.setdefault(name, (tensor, tensor.address))
             else:
                 aligned = (
                     host_arrays.frozen_copy(array)
                     if array.ctypes.data % host_arrays.ALIGNMENT
                     else array
                 )
-                self._placed[name] = aligned, aligned.ctypes.data
-        return self._placed[name][1]
+                placed.setdefault(name, (aligned, aligned.ctypes.data))
+        return placed[name][1]
 
 
 def _for_message(name: str) -> bytes:
@@ -76,7 +77,12 @@ class Schedule:
         self.waits = self._find_waits()
         self._early = self._early_outputs()
         self._offsets, self._workspace_offsets, self.arena_bytes = self._place()
-        self.native = self._describe()
+        self._described = PerContext[bindings.Schedule](self.device)
+        self.native()  # Constants that do not fit on the device fail the build, and not a run.
+
+    def native(self) -> bindings.Schedule:
+        """What the native loop reads, with the constants of the current CUDA context."""
+        return self._described.get(self._describe)
 
     def _sizes_to_read(self) -> set[str]:
         tensors, found = self.analysis.tensors, set[str]()

@@ -10,7 +10,8 @@ struct Bound {
   // allocate(like, shape, type) makes a result. trim(buffer, shape) views the start of a buffer.
   PyObject *allocate, *trim;
   FerruleTensor *inputs, *buffers;
-  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  GpuContext* gpu_context;  // Null on the CPU.
+  LongMutex mutex;
 
   static void* operator new(size_t bytes) noexcept { return malloc(bytes); }
   static void operator delete(void* memory) { free(memory); }
@@ -20,12 +21,17 @@ struct Bound {
 class Turn {
  public:
   explicit Turn(Bound& bound) : mutex_(bound.mutex) {
-    if (pthread_mutex_trylock(&mutex_)) without_gil([&] { return pthread_mutex_lock(&mutex_); });
+    if (!mutex_.try_lock()) status = without_gil([&] { return mutex_.lock(&python_signals); });
+    if (!status && mutex_.take_abandoned()) bound.context.forget_shapes();
   }
-  ~Turn() { pthread_mutex_unlock(&mutex_); }
+  ~Turn() {
+    if (!status) mutex_.unlock();
+  }
+
+  int status = FERRULE_OK;
 
  private:
-  pthread_mutex_t& mutex_;
+  LongMutex& mutex_;
 };
 
 bool overlap(const FerruleTensor& a, const FerruleTensor& b) {
@@ -156,14 +162,17 @@ class Call {
 };
 
 // (inputs, buffers or None, stream or None), and to time the layers, (samples, address of doubles).
+// It does nothing and gives None if the current CUDA context is not its own.
 PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   Bound& bound = *(Bound*)PyCapsule_GetPointer(self, nullptr);
   const Schedule& schedule = bound.context.schedule;
   Reference results = PyTuple_New(schedule.output_count);
   if (!results) return nullptr;
   Turn turn(bound);
+  if (turn.status) return raise(turn.status);
   DeviceScope scope(schedule.device);
   if (scope.status) return raise(scope.status);
+  if (scope.gpu && scope.context_id != bound.gpu_context->id) return share(python_none);
   bool is_timed = count == 5;
   Stopwatch stopwatch(schedule.device, is_timed ? int(PyLong_AsLongLong(arguments[3])) : 0,
                       is_timed ? (double*)PyLong_AsVoidPtr(arguments[4]) : nullptr);
@@ -177,16 +186,18 @@ PyObject* synchronize(PyObject* self, PyObject* const*, Py_ssize_t) {
   Bound& bound = *(Bound*)PyCapsule_GetPointer(self, nullptr);
   Context& context = bound.context;
   Turn turn(bound);
-  DeviceScope scope(context.schedule.device);
-  if (int status = scope.status ? scope.status : without_gil([&] { return context.synchronize(); }))
-    return raise(status);
+  if (turn.status) return raise(turn.status);
+  if (int status = bound.gpu_context ? start_driver() : FERRULE_OK) return raise(status);
+  // A destroyed CUDA context has no work left.
+  if (DeviceScope scope(bound.gpu_context); !scope.status)
+    if (int status = without_gil([&] { return context.synchronize(); })) return raise(status);
   return Py_BuildValue("LLL", context.graphs.captures, context.graphs.replays, context.waits);
 }
 
 void destroy(PyObject* capsule) {
   Bound* bound = (Bound*)PyCapsule_GetPointer(capsule, nullptr);
-  // In a forked child the GPU cannot be reached, and what is on it belongs to the parent.
-  if (DeviceScope scope(bound->context.schedule.device); !scope.status) {
+  // What is on the GPU may have died with its context, or belong to the parent of a fork.
+  if (DeviceScope scope(bound->gpu_context); !scope.status) {
     OutsideCapture relaxed(scope);
     bound->context.close_device();
   }
@@ -206,14 +217,16 @@ extern "C" FR_API PyObject* fr_make_context(PyObject* description) {
   if (!PyArg_ParseTuple(description, "KpOOO", &schedule, &uses_graphs, &allocate, &trim, &owner))
     return nullptr;
   DeviceScope scope(schedule->device);
-  if (scope.status) return raise(scope.status);
+  GpuContext* gpu_context;
+  if (int status = scope.context(&gpu_context)) return raise(status);
   auto* tensors =
       (FerruleTensor*)calloc(schedule->input_count + schedule->output_count, sizeof(FerruleTensor));
-  Bound* bound = tensors ? new Bound{{*schedule, bool(uses_graphs)},
+  Bound* bound = tensors ? new Bound{{*schedule, bool(uses_graphs), &python_signals.extension},
                                      allocate,
                                      trim,
                                      tensors,
-                                     tensors + schedule->input_count}
+                                     tensors + schedule->input_count,
+                                     gpu_context}
                          : nullptr;
   if (!bound) return free(tensors), PyErr_NoMemory();
   Reference capsule = PyCapsule_New(bound, nullptr, destroy);

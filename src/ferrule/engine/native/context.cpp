@@ -51,6 +51,7 @@ int Context::open() {
     call.input_count = layer.input_count;
     call.inputs = inputs;
     call.fault = on_gpu_ ? &faults_[index] : nullptr;
+    call.extensions = extensions_;
     FR_TRY(in_layer(layer, layer.library->prepare(layer.plugin, &call)));
   }
   if (!on_gpu_) return FERRULE_OK;
@@ -268,6 +269,7 @@ int Context::enqueue(int index, Handle stream) {
   call.workspace = arena_ + layer.workspace_offset;
   call.workspace_bytes = layer.workspace_bytes;
   call.fault = on_gpu_ ? &faults_[index] : nullptr;
+  call.extensions = extensions_;
   return in_layer(layer, layer.library->enqueue(layer.plugin, &call));
 }
 

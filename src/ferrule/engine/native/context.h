@@ -18,13 +18,14 @@ struct Run {
   Stopwatch* stopwatch;
 };
 
-// Its device must be current in every call.
+// One CUDA context must be current in every call. `extensions` go with each call of a plugin.
 class Context {
  public:
-  Context(const Schedule& schedule, bool uses_graphs)
+  Context(const Schedule& schedule, bool uses_graphs, FerruleExtension* extensions)
       : schedule(schedule),
         on_gpu_(schedule.device.kind == FERRULE_CUDA),
-        uses_graphs_(uses_graphs) {}
+        uses_graphs_(uses_graphs),
+        extensions_(extensions) {}
   ~Context();
 
   // Allocates all that runs will need, and prepares the layers.
@@ -40,6 +41,8 @@ class Context {
   int mark_end(int status);
   // Waits for the last run, and reports its failure.
   int synchronize();
+  // After a run that was left at any point, as another thread's is by `fork`.
+  void forget_shapes() { inferred_layers_ = 0; }
 
   const Schedule& schedule;
   GraphCache graphs;
@@ -74,6 +77,7 @@ class Context {
   int take_faults(const char* when);
 
   const bool on_gpu_, uses_graphs_;
+  FerruleExtension* const extensions_;
   char* arena_ = nullptr;
   Live* live_ = nullptr;
   void** results_ = nullptr;

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import tempfile
-import threading
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ferrule import forks
 from ferrule.errors import PluginError, ToolchainError
 from ferrule.hosts.tensorrt.exporting import ADAPTER, export
 from ferrule.onnx_files.plugin_nodes import (
@@ -27,7 +27,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices
 
-_lock = threading.Lock()
+_lock = forks.Lock()
 # The fingerprint of each class that this module has exported and loaded.
 _loaded: dict[tuple[str, str, str], str] = {}
 

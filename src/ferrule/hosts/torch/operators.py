@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ferrule import registry
+from ferrule import forks, registry
 from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
 from ferrule.hosts.torch.fake import fake_outputs
 from ferrule.hosts.torch.instances import Instances
@@ -25,7 +24,7 @@ _DEFAULT_NAMESPACE = "ferrule_plugins"
 # With any other rule for strides, Inductor passes the arguments by name to functions of its own,
 # where a field called `kernel` or `cls` clashes.
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides
-_lock = threading.RLock()
+_lock = forks.Lock()
 registered: dict[Key, Operator] = {}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, overload
 
+from ferrule import forks
 from ferrule.errors import ArgumentError, KernelError, Span, did_you_mean
 from ferrule.ir import build, nodes, printer, verifier, visit
 from ferrule.ir.intrinsic import active_applier
@@ -246,7 +247,7 @@ class JitFunc:
         self._specialized: dict[object, PrimFunc] = {}
         functools.update_wrapper(self, function)
 
-    @functools.cached_property
+    @forks.cached_property
     def _roles(self) -> dict[str, str]:
         """Which parameters are constants or optional. Other annotations may need the constants."""
         roles = {}

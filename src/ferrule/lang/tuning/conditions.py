@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cached_property
 
 from ferrule.errors import ArgumentError, KernelError, Span
+from ferrule.forks import cached_property
 from ferrule.ir import build
 from ferrule.ir.nodes import Expr
 from ferrule.lang.core.context import current, error

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from ferrule.errors import ArgumentError, PluginError, did_you_mean
+from ferrule.forks import cached_property
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.authoring.fields import FieldInfo, PackedFields, read_info
 from ferrule.plugins.authoring.interface import InputInfo, OutputInfo
@@ -16,7 +17,6 @@ from ferrule.plugins.calling import on_demand
 from ferrule.plugins.calling.plugin import Plugin, Shared
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.runtime import abi, bridge
-from ferrule.runtime.lazy import cached_property
 
 
 class Library:

@@ -15,11 +15,11 @@ import numpy as np
 
 from ferrule.compiler.native import build_library
 from ferrule.errors import ArgumentError, PluginError
+from ferrule.forks import cached_property
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.authoring.fields import FieldValue, PackedFields, unpack
 from ferrule.plugins.calling import watched
 from ferrule.runtime import abi, arrays, bridge, devices
-from ferrule.runtime.lazy import cached_property
 from ferrule.runtime.tensor import checked_shape, dtype_name
 
 if TYPE_CHECKING:

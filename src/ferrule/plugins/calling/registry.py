@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import difflib
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import overload
 
+from ferrule import forks
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.compiling.definition import Definition
 
 _Key = tuple[str, str, str]
 _BUILT_IN_NAMESPACE = "ferrule"
-lock = threading.RLock()  # Loading shares it, since a file that runs may load another.
+lock = forks.Lock()  # Loading shares it, since a file that runs may load another.
 _classes: dict[_Key, Creator] = {}
 # These win over classes, so that a loaded library serves even where its source is imported.
 _compiled: dict[_Key, Creator] = {}

@@ -12,6 +12,7 @@ import ferrule
 from ferrule.compiler import cache, programs
 from ferrule.compiler.host import Source
 from ferrule.errors import KernelError
+from ferrule.forks import cached_property
 from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 from ferrule.ir.types import TYPE_CODES
@@ -24,7 +25,6 @@ from ferrule.plugins.compiling.variants import Variant, VariantKey, compile_vari
 from ferrule.plugins.rules.formulas import Decision, Op, Output, Term, negated, term
 from ferrule.plugins.rules.tracing import Tracer
 from ferrule.runtime import abi
-from ferrule.runtime.lazy import cached_property
 
 
 class Definition:

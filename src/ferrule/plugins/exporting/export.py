@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -279,8 +278,7 @@ def _link(
     entries = "; ".join(("ferrule_library", *adapter.entries))
     options = ["-shared", "-s", "-pthread", "-Wl,--version-script=entries.map", *flags]
     options += ["-Wl,-z,nodelete"] * adapter.stays_loaded
-    with tempfile.TemporaryDirectory(prefix="ferrule-export-") as scratch:
-        folder = Path(scratch)
+    with cache.scratch_folder("ferrule-export-") as folder:
         (folder / "manifest.cpp").write_text(manifest, encoding="ascii")
         (folder / "entries.map").write_text(f"{{ global: {entries}; local: *; }};\n")
         # With any less, zig would add its debugging runtime.

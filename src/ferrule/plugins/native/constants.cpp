@@ -27,7 +27,7 @@ class Family::Preparation {
         call_(call),
         scope_(call.device),
         relaxed_(scope_) {
-    check(scope_.status);
+    check(scope_.context(&context_));
   }
   ~Preparation() {
     if (own_stream_) driver.destroy_stream(own_stream_);
@@ -35,6 +35,7 @@ class Family::Preparation {
   }
 
   Constants constants_of(const Routine& routine) {
+    check(load_in_context(routine.loaded));
     Constants constants{std::vector<FerruleTensor>(definition_.first_field_slot())};
     for (int field = 0; field < definition_.field_count; ++field)
       constants.slots.push_back(tensor_of(field));
@@ -60,12 +61,13 @@ class Family::Preparation {
     return {const_cast<void*>(value.data), value.type, 1, {value.length}};
   }
 
-  // The item that `what` makes of these fields on this device, made now unless a clone has it.
+  // The item that `what` makes of these fields in this context, made now unless a clone has it.
   template <class Make>
   std::shared_ptr<const Item> shared(const std::string& what, const std::vector<int>& fields,
                                      Make make) {
     auto item = std::make_shared<Item>();
-    item->identity = what + device_text(call_.device).text;
+    item->identity = what;
+    item->identity.append((const char*)&context_, sizeof context_);
     for (int field : fields) {
       FerruleTensor tensor = tensor_of(field);
       bool is_array = definition_.fields[field].kind == FERRULE_FIELD_ARRAY;
@@ -77,14 +79,21 @@ class Family::Preparation {
       else
         item->identity.append((const char*)tensor.data, byte_count(tensor));
     }
+    if (auto old = find(item->identity)) return old;
+    make(*item);
+    std::lock_guard lock(family_.mutex_);
+    family_.items_.push_back(item);
+    return item;
+  }
+
+  std::shared_ptr<const Item> find(const std::string& identity) {
+    std::lock_guard lock(family_.mutex_);
     auto& items = family_.items_;
     items.erase(std::remove_if(items.begin(), items.end(), [](auto& old) { return old.expired(); }),
                 items.end());
     for (const auto& weak : items)
-      if (auto old = weak.lock(); old && old->identity == item->identity) return old;
-    make(*item);
-    items.push_back(item);
-    return item;
+      if (auto old = weak.lock(); old && old->identity == identity) return old;
+    return nullptr;
   }
 
   // The caller's stream, which orders us after whatever made the constant inputs. A stream that is
@@ -153,6 +162,7 @@ class Family::Preparation {
     frame.fault = fault_;
     frame.slots = constants.slots.data();
     frame.keeper = &memory;
+    frame.interrupt = interrupt_of(call_);
     int status = run_program(step.loaded, scope_, frame);
     int waited = scope_.gpu ? driver.synchronize_stream(frame.stream) : 0;
     check(status);
@@ -168,13 +178,15 @@ class Family::Preparation {
   const FerruleCall& call_;
   DeviceScope scope_;
   OutsideCapture relaxed_;
+  GpuContext* context_;
   Handle own_stream_ = nullptr;
   FaultSlot* fault_ = nullptr;
 };
 
 Constants Family::prepare(const Definition& definition, const Fields& fields, const Rules& rules,
                           const Routine& routine, const FerruleCall& call) {
-  std::lock_guard lock(mutex_);
+  check(preparing_.lock(interrupt_of(call)));
+  std::lock_guard lock(preparing_, std::adopt_lock);
   return Preparation(*this, definition, fields, rules, call).constants_of(routine);
 }
 

@@ -20,6 +20,7 @@ class Family {
  private:
   struct Item;
   class Preparation;
+  LongMutex preparing_;  // So that clones which want the same item make it once.
   Mutex mutex_;
   std::vector<std::weak_ptr<const Item>> items_;
 };

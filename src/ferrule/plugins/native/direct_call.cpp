@@ -16,12 +16,14 @@ struct LastCall {
   FerruleDevice device;
   int tactic, input_count;
   int64_t workspace_bytes;
+  const GpuContext* context;
   FerruleTensor inputs[FERRULE_MAX_TENSORS];
   FerruleInferred outputs[FERRULE_MAX_TENSORS];
 
   bool recall(FerruleCall& call, FerruleInferred* inferred) const {
     if (!same_device(device, call.device) || tactic != call.tactic ||
-        input_count != call.input_count)
+        input_count != call.input_count ||
+        (device.kind == FERRULE_CUDA && context != known_context()))
       return false;
     for (int index = 0; index < input_count; ++index)
       if (inputs[index].type != call.inputs[index].type ||
@@ -35,6 +37,7 @@ struct LastCall {
   void remember(const FerruleCall& call, const FerruleInferred* inferred) {
     device = call.device, tactic = call.tactic, input_count = call.input_count;
     workspace_bytes = call.workspace_bytes;
+    context = device.kind == FERRULE_CUDA ? known_context() : nullptr;
     memcpy(inputs, call.inputs, input_count * sizeof *inputs);
     memcpy(outputs, inferred, call.output_count * sizeof *outputs);
   }
@@ -66,6 +69,7 @@ class DirectCall {
           const FerruleHost* host) {
     FR_TRY(read_inputs(inputs, count, versions));
     call_.host = host;
+    call_.extensions = &python_signals.extension;
     call_.tactic = tactic;
     DeviceScope scope(call_.device);
     FR_TRY(scope.status);

@@ -40,7 +40,10 @@ int best_cpu_target() {
 int find_target(FerruleDevice device, int* found) {
   std::string wanted = "this CPU", held;
   if (device.kind == FERRULE_CPU) {
-    static const int best = best_cpu_target();
+    // Unlike a static's guard, this is not left taken in a forked child.
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static int best;
+    pthread_once(&once, [] { best = best_cpu_target(); });
     if ((*found = best) >= 0) return FERRULE_OK;
   } else {
     const Gpu* gpu;
@@ -137,14 +140,15 @@ bool is_unloading() { return !is_exiting; }
 }  // namespace fr
 
 extern "C" FR_API const FerruleLibrary* ferrule_library() {
-  static const FerruleLibrary* const library = [] {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
 #ifdef FERRULE_STAY_LOADED
     fr::is_exiting = true;
 #else
     // This runs before destructor functions when the process exits, and after them in `dlclose`.
     atexit([] { fr::is_exiting = true; });
 #endif
-    return &(fr::contents = new fr::Contents)->library;
-  }();
-  return library;
+    fr::contents = new fr::Contents;
+  });
+  return &fr::contents->library;
 }

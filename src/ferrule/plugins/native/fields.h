@@ -10,9 +10,10 @@ class Memory {
  public:
   Memory(const FerruleHost* host, FerruleDevice device, int64_t bytes)
       : host_(host ? *host : FerruleHost{}), device_(device) {
+    check(DeviceScope(device).context(&context_));
     check(allocate(&host_, device, bytes, &data));
   }
-  ~Memory() { release(&host_, device_, data); }
+  ~Memory() { release(&host_, device_, context_, data); }
   Memory(const Memory&) = delete;
 
   void* data;
@@ -20,6 +21,7 @@ class Memory {
  private:
   FerruleHost host_;
   FerruleDevice device_;
+  GpuContext* context_;
 };
 
 struct FieldValue {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "constants.h"
 
@@ -11,7 +12,16 @@ namespace {
 // A variant whose constants are on its device.
 struct Ready {
   const Variant* variant;
+  GpuContext* context;  // Null on the CPU.
   Constants constants;
+
+  bool is_alive() const { return !context || context->is_alive(); }
+};
+
+// Where a plugin's kernels report failures in one CUDA context, unless the call names a place.
+struct OwnFault {
+  GpuContext* context;
+  FaultSlot* slot;
 };
 
 // A variant as it applies to inputs of one signature.
@@ -128,9 +138,12 @@ struct FerrulePlugin {
   std::vector<std::shared_ptr<const fr::Ready>> inherited;
   // What CUDA graphs point to, which must stay when the constant inputs change.
   std::vector<std::shared_ptr<const fr::Ready>> captured;
-  fr::FaultSlot* fault = nullptr;
+  std::vector<fr::OwnFault> faults;
 
-  ~FerrulePlugin() { fr::release_fault_slot(fault); }
+  ~FerrulePlugin() {
+    for (auto [context, slot] : faults)
+      if (context->is_alive()) fr::release_fault_slot(slot);
+  }
 };
 
 namespace fr {
@@ -150,9 +163,17 @@ int guarded(const FerruleCreator& creator, Run run) noexcept {
   return fail(status, "%s: %s", creator.name, error_text());
 }
 
-// Null unless the variant has been prepared, with the constant inputs that this call has.
+template <class Item, class Test>
+void erase_where(std::vector<Item>& items, Test test) {
+  items.erase(std::remove_if(items.begin(), items.end(), test), items.end());
+}
+
+// Null unless the variant has been prepared, with the constant inputs that this call has, in a
+// context that `suits`.
+template <class Suits>
 std::shared_ptr<const Ready> find_ready(FerrulePlugin& plugin, const Rules& rules,
-                                        const Variant* variant, const FerruleCall& call) {
+                                        const Variant* variant, const FerruleCall& call,
+                                        Suits suits) {
   auto is_current = [&](const Ready& ready) {
     for (int field : plugin.state->fields.constant_inputs) {
       int slot = plugin.state->definition.first_field_slot() + field;
@@ -165,8 +186,36 @@ std::shared_ptr<const Ready> find_ready(FerrulePlugin& plugin, const Rules& rule
   };
   std::lock_guard lock(plugin.mutex);
   for (const auto& ready : plugin.ready)
-    if (ready->variant == variant && is_current(*ready)) return ready;
+    if (ready->variant == variant && is_current(*ready) && suits(*ready)) return ready;
   return nullptr;
+}
+
+// The slot of the scope's context, or else of any that lives, since kernels of all can write it.
+FaultSlot* own_fault(FerrulePlugin& plugin, const DeviceScope& scope) {
+  std::lock_guard lock(plugin.mutex);
+  for (auto [context, slot] : plugin.faults)
+    if (context->id == scope.context_id) return slot;
+  for (auto [context, slot] : plugin.faults)
+    if (context->is_alive()) return slot;
+  return nullptr;
+}
+
+// The scope's context is `context`.
+void add_own_fault(FerrulePlugin& plugin, const DeviceScope& scope, GpuContext* context) {
+  std::lock_guard lock(plugin.mutex);
+  for (const OwnFault& known : plugin.faults)
+    if (known.context == context) return;
+  erase_where(plugin.faults, [](OwnFault& old) { return !old.context->is_alive(); });
+  OutsideCapture relaxed(scope);
+  FaultSlot* slot;
+  check(acquire_fault_slot(&slot));
+  plugin.faults.push_back({context, slot});
+}
+
+void take_own_fault(FerrulePlugin& plugin) {
+  std::lock_guard lock(plugin.mutex);
+  for (auto [context, slot] : plugin.faults)
+    if (context->is_alive()) check(take_fault(slot));
 }
 
 void require_memory(const FerruleTensor& tensor, const char* kind, int index) {
@@ -178,8 +227,6 @@ void require_memory(const FerruleTensor& tensor, const char* kind, int index) {
 void keep_if_captured(FerrulePlugin& plugin, const std::shared_ptr<const Ready>& ready,
                       const FerruleCall& call) {
   if (call.device.kind != FERRULE_CUDA || plugin.state->fields.constant_inputs.empty()) return;
-  DeviceScope scope(call.device);
-  check(scope.status);
   int is_capturing = 0;
   if (driver.is_capturing(call.stream, &is_capturing) || !is_capturing) return;
   std::lock_guard lock(plugin.mutex);
@@ -193,29 +240,26 @@ void prepare(FerrulePlugin& plugin, const FerruleCall& call) {
   const Rules& rules = signature.rules;
   const int tactic = usable_tactic(state, signature, call.device, call.tactic);
   const Variant* variant = state.choice(signature, call.device, tactic).variant;
-  if (call.device.kind == FERRULE_CUDA && !call.fault &&
-      !__atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE)) {
-    DeviceScope scope(call.device);
-    check(scope.status);
-    OutsideCapture relaxed(scope);
-    std::lock_guard lock(plugin.mutex);
-    if (!plugin.fault) check(acquire_fault_slot(&plugin.fault));
-  }
-  if (auto known = find_ready(plugin, rules, variant, call))
+  DeviceScope scope(call.device);
+  GpuContext* context;
+  check(scope.context(&context));
+  if (context && !call.fault) add_own_fault(plugin, scope, context);
+  auto is_here = [&](const Ready& ready) { return ready.context == context; };
+  if (auto known = find_ready(plugin, rules, variant, call, is_here))
     return keep_if_captured(plugin, known, call);
   for (int index = call.input_count - int(state.fields.constant_inputs.size());
        index < call.input_count; ++index)
     require_memory(call.inputs[index], "input", index);
   auto fresh = std::make_shared<const Ready>(
-      Ready{variant,
+      Ready{variant, context,
             state.family->prepare(state.definition, state.fields, rules, variant->enqueue, call)});
   keep_if_captured(plugin, fresh, call);
   std::lock_guard lock(plugin.mutex);
-  auto& ready = plugin.ready;
-  ready.erase(std::remove_if(ready.begin(), ready.end(),
-                             [&](auto& old) { return old->variant == variant; }),
-              ready.end());
-  ready.push_back(fresh);
+  erase_where(plugin.ready, [&](auto& old) {
+    return (old->variant == variant && is_here(*old)) || !old->is_alive();
+  });
+  erase_where(plugin.captured, [](auto& old) { return !old->is_alive(); });
+  plugin.ready.push_back(fresh);
   plugin.inherited.clear();
 }
 
@@ -254,11 +298,19 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
     check(fail(FERRULE_BAD_ARGUMENT, "the workspace must exist, and be aligned to 256 bytes"));
   const int tactic = usable_tactic(state, signature, call.device, call.tactic);
   const Choice* choice = state.loaded_choice(signature, call.device, tactic);
-  auto ready = choice ? find_ready(plugin, rules, choice->variant, call) : nullptr;
-  FaultSlot* fault = call.fault ? call.fault : __atomic_load_n(&plugin.fault, __ATOMIC_ACQUIRE);
-  if (!ready || (!fault && call.device.kind == FERRULE_CUDA))
+  DeviceScope scope(call.device);
+  check(scope.status);
+  auto is_here = [&](const Ready& ready) {
+    return !scope.gpu || ready.context->id == scope.context_id;
+  };
+  auto ready = choice ? find_ready(plugin, rules, choice->variant, call, is_here) : nullptr;
+  // A green context, for one, can use what was prepared in another.
+  if (choice && !ready)
+    ready = find_ready(plugin, rules, choice->variant, call, std::mem_fn(&Ready::is_alive));
+  FaultSlot* fault = call.fault || !scope.gpu ? call.fault : own_fault(plugin, scope);
+  if (!ready || (!fault && scope.gpu))
     check(fail(FERRULE_NOT_PREPARED,
-               "call `prepare` first, for this device, tactic, types and constants"));
+               "call `prepare` first, for this device, CUDA context, tactic, types and constants"));
 
   const std::vector<FerruleTensor>& constants = ready->constants.slots;
   auto* slots = (FerruleTensor*)__builtin_alloca(constants.size() * sizeof(FerruleTensor));
@@ -280,8 +332,6 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   // Without a size tensor, everything belongs to the first half.
   if (!size_tensors && call.phase == FERRULE_PHASE_DATA) return;
 
-  DeviceScope scope(call.device);
-  check(scope.status);
   Frame frame{};
   frame.device = call.device;
   frame.stream = call.stream;
@@ -294,6 +344,7 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   frame.workspace_bytes = call.workspace_bytes;
   frame.phase = call.phase;
   frame.mirrors = call.mirrors;
+  frame.interrupt = interrupt_of(call);
   check(run_program(ready->variant->enqueue.loaded, scope, frame));
   call.settled = size_tensors & ~frame.written[1];
   call.mirrored = frame.mirrored;
@@ -315,17 +366,15 @@ FerrulePlugin* clone(const FerrulePlugin& source, const FerruleField* changes, i
   State& base = *source.state;
   plugin->state =
       count ? std::make_shared<State>(base.definition, changes, count, &base) : source.state;
-  std::lock_guard lock(source.mutex);
+  std::unique_lock lock(source.mutex);
   plugin->inherited = source.inherited;
   auto& taken = count ? plugin->inherited : plugin->ready;
   taken.insert(taken.end(), source.ready.begin(), source.ready.end());
-  for (const auto& ready : plugin->ready) {
-    if (!source.fault || plugin->fault || ready->variant->device.kind != FERRULE_CUDA) continue;
-    DeviceScope scope(ready->variant->device);
-    check(scope.status);
-    OutsideCapture relaxed(scope);
-    check(acquire_fault_slot(&plugin->fault));
-  }
+  const std::vector<OwnFault> faults = count ? std::vector<OwnFault>() : source.faults;
+  lock.unlock();
+  for (const OwnFault& fault : faults)
+    if (DeviceScope scope(fault.context); !scope.status)
+      add_own_fault(*plugin, scope, fault.context);
   return plugin.release();
 }
 
@@ -387,7 +436,7 @@ FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
     return guarded(plugin->state->definition, [&] { enqueue(*plugin, *call); });
   };
   library.take_fault = [](FerrulePlugin* plugin) {
-    return guarded(plugin->state->definition, [&] { check(take_fault(plugin->fault)); });
+    return guarded(plugin->state->definition, [&] { take_own_fault(*plugin); });
   };
   return library;
 }

@@ -33,12 +33,11 @@ struct VariantsInPython : fr::Variants {
 
 }  // namespace
 
+static const FerruleLibrary library = fr::make_library(nullptr, 0, "{}");
+
 extern "C" {
 
-FR_API const FerruleLibrary* ferrule_library() {
-  static const FerruleLibrary library = fr::make_library(nullptr, 0, "{}");
-  return &library;
-}
+FR_API const FerruleLibrary* ferrule_library() { return &library; }
 
 // A definition is never freed: plugins and captured graphs may use its code until the process ends.
 FR_API const FerruleCreator* fr_define(const int64_t* words, AskPython<fr::CompiledVariant> compile,

@@ -5,6 +5,19 @@
 #include "tensors.h"
 
 namespace fr {
+
+int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
+  GpuContext* context;
+  FR_TRY(scope.context(&context));
+  *slot = context ? context->direct_fault : nullptr;
+  return FERRULE_OK;
+}
+
+int take_python_fault() {
+  const GpuContext* context = known_context();
+  return context ? take_fault(context->direct_fault) : FERRULE_OK;
+}
+
 extern "C" {
 
 FR_API const char* fr_error_text() { return error_text(); }
@@ -27,11 +40,19 @@ FR_API int fr_gpu_memory(FerruleDevice device, uint64_t* free_and_total) {
   return checked(driver.memory_info(free_and_total, free_and_total + 1), "measuring memory");
 }
 
+FR_API int fr_context(FerruleDevice device, GpuContext** context) {
+  return DeviceScope(device).context(context);
+}
+
+FR_API int fr_context_is_alive(GpuContext* context) { return context->is_alive(); }
+
 FR_API int fr_allocate(FerruleDevice device, int64_t bytes, void** data) {
   return allocate(nullptr, device, bytes, data);
 }
 
-FR_API void fr_release(FerruleDevice device, void* data) { release(nullptr, device, data); }
+FR_API void fr_release(FerruleDevice device, GpuContext* context, void* data) {
+  release(nullptr, device, context, data);
+}
 
 // Copies between the host and `device`, or within either, after the work on `stream`, and waits.
 FR_API int fr_copy(FerruleDevice device, void* to, const void* from, int64_t bytes, void* stream) {

@@ -15,7 +15,6 @@ enum { out_of_memory = 2, not_initialized = 3, no_device = 100 };
 enum { multiprocessor_count = 16, major_version = 75, minor_version = 76, shared_optin = 97 };
 
 pthread_once_t started = PTHREAD_ONCE_INIT;
-pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 char start_problem[512];
 int count;
 Gpu gpus[max_gpus];
@@ -60,23 +59,6 @@ int load_driver() {
   return FERRULE_OK;
 }
 
-// Slots are reused in rotation, so that a kernel which outlives its plugin seldom hits a live one.
-struct SlotPage {
-  static constexpr int size = 512;
-  FaultSlot* slots;
-  bool is_taken[size];
-  int cursor;
-  SlotPage* next;
-}* slot_pages;
-
-__attribute__((destructor)) void release_slot_pages() {
-  while (SlotPage* page = slot_pages) {
-    slot_pages = page->next;
-    if (!*start_problem) driver.release_host((void*)page->slots);
-    free(page);
-  }
-}
-
 }  // namespace
 
 int start_driver(int* gpu_count) {
@@ -87,6 +69,8 @@ int start_driver(int* gpu_count) {
   if (gpu_count) *gpu_count = count;
   return FERRULE_OK;
 }
+
+bool driver_is_usable() { return !*start_problem; }
 
 int find_gpu(int index, const Gpu** gpu) {
   FR_TRY(start_driver());
@@ -116,15 +100,26 @@ DeviceScope::DeviceScope(FerruleDevice device) {
   Handle primary = __atomic_load_n(&primary_contexts[device.index], __ATOMIC_ACQUIRE);
   driver.current_context(&current);
   int handle;
-  if (current && (current == primary || (!driver.context_device(&handle) && handle == gpu->handle)))
+  if (current &&
+      (current == primary || (!driver.context_device(&handle) && handle == gpu->handle)) &&
+      !driver.context_id(current, &context_id))
     return;
-  if (!primary) {
-    status = checked(driver.retain_primary_context(&primary, gpu->handle), "opening the GPU");
-    if (status) return;
+  // A primary context that has been reset keeps its handle, and starts again when it is retained.
+  if (!primary || driver.context_id(primary, &context_id)) {
+    if ((status = checked(driver.retain_primary_context(&primary, gpu->handle), "opening the GPU")) ||
+        (status = checked(driver.context_id(primary, &context_id), "opening the GPU")))
+      return;
     __atomic_store_n(&primary_contexts[device.index], primary, __ATOMIC_RELEASE);
   }
   status = checked(driver.push_context(primary), "switching to the GPU");
   pushed_ = !status;
+}
+
+DeviceScope::DeviceScope(GpuContext* context) {
+  if (!context) return;
+  pushed_ = context->is_alive() && !driver.push_context(context->handle);
+  status = pushed_ ? FERRULE_OK : FERRULE_DEVICE_FAILED;
+  if (pushed_) gpu = context->gpu, context_id = context->id;
 }
 
 DeviceScope::~DeviceScope() {
@@ -191,44 +186,6 @@ void release(const FerruleHost* host, FerruleDevice device, void* data) {
     driver.release(data);
   }
   strcpy(error_text(), text);
-}
-
-int acquire_fault_slot(FaultSlot** slot) {
-  Lock lock(mutex);
-  for (SlotPage** link = &slot_pages;; link = &(*link)->next) {
-    if (!*link) {
-      constexpr int portable_and_mapped = 3;
-      void* pinned;
-      FR_TRY(checked(driver.allocate_host(&pinned, SlotPage::size * 8, portable_and_mapped),
-                     "allocating pinned memory"));
-      if (!(*link = (SlotPage*)calloc(1, sizeof(SlotPage))))
-        return fail(FERRULE_OUT_OF_MEMORY, "out of memory");
-      (*link)->slots = (FaultSlot*)pinned;
-    }
-    SlotPage& page = **link;
-    for (int tried = 0; tried < page.size; ++tried) {
-      int index = page.cursor = (page.cursor + 1) % page.size;
-      if (page.is_taken[index]) continue;
-      page.is_taken[index] = true;
-      *(*slot = page.slots + index) = nullptr;
-      return FERRULE_OK;
-    }
-  }
-}
-
-void release_fault_slot(FaultSlot* slot) {
-  if (!slot || *start_problem) return;
-  Lock lock(mutex);
-  for (SlotPage* page = slot_pages; page; page = page->next)
-    if (slot >= page->slots && slot < page->slots + page->size)
-      page->is_taken[slot - page->slots] = false;
-}
-
-int take_fault(FaultSlot* slot) {
-  // A forked child does not inherit pinned memory.
-  if (!slot || *start_problem || !*slot) return FERRULE_OK;
-  const FerruleFault* fault = __atomic_exchange_n(slot, nullptr, __ATOMIC_ACQ_REL);
-  return fault ? fail(fault->status, "%s", fault->text) : FERRULE_OK;
 }
 
 }  // namespace fr

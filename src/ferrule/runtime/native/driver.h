@@ -31,6 +31,7 @@ struct LaunchConfig {
   X(retain_primary_context, cuDevicePrimaryCtxRetain, (Handle*, int))                   \
   X(current_context, cuCtxGetCurrent, (Handle*))                                        \
   X(context_device, cuCtxGetDevice, (int*))                                             \
+  X(context_id, cuCtxGetId, (Handle, uint64_t*))                                        \
   X(push_context, cuCtxPushCurrent_v2, (Handle))                                        \
   X(pop_context, cuCtxPopCurrent_v2, (Handle*))                                         \
   X(synchronize_context, cuCtxSynchronize, ())                                          \
@@ -39,6 +40,7 @@ struct LaunchConfig {
   X(release, cuMemFree_v2, (void*))                                                     \
   X(allocate_host, cuMemHostAlloc, (void**, uint64_t, unsigned))                        \
   X(release_host, cuMemFreeHost, (void*))                                               \
+  X(pointer_attributes, cuPointerGetAttributes, (unsigned, int*, void**, const void*))  \
   X(copy, cuMemcpyAsync, (void*, const void*, uint64_t, Handle))                        \
   X(create_stream, cuStreamCreate, (Handle*, unsigned))                                 \
   X(destroy_stream, cuStreamDestroy_v2, (Handle))                                       \
@@ -89,19 +91,51 @@ struct Gpu {
 };
 
 FR_API int start_driver(int* gpu_count = nullptr);
+// Of a driver that has started: false in a forked child.
+bool driver_is_usable();
 FR_API int find_gpu(int index, const Gpu** gpu);
 // Turns the driver's result into a status and an error text.
 FR_API int checked(int result, const char* doing);
+
+// A word of host memory that kernels can write.
+using FaultSlot = const FerruleFault* volatile;
+
+// A CUDA context. Memory, streams, events and graphs die with theirs, and must then be left alone:
+// a new context gives out the same addresses, and may have the old one's handle. So whatever keeps
+// one of those also keeps this record, which is never freed.
+struct GpuContext {
+  FR_API bool is_alive();
+
+  uint64_t id;
+  Handle handle;
+  const Gpu* gpu;
+  FaultSlot* direct_fault;  // For kernels that Python launches directly.
+
+  struct SlotPage;
+  SlotPage* pages;
+  uint64_t page_id;  // The driver's, for the page that holds `direct_fault`.
+  bool is_dead;
+  GpuContext *next, *next_buried;
+};
+
+// The current context, if `DeviceScope::context` has been asked for it.
+FR_API GpuContext* known_context();
 
 // Makes a device current, unless it already is, and restores the caller's.
 class FR_API DeviceScope {
  public:
   explicit DeviceScope(FerruleDevice);
+  // Enters that very context, or the CPU for null. A dead one gives a status, but no error text.
+  explicit DeviceScope(GpuContext*);
   ~DeviceScope();
   DeviceScope(const DeviceScope&) = delete;
 
+  // Null on the CPU. It allocates the first time that a context is asked for.
+  int context(GpuContext** found) const;
+
   int status = FERRULE_OK;
   const Gpu* gpu = nullptr;  // Null on the CPU.
+  uint64_t context_id = 0;
 
  private:
   bool pushed_ = false;
@@ -129,9 +163,12 @@ FR_API void prefer_huge_pages(void* data, int64_t bytes);
 // Memory aligned to 256 bytes, from the host's allocator if it lends one.
 FR_API int allocate(const FerruleHost*, FerruleDevice, int64_t bytes, void** data);
 FR_API void release(const FerruleHost*, FerruleDevice, void* data);
+// For memory that may have outlived the context in which it was allocated.
+inline void release(const FerruleHost* host, FerruleDevice device, GpuContext* context, void* data) {
+  if (DeviceScope scope(context); !scope.status) release(host, device, data);
+}
 
-// A word of host memory that kernels on any GPU can write. A GPU must be current to get one.
-using FaultSlot = const FerruleFault* volatile;
+// A slot of `known_context()`. It must be neither read nor released once that is dead.
 FR_API int acquire_fault_slot(FaultSlot** slot);
 FR_API void release_fault_slot(FaultSlot* slot);
 // The status that was reported, if any, with its error text. The slot is then clear.

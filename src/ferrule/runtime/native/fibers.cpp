@@ -87,7 +87,7 @@ struct Warp {
   void* payloads[warp_size];
 };
 
-struct Cluster {
+struct Cluster : Watch {
   const LaunchShape& shape;
   const CpuKernel& kernel;
   int live;
@@ -96,6 +96,8 @@ struct Cluster {
   int arrived;
   int64_t phase;
   bool has_failed;
+  void* paused_stack;  // Of the fiber that waits while the main stack looks for an interrupt.
+  int64_t between_looks;
 
   // Runs other fibers until this one is ready again. With none ready, the cluster is over.
   void suspend(Fiber& fiber) {
@@ -228,6 +230,13 @@ void wait_for_cluster(Thread& thread) {
 constexpr Scheduler scheduler{arrive,           converge, yield, sleep, wake, arrive_in_cluster,
                               wait_for_cluster, refuse};
 
+// A host's callback may need more stack than a fiber has.
+int64_t pause(Watch& watch) {
+  Cluster& cluster = static_cast<Cluster&>(watch);
+  fr_switch_stack(&cluster.paused_stack, cluster.main_stack, nullptr);
+  return cluster.between_looks;
+}
+
 void run_fiber(Fiber& fiber) {
   Cluster& cluster = *fiber.block->cluster;
   cluster.kernel.run_thread(cluster.kernel.closure, fiber.thread);
@@ -251,11 +260,13 @@ int64_t fiber_memory_bytes(const LaunchShape& shape, const CpuKernel& kernel) {
          (thread_count(shape) * (stack_bytes(kernel) + sizeof(Fiber)) + sizeof(Block));
 }
 
-bool run_cluster_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index,
-                           char* shared, char* memory) {
+int run_cluster_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Dim3 index,
+                          char* shared, char* memory, int (*must_stop)(void*), void* launch) {
   const int threads = thread_count(shape), width = shape.block[0], height = shape.block[1];
   const int size = shape.cluster_size;
-  Cluster cluster{shape, kernel, size * threads};
+  Cluster cluster{{pause}, shape, kernel, size * threads};
+  // Each thread counts for itself, and a statement may take the checker a hundred times as long.
+  cluster.between_looks = max<int64_t>(statements_between_looks / 16 / cluster.live, 64);
   Fiber* fibers = (Fiber*)(memory + cluster.live * stack_bytes(kernel));
   Block* blocks = (Block*)(fibers + cluster.live);
   for (int rank = 0; rank < size; ++rank, shared += shared_region_bytes) {
@@ -266,21 +277,28 @@ bool run_cluster_as_fibers(const LaunchShape& shape, const CpuKernel& kernel, Di
       stack[return_address_word] = (void*)run_fiber;
       Dim3 position{flat % width, flat / width % height, flat / width / height};
       Dim3 at{index.x + rank, index.y, index.z};
-      *fibers = {{position, at, flat, shared, &scheduler, rank, size}, &block, stack};
+      Thread thread{position, at, flat, shared, &scheduler, rank, size};
+      thread.watch = &cluster;
+      thread.until_look = cluster.between_looks;
+      *fibers = {thread, &block, stack};
       cluster.ready.push(*fibers++);
       block.warps[flat / warp_size].live |= 1u << flat % warp_size;
     }
   }
   Fiber* first = cluster.ready.pop();
   fr_switch_stack(&cluster.main_stack, first->stack, first);
-  if (cluster.live == 0) return true;
-  if (cluster.has_failed) return false;
+  while (void* paused = cluster.paused_stack) {
+    FR_TRY(must_stop(launch));
+    cluster.paused_stack = nullptr;
+    fr_switch_stack(&cluster.main_stack, paused, nullptr);
+  }
+  if (cluster.live == 0) return FERRULE_OK;
+  if (cluster.has_failed) return FERRULE_KERNEL_FAULT;
   for (; !blocks->live; ++blocks) ++index.x;
-  fail(FERRULE_KERNEL_FAULT,
-       "%s: deadlock in block (%d, %d, %d), where %d threads wait at a barrier or a warp operation "
-       "that the others never reach",
-       shape.kernel, index.x, index.y, index.z, blocks->live);
-  return false;
+  return fail(FERRULE_KERNEL_FAULT,
+              "%s: deadlock in block (%d, %d, %d), where %d threads wait at a barrier or a warp "
+              "operation that the others never reach",
+              shape.kernel, index.x, index.y, index.z, blocks->live);
 }
 
 }  // namespace fr

@@ -1,5 +1,7 @@
 #include "launch.h"
 
+#include <sched.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -91,12 +93,28 @@ __attribute__((destructor)) void unmap_scratch() { Scratch::unmap_idle(); }
 struct CpuLaunch {
   const LaunchShape& shape;
   const CpuKernel& kernel;
-  int64_t blocks, blocks_at_once;
+  int64_t blocks, blocks_at_once, blocks_between_looks;
+  const FerruleInterrupt* interrupt;
   char* caller_error_text;
+  pthread_t caller = pthread_self();
   int status = FERRULE_OK;
   alignas(64) int64_t next_block = 0;
+  int busy_helpers = 0;
 
+  // Only the caller can ask the host whether to stop, so it goes on asking until all have ended.
   void work() {
+    const bool is_caller = pthread_equal(caller, pthread_self());
+    if (!is_caller) __atomic_add_fetch(&busy_helpers, 1, __ATOMIC_RELAXED);
+    take_blocks();
+    if (!is_caller) __atomic_sub_fetch(&busy_helpers, 1, __ATOMIC_RELAXED);
+    for (int spins = 0; is_caller && interrupt && __atomic_load_n(&busy_helpers, __ATOMIC_RELAXED);)
+      if (spins < 4096)
+        cpu_relax(), ++spins;
+      else
+        must_stop(), sched_yield();
+  }
+
+  void take_blocks() {
     bool has_fibers = kernel.run_thread;
     bool has_shared = has_fibers || shape.static_shared_bytes || shape.dynamic_shared_bytes;
     int64_t shared_bytes = shape.cluster_size * shared_region_bytes;
@@ -106,20 +124,48 @@ struct CpuLaunch {
     if (has_shared && !scratch.data())
       return stop(
           fail(FERRULE_OUT_OF_MEMORY, "%s: no memory for the threads' stacks", shape.kernel));
-    while (!__atomic_load_n(&status, __ATOMIC_RELAXED)) {
+    auto look = [](void* launch) { return ((CpuLaunch*)launch)->must_stop(); };
+    while (!must_stop()) {
       int64_t first = __atomic_fetch_add(&next_block, blocks_at_once, __ATOMIC_RELAXED);
       if (first >= blocks) return;
       if (!has_fibers)
-        kernel.run_blocks(kernel.closure, shape, first, min(first + blocks_at_once, blocks),
-                          shared);
-      else if (!run_cluster_as_fibers(shape, kernel, shape.block_at(first), shared,
-                                      shared + shared_bytes))
-        stop(FERRULE_KERNEL_FAULT);
+        run_as_loops(first, min(first + blocks_at_once, blocks), shared);
+      else if (int failure = run_cluster_as_fibers(shape, kernel, shape.block_at(first), shared,
+                                                   shared + shared_bytes, look, this))
+        stop(failure);
     }
   }
 
+  // A kernel has no destructors to run, so a stopped one is simply jumped out of.
+  __attribute__((noinline)) void run_as_loops(int64_t first, int64_t last, char* shared) {
+    struct Escape : Watch {
+      CpuLaunch* launch;
+      jmp_buf exit;
+    } escape;
+    escape.launch = this;
+    escape.look = [](Watch& watch) {
+      Escape& escape = static_cast<Escape&>(watch);
+      if (escape.launch->must_stop()) _longjmp(escape.exit, 1);
+      return statements_between_looks;
+    };
+    if (_setjmp(escape.exit)) return;
+    for (int64_t start = first, end; start < last; start = end) {
+      if (start != first) escape.look(escape);
+      end = min(start + blocks_between_looks, last);
+      kernel.run_blocks(kernel.closure, shape, start, end, shared, escape);
+    }
+  }
+
+  int must_stop() {
+    if (interrupt && !__atomic_load_n(&status, __ATOMIC_RELAXED) &&
+        pthread_equal(caller, pthread_self()) && interrupt->must_stop(interrupt->context))
+      stop(fail(FERRULE_INTERRUPTED, "%s was interrupted", shape.kernel));
+    return __atomic_load_n(&status, __ATOMIC_RELAXED);
+  }
+
   void stop(int why) {
-    if (!__atomic_exchange_n(&status, why, __ATOMIC_RELAXED))
+    int ok = FERRULE_OK;
+    if (__atomic_compare_exchange_n(&status, &ok, why, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
       memmove(caller_error_text, error_text(), message_bytes);
   }
 };
@@ -134,7 +180,10 @@ bool launch_cpu(Frame& frame, const LaunchShape& shape, const CpuKernel& kernel)
   int64_t at_once = kernel.run_thread ? shape.cluster_size
                     : workers == 1    ? blocks
                                       : ceildiv<int64_t>(blocks, workers * 16);
-  CpuLaunch launch{shape, kernel, blocks, at_once, error_text()};
+  // A high cost is a guess at loops, which either poll or end soon.
+  int64_t block_cost = volume(shape.block) * (1 + min<int64_t>(kernel.cost, 4096));
+  int64_t between_looks = ceildiv(statements_between_looks, block_cost);
+  CpuLaunch launch{shape, kernel, blocks, at_once, between_looks, frame.interrupt, error_text()};
   if (workers > 1 && frame.host && frame.host->parallel_for)
     frame.host->parallel_for(
         frame.host->pool, workers, [](void* data, int64_t) { ((CpuLaunch*)data)->work(); },
@@ -172,12 +221,16 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
 
 constexpr Services services{launch_cpu, launch_cuda, error_text, encode_tensor_map, type_bytes};
 
+// The driver would otherwise load the code at the first launch, which may synchronise.
+int load_in_context(Handle kernel) {
+  Handle function;
+  return checked(driver.kernel_function(&function, kernel), "loading a kernel");
+}
+
 int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* kernel) {
   enum { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
   FR_TRY(checked(driver.library_kernel(kernel, library, info.name), "finding a kernel"));
-  // The driver would otherwise load the code at the first launch, which may synchronise.
-  Handle function;
-  FR_TRY(checked(driver.kernel_function(&function, *kernel), "loading a kernel"));
+  FR_TRY(load_in_context(*kernel));
   if (!info.has_dynamic_shared) return FERRULE_OK;
   int used = 0;
   driver.kernel_attribute(&used, static_shared_bytes, *kernel, gpu.handle);
@@ -209,6 +262,12 @@ int load_program(const Program* program, const DeviceScope& scope, LoadedProgram
       "%s. The GPU is sm_%d and its driver supports CUDA %d.%d; the code must be compiled for "
       "that arch, by an NVRTC of no later major version",
       error_text(), scope.gpu->compute_capability, version / 1000, version % 1000 / 10);
+}
+
+int load_in_context(const LoadedProgram& loaded) {
+  for (int index = 0; loaded.kernels && index < loaded.program->kernel_count; ++index)
+    FR_TRY(load_in_context(loaded.kernels[index]));
+  return FERRULE_OK;
 }
 
 void unload_program(LoadedProgram* loaded) {

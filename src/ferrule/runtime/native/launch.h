@@ -12,6 +12,8 @@ struct LoadedProgram {
 };
 
 FR_API int load_program(const Program*, const DeviceScope&, LoadedProgram* loaded);
+// A loaded program outlives CUDA contexts, but each has its own copy of the code.
+FR_API int load_in_context(const LoadedProgram&);
 FR_API void unload_program(LoadedProgram*);
 
 // The caller has set the frame's device, stream and slots, and whatever else the program needs.

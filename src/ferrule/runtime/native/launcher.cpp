@@ -99,6 +99,7 @@ int call(Launcher& launcher, PyObject* const* arguments, Py_ssize_t count) {
   frame.device = reader.device.kind ? reader.device : launcher.default_device;
   frame.stream = reader.stream;
   frame.slots = slots;
+  frame.interrupt = &python_signals;
   DeviceScope scope(frame.device);
   FR_TRY(scope.status);
   bool may_alias = has_overlap(launcher, slots);

@@ -114,6 +114,9 @@ inline PyObject* shape_tuple(const FerruleTensor& tensor) {
   return shape;
 }
 
+// Stops a call when a signal's handler raises, and leaves that exception set.
+FR_API extern FerruleInterrupt python_signals;
+
 template <class Function>
 int without_gil(Function run) {
   void* state = PyEval_SaveThread();

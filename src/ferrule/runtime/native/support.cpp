@@ -1,8 +1,10 @@
 #include "support.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 namespace fr {
 namespace {
@@ -12,18 +14,28 @@ Mutex* first_mutex;
 
 }  // namespace
 
-Mutex::Mutex() {
+Mutex::Mutex(bool delays_fork) : delays_fork_(delays_fork) {
+  reset();
   static pthread_once_t registered = PTHREAD_ONCE_INIT;
   pthread_once(&registered, [] {
-    auto lock_all = [] {
+    auto before = [] {
       pthread_mutex_lock(&list_mutex);
-      for (Mutex* each = first_mutex; each; each = each->next_) each->lock();
+      for (Mutex* each = first_mutex; each; each = each->next_)
+        if (each->delays_fork_) each->lock();
     };
-    auto unlock_all = [] {
-      for (Mutex* each = first_mutex; each; each = each->next_) each->unlock();
+    auto in_parent = [] {
+      for (Mutex* each = first_mutex; each; each = each->next_)
+        if (each->delays_fork_) each->unlock();
       pthread_mutex_unlock(&list_mutex);
     };
-    pthread_atfork(lock_all, unlock_all, unlock_all);
+    auto in_child = [] {
+      for (Mutex* each = first_mutex; each; each = each->next_) {
+        each->was_abandoned_ |= !each->delays_fork_ && pthread_mutex_trylock(&each->mutex_);
+        each->reset();
+      }
+      pthread_mutex_unlock(&list_mutex);
+    };
+    pthread_atfork(before, in_parent, in_child);
   });
   Lock lock(list_mutex);
   if ((next_ = first_mutex)) next_->link_ = &next_;
@@ -33,6 +45,27 @@ Mutex::Mutex() {
 Mutex::~Mutex() {
   Lock lock(list_mutex);
   if ((*link_ = next_)) next_->link_ = link_;
+}
+
+void Mutex::reset() {
+  pthread_mutexattr_t kind;
+  pthread_mutexattr_init(&kind);
+  if (!delays_fork_) pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_ERRORCHECK);
+  pthread_mutex_init(&mutex_, &kind);
+}
+
+int LongMutex::lock(const FerruleInterrupt* interrupt) {
+  while (true) {
+    timespec soon;
+    clock_gettime(CLOCK_REALTIME, &soon);
+    if ((soon.tv_nsec += 50'000'000) >= 1'000'000'000) soon = {soon.tv_sec + 1, 0};
+    const int result = pthread_mutex_timedlock(&inner_.mutex_, &soon);
+    if (!result) return FERRULE_OK;
+    if (result != ETIMEDOUT)
+      return fail(FERRULE_BAD_ARGUMENT, "this thread is already in the middle of the same call");
+    if (interrupt && interrupt->must_stop(interrupt->context))
+      return fail(FERRULE_INTERRUPTED, "the call was interrupted");
+  }
 }
 
 char* error_text() {

@@ -39,19 +39,45 @@ inline bool same_device(FerruleDevice a, FerruleDevice b) {
   return a.kind == b.kind && (a.kind == FERRULE_CPU || a.index == b.index);
 }
 
+inline const FerruleInterrupt* interrupt_of(const FerruleCall& call) {
+  const FerruleExtension* each = call.extensions;
+  while (each && each->kind != FERRULE_EXTENSION_INTERRUPT) each = each->next;
+  return (const FerruleInterrupt*)each;
+}
+
 // A mutex that `fork` waits for, so that a child finds it free and what it guards whole. A thread
 // that holds one must not lock, make or destroy another, nor wait for Python.
 class FR_API Mutex {
  public:
-  Mutex();
+  Mutex() : Mutex(true) {}
   ~Mutex();
   Mutex(const Mutex&) = delete;
   void lock() { pthread_mutex_lock(&mutex_); }
   void unlock() { pthread_mutex_unlock(&mutex_); }
 
  private:
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  friend class LongMutex;
+  explicit Mutex(bool delays_fork);
+  void reset();
+
+  pthread_mutex_t mutex_;
+  const bool delays_fork_;
+  bool was_abandoned_ = false;
   Mutex *next_, **link_;  // In the list of them all. `link_` is what points to this one.
+};
+
+// A mutex for work that may be long, or run Python. `fork` does not wait, and frees it in the child.
+class FR_API LongMutex {
+ public:
+  bool try_lock() { return !pthread_mutex_trylock(&inner_.mutex_); }
+  // Fails if `interrupt` says to stop, or if a signal's handler has come back into the same work.
+  int lock(const FerruleInterrupt* interrupt);
+  void unlock() { inner_.unlock(); }
+  // True once, for the first holder after a `fork` that left what it guards half changed.
+  bool take_abandoned() { return inner_.was_abandoned_ && !(inner_.was_abandoned_ = false); }
+
+ private:
+  Mutex inner_{false};
 };
 
 class Lock {

@@ -17,7 +17,6 @@ struct TensorType {
 namespace {
 
 PyObject *raise_hook, *export_hook, *torch_hook;
-FaultSlot* fault_slot;
 Torch torch;
 
 TensorType describe_type(PyObject* type) {
@@ -329,22 +328,6 @@ PyObject* make_torch_tensor(PyObject* example, FerruleDevice device, FerruleTens
   PyErr_Clear();
   return nullptr;
 }
-
-int python_fault_slot(const DeviceScope& scope, FaultSlot** slot) {
-  if (!(*slot = __atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)) && scope.gpu) {
-    OutsideCapture relaxed(scope);
-    FaultSlot* fresh;
-    FR_TRY(acquire_fault_slot(&fresh));
-    if (__atomic_compare_exchange_n(&fault_slot, slot, fresh, false, __ATOMIC_ACQ_REL,
-                                    __ATOMIC_ACQUIRE))
-      *slot = fresh;
-    else
-      release_fault_slot(fresh);
-  }
-  return FERRULE_OK;
-}
-
-int take_python_fault() { return take_fault(__atomic_load_n(&fault_slot, __ATOMIC_ACQUIRE)); }
 
 extern "C" {
 

@@ -66,7 +66,7 @@ FR_API PyObject* make_torch_tensor(PyObject* example, FerruleDevice, FerruleTens
 
 // The slot in which kernels that Python launched directly report failures. A GPU must be current.
 FR_API int python_fault_slot(const DeviceScope&, FaultSlot** slot);
-// Reports, once, a failure of such a kernel.
+// Reports, once, a failure of such a kernel in the current CUDA context.
 FR_API int take_python_fault();
 
 }  // namespace fr

@@ -32,7 +32,8 @@ typedef enum {
   FERRULE_ASSERT_FAILED = 7,
   FERRULE_OVERFLOW = 8,      /* More results than an output's upper bound. */
   FERRULE_KERNEL_FAULT = 9,  /* A deadlock on the CPU, or a finding of the checker. */
-  FERRULE_COMPILE_FAILED = 10 /* Only where variants compile on demand, which is in Python. */
+  FERRULE_COMPILE_FAILED = 10, /* Only where variants compile on demand, which is in Python. */
+  FERRULE_INTERRUPTED = 11     /* Only in a call that has a FerruleInterrupt. */
 } FerruleStatus;
 
 typedef enum {
@@ -46,11 +47,22 @@ typedef enum {
 } FerruleType;
 
 /* The start of a structure that a later release defines, in a list that ends with null. A reader
- * skips each kind that it does not know, and there are none yet. */
+ * skips each kind that it does not know. */
 typedef struct FerruleExtension {
   uint32_t kind;
   struct FerruleExtension* next;
 } FerruleExtension;
+
+typedef enum { FERRULE_EXTENSION_INTERRUPT = 1 } FerruleExtensionKind;
+
+/* In a FerruleCall's extensions, it lets the host stop work on the CPU. `must_stop` is called often,
+ * and only on the calling thread. Once it returns other than 0, the call ends with
+ * FERRULE_INTERRUPTED, and its outputs hold anything. */
+typedef struct {
+  FerruleExtension extension;
+  int32_t (*must_stop)(void* context);
+  void* context;
+} FerruleInterrupt;
 
 typedef enum { FERRULE_CPU = 1, FERRULE_CUDA = 2 } FerruleDeviceKind;
 
@@ -257,7 +269,8 @@ typedef struct {
 
   /* Loads code and prepares constants for calls like this one, of which it reads the device,
    * stream, tactic, host, the inputs' types and ranks, and constant inputs. It may allocate and
-   * synchronise, even while the stream is being captured, and is cheap when nothing is new. */
+   * synchronise, even while the stream is being captured, and is cheap when nothing is new.
+   * What it makes belongs to the current CUDA context, so a new context needs it again. */
   int32_t (*prepare)(FerrulePlugin*, const FerruleCall*);
   /* Never allocates or synchronises. On the CPU the work is done, and failures reported, here. */
   int32_t (*enqueue)(FerrulePlugin*, FerruleCall*);

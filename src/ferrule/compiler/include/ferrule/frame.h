@@ -12,6 +12,7 @@ namespace fr {
 
 static_assert(sizeof(FerruleFault) == Faults::entry_bytes);
 constexpr int64_t workspace_alignment = 256;
+constexpr int64_t statements_between_looks = 1 << 20;
 
 struct Frame;
 
@@ -36,7 +37,7 @@ struct CpuKernel {
   int64_t cost;  // A guess at the operations in one thread.
   const void* closure;
   void (*run_blocks)(const void* closure, const LaunchShape&, int64_t first, int64_t last,
-                     char* shared);
+                     char* shared, Watch&);
   void (*run_thread)(const void* closure, Thread&);
 };
 
@@ -96,6 +97,13 @@ struct Frame {
   volatile int64_t* const* mirrors;
   uint32_t mirrored;
 
+  const FerruleInterrupt* interrupt;  // May be null.
+
+  bool must_stop() {
+    if (!status && interrupt && interrupt->must_stop(interrupt->context))
+      fail(FERRULE_INTERRUPTED, "the call was interrupted");
+    return status;
+  }
   uint64_t mirror(int output) const { return mirrors ? uint64_t(mirrors[output]) : 0; }
   template <class Pointer>
   Pointer data(int slot) const {

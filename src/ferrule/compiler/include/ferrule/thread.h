@@ -62,13 +62,23 @@ struct Scheduler {
   void (*note)(Thread&, const Event&);           // May be null.
 };
 
+// Looks at whether a launch has been stopped, and if it has, does not return.
+struct Watch {
+  int64_t (*look)(Watch&);  // Gives the number of statements to run before the next look.
+};
+
 struct Thread {
   Dim3 index, block;
   int flat_index;
   char* shared;
   const Scheduler* scheduler;  // Null in a kernel that never waits.
   int rank = 0, cluster_size = 1;
+  Watch* watch = nullptr;
+  int64_t until_look = 0;
 
+  FR_INLINE void poll(int64_t statements) {
+    if (__builtin_expect((until_look -= statements) < 0, 0)) until_look = watch->look(*watch);
+  }
   FR_INLINE int lane() const { return flat_index % warp_size; }
   FR_INLINE int count(bool vote) { return scheduler->barrier(*this, 0, 0, true, vote); }
   FR_INLINE void sync() { count(false); }

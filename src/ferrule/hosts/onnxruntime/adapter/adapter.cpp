@@ -92,7 +92,7 @@ struct Registration {
 };
 
 // Sessions keep pointers into these. The key is a domain's name, and whether it has every plugin.
-std::mutex mutex;
+LongMutex mutex;
 std::map<std::pair<std::string, bool>, Registration>* registrations;
 
 __attribute__((destructor)) void release_registrations() {
@@ -142,8 +142,10 @@ void register_domains(SessionOptions* options, const char* release) {
     for (size_t start = 0, end; (end = names.find(',', start)) != names.npos; start = end + 1)
       if (end > start) domains[names.substr(start, end - start)] = true;
   }
-  std::lock_guard lock(mutex);
-  if (!registrations) registrations = new std::remove_pointer_t<decltype(registrations)>;
+  check(mutex.lock(nullptr));
+  std::lock_guard lock(mutex, std::adopt_lock);
+  if (mutex.take_abandoned() || !registrations)
+    registrations = new std::remove_pointer_t<decltype(registrations)>;
   for (const auto& [name, has_every_plugin] : domains) {
     Registration& registration = (*registrations)[{name, has_every_plugin}];
     if (!registration.domain) fill(registration, name, has_every_plugin, can_infer_with_gaps);

@@ -100,8 +100,10 @@ struct Creators {
 }* made_creators;
 
 const std::vector<nv::IPluginCreatorInterface*>& creators() {
-  static const Creators* const all = made_creators = new Creators;
-  return all->pointers;
+  // Unlike a static's guard, this is not left taken in a forked child.
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] { made_creators = new Creators; });
+  return made_creators->pointers;
 }
 
 // While the process exits, TensorRT's registry may still ask for them.

@@ -64,7 +64,12 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
       for (size_t i = 0; i < outputs_.size(); ++i) outputs_[i].data = outputs[i];
       FerruleCall launch = call(workspace, stream);
       if (!prepared_ || layer_.origin->signature.has_constant_inputs()) prepare(launch);
-      check(library().enqueue(plugin(), &launch));
+      int32_t status = library().enqueue(plugin(), &launch);
+      if (status == FERRULE_NOT_PREPARED) {  // Its CUDA context has been replaced.
+        prepare(launch);
+        status = library().enqueue(plugin(), &launch);
+      }
+      check(status);
       launched_ = true;
     });
   }

@@ -27,7 +27,7 @@ class ConstantValues {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::vector<int64_t> values_;
 };
 

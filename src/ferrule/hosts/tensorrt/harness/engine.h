@@ -18,18 +18,31 @@ struct Context {
   std::vector<nv::PluginTensorDesc> inputs, outputs;
 };
 
+inline GpuContext* context_of(FerruleDevice device) {
+  GpuContext* context;
+  check(DeviceScope(device).context(&context));
+  return context;
+}
+
 class Engine {
  public:
   const FerruleDevice device;
+  GpuContext* const gpu_context;  // Null on the CPU.
   const std::vector<size_t> digest;
 
   Engine(nv::IPluginCreatorV3One& creator, const StoredFields& fields, FerruleDevice device)
       : device(device),
+        gpu_context(context_of(device)),
         digest(fields.digest()),
         plugin_(Object::create(creator, fields.collection(), nv::TensorRTPhase::kRUNTIME)) {}
 
   ~Engine() {
-    DeviceScope scope(device);
+    DeviceScope scope(gpu_context);
+    // Their destructors would free the dead context's memory, at addresses that are now another's.
+    if (scope.status) {
+      new (std::nothrow) std::pair(std::move(idle_), std::move(*plugin_));
+      return;
+    }
     idle_.clear();
     plugin_.reset();
   }

@@ -1,11 +1,31 @@
 // A host for TensorRT's V3 plugins, which presents them through Ferrule's own ABI.
+#include <atomic>
+
 #include "hosts/tensorrt/harness/plugin.h"
 
 namespace fr::tensorrt {
 namespace {
 
+// A thread in a plugin may hold locks, ours or its library's, which a forked child would never get.
+struct Visit {
+  Visit() { ++count; }
+  ~Visit() { --count; }
+  static inline std::atomic<int> count;
+  static inline bool was_cut_by_fork;
+};
+
+__attribute__((constructor)) void watch_for_forks() {
+  pthread_atfork(nullptr, nullptr, [] { Visit::was_cut_by_fork |= Visit::count > 0; });
+}
+
 template <class Work>
 int32_t attempt(const FerruleCreator& creator, Work work) noexcept {
+  if (Visit::was_cut_by_fork)
+    return fail(FERRULE_UNSUPPORTED,
+                "%s: this process was forked while another thread was in a TensorRT plugin, whose "
+                "locks it may have inherited. Start workers with the 'spawn' method",
+                creator.name);
+  Visit visit;
   Transcript transcript;
   try {
     work();
@@ -49,7 +69,8 @@ int32_t clone(const FerrulePlugin* plugin, const FerruleField* changes, int32_t 
 }
 
 void destroy(FerrulePlugin* plugin) {
-  if (plugin) delete &own(plugin);
+  Visit visit;
+  if (plugin && !Visit::was_cut_by_fork) delete &own(plugin);
 }
 
 // What a V3 plugin itself serializes can make only a plugin for running. These can make any.

@@ -17,7 +17,7 @@ struct HostedCreator {
   int32_t runs_on_cpu, runs_on_cuda;
 };
 
-// The outcome of the build lifecycle for one device and one range of shapes.
+// The outcome of the build lifecycle for one CUDA context, or the CPU, and one range of shapes.
 struct Build {
   std::vector<int32_t> kinds;
   std::vector<int64_t> low, high;
@@ -173,9 +173,9 @@ class HostedPlugin {
 
   template <class Suits>
   const Build* find(FerruleDevice device, const std::vector<int32_t>& kinds, Suits suits) const {
+    const GpuContext* context = context_of(device);
     for (auto build = builds_.rbegin(); build != builds_.rend(); ++build)
-      if (same_device((*build)->engine->device, device) && (*build)->kinds == kinds &&
-          suits(**build))
+      if ((*build)->engine->gpu_context == context && (*build)->kinds == kinds && suits(**build))
         return build->get();
     return nullptr;
   }
@@ -231,7 +231,7 @@ class HostedPlugin {
   std::shared_ptr<Engine> engine_for(const StoredFields& stored, FerruleDevice device) const {
     std::vector<size_t> digest = stored.digest();
     for (const auto& build : builds_)
-      if (same_device(build->engine->device, device) && build->engine->digest == digest)
+      if (build->engine->gpu_context == context_of(device) && build->engine->digest == digest)
         return build->engine;
     return std::make_shared<Engine>(*hosted.creator, stored, device);
   }

@@ -43,15 +43,11 @@ void* for_both_layouts(const char* kind) {
   return &object;
 }
 
-inline void* find_logger(void*) {
-  static void* const logger = for_both_layouts<Transcript::log>("ILogger");
-  return logger;
-}
+inline void* const transcript_logger = for_both_layouts<Transcript::log>("ILogger");
+inline void* find_logger(void*) { return transcript_logger; }
 
-inline void* logger_finder() {
-  static void* const finder = for_both_layouts<find_logger>("ILoggerFinder");
-  return finder;
-}
+inline void* const transcript_finder = for_both_layouts<find_logger>("ILoggerFinder");
+inline void* logger_finder() { return transcript_finder; }
 
 class Resources final : public nv::IPluginResourceContext {
  public:
