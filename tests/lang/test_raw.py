@@ -93,7 +93,7 @@ def test_a_kernel_from_a_file_compiles_for_the_gpu_only(from_file):
 
 @pytest.mark.parametrize(
     ("content", "text"),
-    [(None, "No such file"), (b"\xff\xfe", "decode"), (b"", "no kernel called")],
+    [(None, "No such file"), (b"\xff\xfe", "no kernel called"), (b"", "no kernel called")],
 )
 def test_a_file_without_the_kernel(tmp_path, content, text):
     if content is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ferrule.compiler import raw_code
 from ferrule.compiler.expressions import ExpressionPrinter
@@ -10,7 +10,7 @@ from ferrule.compiler.kernels import KernelPrinter, estimated_cost, located
 from ferrule.compiler.names import Names, string_literal
 from ferrule.compiler.statements import STATUS_NAMES, Listing, StatementPrinter
 from ferrule.ir import analysis, build, visit
-from ferrule.ir.nodes import Allocate, Body, Effect, Fail, Function, Launch, Text
+from ferrule.ir.nodes import Allocate, Body, Fail, Function, Launch, Text
 from ferrule.ir.target import Target
 
 
@@ -24,7 +24,7 @@ class Source:
     kernel_count: int
     cuda: str
     cuda_with_python_lines: str
-    raw_calls: tuple[Effect, ...] = ()
+    raw: raw_code.RawCode = field(default_factory=raw_code.RawCode)
     # What the host's translation unit needs before that namespace, besides the header.
     prelude: str = ""
     is_checked: bool = False  # Whether it calls the checker's library.
@@ -68,8 +68,8 @@ class _HostPrinter(StatementPrinter):
         return ExpressionPrinter(for_cuda=for_cuda, names=names, vector_types=self._vector_types)
 
     def source(self) -> Source:
-        calls = raw_code.raw_calls(self._function)
-        prelude = raw_code.cpu_prelude(calls) if self._target.device == "cpu" else ""
+        raw = raw_code.gather(self._function)
+        prelude = raw.cpu_prelude() if self._target.device == "cpu" else ""
         with self.out.braces("static void run(fr::Frame& frame)"):
             self.body(self._function.body)
         types = "".join(f"using {name} = {full};\n" for name, full in self._vector_types.items())
@@ -78,13 +78,13 @@ class _HostPrinter(StatementPrinter):
             entries = "".join(f"  {entry},\n" for entry in self._faults)
             host += f"static const FerruleFault fault_table[] = {{\n{entries}}};\n"
         if self._target.device == "cpu":
-            host += f"{raw_code.definitions(calls)}{self._kernels.text()}\n{self.out.text()}"
-            return Source(self._target, host, 0, "", "", calls, prelude)
+            host += f"{raw.definitions}{self._kernels.text()}\n{self.out.text()}"
+            return Source(self._target, host, 0, "", "", raw, prelude)
         entries = "".join(self._kernel_table)
         host += (
             f"static const fr::CudaKernel kernel_table[] = {{{entries}{{}}}};\n{self.out.text()}"
         )
-        opening = f'#include "ferrule/cuda.h"\n{types}{raw_code.definitions(calls)}'
+        opening = f'#include "ferrule/cuda.h"\n{types}{raw.definitions}'
         plain, with_lines = (self._kernels.text(line_directives=flag) for flag in (False, True))
         return Source(
             self._target,
@@ -92,7 +92,7 @@ class _HostPrinter(StatementPrinter):
             self._kernel_count,
             opening + plain,
             opening + with_lines,
-            calls,
+            raw,
             dynamic_shared_bytes=tuple(
                 zip(self._kernel_names, self._dynamic_shared_bytes, strict=True)
             ),

@@ -54,3 +54,9 @@ def string_literal(text: str) -> str:
         for byte in text.encode(errors="replace")
     )
     return f'"{"".join(characters)}"'
+
+
+def line_directive(line: int, file: str) -> str:
+    """NVRTC copies the file's name into PTX unescaped, where only plain ASCII is safe."""
+    plain = re.sub(r'[^ -~]|["\\]', "_", file)
+    return f"#line {max(line, 1)} {string_literal(plain)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -29,15 +29,30 @@ class Nvrtc:
         _open(self.path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         return major.value, minor.value
 
+    def include_folders(self) -> tuple[Path, ...]:
+        """Where the toolkit's headers are: those installed with this NVRTC, if there are any."""
+        own = self.path.parents[1] / "include"
+        if (own / "cuda_fp16.h").is_file():
+            return tuple(folder for folder in (own, own / "cccl") if folder.is_dir())
+        from cuda import pathfinder
+
+        found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+        return tuple(Path(folder) for folder in dict.fromkeys(found) if folder)
+
     @forks.postponed()  # NVRTC has locks of its own.
     def compile(
-        self, source: str, options: Sequence[str], output: Literal["CUBIN", "PTX"]
+        self,
+        source: str,
+        options: Sequence[str],
+        output: Literal["CUBIN", "PTX"],
+        more_headers: Mapping[str, str] | None = None,
     ) -> tuple[bytes, str]:
         """The compiled code, and the compiler's log."""
-        library, program, headers = _open(self.path), ctypes.c_void_p(), kernel_headers()
+        library, program = _open(self.path), ctypes.c_void_p()
+        headers = {**kernel_headers(), **(more_headers or {})}
         texts, names = _strings(list(headers.values())), _strings(list(headers))
         library.nvrtcCreateProgram(
-            ctypes.byref(program), source.encode(), b"kernels.cu", len(headers), texts, names
+            ctypes.byref(program), _encoded(source), b"kernels.cu", len(headers), texts, names
         )
 
         def read(what: str) -> bytes:
@@ -94,4 +109,8 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 def _strings(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+    return (ctypes.c_char_p * len(texts))(*map(_encoded, texts))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+from typing import Literal
 
-from ferrule.compiler import cache, raw_code, toolchain
+from ferrule.compiler import cache, includes, raw_code, toolchain
+from ferrule.compiler.c_headers import c_headers
 from ferrule.compiler.host import Source, print_function
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
@@ -24,23 +27,36 @@ def generate(function: Function, target: Target, *, may_alias: bool = False) -> 
     return print_function(lower(function, target), target, may_alias=may_alias)
 
 
-def cuda_options(source: Source, arch: str) -> tuple[str, ...]:
-    return (f"--gpu-architecture={arch}", *_CUDA_FLAGS, *raw_code.cuda_options(source.raw_calls))
-
-
 def build_image(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None) -> Path:
     """The cache entry that holds the GPU kernels, as a cubin or as PTX."""
-    chosen = compiler or nvrtc()
-    arch = source.target.arch.replace("sm", "compute") if ptx else source.target.arch
-    options = cuda_options(source, arch)
-    text = source.cuda_with_python_lines
+    return run_nvrtc(compiler or nvrtc(), source, "ptx" if ptx else "cubin")
+
+
+def run_nvrtc(
+    compiler: Nvrtc, source: Source, kept: Literal["cubin", "ptx", "log"], *more_options: str
+) -> Path:
+    """The cache entry that holds one of its results."""
+    text, raw, arch = source.cuda_with_python_lines, source.raw, source.target.arch
+    arch = arch.replace("sm", "compute") if kept == "ptx" else arch
+    options = [f"--gpu-architecture={arch}", *_CUDA_FLAGS, *more_options]
+    folders: tuple[Path, ...] = ()
+    headers: dict[str, str] = {}
+    if raw.has_includes:
+        folders, headers = compiler.include_folders(), {**c_headers(), **raw.headers}
+        options += [f"--include-path={folder}" for folder in folders]
 
     def make(path: Path) -> None:
-        with raw_code.blamed_for_errors(source.raw_calls, on_cpu=False):
-            path.write_bytes(chosen.compile(text, options, "PTX" if ptx else "CUBIN")[0])
+        with raw_code.blamed_for_errors(raw.calls, on_cpu=False):
+            code, log = compiler.compile(
+                text, options, "PTX" if kept == "ptx" else "CUBIN", headers
+            )
+        path.write_bytes(log.encode() if kept == "log" else code)
 
-    key = cache.digest((text, *options, chosen.identity, *toolchain.kernel_headers().values()))
-    return cache.fetch(f"{key}.{'ptx' if ptx else 'cubin'}", make)
+    ours = (*toolchain.kernel_headers().values(), *headers.values())
+    toolkits = includes.reachable(raw.texts, folders)
+    unique = os.urandom(16) if includes.has_computed_name(raw.texts) else b""
+    key = cache.digest((text, *options, compiler.identity, *ours, *toolkits, unique))
+    return cache.fetch(f"{key}.{kept}", make)
 
 
 def build_loadable(source: Source) -> Path:
@@ -86,14 +102,23 @@ def _compile(
         source, symbol, has_image=image is not None, is_exported=suffix == "so"
     )
 
+    raw = source.raw if is_cpu else raw_code.RawCode()
+
+    def run(folder: Path, *arguments: str) -> str:
+        for name, contents in {"program.cpp": text, **raw.headers}.items():
+            (folder / name).write_text(contents, encoding="utf-8", errors="surrogateescape")
+        with raw_code.blamed_for_errors(raw.calls, on_cpu=True):
+            return compiler.run([*flags, "program.cpp", *arguments], folder)
+
     def make(path: Path) -> None:
-        path.with_name("program.cpp").write_text(text, encoding="utf-8")
         if image:
             path.with_name("image").write_bytes(cache.contents(image))
-        with raw_code.blamed_for_errors(source.raw_calls if is_cpu else (), on_cpu=True):
-            compiler.run([*flags, "program.cpp", "-o", path.name, *last_flags], path.parent)
+        run(path.parent, "-o", path.name, *last_flags)
 
-    parts = (text, image.name if image else "", *flags, *last_flags, compiler.identity)
+    parts = [text, image.name if image else "", *flags, *last_flags, compiler.identity]
+    if raw.has_includes:  # Only the compiler knows where it finds a system's header.
+        with cache.scratch_folder("ferrule-") as folder:
+            parts.append(run(folder, "-E", "-P"))
     key = cache.digest((*parts, *toolchain.kernel_headers().values()))
     return cache.fetch(f"{key}.{suffix}", make)
 

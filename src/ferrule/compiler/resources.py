@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from ferrule.compiler import cache, programs, raw_code, toolchain
+from ferrule.compiler import cache, programs
 from ferrule.compiler.host import Source
 from ferrule.compiler.nvrtc import nvrtc
 from ferrule.errors import ToolchainError
@@ -43,17 +42,10 @@ def kernel_resources(source: Source) -> tuple[Resources, ...]:
 
 def _assembler_log(source: Source) -> str:
     compiler = nvrtc()
-    options = (*programs.cuda_options(source, source.target.arch), "--ptxas-options=-v")
+    options = ["--ptxas-options=-v"]
     # From 12.9, NVRTC can answer from a cache of its own, and then the assembler does not run.
-    options += ("--no-cache",) * (compiler.version() >= (12, 9))
-
-    def make(path: Path) -> None:
-        with raw_code.blamed_for_errors(source.raw_calls, on_cpu=False):
-            path.write_text(compiler.compile(source.cuda, options, "CUBIN")[1], encoding="utf-8")
-
-    headers = toolchain.kernel_headers().values()
-    key = cache.digest((source.cuda, *options, compiler.identity, *headers))
-    return cache.contents(cache.fetch(f"{key}.log", make)).decode()
+    options += ["--no-cache"] * (compiler.version() >= (12, 9))
+    return cache.contents(programs.run_nvrtc(compiler, source, "log", *options)).decode()
 
 
 def _read(log: str, kernel: str, dynamic_shared_bytes: int | None) -> Resources:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import assert_never
 
 from ferrule.compiler.expressions import ExpressionPrinter
-from ferrule.compiler.names import string_literal
+from ferrule.compiler.names import line_directive
 from ferrule.errors import Span
 from ferrule.ir import build
 from ferrule.ir.nodes import (
@@ -67,7 +67,7 @@ class Listing:
         parts = []
         for text, span in self._lines:
             if line_directives and span:
-                parts.append(f"#line {max(span.line, 1)} {string_literal(span.file)}\n")
+                parts.append(f"{line_directive(span.line, span.file)}\n")
             parts.append(f"{text}\n")
         return "".join(parts)
 

@@ -101,6 +101,8 @@ class Intrinsic:
     updates_outputs: bool = field(default=False, kw_only=True)
     # A user's own CUDA C++ that the templates need, to be put before the kernels.
     user_source: str = field(default="", kw_only=True)
+    # The .cu file whose kernels it holds. Without one, it is text in the Python file of the call.
+    user_file: str = field(default="", kw_only=True)
 
     def __repr__(self) -> str:
         return self.name

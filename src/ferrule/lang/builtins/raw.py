@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ferrule import sources
 from ferrule.errors import FileError
 from ferrule.ir.intrinsic import Access, Intrinsic
 from ferrule.ir.nodes import Expr
@@ -15,26 +17,13 @@ from ferrule.ir.types import Pointer
 from ferrule.lang.builtins import ids, launch
 from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, as_sequence
-from ferrule.lang.core.context import error, require_device, require_host
+from ferrule.lang.core.context import current, error, require_device, require_host
 from ferrule.lang.core.effects import perform
 from ferrule.lang.core.slots import SlotTensor
 
+_LANGUAGE = Path(__file__).parents[1]
 _NAME = re.compile(r"((?:[A-Za-z_]\w*::)*([A-Za-z_]\w*))(<[\w\s,:*-]*>)?", re.ASCII)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
-# The user's kernel becomes a device function, which a kernel of ours calls and nothing else.
-# The macros are written out again afterwards, because NVRTC ignores `push_macro`.
-_AS_DEVICE_FUNCTIONS = """\
-#undef __global__
-#undef __launch_bounds__
-#define __global__ __device__ __forceinline__
-#define __launch_bounds__(...)
-#line 1 {file}
-{source}
-#undef __global__
-#undef __launch_bounds__
-#define __global__ __attribute__((global))
-#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
-"""
 
 
 def _parameters(name: str, source: str) -> list[str] | None:
@@ -90,22 +79,36 @@ def func_call(name: str, *args: Any, source_code: str, return_type: str = "void"
 def kernel(path: str | os.PathLike[str], name: str) -> Callable[..., None]:
     """The `__global__` function `name` of a `.cu` file, for host code to launch on a GPU.
 
-    Call it with its arguments, `grid=`, `block=` and optionally `shared_bytes=`. A tensor is
-    passed as its pointer, and a number in the type that the kernel declares.
+    A relative path starts at the Python file that names it, or else at the working directory.
+
+    Call the result with its arguments, `grid=`, `block=` and optionally `shared_bytes=`. A tensor
+    is passed as its pointer, and a number in the type that the kernel declares.
     """
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as failure:
-        raise FileError(f"cannot read the CUDA source {os.fspath(path)!r}: {failure}") from None
-    declared, match = _parameters(name, text), _NAME.fullmatch(name)
+    caller = sys._getframe(1).f_code.co_filename
+    if Path(caller).is_relative_to(_LANGUAGE):  # The parser calls for the line that it is at.
+        caller = current().span.file
+    folder = Path(caller).absolute().parent
+    file = folder / path if os.path.isfile(folder / path) else Path(path).absolute()
+
+    def read() -> str:
+        try:
+            return sources.read_cuda(file, folder)
+        except (OSError, ValueError) as failure:
+            raise FileError(
+                f"cannot read the CUDA source {str(folder / path)!r}: {failure}"
+            ) from None
+
+    text = read()
+    _parameters(name, text)
+    match = _NAME.fullmatch(name)
     assert match
-    if not re.search(rf"\b{match[2]}\b", text):
-        raise FileError(f"{os.fspath(path)} defines no kernel called `{match[2]}`")
-    file = '"' + re.sub(r"[^\w./ +-]", "_", os.fspath(path), flags=re.ASCII) + '"'
-    source = _AS_DEVICE_FUNCTIONS.format(file=file, source=text)
+    if not re.search(rf'\b{match[2]}\b|#\s*include\s*"', text):
+        raise FileError(f"{file} defines no kernel called `{match[2]}`")
 
     def launch_it(*args: Any, grid: Any, block: Any, shared_bytes: Any = 0) -> None:
         builder = require_host(f"launching `{name}`")
+        text = read()  # It may have been edited since.
+        declared = _parameters(name, text)
         if declared is not None and len(args) != len(declared) and "=" not in "".join(declared):
             raise error(f"`{name}` takes {len(declared)} arguments, but {len(args)} are given")
         operands = [builder.share(_argument(arg), "argument") for arg in args]
@@ -115,7 +118,7 @@ def kernel(path: str | os.PathLike[str], name: str) -> Callable[..., None]:
         ids.cta_id(as_sequence(grid))
         ids.thread_id(as_sequence(block))
         launch.attr({"tirx.dyn_smem_bytes": shared_bytes})
-        perform(Intrinsic(name, cpu="", user_source=source, **parts), *operands)
+        perform(Intrinsic(name, cpu="", user_source=text, user_file=str(file), **parts), *operands)
         builder.end_kernel_above(host)
 
     return launch_it

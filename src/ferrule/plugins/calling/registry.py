@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import linecache
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -67,9 +68,13 @@ def plugin(
 
 
 def _is_redefinition(old: Definition, new: Definition) -> bool:
-    """Whether the same class has run again: in a notebook, or after its file was edited."""
-    same_module = old.interface.cls.__module__ == new.interface.cls.__module__
-    return same_module or os.path.realpath(old.span.file) == os.path.realpath(new.span.file)
+    """Whether the same class has run again: in a notebook, after an edit, or from a copy."""
+    files = old.span.file, new.span.file
+    return (
+        old.interface.cls.__module__ == new.interface.cls.__module__
+        or os.path.realpath(files[0]) == os.path.realpath(files[1])
+        or linecache.getlines(files[0]) == linecache.getlines(files[1]) != []
+    )
 
 
 def creators() -> tuple[Creator, ...]:

@@ -7,8 +7,10 @@ import linecache
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import ferrule
+from ferrule import sources
 from ferrule.compiler import cache, programs
 from ferrule.compiler.host import Source
 from ferrule.errors import KernelError
@@ -126,7 +128,8 @@ class Definition:
     def compile(self, key: VariantKey, target: Target) -> Variant:
         results = self._shapes.results(self._known(key.input_types, key.choices))
         possible = [outputs for outputs in results if _type_codes(outputs) == key.output_types]
-        situation = target, tuple(map(bool, key.input_types)), output_forms(possible)
+        edits = sources.edits_under(Path("/"))  # Of a .cu file or a header, wherever it is.
+        situation = target, tuple(map(bool, key.input_types)), output_forms(possible), edits
         earlier = self._variants.setdefault(situation, [])
         for other, variant in earlier:
             if all(other.words[i] == key.words[i] for i in variant.consulted):

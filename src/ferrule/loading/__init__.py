@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import linecache
 import os
 import sys
@@ -13,11 +14,12 @@ from ferrule.compiler import cache
 from ferrule.errors import ArgumentError, FerruleError, FileError, KernelError, PluginError, Span
 from ferrule.files import open_input
 from ferrule.hosts.tensorrt import hosting
+from ferrule.loading.neighbours import Neighbours, neighbours_in
 from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.library import Creator, Library
 from ferrule.plugins.calling.shared_objects import library_in, open_shared_object
 
-_files: dict[str, tuple[Creator, ...]] = {}  # By a hash of their contents.
+_files: dict[str, tuple[Creator, ...]] = {}  # By their modules' names.
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Creator, ...]:
@@ -34,9 +36,11 @@ def load(path: str | os.PathLike[str]) -> tuple[Creator, ...]:
     if source is None:
         return registry.register(open_library(file).creators)
     with registry.lock:
-        name = f"ferrule_plugins_{cache.digest((source,))[:12]}"
+        file = file.absolute()
+        neighbours = neighbours_in(file.parent)
+        name = f"ferrule_plugins_{cache.digest((source, neighbours.package))[:12]}"
         if name not in _files or not all(map(registry.is_declared, _files[name])):
-            _files[name] = _run_file(file.absolute(), source, name)
+            _files[name] = _run_file(file, source, name, neighbours)
         return _files[name]
 
 
@@ -51,7 +55,7 @@ def open_library(file: Path) -> Library:
     )
 
 
-def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:
+def _run_file(file: Path, source: bytes, name: str, neighbours: Neighbours) -> tuple[Creator, ...]:
     try:
         code = compile(source, str(file), "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
@@ -61,7 +65,9 @@ def _run_file(file: Path, source: bytes, name: str) -> tuple[Creator, ...]:
     linecache.checkcache(str(file))
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(file)
-    sys.path.insert(0, str(file.parent))  # As for a script, its neighbours can be imported.
+    vars(module)["__builtins__"] = neighbours.builtins
+    importlib.invalidate_caches()
+    sys.path.insert(0, str(file.parent))  # For other libraries that import its neighbours by name.
     try:
         with registry.declaring(file) as declared:
             exec(code, vars(module))
