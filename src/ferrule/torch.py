@@ -7,9 +7,10 @@ from ferrule.errors import ToolchainError
 if importlib.util.find_spec("torch") is None:
     raise ToolchainError("`ferrule.torch` needs PyTorch. Run `pip install 'ferrule[torch]'`")
 
+from ferrule.hosts.torch.checkpoints import load_quantized
 from ferrule.hosts.torch.direct_calls import bound_operator
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.hosts.torch.models import load_quantized, quantize_model
+from ferrule.hosts.torch.models import quantize_model
 from ferrule.hosts.torch.modules import PluginModule
 from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
 from ferrule.hosts.torch.operators import operator

@@ -43,7 +43,8 @@ def edited(name, folder, tensors=lambda state: {}, **settings):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_layer_holds_exactly_the_weights_that_were_packed(name, tmp_path):
     bare = shutil.copy(DATA / name / "model.safetensors", tmp_path)
-    for path in (DATA / name, bare):
+    needs_settings = name in ("gptq-4-act-order", "gptq-8")
+    for path in [DATA / name] if needs_settings else [DATA / name, bare]:
         weight = QuantizedWeight.load(path, "0")
         assert np.array_equal(weight.dequantize(), expected(name))
         kind = weight.zero_points is None, weight.input_order is not None
@@ -76,6 +77,49 @@ def test_both_versions_of_gptq_zero_points(tmp_path):
     assert QuantizedWeight.load(folder, "0").zero_points[:, 0].tolist() == [*range(8)] * 4
 
 
+def test_the_version_of_gptq_is_found_or_asked_for(tmp_path):
+    name, config = "gptq-4-act-order", tmp_path / "config.json"
+    edited(name, tmp_path, lambda s: {"0.qzeros": s["0.qzeros"] + 0x11111111}, format="gptq_v2")
+    section = json.loads(config.read_text())
+    for nested in (
+        {"text_config": section, "vision_config": {"quantization_config": None}},
+        {"thinker_config": {"text_config": section}},
+        {"compression_config": section["quantization_config"]},
+    ):
+        config.write_text(json.dumps(nested))
+        assert np.array_equal(QuantizedWeight.load(tmp_path, "0").dequantize(), expected(name))
+    other = {"quantization_config": {"bits": 4}}
+    for content, message in [
+        ({"model_type": "llama"}, "there are no settings"),
+        ({"quantization_config": {"format": "gptq"}, "text_config": section}, "gptq and gptq_v2"),
+        ({"text_config": section, "vision_config": other}, "different `quantization_config`s"),
+    ]:
+        config.write_text(json.dumps(content))
+        with pytest.raises(ferrule.FileError, match=message):
+            QuantizedWeight.load(tmp_path, "0")
+    config.write_text(json.dumps(section))
+    (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "gptq"}')
+    with pytest.raises(ferrule.FileError, match="name gptq and gptq_v2"):
+        QuantizedWeight.load(tmp_path, "0")
+
+
+def test_settings_and_tensors_that_leave_the_weights_alone_are_accepted(tmp_path):
+    usual = {"damp_percent": 0.01, "meta": {"quantizer": ["x"]}, "is_marlin_format": False}
+    for name, tensors in [("gptq-8", {}), ("compressed-4", {"0.input_scale": torch.ones(1)})]:
+        weight = QuantizedWeight.load(edited(name, tmp_path, lambda _, t=tensors: t, **usual), "0")
+        assert np.array_equal(weight.dequantize(), expected(name))
+
+
+@pytest.mark.parametrize("name", ["awq-4", "gptq-8", "compressed-4"])
+@pytest.mark.parametrize(
+    "key", ["pre_quant_scale", "lora_A.weight", "weight_global_scale", "weight"]
+)
+def test_a_tensor_of_a_layer_that_would_not_be_applied_is_refused(name, key, tmp_path):
+    folder = edited(name, tmp_path, lambda _: {f"0.{key}": torch.ones(96)})
+    with pytest.raises(ferrule.FileError, match=f"has the tensor `{key}`"):
+        QuantizedWeight.load(folder, "0")
+
+
 def test_a_layer_may_span_the_files_that_the_index_lists(tmp_path):
     state = load_file(DATA / "awq-4" / "model.safetensors")
     homes = {key: f"part{index % 2}.safetensors" for index, key in enumerate(state)}
@@ -97,6 +141,11 @@ def test_a_layer_may_span_the_files_that_the_index_lists(tmp_path):
         ("awq-4", "", None, {"version": "GEMV"}, "the layout 'gemv'"),
         ("awq-4", "", None, {"group_size": 128}, r"config.json has \[128\]"),
         ("awq-4", "", None, {"quant_method": "bitsandbytes"}, "quantized by 'bitsandbytes'"),
+        ("awq-4", "", None, {"smooth_inputs": True}, "setting `smooth_inputs`"),
+        ("gptq-8", "", None, {"is_marlin_format": True}, "setting `is_marlin_format`"),
+        ("gptq-8", "", None, {"quant_method": "awq"}, "the settings name gemm"),
+        ("gptq-4-act-order", "g_idx", lambda _: None, {}, "act-order, but it has no g_idx"),
+        ("compressed-4", "weight_zero_point", lambda _: None, {}, "say asymmetric"),
         ("gptq-8", "qzeros", lambda x: x[:, :3], {}, "neither GPTQ of 4 or 8 bits"),
         ("gptq-8", "g_idx", lambda x: x // 2, {}, "must have shape"),
         ("gptq-8", "g_idx", lambda x: x * 2, {}, "same number of columns"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,10 +14,17 @@ from safetensors import SafetensorError, safe_open
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import PathLike, as_path, open_input
 from ferrule.quantization.packing import unpack_codes
+from ferrule.quantization.settings import Settings, as_mapping, read_json
 
-_METHODS = ("gptq", "awq", "compressed-tensors")
-_LAYOUTS = ("gptq", "gptq_v2", "gemm")
 _MARKS = ("qweight", "weight_scale")  # Every quantized layer has one of these tensors.
+_GPTQ_PARTS = {"qweight", "qzeros", "scales", "g_idx", "bias"}
+_COMPRESSED_PARTS = {"bias", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"}
+# These round activations or the KV cache, which stay floats here.
+ACTIVATION_PARTS = frozenset(
+    f"{what}_{part}"
+    for what in ("input", "output", "q", "k", "v")
+    for part in ("scale", "zero_point")
+)
 # An AWQ word holds its eight channels in the order 0, 2, 4, 6, 1, 3, 5, 7.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 _Weight = TypeVar("_Weight")
@@ -54,7 +60,7 @@ class Checkpoint:
             if twice := self._homes.keys() & opened.keys():
                 raise FileError(f"several files in {folder} hold {min(twice)!r}. Name one file")
             self._homes |= dict.fromkeys(opened.keys(), opened)
-        self._settings = _read_settings(folder)
+        self._settings = Settings(folder)
         self.names = tuple(self._homes)
         parts = (key.rpartition(".") for key in self._homes)
         self.layers = tuple(layer for layer, _, last in parts if last in _MARKS)
@@ -90,26 +96,9 @@ class Checkpoint:
             raise FileError(f"{self.path}: the layer {layer!r} cannot be read: {error}") from None
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    with open_input(file) as opened:
-        try:
-            content = json.load(opened)
-        except (ValueError, RecursionError) as error:
-            raise FileError(f"{file} is not valid JSON: {error}") from None
-    return _mapping(content, file)
-
-
-def _mapping(value: object, file: Path) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise FileError(f"{file} has {value!r:.40} where a JSON object is expected")
-    return value
-
-
 def _tensor_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
-    listed = _mapping(_read_json(index).get("weight_map", {}), index).values()
+    listed = as_mapping(read_json(index).get("weight_map", {}), index).values()
     files = {folder / Path(str(name)).name for name in listed} or {
         file for file in folder.glob("*.safetensors") if not file.name.startswith(".")
     }
@@ -119,35 +108,6 @@ def _tensor_files(folder: Path) -> list[Path]:
             "convert them first"
         )
     return sorted(files)
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    config = folder / "config.json"
-    settings = {
-        **_read_json(folder / "quant_config.json"),
-        **_read_json(folder / "quantize_config.json"),
-        **_mapping(_read_json(config).get("quantization_config") or {}, config),
-    }
-    method = str(settings.get("quant_method", _METHODS[0])).lower()
-    if method not in _METHODS:
-        raise FileError(f"{folder} is quantized by {method!r}; expected {', '.join(_METHODS)}")
-    default = settings.get("version") if method == "awq" or "w_bit" in settings else None
-    layout = settings.get("checkpoint_format") or settings.get("format") or default or "gptq"
-    settings["layout"] = layout = str(layout).lower()
-    if method != "compressed-tensors" and layout not in _LAYOUTS:
-        raise FileError(f"{folder} has the layout {layout!r}; expected {', '.join(_LAYOUTS)}")
-    for name in ("transform_config", "rotation"):
-        if settings.get(name):
-            raise FileError(f"{folder} rotates its activations (`{name}`), which is not supported")
-    return settings
-
-
-def _stated(settings: object, names: tuple[str, ...]) -> set[int]:
-    """The numbers under these names at any depth, since layers may have settings of their own."""
-    if not isinstance(settings, dict):
-        return set()
-    found = {settings[name] for name in names if type(settings.get(name)) is int}
-    return found.union(*(_stated(value, names) for value in settings.values()))
 
 
 def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -176,9 +136,18 @@ class _Layer:
             )
         return array
 
-    def read(self, settings: dict[str, Any]) -> _Arrays:
+    def _refuse_others(self, parts: set[str]) -> None:
+        start = len(self._prefix)
+        mine = [key[start:] for key in self._checkpoint.names if key.startswith(self._prefix)]
+        if others := sorted(set(mine) - parts - ACTIVATION_PARTS):
+            raise ArgumentError(
+                f"it has the tensor `{others[0]}`, which Ferrule would not apply to its weights"
+            )
+
+    def read(self, settings: Settings) -> _Arrays:
         if self._prefix + "qweight" not in self._checkpoint:
             return self._read_compressed_tensors(settings)
+        self._refuse_others(_GPTQ_PARTS)
         words, points = self._matrix("qweight", "int32"), self._matrix("qzeros", "int32")
         scales = self._matrix("scales")
         groups, rows = scales.shape
@@ -194,7 +163,7 @@ class _Layer:
                 _unpack(each, 4).reshape(len(each), -1, 8)[..., _AWQ_NIBBLES].reshape(-1, rows).T
                 for each in (words, points)
             )
-            return _assemble(codes, scales.T, points, 4, None, settings)
+            return _assemble(codes, scales.T, points, 4, self.optional("g_idx"), settings)
         return self._read_gptq(words, points, scales, int(bits), settings)
 
     def _read_gptq(
@@ -203,22 +172,38 @@ class _Layer:
         packed_points: NDArray[Any],
         scales: NDArray[Any],
         bits: int,
-        settings: dict[str, Any],
+        settings: Settings,
     ) -> _Arrays:
         points, middle = _unpack(packed_points, bits), 1 << bits - 1
-        if settings.get("sym") is True and np.unique(points).tolist() in ([middle - 1], [middle]):
+        may_be_symmetric = settings.always("sym", True) or not settings.layouts
+        if may_be_symmetric and np.unique(points).tolist() in ([middle - 1], [middle]):
             points = np.full_like(points, middle)  # Some files name the wrong version.
-        elif settings["layout"] != "gptq_v2":
+        elif settings.layouts not in ({"gptq"}, {"gptq_v2"}):
+            named = " and ".join(sorted(settings.layouts))
+            raise ArgumentError(
+                "GPTQ's versions 1 and 2 store zero points one step apart, and "
+                f"{f'the settings name {named}' if named else 'there are no settings'}. Give "
+                '`quantization_config` in config.json a `checkpoint_format` of "gptq" or "gptq_v2"'
+            )
+        elif settings.layouts == {"gptq"}:
             # Version 1 takes one from each field of the whole word, so a zero borrows.
             ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
             points = _unpack(packed_points.view(np.uint32) + ones, bits)
         codes = _unpack(words.T, bits)
         return _assemble(codes, scales.T, points.T, bits, self.optional("g_idx"), settings)
 
-    def _read_compressed_tensors(self, settings: dict[str, Any]) -> _Arrays:
+    def _read_compressed_tensors(self, settings: Settings) -> _Arrays:
         scales = self._checkpoint.tensor(self._prefix + "weight_scale")
         points = self.optional("weight_zero_point")
-        if self._prefix + "weight_packed" not in self._checkpoint:
+        is_packed = self._prefix + "weight_packed" in self._checkpoint
+        self._refuse_others(_COMPRESSED_PARTS | {"weight_packed" if is_packed else "weight"})
+        if points is None and settings.always("symmetric", False):
+            raise ArgumentError("the settings say asymmetric, but it has no `weight_zero_point`")
+        if settings.always("type", "float"):
+            raise ArgumentError(
+                "the settings say that its codes are floats, which is not supported"
+            )
+        if not is_packed:
             codes, bits = self._matrix("weight", "int8").view(np.uint8) ^ np.uint8(128), 8
         else:
             words = self._matrix("weight_packed", "int32")
@@ -226,7 +211,7 @@ class _Layer:
             if shape.shape != (2,) or shape.dtype.kind not in "iu" or shape[0] != len(words):
                 raise ArgumentError(f"`weight_shape` is {shape}, for {len(words)} packed rows")
             fits = {n for n in range(1, 9) if -(-int(shape[1]) * n // 32) == words.shape[1]}
-            fits = fits & _stated(settings, ("num_bits",)) or fits
+            fits = fits & settings.numbers("num_bits") or fits
             if fits not in ({4}, {8}):
                 raise ArgumentError(
                     f"{shape[1]} weights in {words.shape[1]} words have "
@@ -250,7 +235,7 @@ def _assemble(
     points: NDArray[Any],
     bits: int,
     group_of_column: NDArray[Any] | None,
-    settings: dict[str, Any],
+    settings: Settings,
 ) -> _Arrays:
     columns, groups = codes.shape[1], scales.shape[1] if scales.ndim == 2 else 1
     order = size = None
@@ -264,6 +249,11 @@ def _assemble(
             raise ArgumentError("its g_idx does not give each group the same number of columns")
         codes, order = (codes, None) if (np.diff(order) > 0).all() else (codes[:, order], order)
     elif groups > 1:
+        is_reordered = settings.always("actorder", True, "group", "dynamic") or (
+            settings.always("desc_act", True) and not settings.always("static_groups", True)
+        )
+        if is_reordered and group_of_column is None:
+            raise ArgumentError("the settings say act-order, but it has no g_idx")
         size = _group_size(columns, groups, settings)
     if points.shape == scales.shape and (points == 1 << bits - 1).all():
         signed = (codes - np.uint8(1 << bits - 1)).view(np.int8)
@@ -271,9 +261,9 @@ def _assemble(
     return _Arrays(codes, scales, points, bits, size, order)
 
 
-def _group_size(columns: int, groups: int, settings: dict[str, Any]) -> int:
+def _group_size(columns: int, groups: int, settings: Settings) -> int:
     """The shapes alone do not tell it, because the last group may be short."""
-    stated = _stated(settings, ("group_size", "q_group_size"))
+    stated = settings.numbers("group_size", "q_group_size")
     candidates = stated or ({columns // groups} & {1 << power for power in range(31)})
     fits = [size for size in candidates if size > 0 and -(-columns // size) == groups]
     if len(fits) != 1:

@@ -137,7 +137,7 @@ def test_a_model_on_meta_takes_a_quantized_state_dict():
     assert torch.equal(blank(x), model(x))
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:.*left 50.0%")
 def test_the_fused_transformer_encoder_calls_its_converted_layers():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 3, 32), torch.tensor([[False] * 3, [False, False, True]])

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.float_layers import added_behaviour, matrix_of
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import operator_for, registered
+from ferrule.hosts.torch.replaced_weight import ReplacedWeight, is_read_by_a_model
 from ferrule.quantization.packing import unpack_codes
 from ferrule.quantization.weights import QuantizedWeight, check_format, quantize
 from ferrule.runtime.torch_internals import is_unobserved
@@ -26,6 +28,8 @@ class QuantizedLinear(ArrayModule):
     _array_names = "weight", "scales", "zero_points"
     input_order: Any
     int8_activations = False  # Lets a CPU round x to int8, which is faster but not exact.
+    # In a converted model: the layer's name there, and the shape and type that its weight had.
+    _replaces: tuple[str, tuple[int, ...], Any] | None = None
 
     def __init__(
         self,
@@ -106,7 +110,12 @@ class QuantizedLinear(ArrayModule):
         """Rounds an `nn.Linear` as `ferrule.quantize` does. The result is on the same device."""
         if not isinstance(linear, torch.nn.Linear):
             raise ArgumentError(f"expected an nn.Linear, but got a {type(linear).__name__}")
-        return cls._from_floats(linear.weight, linear.bias, bits, group_size, symmetric)
+        if behaviour := added_behaviour(linear, torch.nn.Linear):
+            raise ArgumentError(
+                f"this layer does more than multiply by its weight: {behaviour}. To quantize the "
+                "weight alone, use QuantizedLinear.from_weight(ferrule.quantize(...), bias)"
+            )
+        return cls._from_floats(matrix_of(linear), linear.bias, bits, group_size, symmetric)
 
     @classmethod
     def _from_floats(
@@ -176,6 +185,26 @@ class QuantizedLinear(ArrayModule):
             output_dtype=output_dtype,
             int8_activations=self.int8_activations,
         )
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and self._replaces and is_read_by_a_model():
+            return ReplacedWeight(*self._replaces, self._buffers["scales"].device)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, torch.Tensor) and value.is_floating_point():
+            layer = f"`{self._replaces[0]}`" if self._replaces else "a QuantizedLinear"
+            raise ArgumentError(
+                f"the `weight` of {layer} holds int8 codes, and cannot be given floats. Tie or "
+                "load weights before converting"
+            )
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        if self._replaces:
+            name, shape, dtype = self._replaces
+            self._replaces = name, shape, fn(self.scales.new_empty(0, dtype=dtype)).dtype
+        return super()._apply(fn, recurse)
 
     def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
         if name == "weight" and move(self.scales.new_empty(0, dtype=torch.int8)).is_cuda:

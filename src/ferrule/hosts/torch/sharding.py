@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.float_layers import added_behaviour
 from ferrule.hosts.torch.linear import QuantizedLinear
 
 
@@ -33,6 +34,8 @@ class ShardedLinear(torch.nn.Module):
                 "expected a QuantizedLinear, and 'rows' or 'columns'; but got a "
                 f"{type(layer).__name__} and {by!r:.40}"
             )
+        if behaviour := added_behaviour(layer, QuantizedLinear):
+            raise ArgumentError(f"a share of this layer would compute something else: {behaviour}")
         if not dist.is_initialized() or dist.get_rank(group) < 0:
             raise ArgumentError(
                 "this process is not in the process group. Call "
