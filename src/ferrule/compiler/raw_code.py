@@ -59,7 +59,7 @@ class RawCode:
 
     calls: tuple[Effect, ...] = ()
     definitions: str = ""  # It goes before the kernels, and changes when a header does.
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def texts(self) -> tuple[str, ...]:
