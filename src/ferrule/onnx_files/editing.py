@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -15,18 +14,25 @@ from onnx import NodeProto, TensorProto, helper
 
 from ferrule.files import refuse_overwriting, write_atomically
 from ferrule.onnx_files import storage
-from ferrule.onnx_files.models import STANDARD_DOMAINS, inner_graphs, is_standard, node_name
+from ferrule.onnx_files.models import (
+    STANDARD_DOMAINS,
+    default_inputs,
+    inner_graphs,
+    is_standard,
+    node_name,
+    remove_named,
+)
+from ferrule.onnx_files.opsets import Opsets, meaningful_attributes
 from ferrule.onnx_files.outline import outline_of, subgraphs_of
 from ferrule.onnx_files.tensors import text
 from ferrule.runtime import limits
 from ferrule.runtime.host_arrays import Array, raw_bytes
 
-_Named = TypeVar("_Named", onnx.ValueInfoProto, TensorProto)
 _NUMBER_CONSTANTS = {
-    ("value_int", onnx.AttributeProto.INT): np.int64,
-    ("value_ints", onnx.AttributeProto.INTS): np.int64,
-    ("value_float", onnx.AttributeProto.FLOAT): np.float32,
-    ("value_floats", onnx.AttributeProto.FLOATS): np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_float": np.float32,
+    "value_floats": np.float32,
 }
 
 
@@ -51,7 +57,7 @@ class EditedModel:
     """
 
     def __init__(self, proto: onnx.ModelProto, source: Path, target: Path) -> None:
-        self.proto, self.source = proto, source
+        self.proto, self.source, self.opsets = proto, source, Opsets(proto)
         self._targets = [target, target.with_name(f"{target.name}.data")]
         self.data_files = storage.data_files(proto, source)
         refuse_overwriting(self._targets, [source, *self.data_files])
@@ -59,6 +65,7 @@ class EditedModel:
         self._nodes: dict[ir.Node, NodeProto] = {}
         self._initializers: dict[ir.Value, TensorProto] = {}
         self._defaults: set[ir.Value] = set()
+        self._fixed: set[ir.Value] = set()
         self._taken: set[str] = set()
         self._results: set[str] = set()
         # Deleted in one pass at the end, since finding one in a message takes a search.
@@ -74,16 +81,23 @@ class EditedModel:
         self._taken.update(sparse.values.name for sparse in proto.sparse_initializer)
         self._results.update(value.name for value in proto.output)
         values = {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
+        defaults = default_inputs(proto, self.proto.ir_version)
         for tensor in proto.initializer:
             if value := values.get(tensor.name):
-                # From IR version 4, an initializer that is also an input is only its default.
-                if value.is_graph_input() and self.proto.ir_version >= 4:
+                self._fixed.add(value)
+                if tensor.name in defaults:
                     self._defaults.add(value)
                 else:
                     self._initializers[value] = tensor
+        self._fixed.update(values[sparse.values.name] for sparse in proto.sparse_initializer)
         for position, (node, message) in enumerate(zip(graph, proto.node, strict=True)):
             self._nodes[node] = message
             self._taken.update(message.output)
+            inputs = {value for value in node.inputs if value}
+            if is_standard(message, "Constant") or (
+                inputs and inputs <= self._fixed and not subgraphs_of(node)
+            ):
+                self._fixed.update(node.outputs)
             self.nodes.append((node_name(message, position), node))
             for pair in zip(subgraphs_of(node), inner_graphs(message), strict=True):
                 self._index(*pair)
@@ -98,6 +112,10 @@ class EditedModel:
         """Whether it has an initializer that a run can override."""
         return value in self._defaults
 
+    def is_fixed(self, value: ir.Value | None) -> bool:
+        """Whether it comes only from tensors that the model stores, as weights do."""
+        return value in self._fixed
+
     def constant(self, value: ir.Value | None) -> TensorProto | None:
         """The tensor of an initializer or of a Constant node."""
         if value in self._initializers:
@@ -105,14 +123,13 @@ class EditedModel:
         node = value.producer() if value else None
         if node is None or not self.is_standard(node, "Constant"):
             return None
-        for each in self._nodes[node].attribute:
-            if each.name == "value":
-                tensor: TensorProto = each.t
-                return tensor
-            if dtype := _NUMBER_CONSTANTS.get((each.name, each.type)):
-                numbers = np.array(helper.get_attribute_value(each), dtype)
-                return onnx.numpy_helper.from_array(numbers, name_of(value))
-        return None
+        attributes = meaningful_attributes(self._nodes[node])
+        if len(attributes) != 1 or self.opsets.doubt(self._nodes[node]):
+            return None
+        if dtype := _NUMBER_CONSTANTS.get(attributes[0].name):
+            numbers = np.array(helper.get_attribute_value(attributes[0]), dtype)
+            return onnx.numpy_helper.from_array(numbers, name_of(value))
+        return attributes[0].t if attributes[0].name == "value" else None
 
     def is_result(self, value: ir.Value) -> bool:
         """By name, since a subgraph's output that comes from outside it is not among the uses."""
@@ -219,9 +236,9 @@ class EditedModel:
                 if id(proto.node[position]) in self._dead_nodes:
                     del proto.node[position]
             names = self._dead_values.pop(graph, set())
-            _remove_named(proto.initializer, names)
-            _remove_named(proto.input, names)
-            _remove_named(proto.value_info, names)
+            remove_named(proto.initializer, names)
+            remove_named(proto.input, names)
+            remove_named(proto.value_info, names)
 
     def has_external_data(self) -> bool:
         self._sweep()
@@ -249,9 +266,3 @@ class EditedModel:
             limits.check("the size of the result", self.proto.ByteSize(), limits.PROTOBUF_BYTES)
             file.write(self.proto.SerializeToString())
         return paths
-
-
-def _remove_named(items: MutableSequence[_Named], names: set[str | None]) -> None:
-    for position in reversed(range(len(items))):
-        if items[position].name in names:
-            del items[position]

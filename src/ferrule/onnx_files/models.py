@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, MutableSequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +14,10 @@ from ferrule.onnx_files.tensors import parse, text, type_name
 from ferrule.runtime import limits
 from ferrule.runtime.host_arrays import Dimension
 
+_Named = TypeVar("_Named", onnx.ValueInfoProto, onnx.TensorProto)
 _Value = TypeVar("_Value")
 STANDARD_DOMAINS = ("", "ai.onnx")
+MICROSOFT_DOMAIN = "com.microsoft"
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -38,12 +40,14 @@ def is_standard(node: onnx.NodeProto, op_type: str) -> bool:
     return node.domain in STANDARD_DOMAINS and node.op_type == op_type
 
 
+def is_microsoft(node: onnx.NodeProto, op_type: str) -> bool:
+    return node.domain == MICROSOFT_DOMAIN and node.op_type == op_type
+
+
 def attribute(node: onnx.NodeProto, name: str, default: _Value) -> _Value:
+    """For a node that fits its operator's schema, so that the attribute has the default's type."""
     for each in node.attribute:
         if each.name == name:
-            kinds = {int: each.INT, float: each.FLOAT, list: each.INTS, bytes: each.STRING}
-            if each.type != kinds[type(default)]:
-                raise FileError(f"the attribute {name!r} must be of type {type(default).__name__}")
             value: _Value = onnx.helper.get_attribute_value(each)
             return value
     return default
@@ -70,11 +74,31 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from all_graphs(inner)
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
-    """The nodes of every graph and function, each with a name to show."""
-    for body in (*all_graphs(model.graph), *model.functions):
-        for position, node in enumerate(body.node):
+def nodes_of(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[tuple[str, onnx.NodeProto]]:
+    """Each with a name to show. Those of subgraphs come last."""
+    inner = (
+        each for node in body.node for graph in inner_graphs(node) for each in all_graphs(graph)
+    )
+    for graph in (body, *inner):
+        for position, node in enumerate(graph.node):
             yield node_name(node, position), node
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto]]:
+    for body in (model.graph, *model.functions):
+        yield from nodes_of(body)
+
+
+def default_inputs(graph: onnx.GraphProto, ir_version: int) -> set[str]:
+    """From IR version 4, an initializer that is also an input is only that input's default."""
+    names = {value.name for value in graph.input} if ir_version >= 4 else set()
+    return names & {tensor.name for tensor in graph.initializer}
+
+
+def remove_named(items: MutableSequence[_Named], names: Container[str | None]) -> None:
+    for position in reversed(range(len(items))):
+        if items[position].name in names:
+            del items[position]
 
 
 def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ferrule.errors import FileError
 from ferrule.onnx_files import storage
-from ferrule.onnx_files.models import inner_graphs
+from ferrule.onnx_files.models import all_graphs, default_inputs, inner_graphs, remove_named
 from ferrule.onnx_files.tensors import text
 
 _KNOWN_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
@@ -39,6 +39,9 @@ def _with_inferred_values(model: onnx.ModelProto) -> onnx.ModelProto:
         if tensor.HasField("raw_data") and storage.byte_size(tensor) > storage.SMALL_TENSOR_BYTES:
             tensor.ClearField("raw_data")
             tensor.data_location = onnx.TensorProto.EXTERNAL
+    # A shape that follows from a default's values does not hold for every run.
+    for graph in all_graphs(outline.graph):
+        remove_named(graph.initializer, default_inputs(graph, model.ir_version))
     with contextlib.suppress(
         onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError
     ):

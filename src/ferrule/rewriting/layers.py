@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from ferrule.errors import FileError
 from ferrule.onnx_files import storage
-from ferrule.onnx_files.editing import EditedModel, input_at, name_of
-from ferrule.onnx_files.models import attribute, is_standard
+from ferrule.onnx_files.editing import EditedModel, input_at, name_of, rank_of
+from ferrule.onnx_files.models import MICROSOFT_DOMAIN, attribute, is_microsoft, is_standard
 from ferrule.quantization.weights import SMALLEST_GROUP, QuantizedWeight
+from ferrule.rewriting.keeping import Unconvertible, check_rank, known_opset
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _CODE_BITS: dict[int, int] = {
@@ -24,11 +25,6 @@ _CODE_BITS: dict[int, int] = {
     TensorProto.INT4: 4,
     TensorProto.UINT4: 4,
 }
-_LONGEST_CHAIN = 16
-
-
-class Unconvertible(Exception):
-    """A layer that stays as it is. The message says why."""
 
 
 @dataclass(slots=True)
@@ -39,7 +35,6 @@ class Layer:
     source: TensorProto | ir.Node  # Floats, or the node whose inputs hold codes.
     is_transposed: bool = False  # Whether the source is [K, N].
     casts: tuple[int, ...] = ()  # The types that the weights pass through, in order.
-    values: list[ir.Value | None] = field(default_factory=list)  # That the weights come from.
     transposes_x: bool = False
     c_position: int = 2  # Among the node's inputs.
     alpha: float = 1.0
@@ -53,53 +48,77 @@ class Weights:
     stored_bytes: int
 
 
-def _is_microsoft(node: ir.Node, op_type: str) -> bool:
-    return node.domain == "com.microsoft" and node.op_type == op_type
+def is_product(node: NodeProto) -> bool:
+    return (
+        is_standard(node, "MatMul")
+        or is_standard(node, "Gemm")
+        or is_microsoft(node, "MatMulNBits")
+    )
 
 
-def find_layer(model: EditedModel, node: ir.Node) -> Layer | None:
-    """None unless the node multiplies by a constant."""
-    if len(node.outputs) != 1 or not input_at(node, 0):
-        return None
-    if _is_microsoft(node, "MatMulNBits"):
-        return Layer(node, node, values=[input_at(node, i) for i in range(1, 5)], c_position=5)
-    if not model.is_standard(node, "MatMul") and not model.is_standard(node, "Gemm"):
-        return None
-    layer = _follow(model, node, input_at(node, 1))
-    if layer is None:
-        if model.is_default(input_at(node, 1)):
-            raise Unconvertible("its weights are also an input of the model, so they can change")
-        if _follow(model, node, input_at(node, 0)):
-            raise Unconvertible("its constant is the left operand")
-        return None
+def weight_sources(model: EditedModel, node: ir.Node) -> list[ir.Value | None]:
+    """The tensors that a node's weights come from. There are none unless it is a layer."""
     proto = model.proto_of(node)
+    if is_microsoft(proto, "MatMulNBits"):
+        return [input_at(node, position) for position in range(1, 5)]
+    if not is_product(proto):
+        return []
+    value = input_at(node, 1)
+    if not model.is_fixed(value):
+        if model.is_fixed(input_at(node, 0)):
+            raise Unconvertible("its constant is the left operand")
+        return []
+    sources = [value]
+    while value and (producer := value.producer()):
+        sources += producer.inputs
+        value = input_at(producer, 0)
+    return sources
+
+
+def read_layer(model: EditedModel, node: ir.Node) -> Layer:
+    opset, proto = known_opset(model, node), model.proto_of(node)
+    check_rank(node.inputs[0])
+    if is_microsoft(proto, "MatMulNBits"):
+        return Layer(node, node, c_position=5)
+    layer = _follow(model, node)
     layer.is_transposed ^= not attribute(proto, "transB", 0)
     layer.transposes_x = bool(attribute(proto, "transA", 0))
     layer.alpha, layer.beta = attribute(proto, "alpha", 1.0), attribute(proto, "beta", 1.0)
+    # Gemm takes only matrices before opset 29, and any rank from then on.
+    rank = rank_of(node.inputs[0])
+    if layer.transposes_x and rank != 2 and (rank is not None or opset >= 29):
+        raise Unconvertible("it transposes an input that is not known to be a matrix")
     return layer
 
 
-def _follow(model: EditedModel, node: ir.Node, value: ir.Value | None) -> Layer | None:
-    """Goes back from an operand, through the nodes that exporters leave in front of a constant."""
-    layer = Layer(node, node)
-    for _ in range(_LONGEST_CHAIN):
-        layer.values.append(value)
-        if (tensor := model.constant(value)) is not None:
-            layer.source = tensor
-            return layer
+def _follow(model: EditedModel, node: ir.Node) -> Layer:
+    """Goes back from the weights, through the nodes that exporters leave in front of a constant."""
+    layer, value = Layer(node, node), input_at(node, 1)
+    while (tensor := model.constant(value)) is None:
+        if model.is_default(value):
+            raise Unconvertible("its weights are also an input of the model, so they can change")
         if value is None or (source := value.producer()) is None:
-            return None
-        layer.source, value, proto = source, input_at(source, 0), model.proto_of(source)
-        if is_standard(proto, "DequantizeLinear") or _is_microsoft(source, "DequantizeLinear"):
-            layer.values += source.inputs
-            return None if model.constant(value) is None else layer
-        if is_standard(proto, "Transpose"):
-            layer.is_transposed ^= attribute(proto, "perm", [1, 0]) != [0, 1]
-        elif is_standard(proto, "Cast"):
+            raise Unconvertible("its weights are sparse")
+        proto = model.proto_of(source)
+        if is_standard(proto, "DequantizeLinear") or is_microsoft(proto, "DequantizeLinear"):
+            known_opset(model, source)
+            layer.source = source
+            return layer
+        if not any(is_standard(proto, each) for each in ("Transpose", "Cast", "Identity")):
+            raise Unconvertible(
+                f"its weights come from {source.op_type}, in a form that is unknown"
+            )
+        if known_opset(model, source) < 6 and source.op_type == "Cast":
+            raise Unconvertible("its weights come from a Cast that names its type as text")
+        if source.op_type == "Transpose":
+            if (order := attribute(proto, "perm", [1, 0])) not in ([0, 1], [1, 0]):
+                raise Unconvertible(f"its weights are transposed by {order}, which fits no matrix")
+            layer.is_transposed ^= order == [1, 0]
+        elif source.op_type == "Cast":
             layer.casts = (attribute(proto, "to", 0), *layer.casts)
-        elif not is_standard(proto, "Identity"):
-            return None
-    return None
+        value = source.inputs[0]
+    layer.source = tensor
+    return layer
 
 
 class WeightReader:
@@ -159,10 +178,20 @@ class WeightReader:
         points = np.zeros(scales.shape, codes.dtype) if points is None else points
         if points.size != scales.size or points.dtype != codes.dtype:
             raise FileError("its zero points must be as many as its scales, and of the codes' type")
-        points, block = points.reshape(scales.shape), self._number(node, "block_size", 0)
-        is_along_k = self._number(node, "axis", 1) % 2 != layer.is_transposed
+        axis, block = self._number(node, "axis", 1), self._number(node, "block_size", 0)
+        if scales.size > 1:
+            if known_opset(self._model, node) < 13 and node.domain != MICROSOFT_DOMAIN:
+                raise Unconvertible("it has many scales, but before opset 13 there is only one")
+            if not scales.shape == points.shape == _shape_of_scales(codes.shape, axis, block):
+                raise Unconvertible(
+                    f"scales of {list(scales.shape)} and zero points of {list(points.shape)} do "
+                    f"not fit its codes of {list(codes.shape)}, axis {axis} and block_size {block}"
+                )
+        points, is_along_k = points.reshape(scales.shape), axis % 2 != layer.is_transposed
         if layer.is_transposed:
             codes, scales, points = codes.T, scales.T, points.T
+        if scales.size == 0:
+            raise Unconvertible("it has no scales")
         if scales.size == 1:
             scales, points, block = scales.reshape(()), points.reshape(()), 0
         elif is_along_k != (block > 0):
@@ -187,6 +216,8 @@ class WeightReader:
             raise FileError("its K, N and block_size must be positive")
         groups = -(-depth // block)
         packed, points = self._values(self._constant(node, 1)), self._optional(node, 3)
+        if not packed.size:
+            raise Unconvertible("its weights are empty")
         codes = _unpacked(packed, (channels, groups * block), bits, "B")[:, :depth]
         order = self._optional(node, 4)
         if order is not None and not np.array_equal(
@@ -210,6 +241,15 @@ class WeightReader:
         return _from_unsigned(
             codes, scales.reshape(shape), points.reshape(shape), max(bits, 4), block
         )
+
+
+def _shape_of_scales(codes: tuple[int, ...], axis: int, block: int) -> tuple[int, ...] | None:
+    """What DequantizeLinear takes for a matrix, besides a single scale."""
+    if not -2 <= axis < 2 or block < 0:
+        return None
+    if not block:
+        return (codes[axis],)
+    return tuple(-(-extent // block) if i == axis % 2 else extent for i, extent in enumerate(codes))
 
 
 def _type_name(code: int) -> str:
@@ -245,6 +285,8 @@ def _from_unsigned(
     codes: NDArray[np.uint8], scales: NDArray[Any], points: NDArray[np.uint8], bits: int, block: int
 ) -> QuantizedWeight:
     """Weights whose zero points are all in the middle become symmetric, which runs faster."""
+    if not np.isfinite(scales).all():
+        raise Unconvertible("some of its scales are NaN or infinite")
     group_size = block if 0 < block < codes.shape[1] else None
     if group_size and group_size < SMALLEST_GROUP:
         raise Unconvertible(f"its blocks hold {block} weights, and the least is {SMALLEST_GROUP}")

@@ -9,12 +9,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ferrule.errors import ArgumentError, FileError, PluginError
-from ferrule.ir.types import MAX_RANK
-from ferrule.onnx_files.editing import EditedModel, input_at, name_of, rank_of
-from ferrule.onnx_files.models import read_model
+from ferrule.onnx_files.editing import EditedModel, input_at, name_of
+from ferrule.onnx_files.models import is_standard, read_model
 from ferrule.onnx_files.plugin_nodes import make_node
 from ferrule.onnx_files.tensors import text, type_name
-from ferrule.rewriting.layers import Unconvertible
+from ferrule.rewriting.keeping import Unconvertible, check_rank, known_opset, nodes_in_functions
 from ferrule.rewriting.standard_nodes import PLUGINS, StandardNode
 
 
@@ -40,6 +39,11 @@ def rewrite_model(
             for name, node in model.nodes
             if any(model.is_standard(node, each) for each in operators)
         ]
+        outcomes += [
+            Outcome(name, node.op_type, None, reason)
+            for name, node, reason in nodes_in_functions(model)
+            if any(is_standard(node, each) for each in operators)
+        ]
         if not any(each.plugin for each in outcomes):
             reasons = "".join(f"\n  {each.name!r}: {each.reason}" for each in outcomes[:20])
             raise FileError(
@@ -61,10 +65,10 @@ def _outcome(model: EditedModel, name: str, node: ir.Node) -> Outcome:
 
 def _replace(model: EditedModel, name: str, node: ir.Node) -> str:
     """Returns the name of the plugin that took the node's place."""
-    _element_type(input_at(node, 0))
-    if (rank_of(input_at(node, 0)) or 0) > MAX_RANK:
-        raise Unconvertible(f"its input has more than {MAX_RANK} axes")
-    plugin = PLUGINS[node.op_type](StandardNode(model, node))
+    standard = StandardNode(model, node, known_opset(model, node))
+    _element_type(node.inputs[0])  # Where this is unknown, so is the rank, for the same reason.
+    check_rank(node.inputs[0])
+    plugin = PLUGINS[node.op_type](standard)
     for position, port in enumerate(ports := plugin.creator.inputs):
         try:
             dtype = type_name(_element_type(input_at(node, position)), f"its {port.name}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -25,13 +25,15 @@ from ferrule.onnx_files.models import attribute, read_model
 from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION
 from ferrule.onnx_files.tensors import text
 from ferrule.quantization.weights import QuantizedWeight, quantize
-from ferrule.rewriting.layers import Layer, Unconvertible, WeightReader, find_layer
+from ferrule.rewriting.keeping import Unconvertible, nodes_in_functions
+from ferrule.rewriting.layers import Layer, WeightReader, is_product, read_layer, weight_sources
 from ferrule.runtime import limits
 from ferrule.runtime.abi import CONSTANT_INPUTS
 
 _DOMAIN = "ferrule"
 _ROOM_PER_NODE = 4096  # For names and small attributes, when judging whether one file will do.
 _ROWS_AT_ONCE = 256
+_Key: TypeAlias = tuple[object, ...]  # Equal for layers that can read one copy of the weights.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +78,8 @@ class Report:
 class _Site:
     name: str
     graph: ir.Graph
-    layer: Layer
-    key: tuple[object, ...]  # Equal for layers that can read one copy of the weights.
+    node: ir.Node
+    sources: list[ir.Value | None]  # Of the weights.
 
 
 def quantize_model(
@@ -103,8 +105,8 @@ def quantize_model(
 class _Rewriter:
     def __init__(self, model: EditedModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._weights: dict[tuple[object, ...], tuple[QuantizedWeight, int, int, float]] = {}
-        self._done: list[tuple[_Site, NodeProto]] = []
+        self._weights: dict[_Key, tuple[QuantizedWeight, int, int, float]] = {}
+        self._done: list[tuple[_Site, _Key, NodeProto]] = []
         self.converted: list[Converted] = []
         self.kept: list[Kept] = []
 
@@ -113,7 +115,7 @@ class _Rewriter:
         sites = self._without_excluded(list(self._sites()))
         for done, site in enumerate(sites):
             progress(done, len(sites), site.name)
-            with self._noting(site.name, site.layer.node):
+            with self._noting(site.name, site.node):
                 self._convert(site)
         if not self.converted:
             reasons = "".join(f"\n  {each.name!r}: {each.reason}" for each in self.kept[:20])
@@ -134,16 +136,16 @@ class _Rewriter:
     def _sites(self) -> Iterator[_Site]:
         for name, node in self._model.nodes:
             with self._noting(name, node):
-                if layer := find_layer(self._model, node):
-                    graph, proto = node.graph, self._model.proto_of(node)
-                    assert graph is not None
-                    form = [attribute(proto, each, 0) for each in ("K", "N", "bits", "block_size")]
-                    key = (graph, *layer.values, layer.is_transposed, *form)
-                    yield _Site(name, graph, layer, key)
+                if sources := weight_sources(self._model, node):
+                    assert node.graph is not None
+                    yield _Site(name, node.graph, node, sources)
+        for name, proto, reason in nodes_in_functions(self._model):
+            if is_product(proto):
+                self.kept.append(Kept(name, proto.op_type, reason))
 
     def _without_excluded(self, sites: list[_Site]) -> list[_Site]:
         def matches(site: _Site, pattern: str) -> bool:
-            names = filter(None, (site.name, *map(name_of, site.layer.values)))
+            names = filter(None, (site.name, *map(name_of, site.sources)))
             return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
         for pattern in self._settings.exclude:
@@ -156,14 +158,14 @@ class _Rewriter:
         remaining = []
         for site in sites:
             if any(matches(site, pattern) for pattern in self._settings.exclude):
-                self.kept.append(Kept(site.name, site.layer.node.op_type, "excluded"))
+                self.kept.append(Kept(site.name, site.node.op_type, "excluded"))
             else:
                 remaining.append(site)
         return remaining
 
-    def _read(self, site: _Site) -> tuple[QuantizedWeight, int, int, float]:
+    def _read(self, layer: Layer) -> tuple[QuantizedWeight, int, int, float]:
         """The weights, the layer's element type, the bytes that they took, and their error."""
-        read, settings = WeightReader(self._model).read(site.layer), self._settings
+        read, settings = WeightReader(self._model).read(layer), self._settings
         if isinstance(read.values, QuantizedWeight):
             return read.values, read.element_type, read.stored_bytes, 0.0
         if not np.isfinite(read.values).all():
@@ -172,9 +174,12 @@ class _Rewriter:
         return weight, read.element_type, read.stored_bytes, _relative_error(weight, read.values)
 
     def _convert(self, site: _Site) -> None:
-        layer, node, key = site.layer, site.layer.node, site.key
+        layer, node = read_layer(self._model, site.node), site.node
+        proto = self._model.proto_of(node)
+        form = [attribute(proto, each, 0) for each in ("K", "N", "bits", "block_size")]
+        key = (site.graph, *site.sources, layer.is_transposed, *form)
         if key not in self._weights:
-            self._weights[key] = self._read(site)
+            self._weights[key] = self._read(layer)
         weight, element_type, stored_bytes, error = self._weights[key]
         operator = node.op_type
         if isinstance(layer.source, ir.Node) and layer.source is not node:
@@ -192,10 +197,12 @@ class _Rewriter:
                 error,
             )
         )
-        self._done.append((site, self._replace(site, weight, element_type)))
+        self._done.append((site, key, self._replace(site, layer, weight, element_type)))
 
-    def _replace(self, site: _Site, weight: QuantizedWeight, element_type: int) -> NodeProto:
-        model, layer, node = self._model, site.layer, site.layer.node
+    def _replace(
+        self, site: _Site, layer: Layer, weight: QuantizedWeight, element_type: int
+    ) -> NodeProto:
+        model, node = self._model, site.node
         old, new = [node], []
         x, c, beta = name_of(node.inputs[0]), input_at(node, layer.c_position), layer.beta
         if c is None and (found := self._bias_after(node, weight.shape[0])):
@@ -222,7 +229,12 @@ class _Rewriter:
         if len(product.uses()) != 1 or model.is_result(product):
             return None
         ((add, position),) = product.uses()
-        if not model.is_standard(add, "Add") or (len(add.inputs), len(add.outputs)) != (2, 1):
+        proto = model.proto_of(add)
+        if not model.is_standard(add, "Add") or model.opsets.doubt(proto):
+            return None
+        if any(
+            each.name == "axis" for each in proto.attribute
+        ):  # Before opset 7, it can add by row.
             return None
         bias = add.inputs[1 - position]
         # A Constant node might come after the layer, but an initializer cannot.
@@ -233,10 +245,9 @@ class _Rewriter:
 
     def store(self, placer: storage.Placer, *, as_inputs: bool) -> None:
         """Gives the nodes their arrays. Only an input can be shared, or kept in another file."""
-        users = Counter(site.key for site, _ in self._done)
-        inputs: dict[tuple[object, ...], list[str]] = {}
-        for site, node in self._done:
-            key = site.key
+        users = Counter(key for _, key, _ in self._done)
+        inputs: dict[_Key, list[str]] = {}
+        for site, key, node in self._done:
             arrays = _arrays(self._weights[key][0])
             if not as_inputs and users[key] == 1:
                 node.attribute.extend(

@@ -15,16 +15,26 @@ from ferrule.onnx_files.models import attribute
 from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.ops.calls import built_in
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.rewriting.layers import Unconvertible
+from ferrule.rewriting.keeping import Unconvertible
 
 _Number = TypeVar("_Number", int, float)
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+# The plugin's name for each reduction, and the opset that introduced it.
+_REDUCTIONS = {
+    "add": ("sum", 16),
+    "mul": ("prod", 16),
+    "max": ("amax", 18),
+    "min": ("amin", 18),
+    "mean": ("mean", 29),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class StandardNode:
+    """A node that fits its operator's schema."""
+
     model: EditedModel
     node: ir.Node
+    opset: int
 
     @property
     def proto(self) -> onnx.NodeProto:
@@ -35,8 +45,16 @@ class StandardNode:
         """Of the first input."""
         return rank_of(input_at(self.node, 0))
 
-    def number(self, name: str, default: int) -> int:
-        return attribute(self.proto, name, default)
+    def flag(self, name: str, default: bool) -> bool:
+        if (value := attribute(self.proto, name, int(default))) not in (0, 1):
+            raise Unconvertible(f"its {name} is {value}, not 0 or 1")
+        return bool(value)
+
+    def axis(self) -> int:
+        axis = attribute(self.proto, "axis", 0)
+        if self.rank is not None and not -self.rank <= axis < self.rank:
+            raise Unconvertible(f"its input has no axis {axis}")
+        return axis
 
     def word(self, name: str, default: str) -> str:
         return text(attribute(self.proto, name, default.encode()))
@@ -54,50 +72,64 @@ class StandardNode:
 
 
 def _non_zero(node: StandardNode) -> Plugin:
-    if node.rank == 0:
-        raise Unconvertible("its input is a scalar, on which hosts disagree")
+    if not node.rank:
+        verb = "may be" if node.rank is None else "is"
+        raise Unconvertible(f"its input {verb} a scalar, on which hosts disagree")
     return built_in("NonZeroPlugin", rowOrder=False, index_dtype="int64")
 
 
 def _non_max_suppression(node: StandardNode) -> Plugin:
+    if any(rank_of(value) not in (3, None) for value in node.node.inputs[:2]):
+        raise Unconvertible("its boxes and scores do not have 3 axes")
     most = node.scalar_input(2, "max_output_boxes_per_class", 0)
+    # To the plugin, -inf means no threshold. To ONNX it is one, which a score of -inf fails.
+    if node.scalar_input(4, "score_threshold", 0.0) == -math.inf:
+        raise Unconvertible("its score_threshold is -inf, with which the plugin drops no score")
     return built_in(
         "NmsPlugin",
         # TensorRT's parser cuts integers to 32 bits.
         max_per_class=max(most, 0) if most < 2**31 else -1,
         iou_threshold=node.scalar_input(3, "iou_threshold", 0.0),
         score_threshold=node.scalar_input(4, "score_threshold", -math.inf),
-        box_format="center" if node.number("center_point_box", 0) else "any_corners",
+        box_format="center" if node.flag("center_point_box", False) else "any_corners",
     )
 
 
 def _grid_sample(node: StandardNode) -> Plugin:
-    mode = node.word("mode", "linear")
-    if mode not in ("linear", "bilinear", "nearest"):
-        raise Unconvertible(f"its mode is {mode!r}")
-    if node.rank not in (4, 5):
-        raise Unconvertible("its input is not known to have 4 or 5 axes")
+    linear, ranks = ("linear", (4, 5)) if node.opset >= 20 else ("bilinear", (4,))
+    if (mode := node.word("mode", linear)) not in (linear, "nearest"):
+        raise Unconvertible(f"its mode is {mode!r}, not {linear!r} or 'nearest'")
+    if node.rank not in ranks:
+        raise Unconvertible(f"its input is not known to have {' or '.join(map(str, ranks))} axes")
+    padding, aligns_corners = node.word("padding_mode", "zeros"), node.flag("align_corners", False)
+    # ONNX rounds a tie to even and then reflects; the plugin, like PyTorch, reflects first. The
+    # order is immaterial only when the mirror is on a pixel's centre, which keeps even ones even.
+    if mode == "nearest" and padding == "reflection" and not aligns_corners:
+        raise Unconvertible("the plugin breaks the ties of reflected positions the other way")
     return built_in(
         "GridSamplePlugin",
         mode=mode.removeprefix("bi"),
-        padding_mode=node.word("padding_mode", "zeros"),
-        align_corners=bool(node.number("align_corners", 0)),
+        padding_mode=padding,
+        align_corners=aligns_corners,
     )
 
 
 def _scatter_elements(node: StandardNode) -> Plugin:
     if (reduction := node.word("reduction", "none")) not in _REDUCTIONS:
         raise Unconvertible(f"its reduction is {reduction!r}")
-    return built_in(
-        "ScatterReducePlugin", dim=node.number("axis", 0), reduce=_REDUCTIONS[reduction]
-    )
+    name, since = _REDUCTIONS[reduction]
+    if node.opset < since:
+        raise Unconvertible(f"its reduction is {reduction!r}, which opset {node.opset} lacks")
+    return built_in("ScatterReducePlugin", dim=node.axis(), reduce=name)
 
 
 def _unique(node: StandardNode) -> Plugin:
-    if not node.number("sorted", 1):
+    if not node.flag("sorted", True):
         raise Unconvertible("it does not sort")
-    if node.rank != 1 and any(each.name == "axis" for each in node.proto.attribute):
-        raise Unconvertible("it compares slices along an axis")
+    if any(each.name == "axis" for each in node.proto.attribute):
+        if node.rank != 1:
+            raise Unconvertible("it compares slices along an axis")
+        node.axis()  # Either name of the only axis will do.
     return built_in(
         "UniquePlugin",
         with_indices=any(node.proto.output[1:3]),
