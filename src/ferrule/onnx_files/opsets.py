@@ -102,5 +102,5 @@ def _signature(domain: str, op_type: str, version: int) -> _Signature | None:
         return None
     if schema.since_version > NEWEST_OPSET:
         return None
-    kinds = {name: int(each.type) for name, each in schema.attributes.items()}
+    kinds = {name: each.type.value for name, each in schema.attributes.items()}
     return _Signature(schema.min_input, schema.max_input, schema.max_output, kinds)

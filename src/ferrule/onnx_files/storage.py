@@ -15,7 +15,7 @@ from onnx import TensorProto
 
 from ferrule.errors import FileError
 from ferrule.onnx_files.models import inner_graphs
-from ferrule.onnx_files.tensors import read_external, read_tensor, text
+from ferrule.onnx_files.tensors import external_path, read_external, read_tensor, text
 
 # Shape inference reads small tensors, such as a Reshape's extents, only from the model's file.
 SMALL_TENSOR_BYTES = 1024
@@ -88,6 +88,13 @@ def data_files(model: onnx.ModelProto, origin: Path) -> set[Path]:
         for entry in tensor.external_data
     )
     return {origin.parent / text(entry.value) for entry in entries if entry.key == "location"}
+
+
+def check_locations(model: onnx.ModelProto, origin: Path) -> None:
+    """For a model that another program will read, which may follow any path or link."""
+    for tensor, _ in stored_tensors(model):
+        if is_external(tensor):
+            external_path(tensor, origin, f"{origin}: {tensor.name!r}")
 
 
 class Placer:

@@ -49,26 +49,43 @@ def type_name(code: int, what: str) -> str:
     return _TYPE_NAMES[code]
 
 
-def read_external(tensor: onnx.TensorProto, origin: Path, size: int, what: str) -> bytes:
-    entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
-    location = entries.get("location", "")
-    folder = origin.parent
-    root = Path(os.path.realpath(folder))
-    if "\0" in location or not Path(os.path.realpath(root / location)).is_relative_to(root):
+def _external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {text(entry.key): text(entry.value) for entry in tensor.external_data}
+
+
+def _may_hold_data(path: Path, origin: Path) -> bool:
+    folder, file = (Path(os.path.realpath(each)) for each in (origin.parent, path))
+    if file.is_relative_to(folder):
+        return True
+    # A hub's cache keeps a model's files under their hashes in `blobs`, and shows them as links.
+    store = Path(os.path.realpath(origin)).parent
+    is_linked_from_folder = Path(os.path.realpath(path.parent)).is_relative_to(folder)
+    return is_linked_from_folder and store.name == "blobs" and file.parent == store
+
+
+def external_path(tensor: onnx.TensorProto, origin: Path, what: str) -> Path:
+    """The file of a tensor's data, which must belong with `origin`, the file that names it."""
+    location = _external_entries(tensor).get("location", "")
+    if "\0" in location or not _may_hold_data(origin.parent / location, origin):
         raise FileError(
             f"{what} keeps its data in {location!r}, which leads outside the model's folder; "
             "copy the data into that folder"
         )
+    return origin.parent / location
+
+
+def read_external(tensor: onnx.TensorProto, origin: Path, size: int, what: str) -> bytes:
+    path, entries = external_path(tensor, origin, what), _external_entries(tensor)
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     except ValueError:
         raise FileError(f"{what} has an external offset or length that is no number") from None
-    with open_input(folder / location) as file:
+    with open_input(path) as file:
         held = os.fstat(file.fileno()).st_size
         if length != size or not 0 <= offset <= held - size:
             raise FileError(
                 f"{what} needs {size:,} bytes, and claims {length:,} at offset {offset:,} of "
-                f"{location!r}, which has {held:,}"
+                f"{entries.get('location')!r}, which has {held:,}"
             )
         file.seek(offset)
         return file.read(size)

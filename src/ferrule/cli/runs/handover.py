@@ -28,6 +28,7 @@ from ferrule.onnx_files.models import (
     required_inputs,
 )
 from ferrule.onnx_files.plugin_nodes import domain_of
+from ferrule.onnx_files.storage import check_locations
 from ferrule.onnx_files.tensors import text
 from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
@@ -52,6 +53,7 @@ def run_in_onnxruntime(
     terminal.note(f"note: {terminal.printable(path)} has standard operators, so {host} runs it")
     device = _choose_device(wanted, _CUDA in onnxruntime.get_available_providers())
     model = read_model(path)
+    check_locations(model, path)
     files, inputs = read_all_inputs(arguments, list(_inputs(model.graph, path)))
     nodes = list(_plugin_nodes(model))
     options = onnxruntime.SessionOptions()
