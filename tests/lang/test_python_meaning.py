@@ -125,7 +125,7 @@ SAME = [
     "assert n < 9, [add()] and 'text'\nreturn 0",
     "x = [1]\ny = x\nx += [2]\nreturn len(y)",
     "table.update(a=5)\ncount_call()\nreturn table['a'] + calls + tick()",
-    "if n:\n  items.append(4)\n  return len(items)\nreturn 0",
+    "own = [1]\nif n:\n  own.append(4)\n  return len(own)\nreturn 0",
     "s = 0\nfor i in range(n):\n  own = [i]\n  own.append(2)\n  s += sum(own)\nreturn s",
     "s = 0\nfor i in range(n):\n  items.append(i)\n  s += items.pop()\nreturn s + len(items)",
     "s = 0\nfor i in range(n):\n  t = make_ticker()\n  s += t() + t() + box.fixed + cached(2)\n"
@@ -204,8 +204,13 @@ def refusal(body):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_change_that_depends_on_run_time_is_refused(place):
-    for change, use in CHANGES:
-        body = PLACES[place].format(change, use)
+    own = "own, lazy = {'a': [1]}, (k for k in range(9))\n"
+    for change, use in [
+        *CHANGES,
+        ("own['a'].pop()", "len(own['a'])"),
+        ("next(lazy)", "next(lazy)"),
+    ]:
+        body = own + PLACES[place].format(change, use)
         line = OBJECTS.count("\n") + 2 + body[: body.index(change)].count("\n")
         assert f">:{line}" in str(refusal(body)), body
 
@@ -226,7 +231,8 @@ def test_a_change_that_depends_on_run_time_is_refused(place):
         ("return [lambda: k for k in range(2)][0]()", "an earlier iteration"),
         ("def g(m=[]): m.append(1); return len(m)\nfor i in range(n): a[i] = g()", "changes a"),
         ("for items[0] in (1, 2): pass", "plain names"),
-        ("for x in numbers:\n  if x > n: break\nreturn next(numbers)", "was changed"),
+        ("it = iter((1, 2))\nfor x in it:\n  if x > n: break\nreturn next(it)", "was changed"),
+        ("if n: items.append(1)", "from outside the run-time branch"),
         ("for i in range(2):\n  push(items)\n  if n: break\n  items.pop()", "changes a Python"),
         ("for i in unroll(4096):\n  for j in unroll(4096): a[0] += 1", "16777216 times"),
         ("for i in unroll(64):\n  x = [[k for k in range(64)] for j in range(64)]", "262144"),

@@ -1,7 +1,8 @@
 """Notices Python objects that change where only run time says whether, or how often, they should.
 
 Python code runs once, while parsing. So what a branch has changed is right until that branch ends
-and must not be used afterwards, and a loop must leave what was made outside it as it found it.
+and must not be used afterwards, and a loop must leave what was made outside it as it found it. What
+outlives the kernel could be used by any other, so neither may change that.
 """
 
 from __future__ import annotations
@@ -48,6 +49,7 @@ class SideEffects:
         # For each statement that is being parsed, from the outermost.
         self._statements: list[dict[Hashable, _Sighting]] = [{}]
         self._stale: dict[Hashable, _Sighting] = {}
+        self._from_outside_kernel: dict[int, object] = {}
 
     def begin_statement(self) -> None:
         self._statements.append({})
@@ -64,7 +66,9 @@ class SideEffects:
             sightings.setdefault(key_of(thing), _Sighting(thing, state, name, span))
 
     def note_origin(self, value: object, depth: int) -> None:
-        """A value was found under a name that was bound in `depth` frames."""
+        """A value was found under a name that was bound in `depth` frames: none, for a global."""
+        if depth == 0:
+            self._from_outside_kernel[id(value)] = value
         for region in self._regions.values():
             if depth < region.depth:
                 region.outside[id(value)] = value
@@ -105,15 +109,10 @@ class SideEffects:
             for key, change in changes.items()
             if region.repeats or type(change.thing) in (Global, types.CellType)
         }
-        for thing, _ in reachable(region.outside.values() if urgent else ()):
-            if key_of(thing) in urgent:
-                change, block = changes[key_of(thing)], "loop" if region.repeats else "branch"
-                raise KernelError(
-                    change.span,
-                    f"this use of `{change.name}` changes a Python {_kind(thing)} "
-                    f"from outside the run-time {block}",
-                    _HINT,
-                )
+        for roots, keys in ((region.outside, urgent), (self._from_outside_kernel, changes.keys())):
+            for thing, _ in reachable(roots.values() if keys else ()):
+                if key_of(thing) in keys:
+                    raise _refusal(changes[key_of(thing)], "loop" if region.repeats else "branch")
 
     def _lasting_changes(self, region: _Region) -> dict[Hashable, _Sighting]:
         return {
@@ -135,6 +134,15 @@ class SideEffects:
                 for region in self._regions.values():
                     region.changed.setdefault(key_of(sighting.thing), replace(sighting))
                 sighting.state = state
+
+
+def _refusal(change: _Sighting, block: str) -> KernelError:
+    return KernelError(
+        change.span,
+        f"this use of `{change.name}` changes a Python {_kind(change.thing)} "
+        f"from outside the run-time {block}",
+        _HINT,
+    )
 
 
 def _kind(thing: object) -> str:

@@ -112,6 +112,7 @@ def _parse(
         interpreter = Interpreter(source.file, scope, _leave_kernel)
         for name, value in constants.items():
             interpreter.scope.bind(name, value, "parameter")
+            current().side_effects.note_origin(value, 0)
         # Scalars come first, since a tensor's shape may name one that follows it.
         for arg in sorted(
             args, key=lambda arg: isinstance(arg.annotation, ast.Call | ast.Subscript)
