@@ -62,6 +62,20 @@ def test_narrow_loads_and_stores_take_any_register_that_is_wide_enough(device):
     assert stored.tolist() == [0xF4, 0xF3, 0xF5, 0]
 
 
+def test_raw_cuda_can_print(device, capfd):
+    source = '__device__ void print(int32_t n) { printf("got %d", n); printf("\\n"); }'
+
+    @T.prim_func
+    def kernel(x: T.Buffer((2,), "int32")):
+        T.device_entry()
+        T.thread_id([1])
+        for i in range(2):
+            T.cuda.func_call("print", x[i], source_code=source)
+
+    run(kernel, device, np.int32([5, -6]))
+    assert capfd.readouterr().out == "got 5\ngot -6\n"
+
+
 def test_strides_and_offsets_of_parameters(device):
     @T.prim_func
     def kernel(a: T.handle, b: T.handle, c: T.handle, d: T.handle, pitch: T.int32):

@@ -42,7 +42,15 @@ typedef unsigned long long uint64_t;
 """
 _CPU_PRELUDE = """\
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
+namespace {
+// CUDA needs no header for it. Ours also flushes, so that Python's output stays in order.
+template <class... Arguments> int printf(const char* format, Arguments... arguments) {
+  fr::print(format, arguments...);
+  return sizeof...(arguments);
+}
+}
 #define __device__
 #define __host__
 #define __forceinline__ inline
