@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt, cast
 
 import onnx
 from onnx import AttributeProto
@@ -102,5 +102,6 @@ def _signature(domain: str, op_type: str, version: int) -> _Signature | None:
         return None
     if schema.since_version > NEWEST_OPSET:
         return None
-    kinds = {name: each.type.value for name, each in schema.attributes.items()}
+    # ONNX's stubs leave out that AttrType is an enumeration.
+    kinds = {name: int(cast(SupportsInt, each.type)) for name, each in schema.attributes.items()}
     return _Signature(schema.min_input, schema.max_input, schema.max_output, kinds)
