@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import ferrule
+from ferrule import QuantizedWeight
 from ferrule.plugins.calling.access import dtype_name, is_intercepted, library_of, remember
 from ferrule.plugins.calling.registry import find
-from ferrule.quantization.weights import QuantizedWeight
 
 _MOST_SETTINGS = 16
 # For each weight, the plugins that have used it. Clones share its prepared form.
