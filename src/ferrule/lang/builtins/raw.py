@@ -19,6 +19,7 @@ from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, as_sequence
 from ferrule.lang.core.context import current, error, require_device, require_host
 from ferrule.lang.core.effects import perform
+from ferrule.lang.core.provenance import depend_on_the_world
 from ferrule.lang.core.slots import SlotTensor
 
 _LANGUAGE = Path(__file__).parents[1]
@@ -91,6 +92,7 @@ def kernel(path: str | os.PathLike[str], name: str) -> Callable[..., None]:
     file = folder / path if os.path.isfile(folder / path) else Path(path).absolute()
 
     def read() -> str:
+        depend_on_the_world()
         try:
             return sources.read_cuda(file, folder)
         except (OSError, ValueError) as failure:

@@ -15,7 +15,7 @@ from ferrule.ir import build, nodes, printer, verifier, visit
 from ferrule.ir.intrinsic import active_applier
 from ferrule.ir.nodes import Body, Function, Jump, Launch, Load, TensorParam, Var
 from ferrule.ir.target import Target, cpu_target
-from ferrule.lang.core import targets, values
+from ferrule.lang.core import provenance, targets, values
 from ferrule.lang.core.annotations import BufferType, ConstexprType, HandleType, OptionalType
 from ferrule.lang.core.context import Builder, Frame, active, current, error
 from ferrule.lang.core.values import TypeName, Value
@@ -185,12 +185,10 @@ class PrimFunc:
     ) -> None:
         self.name = source.node.name
         self._span = source.span
-        make_scope = source.scope_as_of_now()
-        self._parse: Callable[[Scope | None], Function] = lambda scope: _parse(
-            source, scope or make_scope(), constants, arrivals, in_place_of_body
-        )
+        self._recipe = source, source.scope_as_of_now(), constants, arrivals, in_place_of_body
         # Under None if it never asks for its target, and otherwise once for each.
         self._parsed: dict[Target | None, Function] = {}
+        self._stamps: dict[int, str | None] = {}  # Of each parse, by its function's id.
         with suppress(targets.TargetNeeded):
             self._parse_for(targets.known_target(), source.scope())
         parameter_names = [x for x in source.signature.parameters if x not in constants]
@@ -199,8 +197,10 @@ class PrimFunc:
         )
 
     def _parse_for(self, target: Target | None, scope: Scope | None = None) -> Function:
+        source, make_scope, constants, arrivals, in_place_of_body = self._recipe
         with targets.compiling_for(target) as use:
-            function = self._parse(scope)
+            function = _parse(source, scope or make_scope(), constants, arrivals, in_place_of_body)
+        self._stamps[id(function)] = provenance.current_stamp()
         if use.depends_on_tactic:
             return function
         return self._parsed.setdefault(target if use.was_asked else None, function)
@@ -226,7 +226,10 @@ class PrimFunc:
 
     def _launch(self, arguments: list[Any]) -> None:
         # If this kernel depends on its target, so does the one that launches it.
-        binding.launch(self._parsed.get(None) or self.ir_for(targets.target()), arguments)
+        function = self._parsed.get(None) or self.ir_for(targets.target())
+        if witness := provenance.witness.get():
+            witness.note_reuse(self, self._stamps[id(function)])
+        binding.launch(function, arguments)
 
 
 def require_launch_context(name: str, compilable: str) -> None:

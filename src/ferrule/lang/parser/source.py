@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
 from ferrule.lang.core.context import Frame, current, error
+from ferrule.lang.core.provenance import witness
 
 
 class Source:
@@ -203,6 +204,8 @@ class Scope:
         scopes = list(self._chain())
         for namespace in scopes[-1].outer:
             if name in namespace:
+                if onlooker := witness.get():
+                    onlooker.note_name(namespace, name)
                 return namespace[name], None
         known = [key for names in (*scopes[-1].outer, *(s.names for s in scopes)) for key in names]
         raise error(f"`{name}` is not defined", did_you_mean(name, known))

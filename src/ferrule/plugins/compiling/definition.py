@@ -137,7 +137,8 @@ class Definition:
         generate = partial(self.generate, target=target)
         make = partial(compile_variant, self.interface, key, target, possible, generate)
         is_plain = type(self).generate is Definition.generate
-        variant = remembered(self.interface.cls, key, target, make) if is_plain else make()
+        forms = output_forms(possible), [output.upper is None for output in possible[0]]
+        variant = remembered(self.interface, (key, forms), target, make) if is_plain else make()
         earlier.append((key, variant))
         return variant
 
