@@ -92,6 +92,35 @@ def test_a_configuration_never_runs_where_its_when_fails():
     assert [marks(Marks(), size, MARK[3])[0] for size in (4, 5)] == [3, 5]
 
 
+def test_a_direct_call_parses_and_compiles_only_the_configuration_that_it_launches():
+    parsed = []
+
+    @ferrule.tune(
+        Config(N=1, prefer=lambda x: x.size > 10),
+        Config(N=2, prefer=lambda x: x.size == 7 and T.is_aligned(x, 4)),
+        Config(N=3),
+    )
+    @T.jit
+    def fill(x: T.Buffer, y: T.Buffer, N: T.constexpr):
+        parsed.append(N)
+        for i in T.parallel(2):
+            y[i] = N
+
+    @ferrule.plugin(namespace="tuning")
+    class Lazy:
+        def outputs(self, x):
+            return ferrule.TensorSpec((2,), "int32")
+
+        def enqueue(self, x, y):
+            fill(x, y)
+
+    plugin = Lazy()
+    assert (len(plugin.tactics(("float32", (1,)), device="cpu")), parsed) == (4, [])
+    assert ([marks(plugin, size)[0] for size in (11, 11, 12)], parsed) == ([1, 1, 1], [1])
+    assert ([marks(plugin, size)[0] for size in (5, 5, 11)], parsed) == ([3, 3, 1], [1, 3])
+    assert marks(plugin, 7) == [2, 2]  # Only the whole rule can test an address.
+
+
 def test_an_export_holds_the_tactics(tmp_path):
     platform = choose_platform(["cpu"], [runnable_cpu_archs()[0]])
     export = export_library(

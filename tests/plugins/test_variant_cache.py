@@ -152,7 +152,7 @@ def test_parsing_that_changes_the_program_is_not_kept(parses):
 KERNELS = {
     "parsed at import": ("@T.prim_func", "4", "N", 2),
     "parsed for its target": ("@T.prim_func", "4", "N * (ferrule.target().device == 'cuda')", 2),
-    "tuned": ("@ferrule.tune(ferrule.Config(when=lambda y: y.size > N))\n@T.jit", "4", "1", 2),
+    "tuned": ("@ferrule.tune(ferrule.Config(when=lambda y: y.size > N))\n@T.jit", "4", "1", 4),
     "in an annotation": ("@T.jit", "N", "1", 2),
     "in a formula, which only the parser sees": ("@T.jit", "'N + 0'", "1", 3),
 }

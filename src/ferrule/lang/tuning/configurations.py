@@ -17,15 +17,24 @@ import numpy as np
 
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.ir import build
+from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Expr, If
 from ferrule.ir.types import INT32
+from ferrule.lang.builtins.ids import thread_id
+from ferrule.lang.builtins.launch import Kernel
 from ferrule.lang.core import targets
 from ferrule.lang.core.context import current, error
+from ferrule.lang.core.effects import perform
 from ferrule.lang.tuning.conditions import Condition
 
 # Configurations have the ten-digit ids that begin with 1, as `plugins/native/definition.h` knows.
 _FIRST_ID = _ID_COUNT = 10**9
+# Parsing for this tactic finds the others quickly, since it parses no tuned kernel.
+SURVEY = -1
+# What a survey has in place of a launch. `$0` identifies the kernel, and `$1` is a tactic that
+# holds only the configuration which the rule chooses, or else 0.
+SURVEYED_LAUNCH = Intrinsic("surveyed_launch", "", "", where="host")
 
 
 class Config:
@@ -148,16 +157,27 @@ class Configurations:
         pinned = [(t, can_run) for t, (can_run, _) in tests.items() if t == selection.tactic]
         preferred = [(t, is_default) for t, (_, is_default) in tests.items()]
         possible = [(t, can_run) for t, (can_run, _) in tests.items()]
-        self._branch(_in_turn([*pinned, *preferred, *possible]), launch)
+        cases = _in_turn([*pinned, *preferred, *possible])
+        if selection.tactic == SURVEY:
+            # A tactic that tests its `when` at run time holds the configurations to fall back on.
+            self._leave_out([(t if tests[t][0] == build.TRUE else 0, test) for t, test in cases])
+        else:
+            with selecting(0):  # A survey would not reach a tuned kernel that this one launches.
+                self._branch(cases, launch)
+
+    def _leave_out(self, cases: Sequence[tuple[int, Expr]]) -> None:
+        builder = current()
+        perform(SURVEYED_LAUNCH, build.integer(min(self._configs)), _first_that_holds(cases))
+        # A kernel that launches only this one must still have device code.
+        host = builder.frame
+        builder.frames.append(Kernel())
+        thread_id([1])
+        builder.end_kernel_above(host)
 
     def _branch(self, cases: Sequence[tuple[int, Expr]], launch: Callable[[Config], None]) -> None:
         """Each configuration is launched from one place, however many cases lead to it."""
         builder, order = current(), list(dict.fromkeys(tactic for tactic, _ in cases))
-        none = build.integer(0)
-        chosen: Expr = none
-        for tactic, test in reversed(cases):
-            chosen = build.call(ops.SELECT, (test, build.integer(tactic), chosen), INT32)
-        chosen = builder.share(chosen, "configuration")
+        chosen, none = builder.share(_first_that_holds(cases), "configuration"), build.integer(0)
         if cases[-1][1] != build.TRUE:
             message = f"{self._name}: no configuration's `when` holds for these arguments"
             builder.require(build.binary(ops.NOT_EQUAL, chosen, none), "argument", message)
@@ -179,6 +199,13 @@ def _test(
     condition: Condition | None, known: Mapping[str, object], given: Expr = build.TRUE
 ) -> Expr:
     return given if condition is None else condition.test(known, given)
+
+
+def _first_that_holds(cases: Sequence[tuple[int, Expr]]) -> Expr:
+    chosen: Expr = build.integer(0)
+    for tactic, test in reversed(cases):
+        chosen = build.call(ops.SELECT, (test, build.integer(tactic), chosen), INT32)
+    return chosen
 
 
 def _in_turn(cases: Sequence[tuple[int, Expr]]) -> list[tuple[int, Expr]]:

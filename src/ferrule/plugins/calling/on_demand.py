@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from contextlib import suppress
 from ctypes import POINTER, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from ferrule.compiler.native import build_library, side_by_side
 from ferrule.errors import KernelError
 from ferrule.ir.target import Target
 from ferrule.plugins.compiling.definition import Definition
+from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.variants import VariantKey
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.executable import load_program
@@ -61,10 +61,15 @@ def define(definition: Definition) -> int:
 
     @cache
     def configured(key: VariantKey, target: Target) -> _Answer:
-        ids: list[int] = []
-        with suppress(KernelError):  # A call of tactic 0 raises it, and other tactics may work.
-            ids += definition.configured_tactics(key, target)
-        return ((c_int64 * (1 + len(ids)))(len(ids), *ids),)
+        words = Words()
+        try:
+            survey = definition.survey(key, target)
+        except KernelError:  # A call of tactic 0 raises it, and other tactics may work.
+            words.numbers(0)
+        else:
+            words.each(survey.configured, words.numbers)
+            words.data += survey.words if survey.configured else b""
+        return (_aligned(bytes(words.data)),)
 
     callbacks = _callback(definition, compiled), _callback(definition, configured)
     _callbacks.append(callbacks)

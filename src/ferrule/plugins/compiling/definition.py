@@ -18,6 +18,7 @@ from ferrule.forks import cached_property
 from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 from ferrule.ir.types import TYPE_CODES
+from ferrule.lang.tuning.configurations import SURVEY
 from ferrule.plugins.authoring.declaration import Tactic
 from ferrule.plugins.authoring.fields import KINDS, FieldInfo
 from ferrule.plugins.authoring.interface import InputInfo, Interface, span_of
@@ -123,9 +124,19 @@ class Definition:
 
     def configured_tactics(self, key: VariantKey, target: Target) -> Mapping[int, str]:
         """The tactics that come from tuned kernels, with their titles. It takes parsing to tell."""
-        return self.compile(replace(key, tactic=0), target).configured
+        return self.survey(key, target).configured
+
+    def survey(self, key: VariantKey, target: Target) -> Variant:
+        return self.compile(replace(key, tactic=SURVEY), target)
 
     def compile(self, key: VariantKey, target: Target) -> Variant:
+        if key.tactic == 0:
+            survey = self._compile(replace(key, tactic=SURVEY), target)
+            if not survey.configured:
+                return survey
+        return self._compile(key, target)
+
+    def _compile(self, key: VariantKey, target: Target) -> Variant:
         results = self._shapes.results(self._known(key.input_types, key.choices))
         possible = [outputs for outputs in results if _type_codes(outputs) == key.output_types]
         edits = sources.edits_under(Path("/"))  # Of a .cu file or a header, wherever it is.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from ferrule.lang.core import targets
 from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
 from ferrule.lang.parser import host as language
-from ferrule.lang.tuning.configurations import selecting
+from ferrule.lang.tuning.configurations import SURVEY, selecting
 from ferrule.plugins.authoring.declaration import Method, PrepareStep
 from ferrule.plugins.authoring.interface import Interface, SelfView, span_of
 from ferrule.plugins.compiling import host_values
@@ -28,7 +29,7 @@ from ferrule.plugins.compiling.dependent_outputs import OutputSlot, protect_and_
 from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.host_values import PluginTensor
 from ferrule.plugins.compiling.workspace import HostFormulas
-from ferrule.plugins.rules.formulas import Output, Term
+from ferrule.plugins.rules.formulas import Output, Term, constant
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,11 @@ class VariantKey:
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """The words of an `fr::CompiledVariant`, and the source of each of its programs."""
+    """The words of an `fr::CompiledVariant`, and the source of each of its programs.
+
+    A survey that meets no tuned kernel is tactic 0. Any other has no programs, and its words are
+    the formula of the tactic that a direct call takes in place of 0.
+    """
 
     words: bytes
     sources: tuple[Source, ...]
@@ -130,6 +135,10 @@ class _Compilation:
             raise KernelError(
                 span_of(declared[taken]), f"the tactic id {taken} is that of {configured[taken]}"
             )
+        if self._key.tactic == SURVEY and configured:
+            words = Words()
+            words.formula([_narrowest_tactic(routine.formulas.surveyed_launches)])
+            return self._variant(words, tensors, configured)
         self._refuse_writes(
             routine, method, range(len(interface.inputs), interface.first_field_slot)
         )
@@ -140,6 +149,11 @@ class _Compilation:
         words = Words()
         words.formula([routine.formulas.workspace_bytes])
         self._write(routine, words)
+        return self._variant(words, tensors, configured)
+
+    def _variant(
+        self, words: Words, tensors: Sequence[PluginTensor | None], configured: Mapping[int, str]
+    ) -> Variant:
         self._consulted.update(1 + t.slot for t in tensors if t is not None and t.is_type_consulted)
         return Variant(
             bytes(words.data), tuple(self._sources), frozenset(self._consulted), configured
@@ -278,6 +292,14 @@ class _Compilation:
         words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
         words.data += steps.data
         return key
+
+
+def _narrowest_tactic(launches: Sequence[tuple[Term, ...]]) -> Term:
+    """One that does what tactic 0 would with a call's shapes, and has fewer kernels to compile."""
+    counts = Counter(kernel for kernel, _ in launches)
+    # A tactic sets every launch of its kernel, which the rule might set differently.
+    open_choices = (x for kernel, x in launches if counts[kernel] == 1 and x.value is None)
+    return next(open_choices, constant(0))
 
 
 def output_forms(possible: Sequence[tuple[Output, ...]]) -> tuple[tuple[int | None, bool], ...]:

@@ -29,6 +29,7 @@ from ferrule.ir.nodes import (
     While,
 )
 from ferrule.ir.types import INT64, MAX_ELEMENTS, MAX_RANK, SCALARS, TYPE_CODES, DType
+from ferrule.lang.tuning import configurations
 from ferrule.plugins.rules.formulas import Op, Term, constant, negated, remainder, term, unknown
 
 ALIGNMENT = 256
@@ -86,6 +87,7 @@ class HostFormulas:
         self._exits: dict[Label, Term] = {}
         self._used = self._peak = _ZERO
         self.result_shapes: list[list[Term]] = []
+        self.surveyed_launches: list[tuple[Term, ...]] = []
         self._follow(body)
         self.workspace_bytes = term(Op.MAX, self._peak, self._used)
 
@@ -113,6 +115,8 @@ class HostFormulas:
                 self._used = term(Op.SUM, self._used, taken)
             case Effect(op=host.KEEP_RESULT):
                 self.result_shapes.append([self._term(extent) for extent in stmt.args[2:]])
+            case Effect(op=configurations.SURVEYED_LAUNCH):
+                self.surveyed_launches.append(tuple(map(self._term, stmt.args)))
             case Effect():
                 self._forget((stmt,))
             case If():

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace fr {
-namespace {
 
 Formula read_formula(Words& in) {
   auto part = [&] {
@@ -12,6 +11,8 @@ Formula read_formula(Words& in) {
   return {in.list([&] { return Node{in.number(), in.number(), in.number(), in.number()}; }),
           in.list([&] { return in.list(part); })};
 }
+
+namespace {
 
 Decision read_decision(Words& in) {
   auto node = [&] { return int(in.number()); };
@@ -75,12 +76,13 @@ Definition::Definition(const int64_t* words, std::unique_ptr<const Variants> sou
 
 Definition::~Definition() = default;
 
-std::vector<int> Definition::configured_tactics(const VariantKey& key, FerruleDevice device) const {
-  std::vector<int> ids;
-  for (int id : source_->configured_tactics(key, device))
-    if (std::none_of(tactics.begin(), tactics.end(), [&](auto& each) { return each.id == id; }))
-      ids.push_back(id);
-  return ids;
+ConfiguredTactics Definition::configured_tactics(const VariantKey& key,
+                                                 FerruleDevice device) const {
+  ConfiguredTactics found = source_->configured_tactics(key, device);
+  std::vector<int>& ids = found.ids;
+  for (const Tactic& declared : tactics)
+    ids.erase(std::remove(ids.begin(), ids.end(), declared.id), ids.end());
+  return found;
 }
 
 const Variant& Definition::variant(const VariantKey& key, FerruleDevice device) const {

@@ -124,13 +124,20 @@ using VariantKey = std::vector<int64_t>;
 // definition's `tactics`, since it takes parsing `enqueue` to find them.
 constexpr int first_configured_tactic = 1'000'000'000;
 
+struct ConfiguredTactics {
+  std::vector<int> ids;
+  // Empty, or it gives one of them that launches what tactic 0 would for the inputs, or 0.
+  Formula narrowest;
+};
+Formula read_formula(Words&);
+
 // Where a definition's code comes from: Python, or an export's tables. Both throw Failure.
 struct Variants {
   virtual ~Variants() = default;
   // What it finds must last as long as the definition.
   virtual CompiledVariant find(const VariantKey&, FerruleDevice) const = 0;
   // For a key of tactic 0. The list may hold declared tactics as well.
-  virtual std::vector<int> configured_tactics(const VariantKey&, FerruleDevice) const = 0;
+  virtual ConfiguredTactics configured_tactics(const VariantKey&, FerruleDevice) const = 0;
 };
 
 struct Variant {
@@ -150,7 +157,7 @@ class Definition : public FerruleCreator {
   int first_field_slot() const { return input_count + output_count; }
   // Loaded on the device, and kept.
   const Variant& variant(const VariantKey& key, FerruleDevice) const;
-  std::vector<int> configured_tactics(const VariantKey& key, FerruleDevice) const;
+  ConfiguredTactics configured_tactics(const VariantKey& key, FerruleDevice) const;
 
   Decision validation, shapes;
   std::vector<Tactic> tactics;
@@ -171,5 +178,8 @@ class Definition : public FerruleCreator {
 // The ABI's entries, which serve any Definition.
 FR_API FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
                                    const char* build_info);
+
+// See `narrowing.h`.
+int narrow_tactic(FerrulePlugin*, FerruleCall*);
 
 }  // namespace fr

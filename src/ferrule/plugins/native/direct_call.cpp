@@ -4,6 +4,7 @@
 
 #include "halves.h"
 #include "mirrors.h"
+#include "narrowing.h"
 #include "runtime/native/tensors.h"
 #include "stream_workspace.h"
 
@@ -14,14 +15,14 @@ namespace {
 // shapes, and need not ask again. Guarded by the GIL.
 struct LastCall {
   FerruleDevice device;
-  int tactic, input_count;
+  int asked_tactic, tactic, input_count;
   int64_t workspace_bytes;
   const GpuContext* context;
   FerruleTensor inputs[FERRULE_MAX_TENSORS];
   FerruleInferred outputs[FERRULE_MAX_TENSORS];
 
   bool recall(FerruleCall& call, FerruleInferred* inferred) const {
-    if (!same_device(device, call.device) || tactic != call.tactic ||
+    if (!same_device(device, call.device) || asked_tactic != call.tactic ||
         input_count != call.input_count ||
         (device.kind == FERRULE_CUDA && context != known_context()))
       return false;
@@ -29,12 +30,13 @@ struct LastCall {
       if (inputs[index].type != call.inputs[index].type ||
           !same_shape(inputs[index], call.inputs[index]))
         return false;
-    call.workspace_bytes = workspace_bytes;
+    call.tactic = tactic, call.workspace_bytes = workspace_bytes;
     memcpy(inferred, outputs, call.output_count * sizeof *outputs);
     return true;
   }
 
-  void remember(const FerruleCall& call, const FerruleInferred* inferred) {
+  void remember(int asked, const FerruleCall& call, const FerruleInferred* inferred) {
+    asked_tactic = asked;
     device = call.device, tactic = call.tactic, input_count = call.input_count;
     workspace_bytes = call.workspace_bytes;
     context = device.kind == FERRULE_CUDA ? known_context() : nullptr;
@@ -150,13 +152,16 @@ class DirectCall {
   int plan() {
     const bool needs_only_shapes = !has_constant_inputs_ && !shape_reader_.device.kind;
     if (needs_only_shapes && callee_.last.recall(call_, inferred_)) return FERRULE_OK;
+    const int asked = call_.tactic;
     FR_TRY(without_gil([&] {
       FR_TRY(infer(nullptr));
+      if (const Narrowing* narrowing = asked ? nullptr : Narrowing::of(library_))
+        FR_TRY(passed(narrowing->narrow_tactic(callee_.plugin, &call_)));
       FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
       return passed(library_.workspace_size(callee_.plugin, call_.device, call_.tactic, inputs_,
                                             inputs_, call_.input_count, &call_.workspace_bytes));
     }));
-    if (needs_only_shapes) callee_.last.remember(call_, inferred_);
+    if (needs_only_shapes) callee_.last.remember(asked, call_, inferred_);
     return FERRULE_OK;
   }
 

@@ -183,6 +183,13 @@ void Rules::infer(InputRange inputs, const int64_t* sizes, FerruleInferred* outp
 }
 
 // Intervals overestimate, so the box of shapes with the highest bound is halved again and again.
+int64_t Rules::exact_value(InputRange inputs, int64_t otherwise) const {
+  auto* values = (Range*)__builtin_alloca(nodes_.size() * sizeof(Range));
+  evaluate(inputs, nullptr, values);
+  const Range value = values[workspace_node_];
+  return value.low == value.high ? value.low : otherwise;
+}
+
 int64_t Rules::most_workspace(InputRange inputs) const {
   check_extents(inputs);
   auto* values = (Range*)__builtin_alloca(nodes_.size() * sizeof(Range));

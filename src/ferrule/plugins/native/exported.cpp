@@ -82,12 +82,12 @@ class ExportedVariants : public Variants {
              "It was exported for another model, or for a host that does not allow these types")};
   }
 
-  std::vector<int> configured_tactics(const VariantKey& key, FerruleDevice device) const override {
-    std::vector<int> ids;
+  ConfiguredTactics configured_tactics(const VariantKey& key, FerruleDevice device) const override {
+    ConfiguredTactics found;
     if (int target; find_target(device, &target) == FERRULE_OK)
       for (const ExportedVariant* variant : of_any_tactic(key, target))
-        ids.push_back(int(variant->key[0]));
-    return ids;
+        found.ids.push_back(int(variant->key[0]));
+    return found;
   }
 
  private:

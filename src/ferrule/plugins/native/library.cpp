@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 
 #include "constants.h"
 
@@ -35,6 +36,7 @@ struct Choice {
 struct Configured {
   FerruleDevice device;
   std::vector<int> ids;
+  std::optional<Rules> narrowest;
 };
 
 // All that follows from the inputs' types and ranks.
@@ -80,15 +82,20 @@ struct State {
     return signature.choices.emplace_back(Choice{tactic, &variant, std::move(workspace)});
   }
 
-  const std::vector<int>& configured_tactics(Signature& signature, FerruleDevice device) {
+  const Configured& configured_tactics(Signature& signature, FerruleDevice device) {
     {
       std::lock_guard lock(mutex);
       for (const Configured& known : signature.configured)
-        if (same_device(known.device, device)) return known.ids;
+        if (same_device(known.device, device)) return known;
     }
-    Configured found{device, definition.configured_tactics(signature.rules.variant_key(0), device)};
+    auto [ids, formula] = definition.configured_tactics(signature.rules.variant_key(0), device);
+    Configured found{device, std::move(ids)};
+    const Gpu* gpu = gpu_of(device);
+    if (!formula.nodes.empty())
+      found.narrowest.emplace(
+          signature.rules.with_workspace(formula, gpu ? gpu->multiprocessors : 0));
     std::lock_guard lock(mutex);
-    return signature.configured.emplace_back(std::move(found)).ids;
+    return signature.configured.emplace_back(std::move(found));
   }
 
   static const Gpu* gpu_of(FerruleDevice device) {
@@ -115,7 +122,7 @@ int usable_tactic(State& state, Signature& signature, FerruleDevice device, int 
   for (const Tactic* tactic : signature.rules.tactics())
     if (tactic->id == wanted && applies(*tactic, device)) return wanted;
   if (wanted < first_configured_tactic) return 0;
-  const std::vector<int>& ids = state.configured_tactics(signature, device);
+  const std::vector<int>& ids = state.configured_tactics(signature, device).ids;
   return std::count(ids.begin(), ids.end(), wanted) ? wanted : 0;
 }
 
@@ -123,7 +130,7 @@ std::vector<int> usable_tactics(State& state, Signature& signature, FerruleDevic
   std::vector<int> ids;
   for (const Tactic* tactic : signature.rules.tactics())
     if (applies(*tactic, device)) ids.push_back(tactic->id);
-  for (int id : state.configured_tactics(signature, device)) ids.push_back(id);
+  for (int id : state.configured_tactics(signature, device).ids) ids.push_back(id);
   return ids;
 }
 
@@ -379,6 +386,15 @@ FerrulePlugin* clone(const FerrulePlugin& source, const FerruleField* changes, i
 }
 
 }  // namespace
+
+int narrow_tactic(FerrulePlugin* plugin, FerruleCall* call) {
+  State& state = *plugin->state;
+  return guarded(state.definition, [&] {
+    Signature& signature = state.signature(call->inputs, call->input_count);
+    if (const auto& rules = state.configured_tactics(signature, call->device).narrowest)
+      call->tactic = int(rules->exact_value({call->inputs, call->inputs, call->input_count}, 0));
+  });
+}
 
 FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
                             const char* build_info) {

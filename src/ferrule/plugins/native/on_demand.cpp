@@ -1,5 +1,6 @@
 // The library behind plugin classes in Python, whose variants compile when they are first needed.
 #include "definition.h"
+#include "narrowing.h"
 
 namespace {
 
@@ -18,12 +19,15 @@ struct VariantsInPython : fr::Variants {
     return found;
   }
 
-  std::vector<int> configured_tactics(const fr::VariantKey& key,
-                                      FerruleDevice device) const override {
+  fr::ConfiguredTactics configured_tactics(const fr::VariantKey& key,
+                                           FerruleDevice device) const override {
     const int64_t* words = nullptr;
     list_tactics(key.data(), int(key.size()), device, &words);
     require_answer(words);
-    return fr::Words(words).numbers();
+    fr::Words in(words);
+    fr::ConfiguredTactics found{in.numbers()};
+    if (!found.ids.empty()) found.narrowest = fr::read_formula(in);
+    return found;
   }
 
   static void require_answer(const void* answer) {
@@ -33,7 +37,13 @@ struct VariantsInPython : fr::Variants {
 
 }  // namespace
 
-static const FerruleLibrary library = fr::make_library(nullptr, 0, "{}");
+static fr::Narrowing narrowing{{fr::Narrowing::kind}, fr::narrow_tactic};
+
+static const FerruleLibrary library = [] {
+  FerruleLibrary made = fr::make_library(nullptr, 0, "{}");
+  made.extensions = &narrowing.extension;
+  return made;
+}();
 
 extern "C" {
 

@@ -40,6 +40,8 @@ class Rules {
   // A copy whose last node is the bytes of workspace that a variant takes.
   Rules with_workspace(const Formula&, int multiprocessors) const;
   int64_t most_workspace(InputRange) const;
+  // Of that last node, whatever it stands for; or `otherwise`, if the inputs leave it open.
+  int64_t exact_value(InputRange, int64_t otherwise) const;
 
  private:
   Rules(const Definition& definition, const Fields& fields)

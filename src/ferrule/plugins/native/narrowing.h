@@ -1,0 +1,25 @@
+// Lets a direct call compile only the configuration that its shapes need.
+#pragma once
+
+#include "runtime/native/launch.h"
+
+namespace fr {
+
+// Among the extensions of the library that compiles on demand. No export has it, so it is no part
+// of the released ABI, and its kind is far from those that are.
+struct Narrowing {
+  static constexpr int32_t kind = INT32_MAX;
+
+  FerruleExtension extension;
+  // Replaces a call's tactic 0 by one that launches the same kernels for its inputs, if there is
+  // one that holds fewer others.
+  int (*narrow_tactic)(FerrulePlugin*, FerruleCall*);
+
+  static const Narrowing* of(const FerruleLibrary& library) {
+    for (const FerruleExtension* each = library.extensions; each; each = each->next)
+      if (each->kind == kind) return reinterpret_cast<const Narrowing*>(each);
+    return nullptr;
+  }
+};
+
+}  // namespace fr
