@@ -1,12 +1,14 @@
 """Plugins as PyTorch operators, and quantized linear layers."""
 
 import importlib.util
+from typing import Any
 
 from ferrule.errors import ToolchainError
 
 if importlib.util.find_spec("torch") is None:
     raise ToolchainError("`ferrule.torch` needs PyTorch. Run `pip install 'ferrule[torch]'`")
 
+from ferrule.engine.building.tuning import CallTimer, winner
 from ferrule.hosts.torch.checkpoints import load_quantized
 from ferrule.hosts.torch.direct_calls import bound_operator
 from ferrule.hosts.torch.linear import QuantizedLinear
@@ -15,9 +17,19 @@ from ferrule.hosts.torch.modules import PluginModule
 from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
 from ferrule.hosts.torch.operators import operator
 from ferrule.hosts.torch.sharding import ShardedLinear
+from ferrule.hosts.torch.tuning import pin_tactics
 from ferrule.plugins.calling.access import use_operators
 
 use_operators(bound_operator)
+
+
+def tune(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, int]:
+    """Call the model, time the tactics of its plugins' modules, and pin the winners in them.
+
+    Returns the tactic of each module that has a choice, by the module's name.
+    """
+    return pin_tactics(model, lambda: model(*args, **kwargs), CallTimer().seconds, winner)
+
 
 __all__ = [
     "PluginModule",
@@ -28,4 +40,5 @@ __all__ = [
     "onnx_translations",
     "operator",
     "quantize_model",
+    "tune",
 ]

@@ -28,6 +28,7 @@ _COMMANDS: list[str] = [
     "export",
     "quantize",
     "rewrite",
+    "tune",
     "inspect",
     "bench",
     "doctor",

@@ -19,6 +19,10 @@ Device = Annotated[
         "--device", metavar="DEVICE", help="cpu, cuda, cuda:N, or auto for the GPU if there is one."
     ),
 ]
+PluginNames = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="NAME", help="Only this plugin of the file. Repeatable."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for a script to read.")]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .plan file.")]
 Inputs = Annotated[

@@ -61,10 +61,16 @@ class Engine:
         plugins = _create_plugins(plan, path)
         analyses = _analyse(plan.graph, plugins, plan.profiles)
         was_tuned = plan.tuned_on == device_model(found)
+        known = [dict(enumerate(ids)) if was_tuned else {} for ids in plan.tactics]
+        if not plan.tuned_on:  # Nothing was timed, so whatever is not a default was pinned.
+            for pins, ids, analysis in zip(known, plan.tactics, analyses, strict=True):
+                for step, (tactic, site) in enumerate(zip(ids, analysis.sites, strict=True)):
+                    if tactic not in (0, *site.tactics(found)[:1]):
+                        pins[step] = tactic
         tactics = choose_tactics(
             analyses,
             found,
-            known=plan.tactics if was_tuned else None,
+            known=known,
             time_tactics=time_tactics,
             timing_cache=timing_cache,
             progress=progress,
@@ -163,6 +169,7 @@ def build(
     A profile gives (min, opt, max) for what is dynamic, by the name of a dimension or an input:
     `{"batch": (1, 8, 64)}`. Tactics are timed at opt, and the winners kept in `timing_cache`, by
     default a file in the compile cache. `progress(done, total, layer)` is called as it goes.
+    A tactic that the model pins is kept wherever it applies.
     """
     if not isinstance(network, Network):
         raise ArgumentError(
@@ -174,7 +181,12 @@ def build(
     for analysis in analyses:
         _check_promises(network, analysis)
     tactics = choose_tactics(
-        analyses, found, time_tactics=time_tactics, timing_cache=timing_cache, progress=progress
+        analyses,
+        found,
+        known=[network._draft.pins] * len(analyses),
+        time_tactics=time_tactics,
+        timing_cache=timing_cache,
+        progress=progress,
     )
     engine = Engine(plugins, analyses, tactics, found, time_tactics)
     for profile in range(len(analyses)):

@@ -12,14 +12,14 @@ from onnx import AttributeProto
 from ferrule import registry
 from ferrule.errors import FileError, PluginError
 from ferrule.onnx_files.models import MICROSOFT_DOMAIN, STANDARD_DOMAINS, is_standard
-from ferrule.onnx_files.plugin_nodes import INPUT_TYPES, NAMESPACE, SHAPE_INPUTS, VERSION
+from ferrule.onnx_files.plugin_nodes import INPUT_TYPES, NAMESPACE, SHAPE_INPUTS, TACTIC, VERSION
 from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.plugins.authoring.fields import FieldValue
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime import limits
 
 _ONNX_RUNTIME_DOMAINS = ("ai.onnx.ml", MICROSOFT_DOMAIN)
-_NOT_FIELDS = (VERSION, NAMESPACE, SHAPE_INPUTS, INPUT_TYPES)
+_NOT_FIELDS = (VERSION, NAMESPACE, SHAPE_INPUTS, INPUT_TYPES, TACTIC)
 
 
 class Mismatch(NamedTuple):

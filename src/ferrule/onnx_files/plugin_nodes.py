@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.errors import ArgumentError
+from ferrule.errors import ArgumentError, FileError
 from ferrule.plugins.authoring.fields import FieldValue
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
@@ -29,6 +29,8 @@ VERSION = "plugin_version"
 NAMESPACE = "plugin_namespace"
 INPUT_TYPES = "tensorrt_input_types"
 SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
+# TensorRT's parser passes on only the attributes that a creator declares, so it skips this one.
+TACTIC = "ferrule_tactic"
 # ONNX's checker refuses an unknown operator in the default domain.
 DOMAIN_WITHOUT_NAMESPACE = "trt.plugins"
 _INTACT_TENSORS = ("float32", "float16", "bfloat16", "int8", "int16", "int32")
@@ -92,6 +94,24 @@ def make_node(
         _attribute(key, value, kinds.get(key, "scalar")) for key, value in plugin.fields.items()
     )
     return node
+
+
+def pinned_tactic(node: onnx.NodeProto) -> int | None:
+    for attribute in node.attribute:
+        if attribute.name == TACTIC:
+            if attribute.type != attribute.INT or not 0 <= attribute.i < 1 << 31:
+                raise FileError(f"its attribute {TACTIC} must be an integer from 0 to 2**31 - 1")
+            return int(attribute.i)
+    return None
+
+
+def pin_tactic(node: onnx.NodeProto, tactic: int) -> None:
+    """Ferrule's engine and ONNX Runtime then run this tactic, wherever it applies."""
+    for position in reversed(range(len(node.attribute))):
+        if node.attribute[position].name == TACTIC:
+            del node.attribute[position]
+    added = node.attribute.add(name=TACTIC, i=tactic)
+    added.type = added.INT
 
 
 def creator_of(plugin: Plugin) -> Creator:

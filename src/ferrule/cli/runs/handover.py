@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ferrule.cli import selection, terminal
@@ -27,13 +30,14 @@ from ferrule.onnx_files.models import (
     read_model,
     required_inputs,
 )
-from ferrule.onnx_files.plugin_nodes import domain_of
+from ferrule.onnx_files.plugin_nodes import domain_of, pinned_tactic
 from ferrule.onnx_files.storage import check_locations
-from ferrule.onnx_files.tensors import text
+from ferrule.onnx_files.tensors import text, type_name
 from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import devices
+from ferrule.runtime.host_arrays import NUMPY_TYPES, Array
 
 _CUDA = "CUDAExecutionProvider"
 _ONLY_FATAL_MESSAGES = 4  # It would log each error that it also raises.
@@ -43,6 +47,55 @@ def run_in_onnxruntime(
     path: Path, arguments: Sequence[str] | None, wanted: str, why: StandardOperatorsError
 ) -> Outcome:
     started = time.perf_counter()
+    onnxruntime, host = _host(path, why)
+    device = _choose_device(wanted, _CUDA in onnxruntime.get_available_providers())
+    model = read_model(path)
+    check_locations(model, path)
+    files, inputs = read_all_inputs(arguments, list(model_inputs(model.graph, path)))
+    nodes = list(plugin_nodes(model))
+    session = _open_session(onnxruntime, host, path, nodes, device)
+    ready = time.perf_counter()
+    with _reported(ExecutionError, f"{host} cannot run {path}"):
+        results = session.run(None, inputs)
+    seconds = ready - started, time.perf_counter() - ready
+    outputs = dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+    layers: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "plugin": c.name,
+            "version": c.version,
+            "namespace": c.namespace,
+            "tactic": pinned_tactic(node) or 0,
+        }
+        for name, node, c in nodes
+    ]
+    return Outcome(host, device, files, inputs, outputs, layers, {}, *seconds)
+
+
+def outputs_of(
+    path: Path, inputs: Mapping[str, Array], device: devices.Device, why: StandardOperatorsError
+) -> dict[str, Array]:
+    """From a run on the device, or on the CPU if ONNX Runtime lacks it. They may be of any type."""
+    onnxruntime, host = _host(Path(path.name), why)
+    device = device if _CUDA in onnxruntime.get_available_providers() else devices.CPU
+    session = _open_session(onnxruntime, host, path, list(plugin_nodes(read_model(path))), device)
+    names = [each.name for each in session.get_outputs()]
+    with _reported(ExecutionError, f"{host} cannot run {path.name}"):
+        given = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in inputs.items()}
+        results = session.run_with_ort_values(names, given)
+    return {name: _as_array(value, name) for name, value in zip(names, results, strict=True)}
+
+
+def _as_array(value: Any, name: str) -> Array:
+    """ONNX Runtime's own conversion knows neither bfloat16 nor float8."""
+    code = onnx.TensorProto.DataType.Value(value.data_type().removeprefix("tensor(")[:-1].upper())
+    array = np.empty(value.shape(), NUMPY_TYPES[type_name(code, repr(name))])
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def _host(path: Path, why: StandardOperatorsError) -> tuple[ModuleType, str]:
     try:
         import onnxruntime
     except ImportError:
@@ -51,11 +104,16 @@ def run_in_onnxruntime(
         ) from None
     host = f"ONNX Runtime {onnxruntime.__version__}"
     terminal.note(f"note: {terminal.printable(path)} has standard operators, so {host} runs it")
-    device = _choose_device(wanted, _CUDA in onnxruntime.get_available_providers())
-    model = read_model(path)
-    check_locations(model, path)
-    files, inputs = read_all_inputs(arguments, list(_inputs(model.graph, path)))
-    nodes = list(_plugin_nodes(model))
+    return onnxruntime, host
+
+
+def _open_session(
+    onnxruntime: ModuleType,
+    host: str,
+    path: Path,
+    nodes: Sequence[tuple[str, onnx.NodeProto, Creator]],
+    device: devices.Device,
+) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES
     # TensorRT's parser ignores a node's domain, so a model made for it can have any.
@@ -76,22 +134,7 @@ def run_in_onnxruntime(
             )
     if providers and _CUDA not in session.get_providers():
         raise DeviceError(f"{host} could not start its CUDA provider. Try --device cpu")
-    ready = time.perf_counter()
-    with _reported(ExecutionError, f"{host} cannot run {path}"):
-        results = session.run(None, inputs)
-    seconds = ready - started, time.perf_counter() - ready
-    outputs = dict(zip((each.name for each in session.get_outputs()), results, strict=True))
-    layers: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "plugin": c.name,
-            "version": c.version,
-            "namespace": c.namespace,
-            "tactic": 0,
-        }
-        for name, _, c in nodes
-    ]
-    return Outcome(host, device, files, inputs, outputs, layers, {}, *seconds)
+    return session
 
 
 @contextlib.contextmanager
@@ -113,7 +156,7 @@ def _choose_device(wanted: str, has_cuda: bool) -> devices.Device:
     return devices.CPU
 
 
-def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
+def model_inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
     for value in graph.output:
         if not may_hold_numbers(value):
             raise FileError(f"{path}: the output {value.name!r} must be a tensor of numbers")
@@ -126,7 +169,7 @@ def _inputs(graph: onnx.GraphProto, path: Path) -> Iterator[Input]:
         yield Input(text(value.name), dtype, shape)
 
 
-def _plugin_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto, Creator]]:
+def plugin_nodes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.NodeProto, Creator]]:
     for name, node in all_nodes(model):
         if not is_standard(node, "NonZero") and isinstance(found := match_node(node), Creator):
             yield name, node, found

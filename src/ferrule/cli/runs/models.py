@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ferrule import loading
 from ferrule.cli import terminal
 from ferrule.cli.inputs import read_input
+from ferrule.engine.building.tuning import random_tensor
 from ferrule.engine.engine import Engine, build
 from ferrule.engine.networks.graph import Input
 from ferrule.engine.networks.network import Network
-from ferrule.engine.networks.profiles import ProfileRequest
+from ferrule.engine.networks.profiles import Profile, ProfileRequest
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.files import open_input
@@ -83,11 +86,27 @@ def read_inputs(files: Mapping[str, Path], inputs: Sequence[Input]) -> dict[str,
     }
 
 
-def exact_profile(network: Network, arrays: Mapping[str, Array]) -> ProfileRequest:
+def exact_profile(arrays: Mapping[str, Array], shape_inputs: Container[str]) -> ProfileRequest:
     """The profile that holds these inputs and no others."""
-    return {
-        name: [_extents(array, name in network.shape_inputs)] * 3 for name, array in arrays.items()
-    }
+    return {name: [_extents(array, name in shape_inputs)] * 3 for name, array in arrays.items()}
+
+
+def with_random_inputs(
+    given: Mapping[str, Array],
+    inputs: Sequence[Input],
+    profile: Profile,
+    shape_inputs: Container[str],
+) -> dict[str, Array]:
+    """An input that is not given has its opt shape, or its opt values if it is a shape."""
+    arrays = dict(given)
+    for item in inputs:
+        if item.name not in arrays:
+            usual = profile[item.name].opt
+            if item.name in shape_inputs:
+                arrays[item.name] = np.array(usual if item.shape else usual[0], item.dtype)
+            else:
+                arrays[item.name] = random_tensor(item.dtype, usual)
+    return arrays
 
 
 def _extents(array: Array, is_shape: bool) -> tuple[int, ...]:

@@ -54,7 +54,10 @@ def run_in_engine(model: Path, arguments: Sequence[str] | None, device: str) -> 
         network = Network.from_onnx(model)
         files, inputs = read_all_inputs(arguments, network.inputs)
         engine = build(
-            network, models.exact_profile(network, inputs), device=device, time_tactics=False
+            network,
+            models.exact_profile(inputs, network.shape_inputs),
+            device=device,
+            time_tactics=False,
         )
     profile = models.choose_profile(engine, inputs)
     context = engine.context(profile)

@@ -11,7 +11,6 @@ import numpy as np
 
 from ferrule.cli import environment, terminal
 from ferrule.cli.runs import models
-from ferrule.engine.building.tuning import random_tensor
 from ferrule.engine.engine import Engine
 from ferrule.engine.networks.network import Network
 from ferrule.errors import ArgumentError
@@ -31,7 +30,7 @@ def prepare(
     inputs = models.read_inputs(models.parse_inputs(arguments, source.inputs), source.inputs)
     if isinstance(source, Network):
         request = {
-            **models.exact_profile(source, inputs),
+            **models.exact_profile(inputs, source.shape_inputs),
             **models.parse_shapes(shapes, source.inputs),
         }
         engine = models.build_timed(source, request, device)
@@ -40,13 +39,8 @@ def prepare(
     else:
         engine = source
     profile = models.choose_profile(engine, inputs)
-    for item in engine.inputs:
-        if item.name not in inputs:
-            usual = engine.profiles[profile][item.name].opt
-            if item.name in engine.shape_inputs:
-                inputs[item.name] = np.array(usual if item.shape else usual[0], item.dtype)
-            else:
-                inputs[item.name] = random_tensor(item.dtype, usual)
+    ranges = engine.profiles[profile]
+    inputs = models.with_random_inputs(inputs, engine.inputs, ranges, engine.shape_inputs)
     return engine, profile, inputs
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ferrule import loading
 from ferrule.cli import terminal
 from ferrule.cli.views.engines import plugin_title
+from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.files import open_input
 from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
@@ -16,6 +18,16 @@ from ferrule.plugins.calling.library import Creator
 def holds_plugins(path: Path) -> bool:
     with open_input(path) as file:
         return file.read(4) == b"\x7fELF" or path.suffix in (".py", ".so")
+
+
+def named(path: Path, names: Sequence[str] | None) -> list[Creator]:
+    """The file's plugins that have these names, or all of them."""
+    creators = loading.load(path)
+    known = sorted({creator.name for creator in creators})
+    for name in sorted(set(names or ()).difference(known)):
+        hint = did_you_mean(name, known) or f"it has {', '.join(known)}"
+        raise ArgumentError(f"{path} has no plugin {name!r}; {hint}")
+    return [creator for creator in creators if not names or creator.name in names]
 
 
 def _describe_creator(creator: Creator) -> dict[str, Any]:
@@ -52,8 +64,7 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
     }
 
 
-def describe(path: Path) -> dict[str, Any]:
-    creators = loading.load(path)
+def describe(creators: Sequence[Creator]) -> dict[str, Any]:
     record = {"kind": "plugins", "creators": [_describe_creator(each) for each in creators]}
     if not creators or definition_of(creators[0]):
         return record

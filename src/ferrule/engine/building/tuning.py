@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -15,10 +15,12 @@ from ferrule.engine.building.schedule import Constants, Schedule
 from ferrule.engine.context import Context
 from ferrule.engine.networks.graph import Graph, Input, Layer
 from ferrule.engine.networks.profiles import Profile, Range
-from ferrule.engine.networks.shapes import Analysis, Site, analyse
+from ferrule.engine.networks.shapes import Analysis, Site, analyse, shape_lengths
 from ferrule.errors import ExecutionError, FileError
 from ferrule.files import PathLike, as_path, open_input, write_atomically
 from ferrule.ir.types import SCALARS
+from ferrule.onnx_files.plugin_nodes import constant_count
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices
 from ferrule.runtime.devices import Device
 from ferrule.runtime.host_arrays import NUMPY_TYPES, Array, Shape
@@ -128,35 +130,75 @@ def _alone(site: Site, whole: Graph) -> Analysis:
     return analyse(graph, [site.plugin.creator.create(site.plugin.fields, borrow=True)], profile)
 
 
-def _fastest(site: Site, whole: Graph, device: Device, tactics: list[int]) -> int:
-    analysis = _alone(site, whole)
-    graph = analysis.graph
-    constants = Constants(graph.constants, device)
-    inputs = {
-        name: random_tensor(item.dtype, analysis.tensors[name].shapes.opt)
-        for name, item in graph.inputs.items()
-    }
-    seconds = {}
+def _time(
+    analysis: Analysis, inputs: Mapping[str, Array], device: Device, tactics: list[int]
+) -> dict[int, float]:
+    """The seconds that each tactic of a network's only layer takes, or infinity if it fails."""
+    constants, seconds = Constants(analysis.graph.constants, device), {}
     for tactic in tactics:
         context = Context(Schedule(analysis, [tactic], constants), cuda_graphs=False)
+        seconds[tactic] = math.inf
         # A kernel may assert something of its data that random values do not meet.
         with contextlib.suppress(ExecutionError):
             (first,) = context.time_layers(inputs, samples=1)
             samples = min(max(int(_SECONDS_PER_TACTIC / max(first, 1e-6)), 3), 25)
             (seconds[tactic],) = context.time_layers(inputs, samples=samples)
-    default, best = tactics[0], min(seconds, key=seconds.__getitem__, default=tactics[0])
-    return (
-        best
-        if default in seconds and seconds[best] < _WINNING_RATIO * seconds[default]
-        else default
-    )
+    return seconds
+
+
+def winner(seconds: Mapping[int, float]) -> int:
+    """Among tactics whose first is the default."""
+    default, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+    return best if seconds[best] < _WINNING_RATIO * seconds[default] < math.inf else default
+
+
+def _fastest(site: Site, whole: Graph, device: Device, tactics: list[int]) -> int:
+    analysis = _alone(site, whole)
+    inputs = {
+        name: random_tensor(item.dtype, analysis.tensors[name].shapes.opt)
+        for name, item in analysis.graph.inputs.items()
+    }
+    return winner(_time(analysis, inputs, device, tactics))
+
+
+class CallTimer:
+    """Times the tactics of calls that a model makes. Calls that are alike are timed once."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, dict[int, float]] = {}
+
+    def seconds(
+        self, plugin: Plugin, inputs: Sequence[Array | None], device: Device
+    ) -> dict[int, float]:
+        """For each tactic, the default first. It is empty if there is no other to choose."""
+        graph, profile, given = Graph(), Profile(), {}
+        names = tuple(None if x is None else f"input {at}" for at, x in enumerate(inputs))
+        outputs = tuple(f"output {at}" for at in range(len(plugin.creator.outputs)))
+        layer = Layer(plugin.creator.name, 0, names, outputs)
+        lengths, declared = shape_lengths(layer, plugin), len(inputs) - constant_count(plugin)
+        for position, (name, array) in enumerate(zip(names, inputs, strict=True)):
+            if name is None or array is None:
+                continue
+            if lengths[position] or position >= declared:
+                graph.add_constant(name, array)
+            else:
+                graph.add_input(Input(name, array.dtype.name, array.shape))
+                profile[name], given[name] = Range(*[array.shape] * 3), array
+        graph.add_layer(layer)
+        # A plugin of its own, so that what the losing tactics prepare is freed with it.
+        analysis = analyse(graph, [plugin.creator.create(plugin.fields, borrow=True)], profile)
+        if len(tactics := analysis.sites[0].tactics(device)) == 1:
+            return {}
+        if (key := _key(analysis.sites[0], device, tactics)) not in self._seconds:
+            self._seconds[key] = _time(analysis, given, device, tactics)
+        return self._seconds[key]
 
 
 def choose_tactics(
     analyses: list[Analysis],
     device: Device,
     *,
-    known: list[list[int]] | None = None,
+    known: Sequence[Mapping[int, int]],
     time_tactics: bool,
     timing_cache: PathLike | None,
     progress: Progress | None,
@@ -170,7 +212,7 @@ def choose_tactics(
             if progress:
                 progress(number * len(analysis.sites) + step, total, site.layer.name)
             tactics = site.tactics(device)
-            if known and known[number][step] in tactics:
+            if known[number].get(step) in tactics:
                 tactic = known[number][step]
             elif timings is None or len(tactics) == 1:
                 tactic = tactics[0]

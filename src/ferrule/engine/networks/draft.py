@@ -24,6 +24,7 @@ class Draft:
         self.plugins: list[Plugin] = []
         # What a model file says of its outputs, which the builder checks: a type and a shape.
         self.promised: dict[str, tuple[str | None, tuple[Dimension, ...] | None]] = {}
+        self.pins: dict[int, int] = {}  # The tactics that a model file gives, by layer.
         self._plugin_places: dict[int, int] = {}
 
     def add_layer(

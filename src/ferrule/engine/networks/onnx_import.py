@@ -17,6 +17,7 @@ from ferrule.onnx_files.models import (
     node_name,
     read_model,
 )
+from ferrule.onnx_files.plugin_nodes import pinned_tactic
 from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime import host_arrays
@@ -100,6 +101,8 @@ class _Importer:
                 raise FileError(f"its output {output!r} is already defined")
         if creator:
             plugin = creator.create(node_fields(node, self._origin), borrow=True)
+            if (tactic := pinned_tactic(node)) is not None:
+                self._draft.pins[len(self._draft.graph.layers)] = tactic
             self._draft.add_layer(name, plugin, inputs, outputs)
         elif node.op_type == "Constant":
             self._unread[outputs[0]] = node.attribute[0].t

@@ -168,7 +168,9 @@ class QuantizedLinear(ArrayModule):
                 )
             x = x.index_select(-1, order)
         is_constant = not (scales.requires_grad or (bias is not None and bias.requires_grad))
-        if is_constant and is_unobserved(x):
+        if self._in_place_of_operator is not None:
+            multiply = self._in_place_of_operator
+        elif is_constant and is_unobserved(x):
             multiply = registered[self._key].run
         else:
             multiply = torch.ops.ferrule.QuantizedMatmulPlugin.default
@@ -184,6 +186,7 @@ class QuantizedLinear(ArrayModule):
             beta=None if bias is None else 1.0,
             output_dtype=output_dtype,
             int8_activations=self.int8_activations,
+            tactic=self._pinned_tactic,
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.operators import Key, operator_for, torch_name
+from ferrule.onnx_files.plugin_nodes import TACTIC
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 
@@ -28,6 +29,9 @@ class ArrayModule(torch.nn.Module):
 
     _key: Key
     _array_names: tuple[str, ...]
+    _pinned_tactic: int | None = None
+    # Set while the module is being tuned.
+    _in_place_of_operator: Callable[..., Any] | None = None
 
     def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
         array = self._buffers[name]
@@ -46,7 +50,20 @@ class ArrayModule(torch.nn.Module):
             self._buffers.update(held)
         return self
 
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        if self._pinned_tactic is not None:  # An untuned module has only its arrays.
+            state[prefix + TACTIC] = torch.tensor(self._pinned_tactic, device="cpu")
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (pin := state.pop(prefix + TACTIC, None)) is not None:
+            is_id = isinstance(pin, torch.Tensor) and pin.dtype == torch.int64 and pin.ndim == 0
+            if is_id and 0 <= int(pin) < 1 << 31:
+                self._pinned_tactic = int(pin)
+            else:
+                rest[-1].append(
+                    f"{prefix}{TACTIC} must be a tactic's id in int64, but is {pin!r:.80}"
+                )
         for name in self._array_names:
             mine, given = self._buffers[name], state.get(prefix + name)
             if mine is not None and isinstance(given, torch.Tensor) and given.dtype != mine.dtype:
@@ -107,6 +124,10 @@ class PluginModule(ArrayModule):
             arguments[position] = value
         for name, position in self._array_positions.items():
             arguments[position] = getattr(self, name)
+        if self._pinned_tactic is not None:
+            arguments[-1] = self._pinned_tactic
+        if self._in_place_of_operator is not None:
+            return self._in_place_of_operator(*arguments)
         return getattr(getattr(torch.ops, self._namespace), self._name).default(*arguments)
 
     def extra_repr(self) -> str:

@@ -12,7 +12,7 @@ from ferrule import registry
 from ferrule.errors import ToolchainError
 from ferrule.files import PathLike
 from ferrule.hosts.torch.operators import Key, Operator, registered
-from ferrule.onnx_files.plugin_nodes import make_node
+from ferrule.onnx_files.plugin_nodes import TACTIC, make_node, pin_tactic
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 
@@ -51,26 +51,31 @@ def _translation(operator: Operator) -> Callable[..., Any]:
         arrays = schema.given(schema.arrays, arguments)
         fields = schema.given(schema.settings, arguments) | {abi.CONSTANT_INPUTS: ",".join(arrays)}
         plugin = registry.find(*operator.key).create(fields)
-        return _record(plugin, [*(arguments[i] for i in schema.inputs), *arrays.values()])
+        inputs = [*(arguments[i] for i in schema.inputs), *arrays.values()]
+        return _record(plugin, inputs, arguments[-1])
 
     return translate
 
 
-def _describe(plugin: Plugin, inputs: list[Any]) -> tuple[Any, list[Any], dict[str, Any]]:
+def _describe(
+    plugin: Plugin, inputs: list[Any], tactic: int | None
+) -> tuple[Any, list[Any], dict[str, Any]]:
     """The plugin's node, with the inputs and attributes that it has in the exporter's graph."""
     import onnx_ir
 
     names = [None if value is None else str(index) for index, value in enumerate(inputs)]
     node = make_node(plugin, names, [output.name for output in plugin.creator.outputs])
+    if tactic:
+        pin_tactic(node, tactic)
     attributes = {each.name: onnx_ir.serde.deserialize_attribute(each) for each in node.attribute}
     return node, [inputs[int(name)] if name else None for name in node.input], attributes
 
 
-def _record(plugin: Plugin, inputs: list[Any]) -> Any:
+def _record(plugin: Plugin, inputs: list[Any], tactic: int | None) -> Any:
     from onnx.defs import OpSchema
     from onnxscript.values import Op, Opset
 
-    node, wired, attributes = _describe(plugin, inputs)
+    node, wired, attributes = _describe(plugin, inputs, tactic)
     optional = partial(
         OpSchema.FormalParameter, param_option=OpSchema.FormalParameterOption.Optional
     )
@@ -108,7 +113,7 @@ def _embed_arrays(graph: Any) -> None:
         room -= size
         values = {n: array.const_value.numpy() for n, array in zip(names, arrays, strict=True)}
         plugin = registry.find(*key).create(fields | values | {abi.CONSTANT_INPUTS: ""})
-        _, wired, attributes = _describe(plugin, list(declared))
+        _, wired, attributes = _describe(plugin, list(declared), node.attributes.get_int(TACTIC))
         node.resize_inputs(len(wired))
         node.attributes.clear()
         node.attributes.update(attributes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
 from ferrule.hosts.torch.threads import host_address
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
+from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import torch_internals
 from ferrule.runtime.torch_calls import no_gradient, refuse_tangents
 
@@ -101,8 +102,8 @@ class Operator:
             self._instances = Instances(creator, Schema(creator))
         return self._instances
 
-    def run(self, *given: Any, **named: Any) -> Any:
-        arguments = self.schema.complete(given, named)
+    def call_of(self, arguments: Sequence[Any]) -> tuple[Plugin, list[Any], int]:
+        """The plugin, its inputs, and how many of those are constant inputs."""
         plugin, constants = self._current_instances().find(arguments)
         inputs = []
         for position in self.schema.inputs:
@@ -114,8 +115,13 @@ class Operator:
             inputs.append(value)
         for position in constants:
             inputs.append(arguments[position])
+        return plugin, inputs, len(constants)
+
+    def run(self, *given: Any, **named: Any) -> Any:
+        arguments = self.schema.complete(given, named)
+        plugin, inputs, constant_count = self.call_of(arguments)
         # A changed array has a new plugin, so its version is always 0.
-        tactic, versions = arguments[-1] or 0, (0,) * len(constants)
+        tactic, versions = arguments[-1] or 0, (0,) * constant_count
         try:
             return host_call(plugin)(
                 tactic, versions, host_address(torch.get_num_threads()), _empty, *inputs

@@ -8,7 +8,7 @@ namespace fr {
 // Among the extensions of the library that compiles on demand. No export has it, so it is no part
 // of the released ABI, and its kind is far from those that are.
 struct Narrowing {
-  static constexpr int32_t kind = INT32_MAX;
+  static constexpr uint32_t kind = UINT32_MAX;
 
   FerruleExtension extension;
   // Replaces a call's tactic 0 by one that launches the same kernels for its inputs, if there is

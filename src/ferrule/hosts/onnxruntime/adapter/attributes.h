@@ -40,6 +40,18 @@ class Attributes {
     return {(const char*)field.data, size_t(field.length)};
   }
 
+  // The one that `ferrule tune` has pinned, or the default.
+  int tactic() {
+    FerruleField field{"ferrule_tactic"};
+    if (!read(field, FERRULE_INT64)) return 0;
+    int64_t id = -1;
+    if (field.type == FERRULE_INT64 && field.length == 1) memcpy(&id, field.data, sizeof id);
+    if (id < 0 || id > INT32_MAX)
+      check(fail(FERRULE_BAD_FIELD, "the attribute `%s` must be an integer from 0 to 2**31 - 1",
+                 field.name));
+    return int(id);
+  }
+
   // The plugin borrows arrays from this object. Those in `constant_inputs` are not read.
   Owned<FerrulePlugin> create(const FerruleCreator& creator, const std::string& constant_inputs) {
     std::vector<FerruleField> fields;

@@ -32,6 +32,7 @@ struct Kernel {
         creator(attributes.choose(creators)),
         allocator(get<Allocator*>(KernelInfoGetAllocator, info, provider_memory)),
         device{device_kind, 0},
+        tactic(attributes.tactic()),
         input_count(int(get<size_t>(KernelInfo_GetInputCount, info))) {
     if (device_kind == FERRULE_CUDA)
       device.index = get<int>(MemoryInfoGetId, allocator->info(allocator.get()));
@@ -60,7 +61,7 @@ struct Kernel {
   Owned<Allocator> allocator;
   Owned<FerrulePlugin> plugin;
   FerruleDevice device;
-  int input_count, declared_inputs;
+  int tactic, input_count, declared_inputs;
   bool has_fixed_constants = true;
   int output_types[FERRULE_MAX_TENSORS] = {};  // As the graph has them; absent when left out.
 
@@ -102,7 +103,7 @@ struct Kernel {
   void prepare_early(const FerruleTensor* inputs) {
     const FerruleHost host = lend_threads(nullptr);
     FerruleCall call{device};
-    call.inputs = inputs, call.input_count = input_count, call.host = &host;
+    call.inputs = inputs, call.input_count = input_count, call.host = &host, call.tactic = tactic;
     const int status = ferrule_library()->prepare(plugin.get(), &call);
     auto is_doubtful = [](const FerruleTensor& input) { return input.type && !input.rank; };
     if (status != FERRULE_BAD_ARGUMENT || std::none_of(inputs, inputs + input_count, is_doubtful))
@@ -125,7 +126,7 @@ class Run {
 
   void compute() {
     check(scope_.status);
-    call_.device = kernel_.device, call_.host = &host_;
+    call_.device = kernel_.device, call_.host = &host_, call_.tactic = kernel_.tactic;
     call_.inputs = inputs_, call_.input_count = kernel_.input_count;
     call_.outputs = outputs_, call_.output_count = kernel_.creator.output_count;
     if (scope_.gpu) {
@@ -135,8 +136,8 @@ class Run {
     read_inputs();
     check(infer(nullptr));
     check(library_.prepare(plugin_, &call_));
-    check(library_.workspace_size(plugin_, call_.device, 0, inputs_, inputs_, call_.input_count,
-                                  &call_.workspace_bytes));
+    check(library_.workspace_size(plugin_, call_.device, call_.tactic, inputs_, inputs_,
+                                  call_.input_count, &call_.workspace_bytes));
     call_.workspace = scratch(call_.workspace_bytes);
     bool has_dependent_output = false;
     for (int index = 0; index < call_.output_count; ++index) {
