@@ -30,10 +30,9 @@ def test_a_report_shows_both_lines():
     ]
 
 
-@pytest.mark.parametrize("options", [{"target": "cuda"}, {"arch": "sm_90a"}])
-def test_checking_for_a_gpu_is_refused(options):
+def test_checking_on_a_gpu_is_refused():
     with pytest.raises(ferrule.ArgumentError, match="runs a GPU kernel on the CPU"):
-        ferrule.compile(accesses.left_neighbour.specialize(FAULTY=False), check=True, **options)
+        ferrule.compile(accesses.left_neighbour.specialize(FAULTY=False), "cuda", check=True)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ferrule.compiler.passes.flatten import positions
+from ferrule.compiler.passes.stray_shuffles import follow_stray_shuffles
 from ferrule.compiler.raw_code import GpuOnlyError
 from ferrule.errors import Span
 from ferrule.ir import analysis, build, visit
@@ -83,8 +84,15 @@ def _hook(template: str, span: Span, *args: Expr | int) -> Effect:
 
 def instrument(function: Function, outputs: range) -> tuple[Function, list[Site]]:
     """`outputs` are a plugin's output slots, which follow its inputs."""
-    state = _Instrumenter(function.body)
-    body, span = state.body(function.body), function.span
+    sites: list[Site] = []
+
+    def site(span: Span, name: str) -> Const:
+        sites.append(Site(span, name))
+        return build.integer(len(sites) - 1)
+
+    marked = follow_stray_shuffles(function.body, site)
+    state = _Instrumenter(marked, sites)
+    body, span = state.body(marked), function.span
     calls = [expr for expr in visit.all_expressions(function.body) if isinstance(expr, Call)]
     slots = {x.args[0]: state.number(x.args[0]) for x in calls if x.op is host.SLOT_DATA}
     # Writes are guarded by a capacity exactly where an output's shape depends on data.
@@ -107,8 +115,8 @@ def instrument(function: Function, outputs: range) -> tuple[Function, list[Site]
 
 
 class _Instrumenter:
-    def __init__(self, body: Body) -> None:
-        self.sites: list[Site] = []
+    def __init__(self, body: Body, sites: list[Site]) -> None:
+        self.sites = sites
         self._numbers: dict[Expr, int] = {}
         self._in_kernel = False
         self._launch_count = 0
@@ -126,6 +134,12 @@ class _Instrumenter:
         self._exposed = analysis.exposed_variables(body)
         # For each scalar that is declared without a value, a variable that says if it has one.
         self._is_set: dict[Var, Var] = {}
+        # In program order, since a set's would give other code in each process, and miss the cache.
+        for expr in visit.all_expressions(body):
+            if isinstance(expr, Call) and expr.op is host.SLOT_DATA:
+                self.number(expr.args[0])
+            elif isinstance(expr, Var):
+                self._known_number(expr)
 
     @property
     def origin_count(self) -> int:

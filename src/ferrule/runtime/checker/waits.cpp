@@ -172,6 +172,13 @@ void leave_warp_meeting(Checker& checker, const ThreadState& me) {
     const ThreadState& other = checker.threads[first + lane];
     if (traits & warp_aligned && other.site != me.site)
       report_split(checker, me, other.index, other.site);
+    // The runtime lets a vote meet a `warp_sync`, which a GPU does not.
+    if ((traits ^ checker.sites[other.site].traits) & warp_barrier)
+      report(checker, me.site, "divergent barrier",
+             thread_and_block_text(checker, me.index) + " waits at " + operation(checker, me),
+             "the lanes of a mask must all run the same kind of operation", other.site,
+             "while " + thread_text(checker, other.index) + " waits at " +
+                 operation(checker, other));
     const int source = other.source_lane;
     if (source >= 0 && me.mask >> source & 1 && is_absent(source)) report_absent(other, source);
   }
@@ -247,6 +254,18 @@ void approach(Thread& thread, int site, int source_lane) {
   ThreadState& me = Checker::of(thread).state(thread);
   me.site = site;
   me.source_lane = source_lane;
+}
+
+void undefined_value(Thread& thread, int site, int shuffle_site, int source_lane) {
+  guarded(thread, [&](Checker& checker, ThreadState& me) {
+    report(checker, site, "undefined value",
+           thread_and_block_text(checker, me.index) + " uses a value that no lane has sent",
+           "a shuffle can read only the lanes in its mask; name that lane and let it take part, "
+           "or leave the value unused",
+           shuffle_site,
+           std::string("this `") + checker.sites[shuffle_site].name + "` read it from lane " +
+               std::to_string(source_lane) + ", which is outside its mask");
+  });
 }
 
 void reach_end(Thread& thread) { Checker::of(thread).state(thread).stage = Stage::at_end; }

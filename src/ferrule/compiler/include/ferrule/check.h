@@ -88,6 +88,7 @@ FR_CHECK_API void check_turn(Thread&, int site, uint64_t state, uint64_t& last_s
                              uint64_t& idle_turns);
 FR_CHECK_API void unset_variable(Thread&, int site);
 FR_CHECK_API void zero_divisor(Thread&, int site);
+FR_CHECK_API void undefined_value(Thread&, int site, int shuffle_site, int source_lane);
 
 // These stay out of line, since a kernel can have thousands of accesses to compile.
 template <class T, class... Axes>
@@ -136,6 +137,15 @@ template <class T>
 FR_INLINE T divisor(Thread& thread, int site, T value) {
   if (value == 0) zero_divisor(thread, site);
   return value;
+}
+
+// A mark is 0, or tells which shuffle read a value from which lane outside its mask.
+FR_INLINE int mark_source(int received, int site, uint32_t mask, int source_lane) {
+  return mask >> source_lane & 1 ? received : 1 + site * warp_size + source_lane;
+}
+
+FR_INLINE void require_defined(Thread& thread, int site, int mark) {
+  if (mark) undefined_value(thread, site, (mark - 1) / warp_size, (mark - 1) % warp_size);
 }
 
 // Starts a turn of a while loop, whose course depends on `values` and on memory.
