@@ -73,13 +73,28 @@ class BoundTooLow:
 
 @ferrule.plugin(namespace="flawed")
 class GpuOnly(Scaling):
+    code = "__device__ float twice(float v) { return __fadd_rn(v, v); }"
+
     def enqueue(self, x, y):
         source, target = x.view(-1), y.view(-1)
-        code = "__device__ float twice(float v) { return __fadd_rn(v, v); }"
         for i in T.parallel(x.size):
-            target[i] = T.cuda.func_call(
-                "twice", source[i], source_code=code, return_type="float32"
-            )
+            target[i] = self.twice(source[i]) * (self.factor / 2)
+
+    def twice(self, value):
+        return T.cuda.func_call("twice", value, source_code=self.code, return_type="float32")
+
+
+@ferrule.plugin(namespace="flawed")
+class GpuOnlyAndMisspelt(GpuOnly):
+    code = "__device__ float twice(float v) { return __fadd_nr(v, v); }"
+
+
+@ferrule.plugin(namespace="flawed")
+class GpuOnlyOnAGpu(GpuOnly):
+    def twice(self, value):
+        if ferrule.target().device == "cpu":
+            return value * 2
+        return T.cuda.func_call("twice", value, source_code=self.code, return_type="float32")
 
 
 @ferrule.plugin(namespace="flawed")

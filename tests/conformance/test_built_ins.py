@@ -1,12 +1,11 @@
 """Every kernel that Ferrule ships runs under the checker."""
 
-import numpy as np
 import pytest
+from conformance.judging import first_failure, judge
 
 import ferrule
-from ferrule.conformance import Result
-from ferrule.conformance.cases import Cases
-from ferrule.conformance.checks import Place, Trial, cases_by_tactic
+from ferrule.conformance.cases import generate
+from ferrule.conformance.checks import Place
 from ferrule.plugins.calling.emulation import kernels_never_run
 from ferrule.runtime.devices import CPU, Device
 
@@ -15,18 +14,27 @@ each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator
 
 
 def require_passing(creator, place, wanted):
-    generated = Cases(creator, creator._definition.interface.cls, {}).generate({}, {})
+    generated = generate(creator, creator)
     # Other types run the same kernels, and each would have to be compiled.
-    cases = [case for case in generated if case.is_wanted or case.parent] or generated
-    if place.is_checked:  # The longest axes would take most of the time.
-        cases = [c for c in cases if not any(1031 in np.shape(x) for x in c.inputs)]
-    for tactic, chosen in cases_by_tactic(place, cases).items():
-        result = Result(creator.name, place.name, tactic)
-        Trial(place, creator, result, lambda *_: None).run(chosen)
-        for check, verdict in result.verdicts.items():
-            assert verdict.status != "failed", f"tactic {tactic}, {check}: {verdict.detail}"
+    variants = {case.variant(creator) for case in generated if case.is_wanted}
+    cases = [case for case in generated if case.variant(creator) in variants]
+    if place.is_checked:  # The longest axes and the other fields would take most of the time.
+        cases = [
+            case
+            for case in cases
+            if case.is_wanted or (case.parent and case.parent.is_wanted and is_short(case))
+        ]
+    results = judge(creator, place, cases)
+    assert first_failure(results) == ""
+    for result in results:
         assert result.verdicts["reference"].status == "passed"
         assert wanted in result.verdicts
+
+
+def is_short(case):
+    shapes = zip(case.tensors, case.parent.tensors, strict=True)
+    changed = {n for a, b in shapes for n, old in zip(a.shape, b.shape, strict=True) if n != old}
+    return len(changed) == 1 and changed <= {0, 1, 31, 64}
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "cpu"])

@@ -123,6 +123,25 @@ def test_cases_outside_the_reference_are_noted(flawed):
     assert "`reference` fails on 3 of the cases" in flawed["Tolerated", "cpu", 0]["notes"][0]
 
 
+def test_the_report_says_what_was_not_varied():
+    arguments = ("--device", "cpu", "--plugin", "Sound", "--field", "scaleBy=4")
+    status, out, _ = ferrule_command("check", FLAWED, *arguments)
+    assert status == 0
+    assert "Not varied\n    scaleBy is always 4\n    x only holds values from 0.0" in out
+
+
+def test_code_that_only_a_gpu_can_run_is_compiled_and_said_not_to_have_run():
+    names = ("--plugin", "GpuOnly", "--plugin", "GpuOnlyAndMisspelt", "--plugin", "GpuOnlyOnAGpu")
+    status, out, _ = ferrule_command("check", FLAWED, "--device", "cpu", *names)
+    assert status == 1
+    assert "its GPU code compiled for sm_90a and did not run, as there is no GPU" in out
+    assert "it does not compile for sm_90a" in out
+    assert out.splitlines()[-1] == (
+        "1 passed on the CPU, with GPU code that compiled and did not run, 1 failed, "
+        "1 compiled and did not run"
+    )
+
+
 def test_fields_and_shapes_can_be_given(device):
     arguments = ("check", FLAWED, "--device", device, "--plugin")
     status, out, _ = ferrule_command(*arguments, "NeedsWeights", "--field", "weights=[1.5]")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
+import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +14,13 @@ import numpy as np
 from ferrule.compiler.raw_code import GpuOnlyError
 from ferrule.conformance import comparing
 from ferrule.conformance.calls import Call, Failure, Fills, StatusError
-from ferrule.conformance.cases import Array, Case
+from ferrule.conformance.cases import Array, Case, not_varied
 from ferrule.conformance.graphs import run_as_graph
+from ferrule.conformance.references import Expectation, Oracle
 from ferrule.conformance.results import Result
-from ferrule.errors import FerruleError
-from ferrule.plugins.calling.access import class_of
+from ferrule.conformance.tolerances import disagreement
+from ferrule.errors import FerruleError, KernelError
+from ferrule.ir.target import Target
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime.abi import Status
@@ -30,6 +33,14 @@ _REPEATS = 8
 _REFUSALS = (Status.BAD_ARGUMENT, Status.ASSERT_FAILED)
 # Whatever goes wrong in one of these, the fault lies in what it did differently.
 _REPEATS_OF_A_GOOD_RUN = ("graph", "serialization", "clone")
+_MOST_SECONDS = 10  # For one of the longest cases.
+_SUPERLINEAR = 1.7  # Times the cost for each element, at four times the length.
+
+_REFUSED = "the plugin refuses {} of the cases"
+_OUTSIDE_REFERENCE = "`reference` fails on {} of the cases"
+_GPU_ONLY = "only a GPU can run {} of its variants"
+_TOO_SLOW = "{} of the longest cases are left out, as shorter ones were slow or refused"
+_DOUBTFUL = "it does not pass {} cases that it need not be meant for"
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Place:
     is_checked: bool = False
     stands_for_gpu: bool = False  # The plugin has GPU code, and this is the nearest it gets.
     checked_by: str = ""  # The place that runs the same code under the checker.
+    emulates: tuple[Creator, Target] | None = None  # The real plugin, and its GPU.
 
 
 def cases_by_tactic(place: Place, cases: Sequence[Case]) -> dict[int, list[Case]]:
@@ -56,6 +68,10 @@ def cases_by_tactic(place: Place, cases: Sequence[Case]) -> dict[int, list[Case]
     return dict(sorted(plan.items()))
 
 
+class Excusable(Failure):
+    """A disagreement with the reference that a right plugin may have too."""
+
+
 class DeviceLost(Exception):
     """Nothing more can run in this process."""
 
@@ -64,40 +80,64 @@ class Trial:
     """`announce` is told each check and case as it starts, in case the process does not survive."""
 
     def __init__(
-        self,
-        place: Place,
-        source: Creator | None,
-        result: Result,
-        announce: Callable[[str, str], None],
+        self, place: Place, oracle: Oracle, result: Result, announce: Callable[[str, str], None]
     ) -> None:
-        self._place, self._result, self._announce = place, result, announce
-        self._class = class_of(source) if source else None
-        self._source = source if hasattr(self._class, "reference") else None
+        self._place, self._oracle, self._result, self._announce = place, oracle, result, announce
         self._title = ""
-        self._refusals: list[str] = []
-        self._outside_reference: list[str] = []
+        self._is_doubtful = False
+        self._seconds: dict[Case, float] = {}
+        self._remarks: dict[str, list[str]] = {}  # Cases, by what there is to say of them.
+        self._uncompiled: set[tuple[object, ...]] = set()
+        self.gpu_only = ""  # Why some of the code can run only on a GPU.
 
     def run(self, cases: Sequence[Case]) -> None:
-        result, accepted = self._result, []
+        result, creator, accepted = self._result, self._place.creator, []
         for case in cases:
-            self._title = case.describe(self._place.creator)
+            # Outside a plugin's domain, only the checker keeps it from doing harm.
+            is_safe = self._place.is_checked or not case.is_doubtful
+            if not is_safe or case.variant(creator) in self._uncompiled:
+                continue
+            self._title, self._is_doubtful = case.describe(creator), case.is_doubtful
+            if self._would_take_long(case):
+                self._remark(_TOO_SLOW)
+                continue
             with self._checking("runs"):
-                if self._try(case):
+                if self._try(case) and not case.is_doubtful:
                     accepted.append(case)
-        self._check_ranges(accepted)
-        if not accepted and not result.has_failed:
-            reason = "".join((*self._refusals, *self._outside_reference)[:1])
-            result.verdicts = {}
-            result.record("runs", "unchecked", f"it ran on none of the cases, such as {reason}")
+        self._is_doubtful = False
+        self._check_ranges([case for case in accepted if case.baseline is None])
+        is_vacuous = all(map(_is_trivial, accepted)) and not all(map(_is_trivial, cases))
+        if (is_vacuous or not accepted) and not result.has_failed:
+            reason = next(itertools.chain(*self._remarks.values()), "")
+            but = " but the empty and one-element ones" * bool(accepted)
+            result.verdicts, result.cases = {}, 0
+            result.record(
+                "runs", "unchecked", f"it ran on none of the cases{but}, such as {reason}"
+            )
             return
-        if not self._source:
+        if not self._oracle.has_reference:
             result.record("reference", "unchecked", "there is no `reference` method at hand")
-        for what, titles in (
-            ("the plugin refuses", self._refusals),
-            ("`reference` fails on", self._outside_reference),
-        ):
-            if titles:
-                result.notes.append(f"{what} {len(titles)} of the cases, such as {titles[0]}")
+        elif any(self._oracle.tolerance(case) >= 0.5 for case in accepted):
+            result.record("reference", "unchecked", "its `tolerance` would let zeros pass")
+        for what, titles in sorted(self._remarks.items(), key=lambda item: item[0] == _DOUBTFUL):
+            result.notes.append(f"{what.format(len(titles))}, such as {titles[0]}")
+        if not result.has_failed:
+            result.not_varied = not_varied(creator, accepted)
+
+    def _remark(self, what: str, reason: object = "") -> None:
+        first_line = str(reason).partition("\n")[0]
+        self._remarks.setdefault(what, []).append(self._title + (first_line and f" ({first_line})"))
+
+    def _would_take_long(self, case: Case) -> bool:
+        """A plugin or a reference may be quadratic in an extent, as attention is."""
+        if not case.steps:
+            return False
+        if case.steps[-1] not in self._seconds or case.steps[0] not in self._seconds:
+            return True
+        first, last = case.steps[0], case.steps[-1]
+        growth = self._seconds[last] / self._seconds[first] * first.size / max(last.size, 1)
+        power = 2 if growth > _SUPERLINEAR else 1
+        return self._seconds[last] * (case.size / max(last.size, 1)) ** power > _MOST_SECONDS
 
     @contextlib.contextmanager
     def _checking(self, check: str) -> Iterator[None]:
@@ -110,7 +150,10 @@ class Trial:
                 check = getattr(error, "check", "sizes" if status == Status.OVERFLOW else check)
             if status == Status.KERNEL_FAULT and self._place.is_checked:
                 check = "checker"
-            self._result.record(check, "failed", f"with {self._title}:\n{error}")
+            if self._is_doubtful or isinstance(error, Excusable):
+                self._remark(_DOUBTFUL, error)
+            else:
+                self._result.record(check, "failed", f"with {self._title}:\n{error}")
             if status == Status.DEVICE_FAILED:
                 raise DeviceLost from error
         else:
@@ -122,38 +165,34 @@ class Trial:
     def _try(self, case: Case) -> bool:
         """Whether the case is within the plugin's domain."""
         try:
-            expected = self._expected(case)
+            expected = self._oracle.expectation(case)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             if case.is_wanted:
                 raise Failure("reference", f"`reference` raises {problem}") from error
-            self._outside_reference.append(f"{self._title} ({problem})")
+            self._remark(_OUTSIDE_REFERENCE, problem)
             return False
         plugin = self._place.creator.create(case.fields)
         try:
             call = self._call(plugin, case)
+            start = time.process_time() - (expected.seconds if expected else 0)
             results = self._first_run(call)
+            self._seconds[case] = max(time.process_time() - start, 1e-6)
         except StatusError as error:
-            lacks_code = error.status == Status.UNSUPPORTED or isinstance(
-                error.__cause__, GpuOnlyError
-            )
+            if isinstance(error.__cause__, KernelError):  # Compiling it again would not help.
+                self._uncompiled.add(case.variant(plugin.creator))
+            if is_gpu_only := isinstance(error.__cause__, GpuOnlyError):
+                self.gpu_only = self.gpu_only or str(error).splitlines()[0]
+            lacks_code = error.status == Status.UNSUPPORTED or is_gpu_only
             if not lacks_code and (case.is_wanted or error.status not in _REFUSALS):
                 raise
-            self._refusals.append(f"{self._title} ({str(error).splitlines()[0]})")
+            self._remark(_GPU_ONLY if is_gpu_only else _REFUSED, error)
             return False
         self._result.cases += 1
         if self._place.is_checked:
             self._result.record("checker", "passed")
         self._examine(case, plugin, call, results, expected)
         return True
-
-    def _expected(self, case: Case) -> list[Array] | None:
-        if self._source is None:
-            return None
-        inputs = (None if x is None else x.copy() for x in case.inputs)
-        with np.errstate(all="ignore"):
-            given = self._source.create(case.fields).reference(*inputs)
-        return [np.asarray(x) for x in (given if isinstance(given, tuple) else (given,))]
 
     def _first_run(self, call: Call) -> list[Array]:
         try:
@@ -171,20 +210,25 @@ class Trial:
         plugin: Plugin,
         call: Call,
         results: list[Array],
-        expected: list[Array] | None,
+        expected: Expectation | None,
     ) -> None:
         names = [info.name for info in plugin.creator.outputs]
-        tolerance = comparing.tolerance_of((*case.inputs, *results))
-        if isinstance(declared := getattr(self._class, "tolerance", None), numbers.Real):
-            tolerance = max(tolerance, float(declared))
+        declared = self._oracle.tolerance(case)
+        tolerance = max(comparing.tolerance_of((*case.inputs, *results)), declared)
         same = partial(self._require_same, names, call, results, tolerance)
-        with self._checking("outputs"):
-            others = call.run(_OTHER_OUTPUTS)
-            _require_written(names, results, others)
-            same("outputs", "when the outputs held other bytes", others)
+        # In a sum of far larger and smaller values, the order of atomics can change any digit.
+        is_repeated = case.baseline is None and not case.is_doubtful and not case.steps
+        if is_repeated or any(map(_may_be_unwritten, results)):
+            with self._checking("outputs"):
+                others = call.run(_OTHER_OUTPUTS)
+                _require_written(names, results, others)
+                if is_repeated:
+                    same("outputs", "when the outputs held other bytes", others)
         if expected is not None:
             with self._checking("reference"):
-                _require_agreement(plugin.creator, results, expected, tolerance)
+                _require_agreement(plugin.creator, results, expected, declared)
+        if not is_repeated:
+            return
         with self._checking("workspace"):
             for fills in _OTHER_WORKSPACES if call.workspace_bytes else ():
                 same("workspace", "when the workspace held other bytes", call.run(fills))
@@ -255,6 +299,10 @@ class Trial:
                             raise Failure("workspace", f"{problem} needs {need}")
 
 
+def _is_trivial(case: Case) -> bool:
+    return not case.is_wanted and all(x.size <= 1 for x in case.tensors)
+
+
 def _is_within(low: Case, high: Case) -> bool:
     return all(
         a is None or b is None or (a.ndim == b.ndim and np.less_equal(a.shape, b.shape).all())
@@ -267,6 +315,11 @@ def _differences(
 ) -> str:
     triples = zip(names, found, wanted, strict=True)
     return next(filter(None, (comparing.difference(*each, tolerance) for each in triples)), "")
+
+
+def _may_be_unwritten(result: Array) -> bool:
+    is_filled = raw_bytes(result).reshape(-1, result.itemsize) == Fills().outputs
+    return bool(is_filled.all(axis=-1).any())
 
 
 def _require_written(names: Sequence[str], first: Sequence[Array], second: Sequence[Array]) -> None:
@@ -283,8 +336,9 @@ def _require_written(names: Sequence[str], first: Sequence[Array], second: Seque
 
 
 def _require_agreement(
-    creator: Creator, results: Sequence[Array], expected: Sequence[Array], tolerance: float
+    creator: Creator, results: Sequence[Array], expectation: Expectation, tolerance: float
 ) -> None:
+    expected = expectation.results
     pairs = list(zip(creator.outputs, results, strict=True))
     if len(expected) != len(pairs):  # A reference may leave the size tensors out.
         pairs = [(info, result) for info, result in pairs if not info.is_size_tensor]
@@ -293,6 +347,9 @@ def _require_agreement(
             "reference",
             f"`reference` must return an array for each of {', '.join(x.name for x, _ in pairs)}",
         )
-    names, found = [info.name for info, _ in pairs], [result for _, result in pairs]
-    if problem := _differences(names, found, expected, tolerance):
-        raise Failure("reference", problem)
+    verdicts = (
+        disagreement(info.name, result, expectation, position, tolerance)
+        for position, (info, result) in enumerate(pairs)
+    )
+    for found in sorted(filter(None, verdicts), key=lambda found: found.is_excusable):
+        raise (Excusable if found.is_excusable else Failure)("reference", found.text)

@@ -1,4 +1,4 @@
-"""Compares a plugin's results with what they should be."""
+"""Compares two runs of a plugin, and describes a wrong element."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ferrule.conformance.cases import Array
-from ferrule.ir.types import SCALARS
+from ferrule.ir.types import SCALARS, DType
 from ferrule.runtime.host_arrays import raw_bytes
 
 # Sums in another order must pass, so the wide types get more than a few roundings.
@@ -15,17 +15,14 @@ _TOLERANCES = {"float64": 1e-10, "float32": 1e-4}
 _ROUNDINGS = 4
 
 
+def tolerance_of_type(dtype: DType) -> float:
+    return _TOLERANCES.get(str(dtype), _ROUNDINGS * 2.0**-dtype.mantissa_bits)
+
+
 def tolerance_of(arrays: Iterable[Array | None]) -> float:
     """That of the coarsest float type among the arrays."""
     dtypes = (SCALARS[x.dtype.name] for x in arrays if x is not None)
-    return max(
-        (
-            _TOLERANCES.get(str(dtype), _ROUNDINGS * 2.0**-dtype.mantissa_bits)
-            for dtype in dtypes
-            if dtype.is_float
-        ),
-        default=0.0,
-    )
+    return max((tolerance_of_type(dtype) for dtype in dtypes if dtype.is_float), default=0.0)
 
 
 def are_identical(results: Sequence[Array], others: Sequence[Array]) -> bool:
@@ -43,8 +40,10 @@ def difference(name: str, found: Array, wanted: Array, tolerance: float) -> str:
         wrong = _are_far(found, wanted, tolerance)
     else:
         wrong = found != wanted
-    if not np.any(wrong):
-        return ""
+    return first_wrong(name, found, wanted, wrong) if np.any(wrong) else ""
+
+
+def first_wrong(name: str, found: Array, wanted: Array, wrong: Array) -> str:
     index = tuple(np.argwhere(wrong)[0].tolist())
     return (
         f"{element(name, index)} is {found[index]}, not {wanted[index]} "

@@ -72,6 +72,8 @@ class Result:
     cases: int = 0
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    not_varied: list[str] = field(default_factory=list)
+    is_only_compiled: bool = False  # It has code that only a GPU can run, and there is none.
 
     @property
     def has_failed(self) -> bool:

@@ -6,6 +6,7 @@ event to the descriptor that its argument names.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import sys
@@ -14,19 +15,23 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ferrule import loading, registry
-from ferrule.conformance.cases import CannotCheck, Case, Cases
+from ferrule.compiler import programs
+from ferrule.conformance.cases import CannotCheck, Case, generate
 from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
-from ferrule.conformance.results import Request, Result
-from ferrule.errors import ArgumentError, FerruleError, did_you_mean
+from ferrule.conformance.references import Oracle
+from ferrule.conformance.results import Request, Result, Verdict
+from ferrule.errors import ArgumentError, FerruleError, ToolchainError, did_you_mean
 from ferrule.files import open_input
 from ferrule.hosts.tensorrt.hosting import behind_tensorrt_entries
-from ferrule.plugins.calling.access import class_of, definition_of, native_library
+from ferrule.ir.target import Target
+from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.emulation import emulated, kernels_never_run
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime import devices
 from ferrule.runtime.devices import CPU
 
 _NO_PLACE = "all"
+_MOST_VARIANTS_COMPILED = 32
 
 
 class Worker:
@@ -87,10 +92,8 @@ class Worker:
         self._start(whole, "runs", "creating it and asking for its shapes")
         try:
             places = list(self._places(creator))
-            cls = class_of(source) if source else None
-            cases = Cases(creator, cls, self._request.fields).generate(
-                self._request.shapes, self._request.inputs
-            )
+            request = self._request
+            cases = generate(creator, source, request.fields, request.shapes, request.inputs)
             plans = [(place, cases_by_tactic(place, cases)) for place in places]
         except CannotCheck as error:
             whole.record("runs", "unchecked", str(error))
@@ -98,11 +101,12 @@ class Worker:
         except FerruleError as error:
             whole.record("runs", "failed", str(error))
             return self._finish(whole)
+        oracle = Oracle(source)
         for place, plan in plans:
             for tactic, chosen in plan.items():
                 if (title, place.name, tactic) not in self._done:
                     result = Result(title, place.name, tactic)
-                    self._check_tactic(result, place, source, chosen, tactic == max(plan))
+                    self._check_tactic(result, place, oracle, chosen, tactic == max(plan))
 
     def _places(self, creator: Creator) -> Iterator[Place]:
         """The checker comes first, so that code which it faults never reaches a device."""
@@ -124,7 +128,14 @@ class Worker:
             return
         arch = self._request.arch or (devices.target_of(self._device).arch if has_gpu else "sm_90a")
         twin = emulated(creator, arch, check=True)
-        as_gpu = Place(f"{arch}, emulated", twin, CPU, is_checked=True, stands_for_gpu=not has_gpu)
+        as_gpu = Place(
+            f"{arch}, emulated",
+            twin,
+            CPU,
+            is_checked=True,
+            stands_for_gpu=not has_gpu,
+            emulates=(creator, Target("cuda", arch)),
+        )
         yield as_gpu
         if has_gpu:
             yield Place(str(self._device), creator, self._device, checked_by=as_gpu.name)
@@ -136,7 +147,7 @@ class Worker:
         self,
         result: Result,
         place: Place,
-        source: Creator | None,
+        oracle: Oracle,
         cases: Sequence[Case],
         is_last: bool,
     ) -> None:
@@ -147,18 +158,44 @@ class Worker:
         ):
             result.record("runs", "unchecked", "it is not run until it passes the checker")
             return self._finish(result)
+        trial = Trial(place, oracle, result, lambda *step: self._start(result, *step))
         try:
-            Trial(place, source, result, lambda *step: self._start(result, *step)).run(cases)
+            trial.run(cases)
         except DeviceLost:
             self._finish(result)
             raise
         if definition_of(place.creator) is None:
             result.record("checker", "unchecked", "the checker needs the plugin's Python source")
+        if trial.gpu_only and place.stands_for_gpu and place.emulates:
+            self._start(result, "runs", "compiling it")
+            _compile_only(result, *place.emulates, trial.gpu_only)
         if place.stands_for_gpu:
             result.record("graph", "unchecked", "there is no GPU, so nothing has run on one")
         if place.is_checked and is_last and not result.has_failed:
             result.notes += [f"no case reaches {name}" for name in kernels_never_run(place.creator)]
         self._finish(result)
+
+
+def _compile_only(result: Result, creator: Creator, target: Target, reason: str) -> None:
+    """All that can be done without a GPU for code that the CPU cannot run."""
+    definition = definition_of(creator)
+    assert definition
+    keys = (key for key in definition.variant_keys(target) if key.tactic == result.tactic)
+    try:
+        for key in itertools.islice(keys, _MOST_VARIANTS_COMPILED):
+            for source in definition.compile(key, target).sources:
+                if source.kernel_count:
+                    programs.build_image(source)
+    except ToolchainError as error:
+        text = f"its GPU code was neither compiled nor run: {error}"
+    except FerruleError as error:
+        return result.record("runs", "failed", f"it does not compile for {target.arch}:\n{error}")
+    else:
+        result.is_only_compiled = True
+        what = "part of its GPU code" if result.cases else "its GPU code"
+        text = f"{what} compiled for {target.arch} and did not run, as there is no GPU\n{reason}"
+    if not result.has_failed:
+        result.verdicts["runs"] = Verdict("unchecked", text)
 
 
 def main() -> None:

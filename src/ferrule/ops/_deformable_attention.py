@@ -76,6 +76,10 @@ class DeformableAttentionPlugin:
             value = rng.standard_normal((1, 26, 3, channels), np.float32)
             locations = rng.uniform(-0.2, 1.2, (1, 5, 3, 2, 4, 2)).astype(np.float32)
             yield {}, (value, shapes, starts, locations, rng.random((1, 5, 3, 2, 4), np.float32))
+        shapes, starts = np.array([[1, 6], [3, 2], [1, 1]]), np.array([0, 6, 12])
+        value, weights = (rng.standard_normal(s, "f") for s in ((2, 13, 1, 32), (2, 4, 1, 3, 5)))
+        locations = rng.uniform(-2, 3, (*weights.shape, 2)).astype(np.float32) ** 3 / 4
+        yield {}, (value, shapes, starts, locations, weights)
 
     def reference(
         self,

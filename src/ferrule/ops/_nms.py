@@ -123,6 +123,9 @@ class NmsPlugin:
         }
         yield fields, (boxes(1, 9), rng.random((1, 2, 9), np.float32))
         yield {"score_threshold": 0.99}, (boxes(9000), rng.random(9000, np.float32))
+        # Whole numbers give equal scores, empty boxes, and overlaps of exactly the threshold.
+        corners, scores = rng.integers(-4, 5, (50, 4)), rng.integers(-9, 9, 50)
+        yield {"box_format": "any_corners"}, (corners.astype("f"), scores.astype("f"))
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.split(boxes.astype(np.float32), 2, axis=-1)

@@ -142,6 +142,11 @@ class ScatterReducePlugin:
             x, src = (rng.uniform(0.5, 1.5, (rows, 5)).astype(np.float32) for rows in (4, 9))
             fields = {"reduce": reduce, "include_self": number % 2 == 0}
             yield fields, (x, rng.integers(-4, 4, src.shape), src)
+        # Both signs, zeros and NaN, along other axes, and with an index that is smaller than src.
+        values = np.array([-2.5, -1, -0.5, 0, 0.25, 1, 3] * 4 + [np.nan], np.float32)
+        for reduce, dim, shape in (("amax", 1, (2, 6, 3)), ("amin", -1, (3, 4, 7))):
+            x, src = rng.choice(values, (3, 4, 4)), rng.choice(values, (3, max(shape[1], 4), 7))
+            yield {"reduce": reduce, "dim": dim}, (x, rng.integers(-4, 4, shape), src)
 
     def reference(self, x: np.ndarray, index: np.ndarray, src: np.ndarray) -> np.ndarray:
         name = "sum" if self.reduce == "mean" else self.reduce

@@ -89,7 +89,15 @@ def command(
     else:
         for plugin, group in itertools.groupby(results, lambda result: result.plugin):
             _show_plugin(plugin, list(group))
-        counts = {"passed": everything - failed - skipped, "failed": failed, "not run": skipped}
+        passed = everything - failed - skipped
+        compiled = {result.plugin for result in results if result.is_only_compiled}
+        counts = {
+            "passed": passed - compiled,
+            "passed on the CPU, with GPU code that compiled and did not run": passed & compiled,
+            "failed": failed,
+            "compiled and did not run": skipped & compiled,
+            "not run": skipped - compiled,
+        }
         terminal.show(", ".join(f"{len(who)} {how}" for how, who in counts.items() if who))
     if failed or skipped:
         raise typer.Exit(1)
@@ -145,6 +153,8 @@ def _show_plugin(plugin: str, results: Sequence[Result]) -> None:
                 remarks.setdefault((f"{title}: {check}", verdict.detail), []).append(where)
         for note in result.notes:
             remarks.setdefault(("Note", note), []).append(where)
+        if result.not_varied:
+            remarks.setdefault(("Not varied", "\n".join(result.not_varied)), []).append(where)
     for (title, detail), places in sorted(remarks.items(), key=lambda item: item[0][0]):
         rows = "" if len(places) == len(results) else f" ({'; '.join(places)})"
         terminal.show(f"\n  {title}{rows}\n{textwrap.indent(detail, '    ')}")

@@ -188,6 +188,11 @@ class QuantizedMatmulPlugin:
             inputs = tuple(rng.standard_normal(shape).astype(element) for shape in shapes)
             yield fields | ({"alpha": 0.5, "beta": 2.0} if c_shape else {}), inputs
 
+    @property
+    def tolerance(self) -> float:
+        """For `ferrule check`. The reference keeps x exact, as a device is free to."""
+        return 0.05 if self.int8_activations else 0.0
+
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         n, k, has_points = self.channels, self.depth, self.zero_points.size > 0
         stored = self.weight.view(np.uint8).reshape(n, -(-k * self.bits // 8))

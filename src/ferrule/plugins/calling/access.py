@@ -44,6 +44,11 @@ def class_of(creator: Creator) -> type | None:
     return creator._definition.interface.cls if creator._definition else None
 
 
+def instance_of(plugin: Plugin) -> Any:
+    """An object of that class with the plugin's fields, on which its methods are plain Python."""
+    return plugin._instance(plugin.fields)
+
+
 def native_library(creator: Creator) -> Library:
     """The library whose entries serve the creator and its plugins."""
     return creator._library

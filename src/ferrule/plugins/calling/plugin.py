@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
@@ -160,14 +160,19 @@ class Plugin(Shared):
         interface = self.creator._definition and self.creator._definition.interface
         if not interface or not hasattr(interface.cls, "reference"):
             raise PluginError(f"{self.creator.name} has no `reference` method in this process")
-        instance: Any = object.__new__(interface.cls)
         values, count = self.fields, len(self._constants)
         if count:
             constants = (np.ravel(value) for value in inputs[-count:])  # type: ignore[call-overload]
             values |= dict(zip(self._constants, constants, strict=True))
+        return self._instance(values).reference(*inputs[: len(inputs) - count])
+
+    def _instance(self, fields: Mapping[str, object]) -> Any:
+        assert self.creator._definition
+        interface = self.creator._definition.interface
+        instance: Any = object.__new__(interface.cls)
         for attribute, info in zip(interface.field_attributes, interface.fields, strict=True):
-            object.__setattr__(instance, attribute, values[info.name])
-        return instance.reference(*inputs[: len(inputs) - count])
+            object.__setattr__(instance, attribute, fields[info.name])
+        return instance
 
     def infer(self, *inputs: object) -> tuple[Spec, ...]:
         """The outputs' types and largest shapes. An input is a tensor, a (dtype, shape) or None."""
