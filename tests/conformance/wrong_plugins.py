@@ -72,6 +72,31 @@ class Float8OneStepUp(Elementwise):
         return T.float32(value) * 1.25
 
 
+@wrong("not so many")
+class Float8Truncated(Elementwise):
+    result_type = "float8_e4m3fn"
+
+    def apply(self, value):
+        return T.reinterpret("float32", T.reinterpret("int32", value) & -(1 << 20))
+
+
+@wrong("reference")
+class Float8SumIsZero:
+    a = ferrule.Input("float8_e5m2", ndim=1)
+    b = ferrule.Input(like="a", ndim=1)
+
+    def outputs(self, a, b):
+        ferrule.require(a.size == b.size, "the sizes differ")
+        return a
+
+    def enqueue(self, a, b, y):
+        for i in T.parallel(a.size):
+            y[i] = T.cast(0.0, y.dtype)
+
+    def reference(self, a, b):
+        return a + b
+
+
 @wrong("reference")
 class Float8InputsScaled(Elementwise):
     x = ferrule.Input("float8_e4m3fn")

@@ -84,7 +84,7 @@ class Trial:
     ) -> None:
         self._place, self._oracle, self._result, self._announce = place, oracle, result, announce
         self._title = ""
-        self._is_doubtful = False
+        self._is_doubtful, self._hint = False, ""
         self._seconds: dict[Case, float] = {}
         self._remarks: dict[str, list[str]] = {}  # Cases, by what there is to say of them.
         self._uncompiled: set[tuple[object, ...]] = set()
@@ -98,13 +98,14 @@ class Trial:
             if not is_safe or case.variant(creator) in self._uncompiled:
                 continue
             self._title, self._is_doubtful = case.describe(creator), case.is_doubtful
+            self._hint = _hint(case)
             if self._would_take_long(case):
                 self._remark(_TOO_SLOW)
                 continue
             with self._checking("runs"):
                 if self._try(case) and not case.is_doubtful:
                     accepted.append(case)
-        self._is_doubtful = False
+        self._is_doubtful, self._hint = False, ""
         self._check_ranges([case for case in accepted if case.baseline is None])
         is_vacuous = all(map(_is_trivial, accepted)) and not all(map(_is_trivial, cases))
         if (is_vacuous or not accepted) and not result.has_failed:
@@ -153,7 +154,7 @@ class Trial:
             if self._is_doubtful or isinstance(error, Excusable):
                 self._remark(_DOUBTFUL, error)
             else:
-                self._result.record(check, "failed", f"with {self._title}:\n{error}")
+                self._result.record(check, "failed", f"with {self._title}:\n{error}{self._hint}")
             if status == Status.DEVICE_FAILED:
                 raise DeviceLost from error
         else:
@@ -297,6 +298,14 @@ class Trial:
                             a, b, c = (x.describe(plugin.creator) for x in (low, high, case))
                             problem = f"it asks for {offered} bytes from {a} to {b}, but {c}"
                             raise Failure("workspace", f"{problem} needs {need}")
+
+
+def _hint(case: Case) -> str:
+    if case.baseline:
+        return "\nIf its inputs never hold such values, show what they hold with `examples`"
+    if case.old_fields is not None:
+        return "\nIf it is not meant for such fields, refuse them in `validate`"
+    return ""
 
 
 def _is_trivial(case: Case) -> bool:

@@ -131,9 +131,14 @@ class _Floats(_Judge):
         self.floor_tolerance = max(comparing.tolerance_of_type(finest), declared)
         self.is_narrow = self.working.bits < 32
         # A sum in 16 bits gathers error with the square root of its length.
-        longest = max((n for x in expected.case.tensors for n in x.shape), default=1)
+        lengths = ((*x.shape, x.size // max(found.size, 1)) for x in expected.case.tensors)
+        longest = max(map(max, lengths), default=1)
         is_summed_narrowly = self.dtype.bits == 16 and self.jitter == self.fine_jitter
         self.growth = max(math.sqrt(longest) / 4, 1) if is_summed_narrowly else 1
+        # Equal terms round alike, so the error of a very long sum grows with the length itself.
+        drift = longest * min(_epsilon(self.working), _epsilon(FLOAT32)) / 4
+        own = self.tolerance * (self.growth / 2 if self.is_narrow else 1)
+        self.relative = max(own, drift, declared)
 
     def compare(self, name: str, wanted: Array, spread: Spread) -> Disagreement | None:
         given, centre = wanted.astype(np.float64), spread.centre.astype(np.float64)
@@ -141,14 +146,12 @@ class _Floats(_Judge):
         if wanted.dtype.itemsize == 1:  # Such a reference moves in whole steps, or not at all.
             moved = np.fmax(moved - self._step(centre), 0)
         floor = self._floor(centre, moved)
-        relative = self.tolerance * (self.growth / 2 if self.is_narrow else 1)
-        relative = max(relative, self.declared)
         slack = _SPREADS * self.growth * moved + floor
         right = _are_equal(self.found, wanted) | (
             (spread.low <= self.values) & (self.values <= spread.high)
         )
         for exact, more in ((given, floor), (centre, slack)):
-            allowed = np.fmax(relative * abs(exact), self._step(exact)) + more
+            allowed = np.fmax(self.relative * abs(exact), self._step(exact)) + more
             right |= self._error(exact) <= np.where(np.isfinite(exact), allowed, -1)
         if self.declared:
             allowed = self.declared * (abs(given) + _quantile(given, 0.5))
@@ -238,7 +241,9 @@ class _Floats(_Judge):
             rounding += moved / 5
         allowed = self.growth * rounding + (self.dtype.bits <= 8) * self._step(centre) / 2
         wrong = larger & (np.fmin(self._error(given), self._error(centre)) > allowed)
-        if 2 * np.count_nonzero(wrong) <= np.count_nonzero(larger):
+        # Float8 that is made from finer inputs is rounded once. Truncating gets about half wrong.
+        is_rounded_once = self.dtype.bits <= 8 and all(t.bits > 8 for t in self.input_types)
+        if np.count_nonzero(wrong) <= np.count_nonzero(larger) * (0.25 if is_rounded_once else 0.5):
             return None
         text = comparing.first_wrong(name, self.found, centre, wrong)
         return Disagreement(f"{text}. Rounding could explain one such error, but not so many")

@@ -157,9 +157,10 @@ def _long(
     subject: Subject, seed: Case, dimension: Dimension, others: Sequence[Dimension]
 ) -> Iterator[Case]:
     short: dict[Dimension, int] = {}
+    # Not 2 or 3: among so many short rows, one would be too nearly constant for E[x²] - E[x]².
     for other in others:
-        if other.extent > 3 and _resized(subject, seed, {**short, other: 3}):
-            short[other] = 3
+        if _resized(subject, seed, {**short, other: 1}):
+            short[other] = 1
     steps: list[Case] = []
     for extent in _LONG_EXTENTS:
         aligned = extent + -extent % max(dimension.extent, 1)
