@@ -50,7 +50,7 @@ _HOMES = {
     "compile": "runtime.executable",
     "synchronize": "runtime.devices",
 }
-_MODULES = ("hosts", "lang", "ops", "primitives", "registry", "tvm")
+_MODULES = ("hosts", "lang", "ops", "primitives", "registry", "tile", "tvm")
 
 __all__ = [
     "ArgumentError",
@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from ferrule import ops as ops
     from ferrule import primitives as primitives
     from ferrule import registry as registry
+    from ferrule import tile as tile
     from ferrule import torch as torch
     from ferrule import tvm as tvm
     from ferrule.engine.context import Context as Context

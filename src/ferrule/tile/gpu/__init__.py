@@ -1,0 +1,1 @@
+"""Lowers a tile program to the threads of a CTA."""
