@@ -63,6 +63,25 @@ def record(command, status=0):
     return json.loads(done.out)
 
 
+def test_bench_times_each_tactic_beside_the_reference(device):
+    (case,) = record(f"bench ops.py --device {device} --seconds 0")["cases"]
+    assert (case["plugin"], case["case"]) == ("Twice", "x float32[3]")
+    assert [each["title"] for each in case["tactics"]] == ["enqueue", "scale(BY=2)"]
+    assert min(case["reference_seconds"], *(each["seconds"] for each in case["tactics"])) > 0
+    done = ferrule_command(*f"bench ops.py --device {device} --seconds 0 --shape x=2x5".split())
+    assert all(part in done.out for part in ("x float32[2, 5]", "GB/s", "fastest", "reference"))
+    assert [each["bytes"] for each in case["tactics"]] == [24, 24]
+
+
+@pytest.mark.parametrize("option", ["", "--no-reference"])
+def test_bench_does_not_time_a_tactic_that_is_wrong(option):
+    found = record(f"bench ops.py --device cpu --seconds 0 --dtype float16 {option}", status=1)
+    *right, wrong = found["cases"][0]["tactics"]
+    assert [each["problem"] for each in right] == [None, None]
+    assert (wrong["title"], wrong["seconds"]) == ("scale(BY=3)", None)
+    assert "y[0] is 3" in wrong["problem"]
+
+
 def test_inspect_shows_each_kernels_resources_and_code():
     variants = record("inspect ops.py --arch sm_80 --dtype float16")["variants"]
     assert [each["title"] for each in variants] == ["enqueue", "scale(BY=2)", "scale(BY=3)"]
@@ -130,6 +149,10 @@ def test_onnx_runtime_gives_the_shapes_and_honours_the_pin():
         ("tune model.onnx -o model.onnx --shape batch=1", "model.onnx"),
         ("tune model.onnx -o x.npy -i x.npy", "x.npy"),
         ("tune model.onnx -o tuned.onnx", "batch"),
+        ("bench model.onnx --dtype float16", "for a plugin file"),
+        ("bench ops.py --shape z=4", "--shape names 'z'"),
+        ("bench ops.py --dtype int8", "but is int8"),
+        ("bench ops.py --plugin Twize", "Twice"),
         ("inspect model.onnx --kernels", "no plugin file"),
         ("inspect ops.py --tactic 5", "no variant"),
     ],

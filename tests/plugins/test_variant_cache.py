@@ -142,6 +142,12 @@ def test_a_kernel_that_was_parsed_before_a_cell_ran_again_does_not_poison_the_ca
     assert holds(compiled(cell(in_kernel="N", N=70002)["Fill"]), 70002)
 
 
+def test_what_prints_while_parsing_prints_every_time(parses, capsys):
+    for _ in range(2):
+        compiled(cell("def note(): print('parsing'); return 0", in_enqueue="note()")["Fill"])
+    assert capsys.readouterr().out == "parsing\n" * 2
+
+
 def test_parsing_that_changes_the_program_is_not_kept(parses):
     for _ in range(2):
         names = cell("log = []\ndef note(): log.append(1); return 0", in_enqueue="note()")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from ferrule.errors import ArgumentError
 
 Plugins = Annotated[
     list[Path] | None,
@@ -22,6 +25,10 @@ Device = Annotated[
 PluginNames = Annotated[
     list[str] | None,
     typer.Option("--plugin", metavar="NAME", help="Only this plugin of the file. Repeatable."),
+]
+Fields = Annotated[
+    list[str] | None,
+    typer.Option("--field", metavar="NAME=VALUE", help="JSON, or plain text. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for a script to read.")]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .plan file.")]
@@ -43,3 +50,13 @@ Shapes = Annotated[
         "(batch=1:8:64). One value fixes it. Repeatable.",
     ),
 ]
+
+
+def parse_field(argument: str) -> tuple[str, object]:
+    name, separator, text = argument.partition("=")
+    if not name or not separator:
+        raise ArgumentError(f"--field takes NAME=VALUE, like margin=0.5, but got {argument!r}")
+    try:
+        return name, json.loads(text)
+    except (ValueError, RecursionError):
+        return name, text

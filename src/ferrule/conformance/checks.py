@@ -227,7 +227,7 @@ class Trial:
                     same("outputs", "when the outputs held other bytes", others)
         if expected is not None:
             with self._checking("reference"):
-                _require_agreement(plugin.creator, results, expected, declared)
+                require_agreement(plugin.creator, results, expected, declared)
         if not is_repeated:
             return
         with self._checking("workspace"):
@@ -344,7 +344,7 @@ def _require_written(names: Sequence[str], first: Sequence[Array], second: Seque
                 )
 
 
-def _require_agreement(
+def require_agreement(
     creator: Creator, results: Sequence[Array], expectation: Expectation, tolerance: float
 ) -> None:
     expected = expectation.results

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from hosts.tensorrt.support import HERE, runtime_file
+from hosts.tensorrt.support import HERE, export_for_this_machine, runtime_file
 from sample_plugins import TwoSides
+from tuned_plugins import Magnitude, slow_and_quick
 
 import ferrule
 from ferrule.conformance import Request, check
@@ -43,6 +44,15 @@ def test_every_tactic(hosted, device):
     assert len(tactics) == (2 if device == "cpu" else 3)
     for tactic in tactics:
         assert run(plugin, device, x, tactic=tactic) == [5, 5]
+
+
+def test_a_tuned_kernels_configurations_are_tactics(tmp_path, device):
+    library = export_for_this_machine([Magnitude], tmp_path / "libtuned.so")
+    plugin, x = tensorrt.open_library(library).creators[0](), np.float32([-3])
+    default, *configured = plugin.tactics(x, device=device)
+    assert tuple(configured) == slow_and_quick()
+    results = [run(plugin, device, x, tactic=tactic) for tactic in (default, *configured)]
+    assert results == [[[3], [20_000]], [[3], [20_000]], [[3], [2]]]
 
 
 def test_a_clone_outlives_its_source(hosted, device):

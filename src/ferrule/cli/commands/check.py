@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import json
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ferrule.cli import options, terminal
-from ferrule.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
     from ferrule.conformance import Result
@@ -35,10 +33,7 @@ def command(
             "--plugins", metavar="FILE", help="A library's source, for its examples and references."
         ),
     ] = None,
-    fields: Annotated[
-        list[str] | None,
-        typer.Option("--field", metavar="NAME=VALUE", help="JSON, or plain text. Repeatable."),
-    ] = None,
+    fields: options.Fields = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -66,14 +61,13 @@ def command(
     from ferrule.cli.runs import models
     from ferrule.ir.target import Target
 
-    profile: Any = models.parse_shapes(shapes, ())
     request = conformance.Request(
         path=str(file),
         names=names or (),
         sources=[str(path) for path in sources or ()],
-        fields=dict(map(_field, fields or ())),
-        inputs=dict(map(_input, inputs or ())),
-        shapes={k: [(x,) if isinstance(x, int) else x for x in v] for k, v in profile.items()},
+        fields=dict(map(options.parse_field, fields or ())),
+        inputs=dict(map(models.read_named_array, inputs or ())),
+        shapes=models.parse_input_shapes(shapes),
         device=device,
         arch=arch and Target("cuda", arch).arch,
         timeout=timeout,
@@ -101,28 +95,6 @@ def command(
         terminal.show(", ".join(f"{len(who)} {how}" for how, who in counts.items() if who))
     if failed or skipped:
         raise typer.Exit(1)
-
-
-def _field(argument: str) -> tuple[str, object]:
-    name, separator, text = argument.partition("=")
-    if not name or not separator:
-        raise ArgumentError(f"--field takes NAME=VALUE, like margin=0.5, but got {argument!r}")
-    try:
-        return name, json.loads(text)
-    except (ValueError, RecursionError):
-        return name, text
-
-
-def _input(argument: str) -> tuple[str, Any]:
-    from ferrule.cli.inputs import binary
-
-    name, _, path = argument.partition("=")
-    if not name or not path:
-        raise ArgumentError(f"--input takes NAME=FILE, like x=x.npy, but got {argument!r}")
-    try:
-        return name, binary.read_npy(Path(path).expanduser())
-    except FileError as error:
-        raise FileError(f"{path} cannot be read as input {name!r}: {error}") from None
 
 
 def _show_plugin(plugin: str, results: Sequence[Result]) -> None:

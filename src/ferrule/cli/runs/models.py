@@ -11,14 +11,14 @@ import numpy as np
 
 from ferrule import loading
 from ferrule.cli import terminal
-from ferrule.cli.inputs import read_input
+from ferrule.cli.inputs import binary, read_input
 from ferrule.engine.building.tuning import random_tensor
 from ferrule.engine.engine import Engine, build
 from ferrule.engine.networks.graph import Input
 from ferrule.engine.networks.network import Network
 from ferrule.engine.networks.profiles import Profile, ProfileRequest
 from ferrule.engine.plans import tensor_file
-from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import open_input
 from ferrule.runtime.host_arrays import Array
 
@@ -52,6 +52,22 @@ def parse_shapes(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> Pr
         is_dimension = name not in input_names and "x" not in written
         profile[name] = [point[0] for point in points] if is_dimension else points
     return profile
+
+
+def parse_input_shapes(arguments: Sequence[str] | None) -> dict[str, list[tuple[int, ...]]]:
+    """For a plugin's inputs, which have no named dimensions."""
+    profile: Any = parse_shapes(arguments, ())
+    return {k: [(x,) if isinstance(x, int) else x for x in v] for k, v in profile.items()}
+
+
+def read_named_array(argument: str) -> tuple[str, Array]:
+    name, _, path = argument.partition("=")
+    if not name or not path:
+        raise ArgumentError(f"--input takes NAME=FILE, like x=x.npy, but got {argument!r}")
+    try:
+        return name, binary.read_npy(Path(path).expanduser())
+    except FileError as error:
+        raise FileError(f"{path} cannot be read as input {name!r}: {error}") from None
 
 
 def parse_inputs(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> dict[str, Path]:

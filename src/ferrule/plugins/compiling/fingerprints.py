@@ -74,8 +74,8 @@ class Fingerprint:
         self._kernels: set[PrimFunc] = set()
         try:
             self._plugin(interface)
-        except RecursionError:
-            raise Unsure("its values are nested too deeply") from None
+        except Exception as error:  # Such as a lazy module's failure, or a half-edited file.
+            raise Unsure(str(error)) from error
         self.digest = self._hasher.hexdigest()
 
     def covers_name(self, namespace: Mapping[str, object], name: str) -> bool:
@@ -303,10 +303,7 @@ def _resolve(path: tuple[str, ...], scope: Scope) -> list[object]:
     steps = [next((names[path[0]] for names in scope.outer if path[0] in names), _MISSING)]
     for name in path[1:]:
         if isinstance(steps[-1], types.ModuleType):
-            try:
-                steps.append(getattr(steps[-1], name, _MISSING))
-            except Exception as error:  # A module that loads its parts on use can raise anything.
-                raise Unsure(f"`{'.'.join(path)}` cannot be read") from error
+            steps.append(getattr(steps[-1], name, _MISSING))
     return steps
 
 

@@ -17,7 +17,8 @@ _PURE_MODULES = ("math", "operator", "_operator", "itertools", "ml_dtypes")
 _PURE_NAMES = {
     "builtins": vars(builtins).keys()
     - {"open", "input", "eval", "exec", "compile", "__import__", "breakpoint", "help"}
-    - {"globals", "locals", "vars", "dir", "id", "hash"},
+    - {"globals", "locals", "vars", "dir", "id", "hash"}
+    - {"print"},  # It may print while parsing, which its author wants to see.
     "functools": {"partial", "reduce"},
     "_functools": {"reduce"},
     "dataclasses": {"replace", "astuple", "asdict"},
