@@ -65,6 +65,19 @@ class TmaRing:
             self.stage = T.int32(0)
             self._parity ^= 1
 
+    @T.inline
+    def drain(self, steps: Index, work: Callable[[T.Value], None]) -> None:
+        """A consumer's only use of the ring: `steps` times, it waits and calls `work(stage)`.
+
+        This goes lap by lap, so a step has fewer instructions than with `wait` and `advance`.
+        """
+        parity, left = 0, steps
+        while left > 0:
+            for stage in T.serial(T.min(left, self.stages), unroll=False):
+                T.cuda.mbarrier_wait(self.barrier(stage), parity)
+                work(stage)
+            parity, left = parity ^ 1, left - self.stages
+
 
 @T.meta_class
 class CopyRing:
@@ -73,13 +86,20 @@ class CopyRing:
     `fetch(step, stage)` starts the copies of one of `steps` steps. After `start`, each step calls
     `wait`, a barrier among the threads, `refill` and `advance`. If `ahead` is less than `stages`,
     `refill` can come before the step's work. Otherwise it follows that work and another barrier.
+    Stages are numbered in multiples of `pitch`, so their size there makes `stage` an offset.
     """
 
     def __init__(
-        self, stages: int, ahead: int, steps: Index, fetch: Callable[[T.Value, T.Value], None]
+        self,
+        stages: int,
+        ahead: int,
+        steps: Index,
+        fetch: Callable[[T.Value, T.Value], None],
+        pitch: Index = 1,
     ) -> None:
         T.static_assert(1 <= ahead <= stages, "a ring runs from 1 to `stages` steps ahead")
         self.stages, self._ahead, self._steps, self._fetch = stages, ahead, steps, fetch
+        self._pitch = pitch
         self.stage = T.local_scalar("int32")
         self.stage = T.int32(0)
 
@@ -88,7 +108,7 @@ class CopyRing:
         """Start the copies of the first steps, by another function if one is given."""
         for step in T.serial(self._ahead, unroll=False):
             if step < self._steps:
-                (fetch or self._fetch)(step, step)
+                (fetch or self._fetch)(step, step * self._pitch)
             T.ptx.cp.async_.commit_group()
 
     def wait(self) -> None:
@@ -98,13 +118,14 @@ class CopyRing:
     @T.inline
     def refill(self, step: T.Value) -> None:
         """During `step`, start the copies of the step that is `ahead` of it."""
-        if step + self._ahead < self._steps:
-            behind = self.stage - (self.stages - self._ahead)
+        if step < self._steps - self._ahead:
+            behind = self.stage - (self.stages - self._ahead) * self._pitch
             if self._ahead < self.stages and behind < 0:
-                behind += self.stages
+                behind += self.stages * self._pitch
             self._fetch(step + self._ahead, behind)
         T.ptx.cp.async_.commit_group()
 
     def advance(self) -> None:
         """Go on to the next stage."""
-        self.stage = T.Select(self.stage == self.stages - 1, 0, self.stage + 1)
+        is_last = self.stage == (self.stages - 1) * self._pitch
+        self.stage = T.Select(is_last, 0, self.stage + self._pitch)

@@ -14,6 +14,7 @@ from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 from ferrule.ops.matmul.hopper.narrow_tiles import WARP_TILES, LaneOffsets, Partition, Stage, Tiling
 from ferrule.ops.matmul.mma.warp_sums import WarpSums, partial_words
+from ferrule.tile import TmaRing
 
 _KIB = 256  # In words.
 _HALF_ROOM, _MOST_STAGES = 112 * _KIB, 16
@@ -48,27 +49,28 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
     warp = T.tvm_warp_shuffle(0xFFFFFFFF, thread // 32, 0)
     shared = T.alloc_buffer((words + 4 * _MOST_STAGES,), "uint32", scope="shared.dyn", align=1024)
     barriers = shared[words:][: 4 * _MOST_STAGES].view("uint64").view(2, _MOST_STAGES)
-    full, empty = barriers[0, :], barriers[1, :]
+    ring = TmaRing(barriers, stages)
 
     def slot(position: Index) -> tuple[T.Buffer, T.Value]:
-        return shared[position * stage.words :], full.ptr_to([position])
+        return shared[position * stage.words :], ring.barrier(position)
+
+    def fetch_weights(position: Index, index: T.Value) -> None:
+        ring.expect(position, stage.bytes(tiles))
+        stage.fetch_weights(*slot(position), index, first_tile, tiles)
 
     def produce() -> None:
         # No kernel writes the weights, so they are fetched while the previous kernel still runs.
         for index in T.serial(stages, unroll=False):
-            stage.fetch_weights(*slot(index), index, first_tile, tiles)
+            fetch_weights(index, index)
         T.ptx.griddepcontrol.wait()
-        position, parity = 0, 1
         for index in T.serial(iterations, unroll=False):
             if index >= stages:
-                T.cuda.mbarrier_wait(empty.ptr_to([position]), parity)
-                stage.fetch_weights(*slot(position), index, first_tile, tiles)
-            stage.fetch_activations(*slot(position), index, first_token)
+                ring.acquire()
+                fetch_weights(ring.stage, index)
+            stage.fetch_activations(*slot(ring.stage), index, first_token)
             if index >= launch_next_at:
                 T.ptx.griddepcontrol.launch_dependents()
-            position += 1
-            if position == stages:
-                position, parity = 0, parity ^ 1
+            ring.advance()
 
     def multiply_step(
         sums: WarpSums, offsets: LaneOffsets, memory: T.Buffer, step: int, is_coarse_symmetric: bool
@@ -80,16 +82,14 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
             sums.add_step(weights, b, partial(offsets.table_word, memory, step), 16)
 
     def multiply_all(sums: WarpSums, offsets: LaneOffsets, is_coarse_symmetric: bool) -> None:
-        parity, left = 0, iterations
-        while left > 0:
-            for position in T.serial(T.min(left, stages), unroll=False):
-                memory, stage_full = slot(position)
-                T.cuda.mbarrier_wait(stage_full, parity)
-                for step in tuple(range(tiling.steps)):
-                    multiply_step(sums, offsets, memory, step, is_coarse_symmetric)
-                T.cuda.warp_sync()
-                T.ptx.mbarrier.arrive.shared.b64(empty.ptr_to([position]), pred=T.lane_id() == 0)
-            parity, left = parity ^ 1, left - stages
+        def multiply_stage(position: Index) -> None:
+            memory, _ = slot(position)
+            for step in tuple(range(tiling.steps)):
+                multiply_step(sums, offsets, memory, step, is_coarse_symmetric)
+            T.cuda.warp_sync()
+            ring.release(position, T.lane_id() == 0)
+
+        ring.drain(iterations, multiply_stage)
 
     def sync_consumers() -> None:
         T.ptx.bar.sync(1, 32 * consumers)
@@ -112,9 +112,7 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
 
     if warp == consumers:
         stage.prefetch_maps()
-    if thread < stages:
-        T.ptx.mbarrier.init.shared.b64(full.ptr_to([thread]), 1)
-        T.ptx.mbarrier.init.shared.b64(empty.ptr_to([thread]), consumers)
+    ring.initialize(consumers)
     T.ptx.fence.mbarrier_init.release.cluster()
     T.cuda.cta_sync()
     if warp < consumers:

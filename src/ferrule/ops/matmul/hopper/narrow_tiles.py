@@ -89,12 +89,14 @@ class Stage:
         for source in (self._weights, self._fewer_weights, self._tables, self._x):
             T.ptx.prefetch.tensormap(source)
 
+    def bytes(self, tiles: T.Value) -> T.Value:
+        """What TMA copies into a stage of a CTA that has so many tiles."""
+        return 4 * (self._used_words - (self._most_tiles - tiles) * self.tile_words)
+
     @T.inline
     def fetch_weights(
         self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, tiles: T.Value
     ) -> None:
-        words = self._used_words - (self._most_tiles - tiles) * self.tile_words
-        T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, 4 * words)
         target, step = memory.ptr_to([self.weights_at]), index * self.steps
         if tiles == self._most_tiles:
             T.ptx[TMA_LOAD.format(3)](target, self._weights, 0, step, first, full)

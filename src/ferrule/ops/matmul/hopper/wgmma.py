@@ -2,8 +2,7 @@
 
 One thread, the producer, fills a ring of stages through TMA with weights, their scales and
 activations. The consumer warpgroups dequantize the weights in registers, as operand A of `wgmma`,
-which reads the activations straight from shared memory. Each stage has a `full` mbarrier that the
-consumers wait on, and an `empty` one that the producer waits on.
+which reads the activations straight from shared memory.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import TMA_LOAD, GpuProblem, on_host
 from ferrule.ops.matmul.hopper.wgmma_epilogue import WgmmaEpilogue
 from ferrule.ops.matmul.hopper.wgmma_tiles import TileScheduler, Tiling
+from ferrule.tile import TmaRing
 
 
 @T.meta_class
@@ -41,35 +41,16 @@ class _TensorMaps:
 
 
 @T.meta_class
-class _Ring:
-    """The stages in shared memory, and the one that this thread has come to."""
+class _Stages:
+    """What the ring's stages hold, in shared memory."""
 
     def __init__(self, pool: T.SMEMPool, tiling: Tiling, bits: int, dtype: str) -> None:
-        self.length = stages = tiling.stages(bits)
+        self.count = stages = tiling.stages(bits)
         self.x = pool.alloc((stages, tiling.steps, tiling.tokens, TILE_K), dtype, align=1024)
         shape = (stages, tiling.channels // TILE_N, tiling.steps, bits * 32)
         self.weights = pool.alloc(shape, "uint32", align=128)
         self.tables = pool.alloc((stages, tiling.table_words), "uint32", align=128)
         self.memory = T.decl_buffer((pool.offset,), "uint8", data=self.x.data)
-        self.full = pool.alloc((stages,), "uint64")
-        self.empty = pool.alloc((stages,), "uint64")
-        self.stage: Index = T.local_scalar("int32")
-        self.parity: Index = T.local_scalar("int32")
-
-    @T.inline
-    def start(self, readers: int) -> None:
-        self.stage = 0
-        self.parity = 0
-        if T.thread_id() < self.length:
-            T.ptx.mbarrier.init.shared.b64(self.full.ptr_to([T.thread_id()]), 1)
-            T.ptx.mbarrier.init.shared.b64(self.empty.ptr_to([T.thread_id()]), readers)
-
-    @T.inline
-    def advance(self) -> None:
-        self.stage += 1
-        if self.stage == self.length:
-            self.stage = 0
-            self.parity ^= 1
 
 
 @T.inline
@@ -89,29 +70,30 @@ def multiply_with_wgmma(
     # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
     warp, lane = T.tvm_warp_shuffle(0xFFFFFFFF, thread // 32, 0), thread % 32
     pool = T.SMEMPool()
-    ring = _Ring(pool, tiling, bits, dtype)
-    epilogue.allocate(pool, ring.memory)
+    stages = _Stages(pool, tiling, bits, dtype)
+    ring = TmaRing(pool.alloc((2, stages.count), "uint64"), stages.count)
+    epilogue.allocate(pool, stages.memory)
     pool.commit()
     first, last = scheduler.first_iteration(split), scheduler.first_iteration(split + 1)
 
     def fetch_weights(stage: Index, channel: T.Value, index: T.Value) -> None:
-        full = ring.full.ptr_to([stage])
-        T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, maps.stage_bytes)
+        full = ring.barrier(stage)
+        ring.expect(stage, maps.stage_bytes)
         corner = (0, index * tiling.steps, channel // TILE_N)
-        T.ptx[TMA_LOAD.format(3)](ring.weights[stage, :].data, maps.weights, *corner, full)
+        T.ptx[TMA_LOAD.format(3)](stages.weights[stage, :].data, maps.weights, *corner, full)
         if problem.has_tables:
             word = (index * tiling.depth >> problem.span_shift) * problem.span_words
-            target = ring.tables[stage, :].data
+            target = stages.tables[stage, :].data
             T.ptx[TMA_LOAD.format(2)](target, maps.tables, word, channel // TILE_N, full)
 
     def fetch_activations(stage: Index, token: T.Value, index: T.Value) -> None:
         for step in T.unroll(tiling.steps):
-            k, full = (index * tiling.steps + step) * TILE_K, ring.full.ptr_to([stage])
-            T.ptx[TMA_LOAD.format(2)](ring.x[stage, step, :].data, maps.x, k, token, full)
+            k, full = (index * tiling.steps + step) * TILE_K, ring.barrier(stage)
+            T.ptx[TMA_LOAD.format(2)](stages.x[stage, step, :].data, maps.x, k, token, full)
 
     def produce() -> None:
         # The weights do not come from the previous kernel, so their first loads need not wait.
-        ahead, (_, first_channel) = T.min(last - first, ring.length), scheduler.corner(cluster)
+        ahead, (_, first_channel) = T.min(last - first, stages.count), scheduler.corner(cluster)
         for stage in T.serial(ahead, unroll=False):
             fetch_weights(stage, first_channel, first + stage)
         T.ptx.griddepcontrol.wait()
@@ -122,7 +104,7 @@ def multiply_with_wgmma(
                 if ahead > 0:
                     ahead -= 1
                 else:
-                    T.cuda.mbarrier_wait(ring.empty.ptr_to([ring.stage]), ring.parity ^ 1)
+                    ring.acquire()
                     fetch_weights(ring.stage, channel, index)
                 fetch_activations(ring.stage, token, index)
                 ring.advance()
@@ -130,19 +112,19 @@ def multiply_with_wgmma(
 
     def table_word(k: Index, plane: int) -> T.Value:
         at = warp * maps.row_words + (k >> problem.span_shift) * problem.span_words
-        return ring.tables[ring.stage, at + plane * 8 + lane // 4]
+        return stages.tables[ring.stage, at + plane * 8 + lane // 4]
 
     def words_of(step: Index) -> list[T.Value]:
-        return fragments.load_weight_tile(ring.weights[ring.stage, warp, step, lane * 4 :], bits)
+        return fragments.load_weight_tile(stages.weights[ring.stage, warp, step, lane * 4 :], bits)
 
     def release(stage: Index) -> None:
         if stage >= 0 and lane == 0:
-            T.ptx.mbarrier.arrive.shared.b64(ring.empty.ptr_to([stage]))
+            ring.release(stage)
 
     def multiply_batch(
         sums: T.Buffer, weights: list[list[T.Value]], places: Sequence[tuple[Index, int]]
     ) -> None:
-        x = T.cuda.wgmma.descriptor(ring.x[ring.stage, :], swizzle=128)
+        x = T.cuda.wgmma.descriptor(stages.x[ring.stage, :], swizzle=128)
         operand = "f16" if dtype == "float16" else "bf16"
         shape = f"m64n{tiling.tokens}k16"
         instruction = f"wgmma.mma_async.sync.aligned.{shape}.f32.{operand}.{operand}"
@@ -192,7 +174,7 @@ def multiply_with_wgmma(
     def multiply_tile(sums: T.Buffer, multiply_stage: Callable[[T.Buffer, Index], None]) -> None:
         previous = -1
         for _ in T.serial(first, last, unroll=False):
-            T.cuda.mbarrier_wait(ring.full.ptr_to([ring.stage]), ring.parity)
+            ring.wait()
             multiply_stage(sums, previous)
             previous = ring.stage
             ring.advance()
@@ -229,7 +211,7 @@ def multiply_with_wgmma(
     if warp == warps:
         for source in (maps.weights, maps.tables, maps.x):
             T.ptx.prefetch.tensormap(source)
-    ring.start(warps)
+    ring.initialize(warps)
     epilogue.start()
     T.ptx.fence.mbarrier_init.release.cluster()
     if scheduler.splits > 1:

@@ -17,6 +17,7 @@ from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.fragments import TILE_K
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.mma.warp_sums import WarpSums, load_activations, partial_words
+from ferrule.tile import CopyRing
 
 _SHARED_WORDS = 96 * 1024 // 4  # What every supported GPU gives a CTA.
 _MOST_WARPS = 16
@@ -126,12 +127,13 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     ]
     weights = [problem.packed.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
     tables = [problem.tables.ptr_to([tile, 0, 0, 0]) for tile in tiles]
+    memory = shared[warp, :]
     rows_at_once = 4 // tiling.run
     first_row, piece = divmod(lane, 8 * tiling.run)
     activations = problem.x.ptr_to([first_token + first_row, piece * 8])
 
-    def fetch_weights(run: Index, stage: T.Buffer) -> None:
-        target = stage[lane * 4 :]
+    def fetch_weights(turn: Index, stage: Index) -> None:
+        run, target = warp + turn * warps, memory[stage + lane * 4 :]
         for i, source in enumerate(weights):
             start = T.ptx.addr(source, run * (layout.tile_words * 4))
             for word in T.unroll(0, layout.tile_words, 128):
@@ -151,8 +153,9 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                         place < table_words,
                     )
 
-    def fetch_activations(run: Index, stage: T.Buffer) -> None:
-        target = stage[layout.x_at + first_row * layout.row_words + piece * 4 :]
+    def fetch_activations(turn: Index, stage: Index) -> None:
+        run = warp + turn * warps
+        target = memory[stage + layout.x_at + first_row * layout.row_words + piece * 4 :]
         source, is_present = (
             T.ptx.addr(activations, run * (layout.depth * 2)),
             run * layout.depth + piece * 8 < width,
@@ -164,6 +167,10 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
                 _copy(
                     target, row * layout.row_words, source, T.int64(width) * (row * 2), is_present
                 )
+
+    def fetch(turn: Index, stage: Index) -> None:
+        fetch_weights(turn, stage)
+        fetch_activations(turn, stage)
 
     def multiply_step(stage: T.Buffer, step: int) -> None:
         def activations_of(group: int) -> T.Buffer:
@@ -185,30 +192,22 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
             sums.add_step(words, b, table, tiling.span)
 
     sums = WarpSums(problem, (first_tile, first_tile + tiling.tiles), tiling.tiles, tiling.tokens)
-    ring = shared[warp, :]
+    own_turns = turns - T.int32(warp + (turns - 1) * warps >= runs)
+    ring = CopyRing(tiling.stages, tiling.stages, own_turns, fetch, layout.words)
     # No kernel writes the weights, so they are fetched while the previous kernel still runs.
-    for turn in T.serial(T.min(tiling.stages, turns), unroll=False):
-        if warp + turn * warps < runs:
-            fetch_weights(warp + turn * warps, ring[turn * layout.words :])
+    for turn in T.serial(T.min(tiling.stages, own_turns), unroll=False):
+        fetch_weights(turn, turn * layout.words)
     T.ptx.griddepcontrol.wait()
     T.ptx.griddepcontrol.launch_dependents()
-    for turn in T.serial(tiling.stages, unroll=False):
-        if warp + turn * warps < runs:
-            fetch_activations(warp + turn * warps, ring[turn * layout.words :])
-        T.ptx.cp.async_.commit_group()
-    start = 0
-    for run in T.serial(warp, runs, warps, unroll=False):
-        stage, ahead = ring[start:], run + tiling.stages * warps
-        T.ptx.cp.async_.wait_group(tiling.stages - 1)
+    ring.start(fetch_activations)
+    for turn in T.serial(own_turns, unroll=False):
+        ring.wait()
         T.cuda.warp_sync()
         for step in tuple(range(tiling.run)):
-            multiply_step(stage, step)
+            multiply_step(memory[ring.stage :], step)
         T.cuda.warp_sync()
-        if ahead < runs:
-            fetch_weights(ahead, stage)
-            fetch_activations(ahead, stage)
-        T.ptx.cp.async_.commit_group()
-        start = 0 if start == (tiling.stages - 1) * layout.words else start + layout.words
+        ring.refill(turn)
+        ring.advance()
     if tiling.is_coarse_symmetric:
         sums.undo_shrinkage()
     sums.reduce_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)
