@@ -167,6 +167,20 @@ class SmallRowLost(Elementwise):
 
 
 @wrong("reference")
+class Bfloat16SumLosesItsLastTerm(RowByRow):
+    x = ferrule.Input("bfloat16", ndim=2)
+
+    def reduce(self, row):
+        total = T.float32(0)
+        for i in range(len(row) - (len(row) > 1024)):
+            total += T.float32(row[i])
+        return total
+
+    def reference(self, x):
+        return x.astype(np.float32).sum(1)
+
+
+@wrong("reference")
 class Float64ThroughFloat32(Elementwise):
     x = ferrule.Input("float64")
 

@@ -168,6 +168,8 @@ class Oracle:
             return None
         if case not in self._known:
             origin = self.expectation(case.baseline) if case.baseline else None
+            if origin and case.style == "sparse":  # Its results are as small as a short case's.
+                origin = origin.origin
             if case.parent:
                 with contextlib.suppress(Exception):  # The parent's own turn reports it.
                     origin = self.expectation(case.parent)

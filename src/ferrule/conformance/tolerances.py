@@ -18,6 +18,7 @@ _RUNS = (4, 24)
 _SPREADS = 4
 _JITTER_FOR_INTEGERS = 2.0**-19
 _LEAST_FOR_STATISTICS = 16
+_MOST_GROWN_TOLERANCE = 1 / 8  # A sum that is further off needs a wider accumulator.
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,8 @@ class _Floats(_Judge):
         lengths = ((*x.shape, x.size // max(found.size, 1)) for x in expected.case.tensors)
         longest = max(map(max, lengths), default=1)
         is_summed_narrowly = self.dtype.bits == 16 and self.jitter == self.fine_jitter
-        self.growth = max(math.sqrt(longest) / 4, 1) if is_summed_narrowly else 1
+        growth = min(math.sqrt(longest) / 4, _MOST_GROWN_TOLERANCE / self.tolerance)
+        self.growth = max(growth, 1) if is_summed_narrowly else 1
         # Equal terms round alike, so the error of a very long sum grows with the length itself.
         drift = longest * min(_epsilon(self.working), _epsilon(FLOAT32)) / 4
         own = self.tolerance * (self.growth / 2 if self.is_narrow else 1)

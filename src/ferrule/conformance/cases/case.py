@@ -21,7 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 # What the inputs hold. "usual" values are the examples' own, or else those of `values.usual`.
 Style: TypeAlias = Literal[
     "usual", "negative", "round", "small", "large", "large negative", "wide", "extreme",
-    "extreme negative", "non-finite",
+    "extreme negative", "non-finite", "sparse",
 ]  # fmt: skip
 
 MOST_ELEMENTS = 1 << 18

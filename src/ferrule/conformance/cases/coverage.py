@@ -48,7 +48,11 @@ def _of_input(info: InputInfo, index: int, cases: Sequence[Case]) -> Iterator[st
         if info.ndim is None or any(len(each) == 1 for each in extents):
             shape = ", ".join(str(min(each)) if len(each) == 1 else "any" for each in extents)
             yield f"{info.name} always has the shape [{shape}]"
-    restyled = (x for case, x in given if case.baseline and x is not case.baseline.inputs[index])
+    restyled = (
+        x
+        for case, x in given
+        if case.baseline and case.style != "sparse" and x is not case.baseline.inputs[index]
+    )
     if next(restyled, None) is None and (span := _span(tensors)):
         yield f"{info.name} only holds values from {span}"
 

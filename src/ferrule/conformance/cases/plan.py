@@ -36,7 +36,10 @@ def generate(
     accepted = list(filter(subject.accepts, first))  # Running the others reports the refusal.
     if is_foreign or not accepted:
         return cases
-    return cases + sorted(_variations(subject, accepted), key=lambda case: case.size > _SMALL)
+    others = list(_variations(subject, accepted))
+    long = (case for case in others if case.parent and case.old_fields is None and not case.steps)
+    others += [thinned for case in long for thinned in values.sparse(subject, case)]
+    return cases + sorted(others, key=lambda case: case.size > _SMALL)
 
 
 def _variations(subject: Subject, first: Sequence[Case]) -> Iterator[Case]:

@@ -30,6 +30,7 @@ _FLOAT_STYLES: tuple[Style, ...] = (
 _INTEGER_STYLES: tuple[Style, ...] = ("negative", "round", "wide", "large negative", "extreme")
 _STYLES_BEYOND_EXAMPLES: tuple[Style, ...] = ("negative", "small", "large")
 _FAR_INDEX = 20_011
+_LONG = 1000
 _LEAST_ELEMENTS = 64  # For a typical result to be known.
 
 
@@ -84,6 +85,19 @@ def one_other_style(subject: Subject, case: Case) -> Iterator[Case]:
     free = [index for index in range(len(case.inputs)) if _is_free(subject, case, index)]
     if free and not subject.has_examples and case.size >= _LEAST_ELEMENTS:
         yield _restyled(subject, case, "round" if subject.rng.random() < 0.5 else "wide", free)
+
+
+def sparse(subject: Subject, case: Case) -> Iterator[Case]:
+    """Zeros but for the ends of a long axis, since 16 bits hide a few lost terms among many."""
+    inputs = list(case.inputs)
+    for index, x in enumerate(case.inputs):
+        if x is None or not is_float(x) or x.itemsize > 2 or max(x.shape, default=0) < _LONG:
+            continue
+        if not subject.has_examples or ((x <= 0).any() and (x >= 0).any()):
+            inputs[index] = thinned = x.copy()
+            np.moveaxis(thinned, int(np.argmax(x.shape)), 0)[2:-2] = 0
+    if any(new is not old for new, old in zip(inputs, case.inputs, strict=True)):
+        yield Case(case.fields, tuple(inputs), style="sparse", baseline=case)
 
 
 def _restyled(subject: Subject, case: Case, style: Style, chosen: Sequence[int]) -> Case:
