@@ -1,5 +1,6 @@
 """The built-in operators: a function for direct calls, and a plugin for every host."""
 
+from ferrule.ops._attention import AttentionPlugin, attention
 from ferrule.ops._deformable_attention import DeformableAttentionPlugin, deformable_attention
 from ferrule.ops._grid_sample import GridSamplePlugin, grid_sample
 from ferrule.ops._nms import NmsPlugin, nms, nms_padded
@@ -10,6 +11,7 @@ from ferrule.ops.matmul.call import quantized_matmul
 from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
 
 __all__ = [
+    "AttentionPlugin",
     "DeformableAttentionPlugin",
     "GridSamplePlugin",
     "NmsPlugin",
@@ -17,6 +19,7 @@ __all__ = [
     "QuantizedMatmulPlugin",
     "ScatterReducePlugin",
     "UniquePlugin",
+    "attention",
     "deformable_attention",
     "grid_sample",
     "nms",

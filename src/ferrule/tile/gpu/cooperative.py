@@ -26,6 +26,9 @@ def launch_cooperative(plan: Plan, grid: Grid, warps: int) -> None:
         warp = T.tvm_warp_shuffle(
             0xFFFFFFFF, warp, 0
         )  # So that descriptors are known to be uniform.
+    if plan.target.compute_capability >= 90:  # Its launch overlaps the end of the kernel before.
+        T.ptx.griddepcontrol.wait()
+        T.ptx.griddepcontrol.launch_dependents()
     grid.enter(T.cta_id([grid.tiles]))
     team = Team(warps, thread, let("warp", warp), let("lane", thread % WARP))
     _Cooperative(plan, team).block(plan.program.body)

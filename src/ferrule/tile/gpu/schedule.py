@@ -282,6 +282,8 @@ class Schedule:
             ):
                 count = math.prod(operation.target.shape) * math.prod(x.extent for x in digits)
                 yield (operation, "partials"), count * operation.target.dtype.bytes, 16, always
+        if self.producer:
+            yield "idle barrier", 8, 8, always
         for ring in self.rings if self.producer else ():
             yield (ring, "barriers"), 16 * ring.stages, 8, always
 

@@ -65,6 +65,13 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     }
 
 
+def _idle_barrier(plan: Plan) -> Value:
+    """Nothing arrives here, so a wait for parity 1 passes at once. The compiler cannot know it."""
+    return T.reinterpret(
+        T.handle("uint64"), plan.memory.ptr_to([plan.schedule.offsets["idle barrier"]])
+    )
+
+
 def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
     schedule, maps = plan.schedule, tma.TensorMaps(plan.facts)
     ring_of = {group: ring for ring in schedule.rings for group in ring.groups}
@@ -104,6 +111,7 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
         barriers = T.decl_buffer((2, ring.stages), "uint64", plan.memory.data, byte_offset=offset)
         rings[ring] = TmaRing(barriers, ring.stages)
         rings[ring].initialize(warps * cluster)
+    T.ptx.mbarrier.init.shared.b64(_idle_barrier(plan), 1, pred=thread == 0)
     with when(every(by_tma, warp == warps)):
         for each in dict.fromkeys(x.map for x in mapped.values()):
             T.ptx.prefetch.tensormap(each)
@@ -222,6 +230,8 @@ class _Specialised(Consumer):
         self._shared = shared
         self._held: dict[Group, Value] = {}
         self._carried: set[Group] = set()
+        if not os.environ.get("NO_HOLD"):
+            self.in_flight.hold_back = lambda: T.cuda.mbarrier_wait(_idle_barrier(self.plan), 1)
         self._turns = (
             self._runs_of_products() if team.warps > 4 and not os.environ.get("NO_TURNS") else []
         )

@@ -59,8 +59,16 @@ class Bounds:
     @property
     def is_interior(self) -> Value:
         """Whether only gathered rows can lie outside."""
-        pairs = zip(self.counts, self.window.shape, strict=True)
-        return every(self.exists, *(count == size for count, size in pairs))
+        # Not from the counts, which only the other paths should have to compute.
+        tests = [
+            T.uint64(start) < T.uint64(T.max(T.int64(Value(extent)) - size + 1, 0))
+            for axis, (extent, size) in enumerate(
+                zip(self.window.buffer.shape[self._leading :], self.window.shape, strict=True),
+                self._leading,
+            )
+            if (start := self._starts.get(axis)) is not None
+        ]
+        return every(self.exists, *tests)
 
     def locate(
         self, position: Sequence[Index], element: Callable[[Formula], Value]
