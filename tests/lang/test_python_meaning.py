@@ -59,6 +59,31 @@ tick = make_ticker()
 def cached(k): return k + 1
 @functools.cache
 def shared(): return []
+memo, ids, visited, tally, firsts, lists = {}, {}, {}, {}, {}, {}
+def square(k):
+    if k not in memo: memo[k] = k * k
+    return memo[k]
+def product(j, k, known={}):
+    if not k: return 0
+    key = j, k
+    found = known.get(key)
+    if found is None: found = known[key] = j + product(j, k - 1)
+    return found
+def make_cube():
+    cubes = {}
+    def cube(k): return cubes.setdefault(k, k**3)
+    return cube
+cube = make_cube()
+def id_of(k): return ids.setdefault(k, len(ids))
+def is_new(k):
+    if k in visited: return 0
+    visited[k] = 1
+    return visited[k]
+def count_of(k):
+    tally[k] = tally.get(k, 0) + 1
+    return tally[k]
+def first(k, value): return firsts.setdefault(k, value)
+def list_for(k): return lists.setdefault(k, [])
 """
 MODULES = {m.__name__: m for m in (collections, functools, itertools, random, types)}
 PLAIN = {"unroll": range, "grid": np.ndindex, "I": np.int32}
@@ -130,6 +155,8 @@ SAME = [
     "s = 0\nfor i in range(n):\n  items.append(i)\n  s += items.pop()\nreturn s + len(items)",
     "s = 0\nfor i in range(n):\n  t = make_ticker()\n  s += t() + t() + box.fixed + cached(2)\n"
     "return s",
+    "s = 0\nfor i in range(n): s += square(3) + product(2, 3) + cube(2)\n"
+    "if n > 1: s += square(4)\nreturn s + square(4) + product(2, 4) + cube(2)",
     "s = 0\nfor x, y in zip(items, numbers):\n  if x > n: s += y\nreturn s + next(numbers)",
     "s = 0\nfor i in range(n): s += int(array.sum()) + table.get('a') + len(queue)\nreturn s",
 ]
@@ -183,6 +210,12 @@ CHANGES = [
     ("remember()", "remember()"),
     ("tick()", "tick()"),
     ("shared().append(1)", "len(shared())"),
+    ("square(2)", "len(memo)"),
+    ("id_of(1)", "id_of(2)"),
+    ("is_new(1)", "is_new(1)"),
+    ("count_of(1)", "count_of(1)"),
+    ("first(1, 5)", "first(1, 6)"),
+    ("list_for(1).append(1)", "len(list_for(1))"),
 ]
 PLACES = {
     "branch": "if n > 9:\n  {}\nreturn {}",

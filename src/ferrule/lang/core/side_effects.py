@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ferrule.errors import KernelError, Span
-from ferrule.lang.core.snapshots import Global, State, is_same, key_of, reachable, state_of
+from ferrule.lang.core.snapshots import Global, Memo, State, is_same, key_of, reachable, state_of
 
 _HINT = (
     "Python objects change once, while parsing. Keep run-time state in a variable or in "
@@ -102,6 +102,10 @@ class SideEffects:
         if not region.changed:
             return
         changes = self._lasting_changes(region)
+        # A function may fill its memo anywhere. Only what else reads that dict could go wrong.
+        for key, change in list(changes.items()):
+            if type(change.thing) is Memo:
+                self._stale[key_of(change.thing.table)] = changes.pop(key)
         self._stale |= changes
         # A variable's next use cannot be told from that of the number in it, so it cannot wait.
         urgent = {

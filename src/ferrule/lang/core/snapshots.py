@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, cast
 
+from ferrule.lang.core import memos
 from ferrule.lang.core.authorship import is_own_file, is_users_file
 
 State = tuple[object, ...]
@@ -44,7 +45,16 @@ class Global:
     name: str
 
 
+@dataclass(frozen=True, eq=False)
+class Memo:
+    """A dict, as reached by way of the function that memoises in it."""
+
+    table: dict[object, object]
+
+
 def key_of(thing: object) -> Hashable:
+    if type(thing) is Memo:
+        return Memo, id(thing.table)
     return (id(thing.namespace), thing.name) if type(thing) is Global else id(thing)
 
 
@@ -54,7 +64,7 @@ def _is_inert_type(kind: type) -> bool:
     is_numpys = package in ("numpy", "ml_dtypes") and not hasattr(kind, "__setitem__")
     if is_numpys and not kind.__module__.startswith("numpy.random"):
         return not issubclass(kind, Iterator)
-    return kind is not Global and (issubclass(kind, _INERT) or package in _INERT_PACKAGES)
+    return kind not in (Global, Memo) and (issubclass(kind, _INERT) or package in _INERT_PACKAGES)
 
 
 def is_inert(thing: object) -> bool:
@@ -82,11 +92,11 @@ def reachable(roots: Iterable[object]) -> Iterator[tuple[object, State]]:
         state = state_of(thing)
         if type(thing) not in (tuple, types.MethodType, types.BuiltinFunctionType):
             yield thing, state
-        # A long table of numbers is passed over without a step of Python for each.
-        if not all(map(_is_inert_type, set(map(type, state)))):
-            pending += state
         if isinstance(thing, types.FunctionType):
-            pending += _variables_of(thing)
+            pending += _reached_by(thing)
+        # A long table of numbers is passed over without a step of Python for each.
+        elif not all(map(_is_inert_type, set(map(type, state)))):
+            pending += state
 
 
 def is_same(first: State, second: State) -> bool:
@@ -105,6 +115,8 @@ def state_of(thing: Any) -> State:
         return tuple(thing)
     if kind is dict:
         return (*thing, *thing.values())
+    if kind is Memo:
+        return state_of(thing.table)
     if kind is Global:
         return (thing.namespace.get(thing.name),)
     if kind is types.FunctionType:
@@ -179,6 +191,15 @@ def _leaves(state: object) -> Iterator[object]:
             yield from _leaves(part)
     else:
         yield state.tobytes() if hasattr(state, "tobytes") else state
+
+
+def _reached_by(function: types.FunctionType) -> Iterator[object]:
+    tables = {id(table): Memo(table) for table in memos.tables_of(function)}
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    for thing in (*defaults, *_attributes(function), *_variables_of(function)):
+        is_variable = tables and type(thing) in (Global, types.CellType)
+        held = state_of(thing) if is_variable else (thing,)
+        yield next((tables[id(each)] for each in held if id(each) in tables), thing)
 
 
 def _variables_of(function: types.FunctionType) -> Iterator[object]:
