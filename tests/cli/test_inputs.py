@@ -137,6 +137,12 @@ def test_empty_cells_that_may_be_missing_values_are_not_skipped_unsaid(read, not
         ("Err:502\n1\n", "float32", "line 1, column 1"),
         ("$1,$2\n3,4\n", "float32", "line 1, column 1"),
         ("(5)\n3\n", "float32", "line 1, column 1"),
+        *(
+            (f"{first}\n2\n3\n", "float32", "line 1, column 1")
+            for first in ("about 1.5", "Approx. 2", "USD 5", "R$5", "O.5", "<NA>", "NaT", "\u221e")
+        ),
+        ("1\n#Error\n3\n", "float32", "line 2, column 1"),
+        ("1,2\n###,###\n3,4\n", "float32", "line 2, column 1"),
         ("\u20135\n3\n", "float32", "line 1, column 1"),
         ("oops,,2\n3,4,5\n", "float32", "line 1, column 1"),
         ("1\u202f234\n5\u202f678\n", "float32", "line 1 .* thousands"),
@@ -235,6 +241,11 @@ def test_the_end_of_a_block_changes_nothing(read, notes, form, block, monkeypatc
 def test_a_fault_far_down_is_found_with_its_line(read, start, row, last, message):
     with pytest.raises(FileError, match=f"line {40_001 + bool(start)}.*{message}"):
         read(start + row * 40_000 + last, dtype="float16")
+
+
+@pytest.mark.parametrize("header", ["PM 2.5", "sensor 1", "CA1", "About", "l2", "USD"])
+def test_a_single_columns_header_may_hold_a_number(read, header):
+    assert read(f"{header}\n2\n3\n").tolist() == [[2], [3]]
 
 
 @pytest.mark.parametrize(("row", "columns"), [("7\n", 1), ("0,5;" * 9 + "0,5\n", 10)])

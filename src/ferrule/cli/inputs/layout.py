@@ -18,12 +18,19 @@ NUMBER = re.compile(
 FILLER = ' \t,;|"\xa0\u202f'  # All that a spreadsheet writes for an empty row.
 _DECLARATION = re.compile(r'"?sep=([^\w"])"?[,;\t ]*', re.IGNORECASE)  # Excel's.
 _FAULTY_VALUE = re.compile(
-    r"[+-]?[.,]?\d\S*|n[/.]?a\.?|#.*|err:\d+|null|none|[-\u2013\u2014]+|\?", re.IGNORECASE
+    r"[+-]?[.,]?\d\S*|n[/.]?a\.?|<na>|#.*|err:\d+|null|none|[-\u2013\u2014]+|\?"
+    r"|[+-]?[\u221e\xbc-\xbe]|(?-i:NaT|[Ol][.,]\d+)",  # Infinity, fractions; O or l for a digit.
+    re.IGNORECASE,
 )
-_DECORATED_VALUE = re.compile(r"[^\w\s]{1,3} ?\d[\d\W]*|\d[\d\W]*")  # $5, (5), <5 or 5 %.
-# Spreadsheets' errors, in any language. Only the words for #N/A lack a closing mark.
+# $5, R$ 5, (5), <5, 5 % or "about 5". Any other word before a number makes a name, as in "PM 2.5".
+_DECORATED_VALUE = re.compile(
+    r"(?:(?:[^\w\s]{1,3}|[A-Z]{1,2}\$|USD|EUR|GBP|CHF|JPY) ?"
+    r"|(?i:about|around|approx(?:imately)?|roughly|nearly|almost|circa|ca|etwa|environ"
+    r"|(?:less|more) than|at (?:least|most)|up to)(?:\.? |\.)[+-]?)?\d[\d\W]*"
+)
+# Spreadsheets' errors, in any language. Few but the words for #N/A lack a closing mark.
 _ERROR_CELL = re.compile(
-    r"#(?:\S+[!?]|\w/\w{1,3}|NV|YOK|BRAK|HIÁNYZIK|NEDOSTUPNÝ|NENÍ_K_DISPOZICI)"
+    r"#(?:\S+[!?]|\w/\w{1,3}|NV|YOK|BRAK|HIÁNYZIK|NEDOSTUPNÝ|NENÍ_K_DISPOZICI|GETTING_DATA|ERROR|Error)"
 )
 _IN_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:(?: \d{3})+(?:[.,]\d+)?|(?:,\d{3})+(?:\.\d+)?)")
 _DECIMAL_COMMA = re.compile(r"[+-]?(?:0|[1-9]\d*),\d+")
@@ -55,6 +62,8 @@ class Layout:
             return False
         if 1 + len(others) != self.start + self.width:
             return True
+        if others and set("".join(row.cells)) == {"#"} and self.separator != " ":
+            return False  # Numbers too wide for their cells.
         if self.has_labels and row.line > max(self.headings):
             return not any(NUMBER.fullmatch(cell) or cell[:1] == "#" for cell in others)
         if not others or NUMBER.fullmatch(first[1:]):  # A word, or a row that was commented out.
@@ -112,6 +121,8 @@ def _is_heading(row: Row, width: int) -> bool:
     """Whether a row is a title or a header. A row of data with a mistake in it is neither."""
     cells = [cell for cell in row.cells if cell]
     if not cells or NUMBER.fullmatch(cells[0]) or _FAULTY_VALUE.fullmatch(cells[0]):
+        return False
+    if width == 1 and _DECORATED_VALUE.fullmatch(" ".join(cells)):
         return False
     if width not in (len(cells), len(trimmed(row.cells))):
         return True
