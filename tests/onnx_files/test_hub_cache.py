@@ -74,6 +74,24 @@ def test_the_engine_reads_it():
     np.testing.assert_equal(engine.context().run({"x": rows(2)}), branching_results(rows(2)))
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "build MODEL --shape rows=2 -o",
+        "build MODEL --shape rows=2 -o m.plan --timing-cache",
+        "export --host onnxruntime --model MODEL -o",
+        "run MODEL --input x.npy --device cpu --report",
+    ],
+)
+def test_no_command_overwrites_its_external_data(command):
+    download(branching_model())
+    np.save("x.npy", rows(2))
+    before = DATA.read_bytes()
+    done = ferrule_command(*command.replace("MODEL", str(MODEL)).split(), "blobs/2b")
+    assert "is read by this command" in done.err
+    assert DATA.read_bytes() == before
+
+
 def test_onnx_runtime_is_handed_it():
     pytest.importorskip("onnxruntime")
     download(standard_model())

@@ -36,7 +36,8 @@ def command(
 
     if models.is_plan(model):
         raise ArgumentError(f"{model} is a plan already; expected an ONNX model")
-    refuse_overwriting([output], [model, *(plugins or ())])
+    targets = [output, *filter(None, [timing_cache])]
+    refuse_overwriting(targets, [*models.files_of(model), *(plugins or ())])
     models.load_plugins(plugins)
     network = Network.from_onnx(model)
     profile = models.parse_shapes(shapes, network.inputs)

@@ -69,6 +69,7 @@ def command(
 ) -> None:
     """Write a library of plugins that runs without Python."""
     from ferrule.cli import selection
+    from ferrule.cli.runs import models
     from ferrule.cli.views import creators
 
     if host not in _HOSTS:
@@ -77,7 +78,7 @@ def command(
         )
     if self_register and host != "tensorrt":
         raise ArgumentError("--self-register is for --host tensorrt alone")
-    refuse_overwriting([output], [*(files or ()), *filter(None, [model])])
+    refuse_overwriting([output], [*(files or ()), *(models.files_of(model) if model else ())])
     plugins = selection.plugins_to_export(files or (), names or (), model)
     chosen: dict[str, Any] = {"archs": _items(archs), "machine": machine, "cuda": cuda}
     if devices:

@@ -37,7 +37,8 @@ def command(
         from ferrule.cli.runs.handover import run_in_onnxruntime
 
         outcome = run_in_onnxruntime(model, inputs, device, why)
-    sources = [model, *(plugins or ()), *outcome.files.values()]
+    read = models.files_of(model) if report or output else ()
+    sources = [*read, *(plugins or ()), *outcome.files.values()]
     refuse_overwriting([report] if report else [], sources)
     if output:
         records.save_outputs(outcome.outputs, output, sources)

@@ -20,6 +20,8 @@ from ferrule.engine.networks.profiles import Profile, ProfileRequest
 from ferrule.engine.plans import tensor_file
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.files import open_input
+from ferrule.onnx_files import storage
+from ferrule.onnx_files.models import read_model
 from ferrule.runtime.host_arrays import Array
 
 _SHAPE = r"[0-9]{1,18}(?:x[0-9]{1,18})*"
@@ -33,6 +35,13 @@ def load_plugins(paths: Sequence[Path] | None) -> None:
 def is_plan(path: Path) -> bool:
     with open_input(path) as file:
         return tensor_file.has_signature(file.read(16)) or path.suffix == ".plan"
+
+
+def files_of(model: Path) -> list[Path]:
+    """A plan, or an ONNX model and its external data."""
+    if is_plan(model):
+        return [model]
+    return [model, *storage.data_files(read_model(model), model)]
 
 
 def parse_shapes(arguments: Sequence[str] | None, inputs: Sequence[Input]) -> ProfileRequest:
