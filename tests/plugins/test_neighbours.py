@@ -74,6 +74,23 @@ def test_identical_files_have_their_own_folders_modules_and_see_edits(tmp_path, 
     assert not {"kit", "plain"} & sys.modules.keys()
 
 
+@pytest.mark.parametrize(("place", "way"), [("lib", "insert(0, "), ("..", "append(")])
+def test_a_folder_that_a_file_puts_on_the_path_is_its_own(tmp_path, monkeypatch, place, way):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    top = f"import os, sys\nsys.path.{way}os.path.dirname(__file__) + '/{place}')\nimport near"
+    text = PLUGIN.format(top=top, late="import far", value="near.K * far.K", namespace=way[:6])
+    creators = []
+    for amount in (1, 2):
+        folder = tmp_path / f"{amount}/plugins"
+        (folder / "lib").mkdir(parents=True)
+        (folder / place / "near.py").write_text(f"K = {amount}")
+        (folder / place / "far.py").write_text(f"K = {10 * amount}")
+        (folder / "ops.py").write_text(text)
+        creators += ferrule.load(folder / "ops.py")
+    assert list(map(amount_of, creators)) == [10, 40]
+    del sys.modules["near"], sys.modules["far"]
+
+
 def test_a_neighbour_does_not_hide_what_is_in_use(tmp_path):
     path = write(tmp_path, 1, "from", "hiding")
     path.write_text(f"{path.read_text()}\nimport numpy, random\nnumpy.ones(random.randint(1, 2))")

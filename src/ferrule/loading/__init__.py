@@ -67,9 +67,8 @@ def _run_file(file: Path, source: bytes, name: str, neighbours: Neighbours) -> t
     module.__file__ = str(file)
     vars(module)["__builtins__"] = neighbours.builtins
     importlib.invalidate_caches()
-    sys.path.insert(0, str(file.parent))  # For other libraries that import its neighbours by name.
     try:
-        with registry.declaring(file) as declared:
+        with neighbours.running(), registry.declaring(file) as declared:
             exec(code, vars(module))
     except FerruleError:
         raise
@@ -80,8 +79,6 @@ def _run_file(file: Path, source: bytes, name: str, neighbours: Neighbours) -> t
             if frame.filename == str(file)
         ][-1]
         raise KernelError(Span(str(file), line or 1), f"{type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(file.parent))
     named = [value for value in vars(module).values() if isinstance(value, Creator)]
     found = tuple(dict.fromkeys(declared + named))
     if not found:

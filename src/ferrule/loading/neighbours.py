@@ -7,11 +7,12 @@ A folder's modules are imported into a package of their own. They and the plugin
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 import linecache
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -20,6 +21,8 @@ from ferrule import sources
 from ferrule.compiler import cache
 
 _folders: dict[str, Neighbours] = {}  # By their packages' names.
+# For a folder of plugin files, the folders that those have put on `sys.path`.
+_added_paths: dict[Path, dict[Path, None]] = {}
 
 
 def neighbours_in(folder: Path) -> Neighbours:
@@ -36,6 +39,7 @@ class Neighbours:
     def __init__(self, folder: Path, package: str) -> None:
         self.folder, self.package = folder, package
         self.builtins = vars(builtins) | {"__import__": self._import}
+        self._path_before: list[str] | None = None  # While a plugin file runs.
         self._importlib = ModuleType("importlib")
         vars(self._importlib).update(
             import_module=self._import_module, __getattr__=lambda name: getattr(importlib, name)
@@ -44,6 +48,38 @@ class Neighbours:
         sys.modules[package].__path__ = [str(folder)]
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the run of a plugin file."""
+        sys.path.insert(0, str(self.folder))  # For other libraries that import its neighbours.
+        outer, self._path_before = self._path_before, list(sys.path)
+        try:
+            yield
+        finally:
+            self._note_added_paths()
+            self._path_before = outer
+            sys.path.remove(str(self.folder))
+
+    def _note_added_paths(self) -> None:
+        if self._path_before is not None:
+            added = (Path(x).resolve() for x in sys.path if x not in self._path_before)
+            _added_paths.setdefault(self.folder, {}).update(dict.fromkeys(added))
+
+    def _package_of(self, name: str) -> str | None:
+        """The package to import a top-level module into, unless Python's own import is right."""
+        if self._holds(name):
+            return self.package
+        self._note_added_paths()
+        own = _added_paths.get(self.folder, {})
+        if not own or not (home := _home(PathFinder.find_spec(name, list(map(str, own))))):
+            return None
+        # Python would give the module that it has already, or else the first on its path.
+        usual = _home(
+            getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        )
+        is_anothers = usual not in own and any(usual in paths for paths in _added_paths.values())
+        return neighbours_in(home).package if is_anothers else None
 
     def _import(
         self,
@@ -55,15 +91,15 @@ class Neighbours:
     ) -> ModuleType:
         top = name.partition(".")[0]
         # C code, such as pickle's, passes an empty list and then looks for the name in sys.modules.
-        if level or fromlist == [] or not self._holds(top):
+        if level or fromlist == [] or not (package := self._package_of(top)):
             module = builtins.__import__(name, globals, locals, fromlist, level)
             return self._importlib if module is importlib else module
-        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+        module = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{package}.{top}"]
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
-        is_ours = self._holds(name.partition(".")[0])
-        return importlib.import_module(f"{self.package}.{name}" if is_ours else name, package)
+        ours = self._package_of(name.partition(".")[0])
+        return importlib.import_module(f"{ours}.{name}" if ours else name, package)
 
     def _holds(self, name: str) -> bool:
         if f"{self.package}.{name}" in sys.modules:
@@ -83,6 +119,13 @@ class Neighbours:
         return not (
             known_file or name in sys.stdlib_module_names or (elsewhere and elsewhere.origin)
         )
+
+
+def _home(spec: ModuleSpec | None) -> Path | None:
+    """The entry of `sys.path` under which a top-level module was found."""
+    if spec is None or not spec.has_location or not spec.origin:
+        return None
+    return Path(spec.origin).parents[bool(spec.submodule_search_locations)].resolve()
 
 
 class _Loader(SourceFileLoader):
