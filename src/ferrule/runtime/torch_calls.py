@@ -37,7 +37,7 @@ def _tensors(values: Iterable[object]) -> list[Tensor]:
 
 def why_operator_is_needed(inputs: Iterable[object]) -> str | None:
     """Why a call on these is right only as an operator of PyTorch's, if that is so."""
-    if name := internals.interceptor():
+    if (name := internals.interceptor()) and not internals.is_only_watched():
         return f"it is called under {name}"
     for tensor in _tensors(inputs):
         if internals.has_own_dispatch(type(tensor)):
@@ -47,9 +47,11 @@ def why_operator_is_needed(inputs: Iterable[object]) -> str | None:
     return None
 
 
-def has_own_functions(inputs: Iterable[object]) -> bool:
-    """Whether a subclass would like to see the call, though its memory holds its values."""
-    return any(internals.has_own_functions(type(tensor)) for tensor in _tensors(inputs))
+def is_operator_preferred(inputs: Iterable[object]) -> bool:
+    """Whether a mode or a subclass would like to see a call, which is right without that too."""
+    return internals.is_only_watched() or any(
+        internals.has_own_functions(type(tensor)) for tensor in _tensors(inputs)
+    )
 
 
 def refuse_copy(tensor: object, name: str) -> None:

@@ -37,6 +37,9 @@ _HOOKS = {
     "_load_state_dict_post_hooks": "load_state_dict hook",
 }
 
+# The code that is on the stack throughout the call of any module.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
 # How often PyTorch has seen a tensor written. It raises RuntimeError for an inference tensor.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -85,6 +88,17 @@ def interceptor() -> str | None:
     """What must see each operator that this thread runs, if anything."""
     is_on = torch._C._dispatch_tls_is_dispatch_key_included
     return next((name for key, name in _KEYS.items() if is_on(key)), None)
+
+
+def is_only_watched() -> bool:
+    """Whether all that intercepts operators is dispatch modes which neither trace nor fake them.
+
+    A FLOP counter or a logger is one. A call that it does not see still gives the right result.
+    """
+    is_on, modes = torch._C._dispatch_tls_is_dispatch_key_included, torch._C._TorchDispatchModeKey
+    return [key for key in _KEYS if is_on(key)] == [torch._C.DispatchKey.Python] and not any(
+        map(torch._C._get_dispatch_mode, modes.__members__.values())
+    )
 
 
 def is_recording() -> bool:

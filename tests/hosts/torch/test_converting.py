@@ -155,6 +155,20 @@ def test_a_model_that_reads_a_weight_does_not_get_the_codes(use):
     assert model.layers[0].weight.tolist() == [[127] * 32]
 
 
+def test_a_hook_that_reads_a_weight_does_not_get_the_codes():
+    model = named(head=ones())
+    model.register_forward_hook(lambda model, _, y: y + model.head.weight.sum())
+    with pytest.raises(ferrule.ArgumentError, match=r"reads `head\.weight`"):
+        quantize_model(model)(ONES)
+
+
+def test_layers_whose_class_is_patched_are_kept(monkeypatch):
+    forward = nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: forward(layer, x) + 100)
+    with pytest.warns(UserWarning, match="the `forward` of the class Linear has been replaced"):
+        assert quantize_model(named(head=ones()))(ONES).item() == 132
+
+
 def test_a_layers_own_attributes_stay():
     model = Reader(lambda layer, x: layer(x) * getattr(layer, "gain", 1))
     model.layers[0].gain = 3

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import ferrule
 from ferrule import lang as T
@@ -152,6 +153,18 @@ def test_modes_and_subclasses_see_the_operator(kernel):
     assert operator(Affine) in seen
     kernel(x.as_subclass(Logged), y)  # Its memory holds its values.
     assert y.tolist() == [2, 2, 2]
+
+
+def test_a_mode_that_only_watches_stops_no_call(write, monkeypatch):
+    (call, wanted), x, y = write, torch.ones(3), torch.zeros(3)
+    monkeypatch.setattr(watched, "_find_operator", None)
+    with FlopCounterMode(display=False):
+        call(x, y)
+        assert (y.tolist(), AFFINE(x).tolist()) == (wanted, [3, 4, 5])
+        with pytest.raises(ferrule.ArgumentError, match="PyTorch cannot see"):
+            make_fx(lambda x: call(x, y))(x)
+        with FakeTensorMode(), pytest.raises(ferrule.ArgumentError, match="PyTorch cannot see"):
+            call(x, y)
 
 
 def test_a_plugin_without_an_operator_is_refused(monkeypatch):

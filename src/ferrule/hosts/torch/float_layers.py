@@ -42,12 +42,14 @@ def _recomputing_hooks(layer: Any) -> list[Any]:
     return [hook for _, hook in hooks_of(layer) if isinstance(hook, _RECOMPUTING)]
 
 
-def added_behaviour(module: Any, kind: type) -> str | None:
+def added_behaviour(module: Any, kind: Any) -> str | None:
     """What a call of the module does, or may do, that a call of a plain `kind` does not."""
     if any(name in vars(module) for name in _CALLS):
         return "its `forward` has been replaced"
     if any(getattr(type(module), name) is not getattr(kind, name) for name in _CALLS):
         return f"it is a {type(module).__name__}, which has a `forward` of its own"
+    if getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__:
+        return f"the `forward` of the class {kind.__name__} has been replaced"
     for name, hook in hooks_of(module):
         # PyTorch's reparametrizations also bring hooks that save and load their tensors.
         home = getattr(hook, "__module__", None) or ""

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from ferrule.errors import ArgumentError
+from ferrule.runtime.torch_internals import MODULE_CALL
 
 _WITHOUT_VALUES = """
     dtype device shape size ndim dim numel element_size requires_grad is_cpu is_cuda is_meta
@@ -20,13 +21,15 @@ _WITHOUT_VALUES = """
 
 
 def is_read_by_a_model() -> bool:
-    """For `__getattr__`: whether a method of one of the user's modules led to the call."""
+    """For `__getattr__`: whether a module's call, or a method of a user's module, led here."""
     if torch.compiler.is_dynamo_compiling():
         return True
     frame: FrameType | None = sys._getframe(2)
     if frame and _is_library(frame):  # Such as `state_dict`, which wants the buffer.
         return False
     while frame:
+        if frame.f_code is MODULE_CALL:  # It runs the hooks too.
+            return True
         is_method = frame.f_code.co_varnames[:1] == ("self",) and not _is_library(frame)
         if is_method and isinstance(frame.f_locals.get("self"), torch.nn.Module):
             return True

@@ -30,7 +30,7 @@ def is_intercepted(inputs: Sequence[object]) -> bool:
 def through_operator(plugin: Plugin, inputs: Sequence[object], tactic: int) -> Any:
     """The call's results, or None if it may bypass PyTorch's dispatcher."""
     reason = torch_calls().why_operator_is_needed(inputs)
-    if not reason and not torch_calls().has_own_functions(inputs):
+    if not reason and not torch_calls().is_operator_preferred(inputs):
         return None
     if call := _find_operator and _find_operator(plugin):
         return call(inputs, tactic)
