@@ -116,6 +116,8 @@ class Allocate:
     count: Expr
     align: int
     span: Span
+    # False for a local array that a lowering made, and indexes rightly whatever the user wrote.
+    is_checked: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,8 @@ from ferrule.ir.target import Target
 from ferrule.ir.types import INT64, DType
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Index, Value
-from ferrule.tile.emit import every, let, loop, unrolled, when
+from ferrule.tile.cpu_products import add_product
+from ferrule.tile.emit import every, loop, when
 from ferrule.tile.grid import Grid
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Formula, Position, Read, Shape, Variable
@@ -173,72 +174,4 @@ class _Lowering:
         with when(True):
             a = self._widened(product.a, (rows, depth), dtype)
             b = self._widened(product.b, (depth, columns), dtype)
-            if b.is_dense:
-                self._multiply_rows(sums, a, b)
-            elif a.is_dense and rows <= 8:
-                self._multiply_along_depth(sums, a, b.permute(1, 0))
-            else:
-                self._multiply_rows(sums, a, _packed(b))
-
-    def _lanes(self, extent: int, dtype: str) -> tuple[int, str]:
-        lanes = math.gcd(extent, self._vector_bytes // 4)
-        return lanes, f"{dtype}x{lanes}" if lanes > 1 else dtype
-
-    def _multiply_rows(self, sums: T.Buffer, a: T.Buffer, b: T.Buffer) -> None:
-        """A patch of the sums stays in vector registers while the depth is run through."""
-        (rows, columns), depth = sums.shape, a.shape[1]
-        lanes, vector = self._lanes(columns, sums.dtype)
-        registers = 24 if self._vector_bytes == 64 else 12
-        wide = _largest_divisor(columns // lanes, registers // 6)
-        high = _largest_divisor(rows, min(registers // wide, 8))
-        with (
-            loop("column", 0, columns, wide * lanes, dtype=INT64) as column,
-            loop("row", 0, rows, high, dtype=INT64) as row,
-        ):
-            patch = T.alloc_local((high, wide), vector)
-            with unrolled([high, wide]) as (i, j):
-                patch[i, j] = sums.vload([row + i, column + j * lanes], vector)
-            with (
-                loop("k", 0, depth, unroll=False, dtype=INT64) as k,
-                unrolled([high, wide]) as (i, j),
-            ):
-                right = b.vload([k, column + j * lanes], vector)
-                patch[i, j] = _multiply_add(T.cast(a[row + i, k], vector), right, patch[i, j])
-            with unrolled([high, wide]) as (i, j):
-                sums.vstore([row + i, column + j * lanes], patch[i, j])
-
-    def _multiply_along_depth(self, sums: T.Buffer, a: T.Buffer, b: T.Buffer) -> None:
-        """With few rows, transposing `b` would take longer than the product."""
-        lanes, vector = self._lanes(a.shape[1], sums.dtype)
-        with _loops(sums.shape) as (row, column):
-            total = T.alloc_local((1,), vector)
-            total[0] = T.cast(0, vector)
-            with loop("k", 0, a.shape[1], lanes, dtype=INT64) as k:
-                left, right = a.vload([row, k], vector), b.vload([column, k], vector)
-                total[0] = _multiply_add(left, right, total[0])
-            folded = let("total", total[0])
-            while (lanes := lanes // 2) > 0:
-                low, high = (T.Shuffle([folded], [*range(at, at + lanes)]) for at in (0, lanes))
-                folded = let("total", low + high)
-            sums[row, column] = sums[row, column] + folded
-
-
-def _multiply_add(a: Value, b: Value, total: Value) -> Value:
-    return T.fma(a, b, total) if total.dtype.startswith("float") else a * b + total
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
-
-
-def _packed(transposed: T.Buffer) -> T.Buffer:
-    """A copy whose rows are contiguous. It is made in strips, whose lines stay in the cache."""
-    (rows, columns), copy = transposed.shape, T.alloc_local(transposed.shape, transposed.dtype)
-    strip = math.gcd(columns, 16)
-    with (
-        loop("column", 0, columns, strip, dtype=INT64) as column,
-        loop("row", 0, rows, unroll=False, dtype=INT64) as row,
-        unrolled([strip]) as (j,),
-    ):
-        copy[row, column + j] = transposed[row, column + j]
-    return copy
+            add_product(sums, a, b, self._vector_bytes)

@@ -129,7 +129,9 @@ class _Instrumenter:
                 if isinstance(stmt, Let) and stmt.var not in self._mutated
             )
         )
-        self._allocated = {s.var for s in visit.statements(body) if isinstance(s, Allocate)}
+        allocations = [stmt for stmt in visit.statements(body) if isinstance(stmt, Allocate)]
+        self._allocated = {stmt.var for stmt in allocations if stmt.is_checked}
+        self._unchecked = {stmt.var for stmt in allocations if not stmt.is_checked}
         self._mentions = Counter(x for x in visit.all_expressions(body) if isinstance(x, Var))
         self._exposed = analysis.exposed_variables(body)
         # For each scalar that is declared without a value, a variable that says if it has one.
@@ -174,7 +176,7 @@ class _Instrumenter:
         match changed:
             case Launch():
                 yield from self._launch(changed)
-            case Allocate():
+            case Allocate(is_checked=True):
                 yield changed
                 yield self._declaration(changed)
             case Let(Var(type=DType() as dtype) as var, None) if self._in_kernel:
@@ -224,7 +226,7 @@ class _Instrumenter:
         return _hook(template, stmt.span, origin, stmt.var, -1 if "dyn" in pointer.scope else size)
 
     def _expr(self, expr: Expr, span: Span) -> Expr:
-        if isinstance(expr, Load):
+        if isinstance(expr, Load) and expr.buffer.data not in self._unchecked:
             return Call(
                 _op("fr::check::load<$T>(thread, $*)"), self._element(expr, "reads"), expr.type
             )
@@ -288,7 +290,7 @@ class _Instrumenter:
         return (number, buffer.data, *numbers)
 
     def _assign(self, place: Place, value: Expr, span: Span) -> Iterator[Stmt]:
-        if isinstance(place, Load):
+        if isinstance(place, Load) and place.buffer.data not in self._unchecked:
             store = _op("fr::check::store<$T>(thread, $*)")
             stored = Var("stored", place.type)
             yield Let(stored, value, span)
