@@ -1,11 +1,13 @@
 """The operators against their usual implementations, as whole calls from Python.
 
 On a GPU, calls that never wait are also timed in a CUDA graph, which leaves only the kernels.
+So is each tactic of an operator that has several.
 Every peer rotates over the same copies of the inputs. A wrong result is reported, and not timed.
 """
 
 import argparse
 import itertools
+import math
 import sys
 from functools import partial
 from pathlib import Path
@@ -44,6 +46,7 @@ class Case(NamedTuple):
     tolerance: float = 0.0
     padded: Any = None  # For an operator that waits: its form that a graph can capture.
     fill: int = 0  # What that form pads with.
+    plugin: Any = None  # For an operator with tactics. It takes the `inputs` too.
 
 
 def in_float32(function):
@@ -161,6 +164,36 @@ def deformable_attention(device):
             )
 
 
+def deform_conv2d(device):
+    """The 3 x 3 layers of ResNet-50, modulated, with offsets of about a pixel."""
+    import torchvision
+
+    def with_function(function, x, weight, offset, bias, mask, *, stride):
+        return function(x, offset, weight, bias, stride, 1, 1, mask)
+
+    layers = [(64 << i, 56 >> i, 1) for i in range(4)] + [(64 << i, 56 >> i, 2) for i in (1, 2, 3)]
+    pads = {f"pad_{side}": 1 for side in ("top", "left", "bottom", "right")}
+    for (channels, size, stride), batch in itertools.product(layers, (1, 8)):
+        given = (
+            torch.randn(batch, channels, size * stride, size * stride),
+            torch.randn(channels, channels, 3, 3) / (3 * channels**0.5),
+            torch.randn(batch, 18, size, size),
+            torch.randn(channels),
+            torch.rand(batch, 9, size, size),
+        )
+        theirs = partial(with_function, torchvision.ops.deform_conv2d, stride=stride)
+        for name, dtype in float_types(device):
+            yield Case(
+                f"{described(given[0].shape)}, stride {stride}, {name}",
+                tuple(tensor.to(device, dtype) for tensor in given),
+                partial(with_function, ops.deform_conv2d, stride=stride),
+                {"torchvision": theirs},
+                in_float32(theirs),
+                1e-5 if name == "float32" else 1e-3,
+                plugin=ops.DeformConv2dPlugin(stride_h=stride, stride_w=stride, **pads),
+            )
+
+
 def scatter_ours(x, index, src, *, reduce):
     """Ferrule takes only dense tensors, so the copy of an expanded index counts in its time."""
     dense = index if index.shape == src.shape else index.expand_as(src).contiguous()
@@ -220,7 +253,8 @@ def unique(device):
 
 
 OPERATORS = {
-    each.__name__: each for each in (nms, grid_sample, deformable_attention, scatter_reduce, unique)
+    each.__name__: each
+    for each in (nms, grid_sample, deformable_attention, deform_conv2d, scatter_reduce, unique)
 }
 
 
@@ -260,7 +294,18 @@ def wrong_results(case, device):
             yield "Ferrule's padded form"
 
 
-def measure(case, device, rotates):
+def kernel_times(calls):
+    """Each kernel's time on the GPU. That of a dependent launch includes its wait."""
+    calls = calls * math.ceil(8 / len(calls))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            call()
+            torch.cuda.synchronize()
+    kernels = (each for each in profile.key_averages() if each.device_time_total)
+    return ", ".join(f"{x.key[:40]} {x.device_time_total / len(calls):.1f}" for x in kernels)
+
+
+def measure(case, device, rotates, profiles):
     """A row for each peer."""
     copies = rotation(*case.inputs) if rotates else [case.inputs]
 
@@ -276,6 +321,12 @@ def measure(case, device, rotates):
         if in_graph:
             row += [in_graph, None if case.padded else graph_time(peers[name], least_calls=8)]
         yield row
+    if in_graph and case.plugin:
+        for tactic in case.plugin.tactics(*case.inputs, device=device)[1:]:
+            pinned = graph_time(calls(partial(case.plugin, tactic=tactic)), least_calls=8)
+            yield [f"{case.name}, tactic {tactic}", *[None] * 4, pinned, None]
+    for name in peers if profiles else ():
+        yield [f"{case.name}, kernels of {name} (µs): {kernel_times(peers[name])}", *[None] * 6]
 
 
 def main():
@@ -286,6 +337,7 @@ def main():
         "--cases", nargs="+", default=[""], help="only those with one of these words"
     )
     parser.add_argument("--no-rotation", action="store_true", help="leave the inputs in the cache")
+    parser.add_argument("--kernels", action="store_true", help="profile the kernels on a GPU")
     arguments = parser.parse_args()
     device, failures = arguments.device, []
     torch.set_num_threads(CPU_THREADS)
@@ -299,7 +351,7 @@ def main():
                 if wrong := list(wrong_results(case, device)):
                     failures.append(f"{operator}, {case.name}: wrong result from {wrong}")
                     continue
-                for row in measure(case, device, not arguments.no_rotation):
+                for row in measure(case, device, not arguments.no_rotation, arguments.kernels):
                     yield f"`{operator}`", *row
 
     print(describe_machine(device))

@@ -15,6 +15,7 @@ CREATORS = [
     ops.NmsPlugin,
     ops.GridSamplePlugin,
     ops.DeformableAttentionPlugin,
+    ops.DeformConv2dPlugin,
     ops.ScatterReducePlugin,
     ops.UniquePlugin,
 ]

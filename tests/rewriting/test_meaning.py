@@ -86,6 +86,11 @@ def scatter(**attributes):
 @pytest.mark.parametrize(
     ("opset", "kept", "reason"),
     [
+        (18, node("DeformConv", "image,image,image"), "not known in opset 18"),
+        (19, node("DeformConv", "volume,volume,volume"), "not known to have 4 axes"),
+        (19, node("DeformConv", "any,any,any"), "not known to have 4 axes"),
+        (19, node("DeformConv", "image,any,any", pads=[1, 1]), "not 4 numbers"),
+        (19, node("DeformConv", "image,any,any", pads=[0, 0, 0, -1]), "from 0 to 2**20, not -1"),
         (15, node("GridSample", "image,grid"), "not known in opset 15"),
         (16, node("GridSample", "volume,any"), "not known to have 4 axes"),
         (20, node("GridSample", "any,grid"), "not known to have 4 or 5 axes"),

@@ -37,7 +37,8 @@ def onnx_cases(module):
 
 
 @pytest.mark.parametrize(
-    "module", ["gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"]
+    "module",
+    ["deformconv", "gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"],
 )
 def test_onnx_node_cases(module, device, tmp_path):
     passed, source, target = 0, tmp_path / "in.onnx", tmp_path / "out.onnx"

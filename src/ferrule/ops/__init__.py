@@ -1,6 +1,7 @@
 """The built-in operators: a function for direct calls, and a plugin for every host."""
 
 from ferrule.ops._attention import AttentionPlugin, attention
+from ferrule.ops._deform_conv2d import DeformConv2dPlugin, deform_conv2d
 from ferrule.ops._deformable_attention import DeformableAttentionPlugin, deformable_attention
 from ferrule.ops._grid_sample import GridSamplePlugin, grid_sample
 from ferrule.ops._nms import NmsPlugin, nms, nms_padded
@@ -12,6 +13,7 @@ from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
 
 __all__ = [
     "AttentionPlugin",
+    "DeformConv2dPlugin",
     "DeformableAttentionPlugin",
     "GridSamplePlugin",
     "NmsPlugin",
@@ -20,6 +22,7 @@ __all__ = [
     "ScatterReducePlugin",
     "UniquePlugin",
     "attention",
+    "deform_conv2d",
     "deformable_attention",
     "grid_sample",
     "nms",

@@ -70,6 +70,8 @@ def _replace(model: EditedModel, name: str, node: ir.Node) -> str:
     check_rank(node.inputs[0])
     plugin = PLUGINS[node.op_type](standard)
     for position, port in enumerate(ports := plugin.creator.inputs):
+        if port.optional and input_at(node, position) is None:
+            continue
         try:
             dtype = type_name(_element_type(input_at(node, position)), f"its {port.name}")
         except FileError as error:

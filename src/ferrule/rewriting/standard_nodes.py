@@ -114,6 +114,23 @@ def _grid_sample(node: StandardNode) -> Plugin:
     )
 
 
+def _deform_conv(node: StandardNode) -> Plugin:
+    x, weight, offset = (input_at(node.node, position) for position in range(3))
+    if {rank_of(value) for value in (x, weight, offset)} - {None} != {4}:
+        raise Unconvertible("its inputs are not known to have 4 axes")
+    fields: dict[str, int] = {}
+    for name, default, names in (
+        ("strides", 1, ("stride_h", "stride_w")),
+        ("pads", 0, ("pad_top", "pad_left", "pad_bottom", "pad_right")),
+        ("dilations", 1, ("dilation_h", "dilation_w")),
+    ):
+        if len(values := attribute(node.proto, name, [default] * len(names))) != len(names):
+            raise Unconvertible(f"its {name} are {values}, not {len(names)} numbers")
+        fields.update(zip(names, values, strict=True))
+    # The shapes imply kernel_shape, group and offset_group, and the plugin goes by those.
+    return built_in("DeformConv2dPlugin", **fields)
+
+
 def _scatter_elements(node: StandardNode) -> Plugin:
     if (reduction := node.word("reduction", "none")) not in _REDUCTIONS:
         raise Unconvertible(f"its reduction is {reduction!r}")
@@ -139,6 +156,7 @@ def _unique(node: StandardNode) -> Plugin:
 
 # A plugin takes the first of the node's inputs, and its first outputs are the node's.
 PLUGINS: dict[str, Callable[[StandardNode], Plugin]] = {
+    "DeformConv": _deform_conv,
     "GridSample": _grid_sample,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
