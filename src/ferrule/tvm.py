@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.ir.target import HOPPER
 from ferrule.lang.parser.functions import PrimFunc
 from ferrule.runtime import executable
 from ferrule.runtime.devices import CPU, Device, cuda_device_count, synchronize
@@ -51,33 +52,12 @@ class Target:
         _entered.set(_entered.get()[:-1])
 
 
-class _Kernel:
-    """An entry of `module.mod.imports`: an executable whose source can be asked for by format."""
-
-    def __init__(self, compiled: executable.Executable) -> None:
-        self._compiled = compiled
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "_compiled"), name)
-
-    def __call__(self, *arguments: object) -> None:
-        self._compiled(*arguments)
-
-    def inspect_source(self, fmt: str = "") -> str:
-        formats = ("cuda", "cu") if self._compiled.target.device == "cuda" else ("c", "cc", "cpp")
-        if fmt and fmt not in formats:
-            raise ArgumentError(
-                f"the source of {self._compiled!r} is in the format {formats[0]!r}, not {fmt!r}"
-            )
-        return self._compiled.inspect_source()
-
-
 class Module:
     """What `compile` returns. Call it, or one of its kernels by name."""
 
     def __init__(self, executables: Mapping[str, executable.Executable]) -> None:
         self._executables = executables
-        self.mod = SimpleNamespace(imports=list(map(_Kernel, executables.values())))
+        self.mod = SimpleNamespace(imports=list(executables.values()))
 
     def __getitem__(self, name: str) -> executable.Executable:
         if name not in self._executables:
@@ -96,7 +76,10 @@ def compile(
     *,
     tir_pipeline: str = "tirx",
 ) -> Module:
-    """Compile every kernel of `mod`. Inside `with Target(...)`, "auto" is that target."""
+    """Compile every kernel of `mod`. Inside `with Target(...)`, "auto" is that target.
+
+    As in TVM, "cuda" needs no GPU until a kernel is called. Without one it means Hopper.
+    """
     if tir_pipeline not in ("tirx", "default"):
         raise ArgumentError(f"the only tir_pipeline is 'tirx', not {tir_pipeline!r}")
     if target in ("auto", None):
@@ -104,9 +87,8 @@ def compile(
     chosen = target if isinstance(target, Target) else Target(target)
     kernels = mod if isinstance(mod, Mapping) else {"main": mod}
     kind = _DEVICE_KINDS[chosen.kind]
-    return Module(
-        {name: executable.compile(f, kind, arch=chosen.arch) for name, f in kernels.items()}
-    )
+    arch = chosen.arch or (HOPPER.arch if kind == "cuda" and not cuda_device_count() else None)
+    return Module({name: executable.compile(f, kind, arch=arch) for name, f in kernels.items()})
 
 
 def cuda(dev_id: int = 0) -> TvmDevice:

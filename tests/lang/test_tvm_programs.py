@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from kernels import define, run
 
+import ferrule
 from ferrule import ArgumentError, KernelError, tvm
 from ferrule import lang as T
 
@@ -26,6 +27,14 @@ def test_a_target_is_the_default_inside_its_with():
     assert "__global__" in on_gpu.inspect_source("cuda") == on_gpu.inspect_source()
     with pytest.raises(ArgumentError, match="format 'cuda', not 'ptx'"):
         on_gpu.inspect_source("ptx")
+
+
+def test_cuda_source_needs_no_gpu():
+    with tvm.target.Target("cuda"):
+        module = tvm.compile(count_from)
+    assert "__global__" in module["main"].inspect_source("cuda")
+    with pytest.raises(ferrule.FerruleError, match=r"cuda|GPU"):
+        module(np.zeros(4, np.int32), 1)
 
 
 def test_a_typed_constant_is_a_number_outside_a_kernel(device):

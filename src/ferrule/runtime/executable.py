@@ -147,8 +147,13 @@ class Executable:
 
     __copy__ = __deepcopy__
 
-    def inspect_source(self) -> str:
-        """The generated CUDA C++, or C++ for the CPU."""
+    def inspect_source(self, fmt: str = "") -> str:
+        """The generated CUDA C++, or C++ for the CPU. `fmt` may name that format, as in TVM."""
+        formats = ("cuda", "cu") if self.target.device == "cuda" else ("c", "cc", "cpp")
+        if fmt and fmt not in formats:
+            raise ArgumentError(
+                f"the source of {self!r} is in the format {formats[0]!r}, not {fmt!r}"
+            )
         return self._source.readable
 
     def __repr__(self) -> str:
