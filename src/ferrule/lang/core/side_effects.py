@@ -16,7 +16,8 @@ from ferrule.lang.core.snapshots import Global, Memo, State, is_same, key_of, re
 
 _HINT = (
     "Python objects change once, while parsing. Keep run-time state in a variable or in "
-    "T.alloc_local, or make the condition a constant and loop with T.unroll"
+    "T.alloc_local, or make the condition a constant and loop with T.unroll. To compute something "
+    "only once, use functools.cache or functools.cached_property"
 )
 
 
