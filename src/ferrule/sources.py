@@ -26,6 +26,10 @@ def read_cuda(file: Path, needed_in: Path) -> str:
     ).read()
 
 
+def files_read() -> list[Path]:
+    return [file for _, file in list(_hashes)]
+
+
 def edits_under(folder: Path) -> int:
     """A number that grows when a file changes which code in the folder, or below it, has read."""
     for needed_in, file in list(_hashes):

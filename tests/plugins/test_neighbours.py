@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import pytest
+from command_line import ferrule_command
 
 import ferrule
 from ferrule.plugins.calling.access import definition_of
@@ -89,6 +90,13 @@ def test_a_folder_that_a_file_puts_on_the_path_is_its_own(tmp_path, monkeypatch,
         creators += ferrule.load(folder / "ops.py")
     assert list(map(amount_of, creators)) == [10, 40]
     del sys.modules["near"], sys.modules["far"]
+
+
+def test_an_export_does_not_overwrite_a_neighbour(tmp_path):
+    path, utils = write(tmp_path, 1, "from", "exporting"), tmp_path / "utils.py"
+    done = ferrule_command("export", path, "--host", "onnxruntime", "-o", utils)
+    assert "is read by this command" in done.err
+    assert utils.read_text() == "K = 1"
 
 
 def test_a_neighbour_does_not_hide_what_is_in_use(tmp_path):

@@ -37,8 +37,8 @@ def command(
     if models.is_plan(model):
         raise ArgumentError(f"{model} is a plan already; expected an ONNX model")
     targets = [output, *filter(None, [timing_cache])]
-    refuse_overwriting(targets, [*models.files_of(model), *(plugins or ())])
     models.load_plugins(plugins)
+    refuse_overwriting(targets, [*models.files_of(model), *models.files_of_plugins(plugins)])
     network = Network.from_onnx(model)
     profile = models.parse_shapes(shapes, network.inputs)
     engine = models.build_timed(network, profile, device, timing_cache=timing_cache)

@@ -78,8 +78,9 @@ def command(
         )
     if self_register and host != "tensorrt":
         raise ArgumentError("--self-register is for --host tensorrt alone")
-    refuse_overwriting([output], [*(files or ()), *(models.files_of(model) if model else ())])
+    refuse_overwriting([output], models.files_of(model) if model else ())
     plugins = selection.plugins_to_export(files or (), names or (), model)
+    refuse_overwriting([output], models.files_of_plugins(files))
     chosen: dict[str, Any] = {"archs": _items(archs), "machine": machine, "cuda": cuda}
     if devices:
         chosen["devices"] = _items(devices)

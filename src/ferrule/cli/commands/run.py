@@ -38,7 +38,7 @@ def command(
 
         outcome = run_in_onnxruntime(model, inputs, device, why)
     read = models.files_of(model) if report or output else ()
-    sources = [*read, *(plugins or ()), *outcome.files.values()]
+    sources = [*read, *models.files_of_plugins(plugins), *outcome.files.values()]
     refuse_overwriting([report] if report else [], sources)
     if output:
         records.save_outputs(outcome.outputs, output, sources)

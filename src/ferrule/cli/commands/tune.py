@@ -33,8 +33,8 @@ def command(
 
     if models.is_plan(model):
         raise ArgumentError(f"{model} is a plan, which is tuned already; expected an ONNX model")
-    refuse_overwriting([output], plugins or ())
     models.load_plugins(plugins)
+    refuse_overwriting([output], models.files_of_plugins(plugins))
     record = pinning.tune_model(model, output, inputs, shapes, device)
     if as_json:
         return terminal.show_json(record)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import loading
+from ferrule import loading, sources
 from ferrule.cli import terminal
 from ferrule.cli.inputs import binary, read_input
 from ferrule.engine.building.tuning import random_tensor
@@ -30,6 +30,11 @@ _SHAPE = r"[0-9]{1,18}(?:x[0-9]{1,18})*"
 def load_plugins(paths: Sequence[Path] | None) -> None:
     for path in paths or ():
         loading.load(path)
+
+
+def files_of_plugins(paths: Sequence[Path] | None) -> list[Path]:
+    """Once they are loaded: those files, and the modules and CUDA sources that they have read."""
+    return [*(paths or ()), *sources.files_read()]
 
 
 def is_plan(path: Path) -> bool:
