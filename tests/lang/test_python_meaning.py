@@ -1,6 +1,7 @@
 """The same source, as a kernel and as plain Python: it means the same, or it is refused."""
 
 import collections
+import enum
 import functools
 import itertools
 import math
@@ -59,6 +60,8 @@ tick = make_ticker()
 def cached(k): return k + 1
 @functools.cache
 def shared(): return []
+class Mode(enum.IntFlag):
+    A, B = 1, 2
 memo, ids, visited, tally, firsts, lists = {}, {}, {}, {}, {}, {}
 def square(k):
     if k not in memo: memo[k] = k * k
@@ -85,7 +88,7 @@ def count_of(k):
 def first(k, value): return firsts.setdefault(k, value)
 def list_for(k): return lists.setdefault(k, [])
 """
-MODULES = {m.__name__: m for m in (collections, functools, itertools, random, types)}
+MODULES = {m.__name__: m for m in (collections, enum, functools, itertools, random, types)}
 PLAIN = {"unroll": range, "grid": np.ndindex, "I": np.int32}
 LANGUAGE = {"unroll": T.unroll, "grid": T.grid, "I": T.int32}
 A = [1, 2, 9, 1]
@@ -157,6 +160,7 @@ SAME = [
     "return s",
     "s = 0\nfor i in range(n): s += square(3) + product(2, 3) + cube(2)\n"
     "if n > 1: s += square(4)\nreturn s + square(4) + product(2, 4) + cube(2)",
+    "s = 0\nfor i in range(n): s += int(Mode.A | Mode.B)\nreturn s",
     "s = 0\nfor x, y in zip(items, numbers):\n  if x > n: s += y\nreturn s + next(numbers)",
     "s = 0\nfor i in range(n): s += int(array.sum()) + table.get('a') + len(queue)\nreturn s",
 ]

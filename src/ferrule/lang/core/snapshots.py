@@ -122,7 +122,8 @@ def state_of(thing: Any) -> State:
     if kind is types.FunctionType:
         return (thing.__defaults__, thing.__kwdefaults__, *_attributes(thing))
     if isinstance(thing, type):
-        members = vars(thing).items()
+        # An enum.Flag remembers there each combination that has been made.
+        members = (pair for pair in vars(thing).items() if pair[0] != "_value2member_map_")
         # Python adds some special names, such as `__slotnames__`, when they are first asked for.
         kept = (x for name, x in members if not name.startswith("__") or _is_handwritten(x))
         return (*thing.__bases__, *kept)
