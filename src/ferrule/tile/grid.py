@@ -59,8 +59,6 @@ class Grid:
         for count in reversed(counts[1:]):
             indices.insert(0, rest % count)
             rest = let("tile", rest // count)
-        builder = current()
-        for (var, step), index in zip(
-            self.corner.items(), [rest][: len(counts)] + indices, strict=True
-        ):
+        builder, indices = current(), [rest, *indices] if counts else indices
+        for (var, step), index in zip(self.corner.items(), indices, strict=True):
             builder.emit(Let(var, (T.int32(index) * step).expr, builder.span))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn, overload
 
 from ferrule import lang as T
-from ferrule.ir import visit
+from ferrule.ir import build, visit
 from ferrule.ir.nodes import Block, Body, Jump, Label
 from ferrule.ir.target import Target
 from ferrule.lang.builtins.launch import current_kernel
@@ -19,6 +19,7 @@ from ferrule.lang.core.values import Index, Value
 from ferrule.lang.parser.binding import returning_to
 from ferrule.tile.cpu import lower_for_cpu
 from ferrule.tile.gpu.kernel import lower_for_gpu
+from ferrule.tile.gpu.layouts import WARP
 from ferrule.tile.grid import Grid
 from ferrule.tile.program.facts import Facts
 from ferrule.tile.program.operations import is_recording
@@ -57,6 +58,12 @@ class _Blocks(LaunchLoop):
         if kernel.grid or kernel.clusters or kernel.cluster_size:
             raise error(
                 "tile.blocks shapes the grid itself", "use its indices in place of T.cta_id"
+            )
+        block = build.known_int(build.product(tuple(kernel.block.values())))
+        if kernel.block and block is not None and block != self.warps * WARP:
+            raise error(
+                f"the kernel declares {block} threads, but tile.blocks has {self.warps} warps",
+                "call T.thread_id() with no extents, and set their number with `warps=`",
             )
         program = Program(_continuing(frame.body))
         simplify(program)

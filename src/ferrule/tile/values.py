@@ -15,12 +15,14 @@ from ferrule.lang.core import values
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.extensions import Aggregate, AggregateVariable
 from ferrule.lang.core.values import Index, Numeric, TypeLike, TypeName, Value
+from ferrule.tile.printing import printed_parts
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Apply, Axes, Formula, Read, Shape, Variable, whole
 from ferrule.tile.program.operations import Compute, Extract, Product, Reduce, record
 
 Operand: TypeAlias = "Tile | Numeric"
 _Key: TypeAlias = slice | EllipsisType | None
+_Axes: TypeAlias = "Index | Sequence[Index]"
 _Kind: TypeAlias = Literal["sum", "max", "min"]
 _FACTORS = ("float16", "bfloat16", "float32", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 
@@ -46,6 +48,10 @@ class Tile(Aggregate):
     """
 
     __array_ufunc__ = None  # Makes NumPy's scalars leave arithmetic to the reflected operators.
+
+    _is_no_number = (
+        "tile.store writes a tile, tile.where chooses by element, and .sum() is a number"
+    )
 
     def __init__(
         self, formula: Formula, shape: Shape, dtype: DType, *, is_transposed: bool = False
@@ -89,13 +95,16 @@ class Tile(Aggregate):
         shape = tuple(1 if x is None else next(extents) for x in items)
         return Tile(formulas.along(self._formula, axes), shape, self._type)
 
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise error(f"{self!r} never changes", "make a new one with tile.where")
+
     @overload
     def sum(self, axis: None = None) -> Value: ...
     @overload
-    def sum(self, axis: Index | Sequence[Index] | None, keepdims: bool = False) -> Tile: ...
-    def sum(
-        self, axis: Index | Sequence[Index] | None = None, keepdims: bool = False
-    ) -> Tile | Value:
+    def sum(self, axis: None = None, *, keepdims: Literal[True]) -> Tile: ...
+    @overload
+    def sum(self, axis: _Axes, keepdims: bool = False) -> Tile: ...
+    def sum(self, axis: _Axes | None = None, keepdims: bool = False) -> Tile | Value:
         """The sum along axes, in at least 32 bits. With no axis left it is a number."""
         wide = promote(self._type, FLOAT32 if self._type.is_float else INT32)
         return self.astype(str(wide))._reduce("sum", axis, keepdims)
@@ -103,32 +112,28 @@ class Tile(Aggregate):
     @overload
     def max(self, axis: None = None) -> Value: ...
     @overload
-    def max(self, axis: Index | Sequence[Index] | None, keepdims: bool = False) -> Tile: ...
-    def max(
-        self, axis: Index | Sequence[Index] | None = None, keepdims: bool = False
-    ) -> Tile | Value:
+    def max(self, axis: None = None, *, keepdims: Literal[True]) -> Tile: ...
+    @overload
+    def max(self, axis: _Axes, keepdims: bool = False) -> Tile: ...
+    def max(self, axis: _Axes | None = None, keepdims: bool = False) -> Tile | Value:
         """The largest element along axes. Like `T.max`, it prefers a number to NaN."""
         return self._extreme("max", axis, keepdims)
 
     @overload
     def min(self, axis: None = None) -> Value: ...
     @overload
-    def min(self, axis: Index | Sequence[Index] | None, keepdims: bool = False) -> Tile: ...
-    def min(
-        self, axis: Index | Sequence[Index] | None = None, keepdims: bool = False
-    ) -> Tile | Value:
+    def min(self, axis: None = None, *, keepdims: Literal[True]) -> Tile: ...
+    @overload
+    def min(self, axis: _Axes, keepdims: bool = False) -> Tile: ...
+    def min(self, axis: _Axes | None = None, keepdims: bool = False) -> Tile | Value:
         """The smallest element along axes. Like `T.min`, it prefers a number to NaN."""
         return self._extreme("min", axis, keepdims)
 
-    def _extreme(
-        self, kind: _Kind, axis: Index | Sequence[Index] | None, keepdims: bool
-    ) -> Tile | Value:
+    def _extreme(self, kind: _Kind, axis: _Axes | None, keepdims: bool) -> Tile | Value:
         wide = self._type if self._type.bits >= 32 else FLOAT32 if self._type.is_float else INT32
         return self.astype(str(wide))._reduce(kind, axis, keepdims).astype(self.dtype)
 
-    def _reduce(
-        self, kind: _Kind, axis: Index | Sequence[Index] | None, keepdims: bool
-    ) -> Tile | Value:
+    def _reduce(self, kind: _Kind, axis: _Axes | None, keepdims: bool) -> Tile | Value:
         given = range(self.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
         chosen = [values.as_constant(x, "an axis") for x in given]
         reduced = {x % self.ndim for x in chosen if -self.ndim <= x < self.ndim}
@@ -174,10 +179,8 @@ class Tile(Aggregate):
         return of_variable(result)
 
     def _factor(self) -> Read:
-        if isinstance(self._formula, Read) and self._formula.variable.shape in (
-            self.shape,
-            self.shape[::-1],
-        ):
+        either_way = (self.shape, self.shape[::-1])
+        if isinstance(self._formula, Read) and self._formula.variable.shape in either_way:
             return self._formula
         # It is computed the way round that its data lies.
         kept = self.T._kept("factor").T if self._is_transposed else self._kept("factor")
@@ -200,6 +203,18 @@ class Tile(Aggregate):
 
     def _declare(self, name: str) -> AggregateVariable:
         return _Named(name, self)
+
+    def _printed(self) -> list[str | Value]:
+        return printed_parts(self.shape, self._type, self._element_at)
+
+    def _element_at(self, index: Sequence[Index]) -> Value:
+        """It takes a pass over the whole tile."""
+        alone, nothing = self, values.cast(math.nan if self._type.is_float else 0, self.dtype)
+        for axis, at in enumerate(index):
+            later_axes = (None,) * (self.ndim - 1 - axis)
+            is_there = positions(self.shape[axis])[(..., *later_axes)] == at
+            alone = elementwise(values.choose, (is_there, alone, nothing))
+        return alone.max() if self._type.is_float else alone.sum().astype(self.dtype)
 
     def __repr__(self) -> str:
         return f"a {' x '.join(map(str, self.shape))} tile of {self.dtype}"

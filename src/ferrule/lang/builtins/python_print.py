@@ -115,6 +115,9 @@ def _pieces(item: object, spec: str = "") -> Iterator[_Piece]:
     elif isinstance(item, tuple | list) and not spec:
         brackets = "[]" if isinstance(item, list) else ("(", ",)" if len(item) == 1 else ")")
         yield from (_text(brackets[0]), *_joined(item, ", ", nested=True), _text(brackets[1]))
+    elif isinstance(item, Aggregate):
+        for piece in item._printed():
+            yield from [_text(piece)] if isinstance(piece, str) else _pieces(piece, spec)
     elif not isinstance(item, Value):
         raise error(
             f"`print` cannot show {values.describe(item)}",

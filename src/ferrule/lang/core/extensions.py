@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar, cast
+from typing import ClassVar, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -13,6 +13,15 @@ R = TypeVar("R")
 
 class Aggregate(ABC):
     """A value that stands for many numbers."""
+
+    _is_no_number: ClassVar[str]  # The hint for a place that takes one number.
+
+    @abstractmethod
+    def __setitem__(self, key: object, value: object) -> None: ...
+
+    @abstractmethod
+    def _printed(self) -> Sequence[object]:
+        """The strings and the numbers that `print` shows, in order."""
 
     @abstractmethod
     def _elementwise(self, function: Callable[..., object], operands: Sequence[object]) -> object:

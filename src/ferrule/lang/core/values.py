@@ -362,6 +362,7 @@ def operand(value: Any) -> Operand:
     if hasattr(value, "misuse_as_value"):
         raise value.misuse_as_value()
     hint = "a function that gives a value needs a `return`" if value is None else ""
+    hint = value._is_no_number if isinstance(value, Aggregate) else hint
     raise error(f"expected a number, found {describe(value)}", hint)
 
 

@@ -227,7 +227,7 @@ class Assigner(Evaluator):
         self.builder.note_rebinding(old)
 
     def _store_item(self, owner: Any, key: Any, value: Any) -> None:
-        if hasattr(type(owner), "misuse_as_value"):
+        if hasattr(type(owner), "misuse_as_value") or isinstance(owner, Aggregate):
             owner[key] = value
         elif isinstance(owner, Value):
             self._store_lane(owner, key, value)

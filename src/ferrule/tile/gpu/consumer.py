@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
 from ferrule import lang as T
-from ferrule.ir.intrinsics import threads
-from ferrule.ir.nodes import Assign, Effect
+from ferrule.ir.nodes import Assign
 from ferrule.ir.target import Target
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Index, Value
@@ -18,7 +17,7 @@ from ferrule.tile.cpu import COMBINE
 from ferrule.tile.emit import let, unrolled, when
 from ferrule.tile.gpu import copies, products
 from ferrule.tile.gpu.in_flight import InFlight
-from ferrule.tile.gpu.layouts import Layout, Team, project, register_counts
+from ferrule.tile.gpu.layouts import Axis, Layout, Team, project, register_counts
 from ferrule.tile.gpu.placement import Placement
 from ferrule.tile.gpu.products import Multiplication, SharedFactor
 from ferrule.tile.gpu.registers import Elements, Registers
@@ -26,7 +25,7 @@ from ferrule.tile.gpu.schedule import Group, Ring, Schedule, warp_digits
 from ferrule.tile.gpu.shared import SharedTile, SwizzledTile
 from ferrule.tile.program import formulas
 from ferrule.tile.program.facts import Facts
-from ferrule.tile.program.formulas import Formula, Position, Read, Variable
+from ferrule.tile.program.formulas import Formula, Position, Read, Shape, Variable
 from ferrule.tile.program.operations import (
     Compute,
     Definition,
@@ -38,6 +37,7 @@ from ferrule.tile.program.operations import (
     Store,
 )
 from ferrule.tile.program.tree import Node, Program
+from ferrule.tile.program.windows import at_position
 
 _FULL_WARP = 0xFFFFFFFF
 
@@ -55,11 +55,10 @@ class Plan:
 
     def stage_tiles(self, ring: Ring, group: Group, stage: Index) -> dict[Variable, SwizzledTile]:
         start = self.schedule.offsets[ring] + stage * ring.stage_bytes
+        offsets = (start + sum(group.sizes[:i]) for i in range(len(group.loads)))
         return {
-            x.target: SwizzledTile(
-                self.memory, start + sum(group.sizes[:i]), x.shape, x.target.dtype
-            )
-            for i, x in enumerate(group.loads)
+            x.target: SwizzledTile(self.memory, offset, x.shape, x.target.dtype)
+            for x, offset in zip(group.loads, offsets, strict=True)
         }
 
 
@@ -110,10 +109,8 @@ class Consumer(ABC):
     def lower(self, node: Node) -> None:
         operation, builder = node.operation, current()
         if operation is None:
-            is_print = isinstance(node.statement, Effect) and node.statement.op is threads.PRINT
-            if is_print and not self.plan.facts.uses_thread_index:
-                with when(self.team.thread == 0):  # Once for the tile, as on the CPU.
-                    node.emit(self.block)
+            if self.plan.facts.is_done_once(node):
+                self._do_once(node)
             else:
                 node.emit(self.block)
             return
@@ -153,6 +150,24 @@ class Consumer(ABC):
             if result is not home:
                 self._exchange(operation, result, home)
 
+    def _do_once(self, node: Node) -> None:
+        facts, builder = self.plan.facts, current()
+        needs_barriers, result = facts.needs_barriers(node), facts.shared_result(node)
+        if result:
+            slot = self._scratch((node, "result"), (1,), str(result.type))
+        self._sync_if(needs_barriers)
+        with when(self.team.thread == 0):
+            node.emit(self.block)
+            if result:
+                slot[0] = Value(result)
+        self._sync_if(needs_barriers)
+        if result:
+            builder.emit(Assign(result, slot[0].expr, builder.span))
+
+    def _scratch(self, owner: Hashable, shape: Shape, dtype: str) -> T.Buffer:
+        offset = self.plan.schedule.offsets[owner]
+        return T.decl_buffer(shape, dtype, self.plan.memory.data, byte_offset=offset)
+
     def _result_registers(self, operation: Definition) -> tuple[Registers, Registers]:
         """Where the target is kept, and where the operation can put it."""
         target, layout = operation.target, self._placement.result_layout(operation)
@@ -180,7 +195,7 @@ class Consumer(ABC):
 
     def _load_each_layout(self, load: Load) -> None:
         def row_index(layout: Layout, formula: Formula, index: Sequence[Index]) -> Value:
-            return copies.at_position(formula, self.team.positions(layout, index))
+            return at_position(formula, self.team.positions(layout, index))
 
         for layout in self._placement.loaded[load.target]:
             registers = Registers(load.target.name, load.target.dtype, layout)
@@ -212,11 +227,16 @@ class Consumer(ABC):
         return False
 
     def _reduce(self, node: Node, operation: Reduce, result: Registers, elements: Elements) -> None:
-        layout, combine, team = (
-            self._placement.layouts[operation],
-            COMBINE[operation.kind],
-            self.team,
-        )
+        self._reduce_within_warps(operation, result, elements)
+        if digits := warp_digits(self._placement.layouts[operation], operation):
+            # The threads may still be reading the partial results of the last time round.
+            self._sync_if(node.is_in_loop or self.plan.schedule.producer is not None)
+            self._reduce_across_warps(operation, result, tuple(digits))
+
+    def _reduce_within_warps(
+        self, operation: Reduce, result: Registers, elements: Elements
+    ) -> None:
+        layout, combine = self._placement.layouts[operation], COMBINE[operation.kind]
         is_reduced = [kept == 1 for kept in operation.target.shape]
         counts = [
             n if gone else 1 for n, gone in zip(register_counts(layout), is_reduced, strict=True)
@@ -242,15 +262,14 @@ class Consumer(ABC):
                         other = T.tvm_warp_shuffle_xor(_FULL_WARP, total, digit.stride << bit)
                         total = let("total", combine(total, other))
             result.words[tuple(kept)] = total
-        if not (digits := warp_digits(layout, operation)):
-            return
+
+    def _reduce_across_warps(self, operation: Reduce, result: Registers, digits: Axis) -> None:
+        team, combine = self.team, COMBINE[operation.kind]
         ways = math.prod(digit.extent for digit in digits)
-        offset = self.plan.schedule.offsets[operation, "partials"]
         shape = (*operation.target.shape, ways)
-        scratch = T.decl_buffer(shape, str(result.dtype), self.plan.memory.data, byte_offset=offset)
-        self._sync_if(node.is_in_loop or self.plan.schedule.producer is not None)
-        with when(team.is_owner((*result.layout, tuple(digits)))), unrolled(result.counts) as kept:
-            place = (*team.positions(result.layout, kept), team.position(tuple(digits), 0))
+        scratch = self._scratch((operation, "partials"), shape, str(result.dtype))
+        with when(team.is_owner((*result.layout, digits))), unrolled(result.counts) as kept:
+            place = (*team.positions(result.layout, kept), team.position(digits, 0))
             scratch[place] = result(kept)
         team.sync()
         with unrolled(result.counts) as kept:
@@ -279,9 +298,8 @@ class Consumer(ABC):
         else:
             tile = self._share_factor(product, operands[b.variable, None])
         right = SharedFactor(tile, placement.has_depth_last(product, b))
-        work = Multiplication(
-            sums, left, right, product.depth, placement.grid(product.shape), self.team
-        )
+        grid = placement.grid(product.shape)
+        work = Multiplication(sums, left, right, product.depth, grid, self.team)
         if product.addend and not product.accumulates:
             sums.fill(partial(element, product.addend), self._target)
         elif not product.addend:

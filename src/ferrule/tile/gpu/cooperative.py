@@ -12,6 +12,7 @@ from ferrule.tile.gpu.consumer import Consumer, Plan
 from ferrule.tile.gpu.copies import copy_to_shared
 from ferrule.tile.gpu.layouts import WARP, Team
 from ferrule.tile.gpu.schedule import Ring
+from ferrule.tile.gpu.shared import SwizzledTile
 from ferrule.tile.grid import Grid
 from ferrule.tile.program.operations import Load
 from ferrule.tile.program.tree import Node
@@ -45,10 +46,15 @@ class _Cooperative(Consumer):
                 continue
             if node in group.nodes:
                 self._copy_now(node, ring, is_first=node is group.nodes[0])
-            if (node is group.first_use and not ring.loop) or (ring.loop and node in group.nodes):
+            if (node in group.nodes) if ring.loop else (node is group.first_use):
                 T.ptx.cp.async_.wait_all()
                 self.publish()
+            elif not ring.loop and node in group.awaiting and node.may_escape:
+                T.ptx.cp.async_.wait_all()  # Or the copy could land on what comes there next.
         self.lower(node)
+
+    def _copy(self, load: Load, tile: SwizzledTile) -> None:
+        copy_to_shared(load.window, tile, self.team, self.plan.facts, is_unrolled=True)
 
     def _copy_now(self, node: Node, ring: Ring, *, is_first: bool) -> None:
         load, tiles = node.operation, self.plan.stage_tiles(ring, ring.groups[0], 0)
@@ -56,9 +62,7 @@ class _Cooperative(Consumer):
         is_contended = self.plan.facts.is_contended(load)
         if is_first or is_contended:
             self.claim_shared_memory()
-        copy_to_shared(
-            load.window, tiles[load.target], self.team, self.plan.facts, is_unrolled=True
-        )
+        self._copy(load, tiles[load.target])
         if is_contended:
             T.ptx.cp.async_.wait_all()
             self.team.sync()
@@ -80,13 +84,7 @@ class _Cooperative(Consumer):
                 for node in (node for node in nodes if node in ring.fetching):
                     builder.span = node.statement.span
                     if isinstance(load := node.operation, Load):
-                        copy_to_shared(
-                            load.window,
-                            tiles[load.target],
-                            self.team,
-                            self.plan.facts,
-                            is_unrolled=True,
-                        )
+                        self._copy(load, tiles[load.target])
                     else:
                         node.emit(emit)
 

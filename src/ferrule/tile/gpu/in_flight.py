@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from ferrule import lang as T
 from ferrule.tile.gpu.registers import Registers
@@ -22,6 +23,13 @@ class _Started:
     @property
     def factors(self) -> tuple[Variable, Variable]:
         return self.product.a.variable, self.product.b.variable
+
+    def delays(self, later: Product) -> bool:
+        """Whether a product that adds to its own sums has to wait for this one."""
+        # Tensor cores keep the order of instructions on the same sums, if their shapes are alike.
+        forms = {(x.b.variable.dtype, x.b.axes) for x in (self.product, later)}
+        is_unordered = later.target is self.product.target and len(forms) > 1
+        return is_unordered or later.target in self.factors
 
 
 class InFlight:
@@ -63,9 +71,8 @@ class InFlight:
         read, written = set[Variable](), set[Variable]()
         for operation in operations:
             if isinstance(operation, Product) and operation.accumulates:
-                # Tensor cores keep the order of the products that add to the same sums.
                 read |= {operation.a.variable, operation.b.variable}
-                self._finish_last(lambda x, sums=operation.target: sums in x.factors)  # type: ignore[misc]
+                self._finish_last(partial(_Started.delays, later=operation))
                 continue
             read |= {x.variable for x in operation.reads()}
             written |= {operation.target} if isinstance(operation, Definition) else set()
@@ -77,9 +84,10 @@ class InFlight:
     def after(
         self, factors: Collection[Variable], owner: object, action: Callable[[], None]
     ) -> None:
-        """Do something as soon as no product reads these factors, which may be now."""
+        """Do something once no product reads these factors, but not before the owner's others."""
         for started in reversed(self._started):
-            if any(x in factors for x in started.factors):
+            is_awaited = any(own is owner for own, _ in started.then)
+            if is_awaited or any(x in factors for x in started.factors):
                 started.then.append((owner, action))
                 return
         action()

@@ -20,11 +20,9 @@ def lower_for_gpu(
     adapt_factors(program, target)
     placement = Placement(program, target, warps, staged_loads(program))
     schedule = Schedule(program, facts, placement, target, warps, stages)
-    # With nothing in it, this is dropped again, and thread-level code can have its own.
-    memory = (
-        T.alloc_buffer((schedule.bytes,), "uint8", scope="shared.dyn", align=1024)
-        if schedule.bytes
-        else T.alloc_local((1,), "uint8")
-    )
+    if schedule.bytes:
+        memory = T.alloc_buffer((schedule.bytes,), "uint8", scope="shared.dyn", align=1024)
+    else:  # This is dropped again, and thread-level code can have dynamic shared memory.
+        memory = T.alloc_local((1,), "uint8")
     plan = Plan(program, facts, placement, schedule, target, memory)
     (launch_specialised if schedule.producer else launch_cooperative)(plan, grid, warps)

@@ -98,9 +98,8 @@ class Placement:
         return is_transposed(factor) == (factor is product.b)
 
     def _keeps_order(self, factor: Read) -> bool:
-        return factor.variable.dtype.bits > 8 and can_swizzle(
-            factor.variable.shape, factor.variable.dtype
-        )
+        variable = factor.variable
+        return variable.dtype.bits > 8 and can_swizzle(variable.shape, variable.dtype)
 
     def reads_in_place(self, product: Product, factor: Read) -> bool:
         """Whether tensor cores read a factor where its load has put it."""
@@ -119,8 +118,6 @@ class Placement:
         grid, b = self.grid(product.shape), product.b.variable
         period = 1 if self.has_depth_last(product, product.b) else math.gcd(b.shape[1], 64)
         is_whole = grid.down * grid.across == self._warps
-        if self.reads_in_place(product, product.a) and is_transposed(product.a):
-            is_whole = is_whole and product.shape[0] % 64 == 0
         return is_whole and wgmma_columns(grid, b.dtype, period) > 0
 
     def grid(self, shape: Shape) -> WarpGrid:

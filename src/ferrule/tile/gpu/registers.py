@@ -79,9 +79,8 @@ class Registers:
             return self(first)
         start = first[-1] // self.packing
         words = [self.words[(*first[:-1], start + i)] for i in range(count // self.packing)]
-        return T.reinterpret(
-            vector_of(self.dtype, count), T.vector(*words) if words[1:] else words[0]
-        )
+        run = T.vector(*words) if words[1:] else words[0]
+        return T.reinterpret(vector_of(self.dtype, count), run)
 
     def fill(self, elements: Elements, target: Target) -> None:
         with unrolled(self.counts, self.packing) as index:
@@ -90,5 +89,5 @@ class Registers:
     def pin(self) -> None:
         """Keep the compiler from moving their uses past a fence or a wait of `wgmma`."""
         flat = self.words.view(-1)
-        with unrolled([math.prod(self.words.shape)]) as (i,):
+        with unrolled([math.prod(self.counts) // self.packing]) as (i,):
             T.cuda.wgmma.noop_barrier(flat[i])

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from ferrule.errors import KernelError
 from ferrule.ir import build
-from ferrule.ir.nodes import Allocate, Effect, For, Jump
+from ferrule.ir.nodes import Allocate, Effect, For
 from ferrule.ir.target import Target
 from ferrule.lang.builtins.launch import current_kernel
 from ferrule.tile.gpu import tma
@@ -17,12 +18,13 @@ from ferrule.tile.gpu.placement import Placement
 from ferrule.tile.gpu.shared import SharedTile, SwizzledTile
 from ferrule.tile.program.facts import Facts
 from ferrule.tile.program.formulas import Variable
-from ferrule.tile.program.operations import Definition, Load, Product, Reduce, Store
+from ferrule.tile.program.operations import Definition, Load, Operation, Product, Reduce, Store
 from ferrule.tile.program.tree import Node, Program
 
 # Code for sm_80 also runs on sm_86 and sm_89, and those have the least.
 _SHARED_BYTES, _HOPPER_SHARED_BYTES = 99 * 1024, 227 * 1024
 _USUAL_STAGES, _USUAL_TMA_STAGES = 4, 8
+_Span: TypeAlias = tuple[int, int]  # The first and the last of some statements, in program order.
 
 
 @dataclass(eq=False)
@@ -42,8 +44,14 @@ class Group:
         return [SwizzledTile.bytes_for(x.shape, x.target.dtype) for x in self.loads]
 
     @property
-    def span(self) -> tuple[int, int]:
+    def span(self) -> _Span:
         return self.nodes[0].start, self.last_use.end
+
+    @property
+    def awaiting(self) -> list[Node]:
+        """The statements between the first load and the first use."""
+        block = self.first_use.siblings
+        return block[block.index(self.nodes[0]) + 1 : block.index(self.first_use)]
 
 
 @dataclass(eq=False)
@@ -117,7 +125,10 @@ class Schedule:
     def _can_run_ahead(self, group: Group) -> bool:
         first, last = group.span
         is_left = any(x.may_escape for x in group.last_use.siblings if first <= x.start <= last)
-        return not is_left and not any(map(self._facts.is_contended, group.loads))
+        return not is_left and not self._is_contended(group)
+
+    def _is_contended(self, group: Group) -> bool:
+        return any(map(self._facts.is_contended, group.loads))
 
     def _producer(self, groups: list[Group]) -> set[Node] | None:
         kernel = current_kernel("tile.blocks")
@@ -146,26 +157,12 @@ class Schedule:
 
     def _loop_rings(self, groups: list[Group]) -> list[Ring]:
         """One for each innermost `for` whose loads follow from its index; one for each other."""
-        rings, left = [], list(groups)
-        for loop in reversed(self._program.nodes):
-            own = [
-                x
-                for x in left
-                if x.nodes[0].parent is loop and not any(map(self._facts.is_contended, x.loads))
-            ]
-            if (
-                not own
-                or not isinstance(loop.statement, For)
-                or build.known_int(loop.statement.step) is None
-            ):
-                continue
+        rings, left = list[Ring](), list(groups)
+        for loop in filter(_is_counted, reversed(self._program.nodes)):
+            own = [x for x in left if x.nodes[0].parent is loop and not self._is_contended(x)]
             nodes = sorted((node for x in own for node in x.nodes), key=lambda node: node.start)
-            is_left = any(
-                isinstance(x.statement, Jump) and x.jump_target in (None, loop, *loop.ancestors())
-                for x in loop.walk()
-            )
             is_outer = any(ring.loop and ring.loop in loop for ring in rings)
-            if not is_left and not is_outer and (fetching := self._facts.slice(nodes, loop)):
+            if own and not is_outer and (fetching := self._facts.slice(nodes, loop)):
                 whole = Group(nodes, loop.blocks[0][0], loop.blocks[0][-1])
                 rings.append(Ring([whole], True, loop=loop, fetching=fetching))
                 left = [x for x in left if x not in own]
@@ -184,11 +181,8 @@ class Schedule:
             return 0
         grid = placement.grid(store.shape)
         suits = placement.layouts[store] == grid.sums and grid.down * grid.across == self._warps
-        if (
-            not suits
-            or self._facts.is_contended(store)
-            or not tma.host_form(store.window, self._facts)
-        ):
+        is_mappable = tma.host_form(store.window, self._facts) is not None
+        if not suits or not is_mappable or self._facts.is_contended(store):
             return 0
         return 16 * tma.piece_columns(grid, dtype.bytes) * dtype.bytes
 
@@ -241,47 +235,48 @@ class Schedule:
                 ring.stages = 1 + fits()
         self._lay_out()
 
-    def _regions(self) -> Iterator[tuple[Hashable, int, int, tuple[int, int]]]:
+    def _factor_bytes(self, product: Operation) -> int:
+        """For a right factor that is in registers."""
+        if not isinstance(product, Product) or self._placement.reads_in_place(product, product.b):
+            return 0
+        return SwizzledTile.bytes_for(product.b.variable.shape, product.b.variable.dtype)
+
+    def _exchange_bytes(self, operation: Operation) -> int:
+        """For the variables that it reads or writes in another layout than they are kept in."""
+        placement = self._placement
+        if operation not in placement.layouts:
+            return 0
+        used = list(placement.needs(operation))
+        if isinstance(operation, Definition):
+            used.append((operation.target, placement.result_layout(operation)))
+        moved = (x for x, layout in used if layout and placement.homes.get(x, layout) != layout)
+        return max((SharedTile.bytes_for(x.shape, x.dtype) for x in moved), default=0)
+
+    def _partials_bytes(self, reduce: Operation) -> int:
+        """For each warp's result, in a reduction that crosses warps."""
+        if not isinstance(reduce, Reduce):
+            return 0
+        ways = math.prod(x.extent for x in warp_digits(self._placement.layouts[reduce], reduce))
+        return ways * math.prod(reduce.target.shape) * reduce.target.dtype.bytes if ways > 1 else 0
+
+    def _regions(self) -> Iterator[tuple[Hashable, int, int, _Span]]:
         """Each use of shared memory: its owner, bytes and alignment, and when it is needed."""
-        always, placement = (0, len(self._program.nodes)), self._placement
+        always = 0, len(self._program.nodes)
         for ring in self.rings:
             span = (ring.loop.start, ring.loop.end) if ring.loop else ring.groups[0].span
             yield ring, ring.stages * ring.stage_bytes, 1024, always if self.producer else span
         if self.piece_bytes:
             yield "pieces", self._warps * self.pieces * max(self.piece_bytes.values()), 1024, always
+        for node in filter(self._facts.shared_result, self._program.nodes):
+            yield (node, "result"), 8, 8, always
         for node, operation in self._program.steps:
             now = node.start, node.end
-            if isinstance(operation, Product) and not placement.reads_in_place(
-                operation, operation.b
-            ):
-                b = operation.b.variable
-                yield (operation, "factor"), SwizzledTile.bytes_for(b.shape, b.dtype), 1024, now
-            moved = (
-                [
-                    variable
-                    for variable, layout in placement.needs(operation)
-                    if placement.homes.get(variable, layout)
-                    != (layout or placement.homes.get(variable))
-                ]
-                if operation in placement.layouts
-                else []
-            )
-            if isinstance(operation, Definition) and operation in placement.layouts:
-                moved += [operation.target] * (
-                    placement.result_layout(operation) != placement.homes[operation.target]
-                )
-            if moved:
-                yield (
-                    (operation, "exchange"),
-                    max(SharedTile.bytes_for(x.shape, x.dtype) for x in moved),
-                    16,
-                    now,
-                )
-            if isinstance(operation, Reduce) and (
-                digits := warp_digits(placement.layouts[operation], operation)
-            ):
-                count = math.prod(operation.target.shape) * math.prod(x.extent for x in digits)
-                yield (operation, "partials"), count * operation.target.dtype.bytes, 16, always
+            if size := self._factor_bytes(operation):
+                yield (operation, "factor"), size, 1024, now
+            if size := self._exchange_bytes(operation):
+                yield (operation, "exchange"), size, 16, now
+            if size := self._partials_bytes(operation):
+                yield (operation, "partials"), size, 16, always
         if self.producer:
             yield "idle barrier", 8, 8, always
         for ring in self.rings if self.producer else ():
@@ -289,7 +284,7 @@ class Schedule:
 
     def _lay_out(self) -> None:
         """First fit. Regions that are never needed together share memory."""
-        placed: list[tuple[int, int, tuple[int, int]]] = []
+        placed: list[tuple[int, int, _Span]] = []
         for owner, size, align, span in sorted(self._regions(), key=lambda x: -x[2]):
             start = 0
             for first, end, _ in sorted(x for x in placed if _overlap(x[2], span)):
@@ -300,5 +295,12 @@ class Schedule:
         self.bytes = max((end for _, end, _ in placed), default=0)
 
 
-def _overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
+def _is_counted(loop: Node) -> bool:
+    """Whether it is a `for` with a constant step, and no jump cuts a turn of it short."""
+    header = loop.statement
+    has_step = isinstance(header, For) and build.known_int(header.step) is not None
+    return has_step and not any(node.may_escape for node in loop.blocks[0])
+
+
+def _overlap(first: _Span, second: _Span) -> bool:
     return first[0] <= second[1] and second[0] <= first[1]

@@ -5,17 +5,35 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, nodes, visit
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import threads
-from ferrule.ir.nodes import Allocate, Call, Const, Effect, Expr, For, If, Jump, Let, Var, While
-from ferrule.lang.core.context import current
+from ferrule.ir.nodes import (
+    Allocate,
+    Body,
+    Call,
+    Const,
+    Effect,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    Stmt,
+    Var,
+    While,
+)
+from ferrule.ir.types import Pointer
+from ferrule.lang.core.context import Frame, current, declared_variables
 from ferrule.tile.program.operations import Load, Store, Window
 from ferrule.tile.program.tree import Node, Program
 
 _MOST_DIVISOR = 1 << 10
+# These mean the same whether one thread works on a tile or many.
+_FOR_ANY_TEAM = (threads.PRINT, threads.FENCE, threads.BLOCK_BARRIER)
 
 
 def is_thread_index(expr: Expr) -> bool:
@@ -23,8 +41,35 @@ def is_thread_index(expr: Expr) -> bool:
     return isinstance(expr, Call) and expr.op in indices
 
 
-def _scope(load: nodes.Load) -> str:
-    return build.pointer_of(load.buffer.data).scope
+def _scope(pointer: Expr) -> str:
+    return build.pointer_of(pointer).scope
+
+
+def _is_local_array(origin: Expr) -> bool:
+    return isinstance(origin.type, Pointer) and origin.type.scope == "local"
+
+
+def is_atomic(stmt: Stmt) -> bool:
+    return isinstance(stmt, Effect) and any(x.mode == "atomic" for x in stmt.op.accesses)
+
+
+def _written_memory(stmt: Stmt) -> list[Expr]:
+    """The pointers through which a statement itself writes to global or shared memory."""
+    pointers = (use.pointer for use in analysis.memory_uses(stmt) if use.writes)
+    return [pointer for pointer in pointers if _scope(pointer) != "local"]
+
+
+def _host_statements(frames: Iterable[Frame]) -> Body:
+    parts = (part for frame in frames for part in (*frame.inserted.values(), frame.statements))
+    return tuple(stmt for part in parts for stmt in part)
+
+
+def _carried_by_host() -> set[Var]:
+    """The variables that the rest of a loop on the host, which is not parsed yet, may change."""
+    builder = current()
+    loops = [depth for depth, frame in enumerate(builder.frames) if frame.kind == "loop"]
+    outside = _host_statements(builder.frames[: max(loops, default=0)])
+    return builder.mutable & declared_variables(outside)
 
 
 class Facts:
@@ -32,22 +77,20 @@ class Facts:
         """`corner` has the indices that `tile.blocks` gives, each with its step."""
         self._program, self._corner = program, corner
         body = tuple(node.statement for node in program.body)
-        host = tuple(
-            stmt
-            for frame in current().frames
-            for part in (*frame.inserted.values(), frame.statements)
-            for stmt in part
-        )
+        host = _host_statements(current().frames)
         self._origins = analysis.Origins(host + body)
-        self._mutated = analysis.mutated_variables(host + body)
+        self._mutated = analysis.mutated_variables(host + body) | _carried_by_host()
         self._declarations = {
             var: stmt for stmt in visit.statements(host + body) if (var := analysis.declared(stmt))
         }
         self._inner = {analysis.declared(stmt) for stmt in visit.statements(body)} | set(corner)
         self._written_by_threads = self._origins.written(body)
-        self.uses_thread_index = any(
-            is_thread_index(expr) for node in program.nodes for expr in node.expressions()
-        )
+        effects = (x.statement for x in program.nodes if not x.operation)
+        # Without any, the scalar code runs as if one thread did it, once for each tile.
+        self.has_thread_level_code = any(
+            isinstance(x, Effect) and x.op not in _FOR_ANY_TEAM and not is_atomic(x)
+            for x in effects
+        ) or any(is_thread_index(expr) for node in program.nodes for expr in node.expressions())
 
     def divisor(self, expr: Expr) -> int:
         """A power of two that divides the expression's value."""
@@ -77,11 +120,8 @@ class Facts:
             if not isinstance(part, Var) or part not in self._inner or part in self._mutated:
                 return part
             found = self._declarations.get(part)
-            return (
-                visit.rewrite(found.value, expand)
-                if isinstance(found, Let) and found.value
-                else part
-            )
+            value = found.value if isinstance(found, Let) else None
+            return part if value is None else visit.rewrite(value, expand)
 
         result = visit.rewrite(expr, expand)
         for part in visit.subexpressions(result):
@@ -100,29 +140,59 @@ class Facts:
 
     def is_constant_memory(self, pointer: Var) -> bool:
         """Whether this is global memory that the kernel does not write."""
-        is_global = build.pointer_of(pointer).scope == "global"
-        return is_global and self._written().isdisjoint(self._origins.of(pointer))
+        return _scope(pointer) == "global" and self._written().isdisjoint(self._origins.of(pointer))
 
     def is_contended(self, access: Load | Store) -> bool:
         """Whether another statement of the kernel may touch its memory, and one of them writes."""
+        pointer = access.window.buffer.data
         if isinstance(access, Load):
-            return not self.is_constant_memory(access.window.buffer.data)
-        others = set(self._written_by_threads)
-        for node in self._program.nodes:
-            if isinstance(node.operation, Load | Store) and node.operation is not access:
-                others |= self._reach(node.operation.window)
+            return not self.is_constant_memory(pointer)
+        others = (node for node in self._program.nodes if node.operation is not access)
+        touched = self._touched(others) | self._written_by_threads
+        return _scope(pointer) != "global" or not touched.isdisjoint(self._origins.of(pointer))
+
+    def _touched(self, statements: Iterable[Node]) -> set[Expr]:
+        touched = set[Expr]()
+        for node in statements:
+            if isinstance(node.operation, Load | Store):
+                touched |= self._reach(node.operation.window)
             for expr in node.expressions():
                 if isinstance(expr, nodes.Load | nodes.Address):
-                    others |= self._origins.of(expr.buffer.data)
-        is_shared = build.pointer_of(access.window.buffer.data).scope != "global"
-        return is_shared or not others.isdisjoint(self._reach(access.window))
+                    touched |= self._origins.of(expr.buffer.data)
+            touched.update(*map(self._origins.of, _written_memory(node.statement)))
+        return touched
+
+    def is_done_once(self, node: Node) -> bool:
+        """Whether one thread runs a statement for all: a print, a scalar store or an atomic."""
+        stmt = node.statement
+        if isinstance(stmt, Effect) and stmt.op is threads.PRINT:
+            return node not in self._divergent
+        return not self.has_thread_level_code and bool(_written_memory(stmt))
+
+    def needs_barriers(self, node: Node) -> bool:
+        """Whether the other threads must keep in step with one that does a statement for them."""
+        if not self.is_done_once(node):
+            return False
+        touched = self._touched(x for x in self._program.nodes if x is not node)
+        written = map(self._origins.of, _written_memory(node.statement))
+        return is_atomic(node.statement) or not all(map(touched.isdisjoint, written))
+
+    def shared_result(self, node: Node) -> Var | None:
+        """The old value of an atomic that one thread does, if the others use it."""
+        if not is_atomic(node.statement) or not self.is_done_once(node):
+            return None
+        used = {
+            x for other in self._program.nodes if other is not node for x in other.expressions()
+        }
+        return next(iter(analysis.mutated_variables((node.statement,)) & used), None)
 
     def _definers(self) -> defaultdict[Var, list[Node]]:
         found: defaultdict[Var, list[Node]] = defaultdict(list)
         for node in self._program.nodes:
             own = visit.map_bodies(node.statement, lambda _: ())
-            for var in (analysis.declared(own), *analysis.mutated_variables((own,))):
-                if var is not None:
+            arrays = (x for x in self._origins.written((own,)) if _is_local_array(x))
+            for var in (analysis.declared(own), *analysis.mutated_variables((own,)), *arrays):
+                if isinstance(var, Var):
                     found[var].append(node)
         return found
 
@@ -149,9 +219,8 @@ class Facts:
             pending += [node.parent] if node.parent else []
             pending += (jump for jump in jumps if jump.jump_target is node)
             for expr in node.expressions():
-                if is_thread_index(expr) or (
-                    isinstance(expr, nodes.Load) and not self.is_constant_memory(expr.buffer.data)
-                ):
+                memory = expr.buffer.data if isinstance(expr, nodes.Load) else None
+                if is_thread_index(expr) or (memory and not self.is_constant_memory(memory)):
                     return None
                 if isinstance(expr, Var):
                     if len(set(map(is_inside, definers[expr]))) > 1:
@@ -177,22 +246,23 @@ class Facts:
             if len(found) == before:
                 return found
 
-    def require_uniform(self) -> None:
-        """A tile operation is done by all the threads together."""
-
-        def varies(expr: Expr) -> bool:
-            is_private = isinstance(expr, nodes.Load) and _scope(expr) == "local"
-            is_outer = isinstance(expr, nodes.Load) and expr.buffer.data in self._inner
-            return is_thread_index(expr) or (is_private and is_outer and self.uses_thread_index)
-
-        # An atomic gives each thread a value of its own.
-        atomics = (
+    @cached_property
+    def _divergent(self) -> set[Node]:
+        """The statements that may differ from thread to thread."""
+        if not self.has_thread_level_code:
+            return set()
+        # An atomic gives each thread a value of its own, and an election picks one thread.
+        seeds = (
             node
             for node in self._program.nodes
-            if isinstance(effect := node.statement, Effect)
-            and any(access.mode == "atomic" for access in effect.op.accesses)
+            if isinstance(stmt := node.statement, Effect)
+            and (is_atomic(stmt) or stmt.op.name.startswith("elect"))
         )
-        for node in sorted(self.dependents(varies, atomics), key=lambda node: node.start):
+        return self.dependents(is_thread_index, seeds)
+
+    def require_uniform(self) -> None:
+        """A tile operation is done by all the threads together."""
+        for node in sorted(self._divergent, key=lambda node: node.start):
             if node.operation:
                 raise KernelError(
                     node.statement.span,
@@ -200,17 +270,6 @@ class Facts:
                     "that differs between them",
                     "pass the value through shared memory and a barrier, or use tile.arange",
                 )
-
-    @property
-    def has_thread_level_code(self) -> bool:
-        """Whether the kernel means anything else when a single thread runs it."""
-        for node in self._program.nodes:
-            stmt = node.statement
-            if isinstance(stmt, Effect) and not node.operation and stmt.op is not threads.PRINT:
-                return True
-            if isinstance(stmt, Allocate) and build.pointer_of(stmt.var).scope != "local":
-                return True
-        return self.uses_thread_index
 
 
 def decides_control(node: Node) -> bool:

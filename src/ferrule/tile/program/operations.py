@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ferrule.ir import visit
@@ -110,11 +110,14 @@ class Product(Definition):
     depth: int
     addend: Formula | None = None
 
+    def __post_init__(self) -> None:
+        self.b = replace(self.b)  # So that `is` tells the factors apart, even those of `x @ x`.
+
     def change_formulas(self, change: Callable[[Formula], Formula]) -> None:
         a, b = change(self.a), change(self.b)
         assert isinstance(a, Read)
         assert isinstance(b, Read)
-        self.a, self.b, self.addend = a, b, self.addend and change(self.addend)
+        self.a, self.b, self.addend = a, replace(b), self.addend and change(self.addend)
 
     @property
     def accumulates(self) -> bool:

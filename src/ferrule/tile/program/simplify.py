@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ferrule.ir import analysis
 from ferrule.ir.intrinsics import arithmetic as ops
@@ -10,7 +11,7 @@ from ferrule.ir.nodes import Call, Var
 from ferrule.lang.core.context import current
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Apply, Formula, Position, Read, Variable, whole
-from ferrule.tile.program.operations import Compute, Definition, Product
+from ferrule.tile.program.operations import Compute, Definition, Load, Product
 from ferrule.tile.program.tree import Node, Program
 
 
@@ -18,6 +19,7 @@ def simplify(program: Program) -> None:
     rules: tuple[Callable[[Program, Node], bool], ...] = (
         _add_in_product,
         _write_directly,
+        _start_anew,
         _drop_copy,
         _recompute_positions,
     )
@@ -85,6 +87,23 @@ def _write_directly(program: Program, node: Node) -> bool:
     return True
 
 
+def _start_anew(program: Program, node: Node) -> bool:
+    """Where a name is used again, a load gets a variable of its own, so that it can be staged."""
+    if not isinstance(operation := node.operation, Definition):
+        return False
+    old, (first, *others) = operation.target, program.writers[operation.target]
+    follows_load = isinstance(first.operation, Load) and others[:1] == [node]
+    is_again = node is not first and node.siblings is first.siblings
+    if not is_again or not (follows_load or isinstance(operation, Load)):
+        return False
+    new = replace(old)
+    _substitute([x for x in program.readers[old] if x.start > node.start], old, whole(new))
+    for writer in others[others.index(node) :]:
+        assert isinstance(writer.operation, Definition)
+        writer.operation.target = new
+    return True
+
+
 def _drop_copy(program: Program, node: Node) -> bool:
     """The readers of a copy read the original, if that keeps its value for long enough."""
     copy = _plain_compute(node)
@@ -95,10 +114,9 @@ def _drop_copy(program: Program, node: Node) -> bool:
     if sorted(original.shape) != sorted(copy.shape):
         return False
     last = max((_last_need(user, node) for user in users), default=node.start)
-    for writer in program.writers[original]:
-        if node.start < writer.start <= last and not (
-            writer.start == last and not _loops_around(writer, node) and _is_in_place(writer, copy)
-        ):
+    for writer in (x for x in program.writers[original] if node.start < x.start <= last):
+        is_last_user = writer.start == last and not _loops_around(writer, node)
+        if not is_last_user or not _is_in_place(writer, copy):
             return False
     _substitute(users, copy.target, copy.value)
     node.siblings.remove(node)

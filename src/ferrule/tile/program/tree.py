@@ -101,6 +101,14 @@ class Program:
     def __init__(self, body: Body) -> None:
         self.body = _nodes(body, None)
         self.index()
+        for variable, readers in self.readers.items():
+            if not self.writers.get(variable):
+                raise KernelError(
+                    readers[0].statement.span,
+                    "this uses a tile from another kernel",
+                    "store it to a buffer there, and load it here",
+                )
+            self.lifetime(variable)  # It refuses a use outside the variable's block.
 
     def index(self) -> None:
         """Find again where everything stands, after a change."""

@@ -98,6 +98,8 @@ class Bounds:
         buffer, start = self.window.buffer, self.window.corner[-1]
         if isinstance(start, Read | Position | Apply) or buffer.strides[-1] != build.integer(1):
             return every(False)
+        if self.window.gathers and len(self.window.shape) == 1:  # Each is in a row of its own.
+            return every(False)
         counts = (start, buffer.shape[-1], *buffer.strides[:-1])
         unknown = [count for count in counts if facts.divisor(count) % width]
         return is_aligned(buffer.data, unknown, buffer.dtype.bytes, width)
