@@ -1,0 +1,91 @@
+"""`@` for every type, and every way that its factors can lie."""
+
+import math
+
+import numpy as np
+import pytest
+from tile.forms import AMPERE, CPU, HOPPER, forms, small
+
+from ferrule import lang as T
+from ferrule import tile
+
+ADA = "sm_89"
+
+
+@T.jit
+def orientations(a: T.Buffer, b: T.Buffer, out: T.Buffer, SHAPE: T.constexpr, WARPS: T.constexpr):
+    for _ in tile.blocks(1, warps=WARPS):
+        left, right = (SHAPE[0], SHAPE[2]), (SHAPE[2], SHAPE[1])
+        plain = tile.load(a, (0, 0), left) @ tile.load(b, (0, 0), right[::-1]).T
+        tile.store(out, (0, 0, 0), plain)
+        turned = tile.load(a, (0, 0), left[::-1]).T @ tile.load(b, (0, 0), right)
+        tile.store(out, (1, 0, 0), turned)
+
+
+@pytest.mark.slow
+@forms(AMPERE, HOPPER)
+@pytest.mark.parametrize(
+    ("left", "right", "shape", "warps"),
+    [
+        ("float16", "float16", (64, 96, 16), 8),
+        ("bfloat16", "bfloat16", (128, 48, 48), 4),
+        ("float32", "float32", (32, 24, 8), 2),
+        ("int8", "uint8", (64, 32, 64), 4),
+        ("float8_e5m2", "float8_e4m3fn", (64, 32, 32), 4),
+    ],
+)
+def test_each_type_either_way_round(form, left, right, shape, warps):
+    calls = [(small((n, n), left), small((n, n), right, 1), small((2, n, n))) for n in (128, 41)]
+    form.compare(orientations, *calls, SHAPE=shape, WARPS=warps)
+
+
+@forms(CPU, slow=[ADA])
+def test_eight_bit_floats(form):
+    a, b = small((40, 40), "float8_e4m3fn"), small((40, 40), "float8_e5m2", 1)
+    form.compare(orientations, (a, b, small((2, 40, 40))), SHAPE=(32, 16, 32), WARPS=2)
+
+
+@forms(slow=[CPU, AMPERE])
+def test_float32_keeps_its_accuracy_and_its_infinities(form):
+    a, b = np.random.default_rng(0).standard_normal((2, 16, 64), "float32")
+    a[1, 2], a[2, 3], a[3, :2], b[4, 2], b[5, 2] = math.inf, math.nan, (math.inf, -math.inf), 0, 1
+    *_, out = form.run(orientations, a, b, small((2, 16, 16)), SHAPE=(16, 16, 64), WARPS=1)
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("ik,jk", a.astype("float64"), b.astype("float64"))
+    np.testing.assert_allclose(out[0], expected, rtol=0, atol=1e-5)
+
+
+def squared(v):
+    return v @ v + v
+
+
+@T.jit
+def squares(x: T.Buffer, out: T.Buffer):
+    for _ in tile.blocks(1):
+        tile.store(out, (0, 0), squared(tile.load(x, (0, 0), (64, 64))))
+
+
+@forms(AMPERE, slow=[CPU, HOPPER])
+def test_one_tile_as_both_factors(form):
+    form.compare(squares, (small((64, 64), "float16"), small((64, 64))))
+
+
+@T.jit
+def chained(x: T.Buffer, w: T.Buffer, out: T.Buffer, WARPS: T.constexpr):
+    for m in tile.blocks(len(x), 64, warps=WARPS):
+        gate, up = tile.zeros((64, 32)), tile.zeros((64, 32))
+        for k in range(0, x.shape[1], 32):
+            part = tile.load(x, (m, k), (64, 32))
+            gate += part @ tile.load(w, (0, k), (32, 32)).T
+            up += part @ tile.load(w, (k, 32), (32, 32))
+        hidden = tile.where(gate > 0, up, 0).astype(x.dtype)
+        result = hidden @ (tile.load(w, (0, 0), (32, 64)) - 1)
+        result += (tile.load(w, (0, 0), (64, 32)) * 2) @ hidden.T
+        tile.store(out, (m, 0), result.T - result.max(axis=0))
+
+
+@forms(slow=[CPU, AMPERE, HOPPER])
+@pytest.mark.parametrize("warps", [4, 8])
+def test_dual_chained_and_computed_products(form, warps):
+    x, w = small((100, 72), "float16"), small((72, 72), "float16")
+    form.compare(chained, (x, w, small((100, 64))), WARPS=warps)
