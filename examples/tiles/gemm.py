@@ -6,14 +6,30 @@ import ferrule
 from ferrule import Config, tile
 from ferrule import lang as T
 
+HOPPER_TILES = ((128, 256), (256, 128), (256, 160), (128, 192))
+
 
 def on_hopper(target, x):
     return target.arch == "sm_90a" and x.dtype != "float32"
 
 
+def duration(y, rows, columns):
+    """Tiles run in waves, and each takes as long as its products and its loads."""
+    tiles = T.ceildiv(y.shape[0], rows) * T.ceildiv(y.shape[1], columns)
+    return T.ceildiv(tiles, T.multiprocessors()) * (rows * columns + 32 * (rows + columns))
+
+
+def is_quickest(x, y, BM, BN):
+    has_aligned_rows = x.shape[1] % 8 == 0  # Otherwise threads copy them, in place of TMA.
+    quickest = min(duration(y, *shape) for shape in (*HOPPER_TILES, (128, 128)))
+    return has_aligned_rows and duration(y, BM, BN) == quickest
+
+
 @ferrule.tune(
-    Config(BM=128, BN=256, BK=64, WARPS=8, when=on_hopper, prefer=lambda y: y.size > 2**22),
-    Config(BM=128, BN=192, BK=64, WARPS=8, when=on_hopper, prefer=lambda y: y.size > 2**21),
+    *(
+        Config(BM=m, BN=n, BK=64, WARPS=8, when=on_hopper, prefer=is_quickest)
+        for m, n in HOPPER_TILES
+    ),
     Config(BM=128, BN=128, BK=64, WARPS=4, when=lambda x: x.dtype != "float32"),
     Config(BM=128, BN=128, BK=32, WARPS=8, when=lambda x: x.dtype == "float32"),
 )

@@ -18,7 +18,7 @@ from ferrule import lang as T
 def softmax(x: T.Buffer, y: T.Buffer, WIDTH: T.constexpr, WARPS: T.constexpr):
     for row in tile.blocks(len(x), warps=WARPS):
         values = tile.load(x, (row, 0), WIDTH, fill=-math.inf).astype("float32")
-        powers = T.exp(values - values.max())
+        powers = T.cuda.fast_exp2((values - values.max()) * math.log2(math.e))
         tile.store(y, (row, 0), powers * (1 / powers.sum()))
 
 

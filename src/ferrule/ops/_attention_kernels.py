@@ -55,31 +55,26 @@ def _tile_at(
     return first + head, T.Select(wave % 2 == 0, position, tiles - 1 - position)
 
 
-def _is_small(k: T.Buffer, v: T.Buffer) -> T.Value:
-    return (k.shape[2] <= 64) & (v.shape[2] <= 64)
-
-
 def _on_hopper(target: Target) -> bool:
     return target.arch == "sm_90a"
 
 
+def _small_on_hopper(target: Target, k: T.Buffer, v: T.Buffer) -> T.Value | bool:
+    return _on_hopper(target) and max(k.shape[2], v.shape[2]) <= 64
+
+
+def _small_elsewhere(target: Target, k: T.Buffer, v: T.Buffer) -> T.Value | bool:
+    return not _on_hopper(target) and max(k.shape[2], v.shape[2]) <= 64
+
+
 @ferrule.tune(
     Config(
-        BM=192,
-        BN=128,
-        D=64,
-        WARPS=12,
-        when=lambda target, k, v: _on_hopper(target) and _is_small(k, v),
+        BM=192, BN=128, D=64, WARPS=12, when=_small_on_hopper, prefer=lambda q: q.shape[1] >= 3072
     ),
+    Config(BM=128, BN=128, D=64, WARPS=8, when=_small_on_hopper),
     Config(BM=128, BN=128, D=128, WARPS=8, when=_on_hopper),
-    Config(
-        BM=128,
-        BN=64,
-        D=64,
-        WARPS=4,
-        when=lambda target, k, v: not _on_hopper(target) and _is_small(k, v),
-    ),
-    Config(BM=128, BN=64, D=128, WARPS=8, when=lambda target: not _on_hopper(target)),
+    Config(BM=128, BN=128, D=64, WARPS=4, when=_small_elsewhere),
+    Config(BM=128, BN=48, D=128, WARPS=4, when=lambda target: not _on_hopper(target)),
 )
 @T.jit
 def attend(
@@ -146,15 +141,27 @@ def attend_in_parts(q: T.Buffer, k: T.Buffer, v: T.Buffer, y: T.Buffer, scale: T
     _join_parts(partial.view(parts, flat, size), logs.view(parts, flat, 1), y.view(flat, size))
 
 
+@ferrule.tune(
+    Config(BM=64, BN=64, STAGES=3, when=lambda target: target.device == "cuda"),
+    Config(BM=4, BN=64, STAGES=1, when=lambda target: target.device == "cpu"),
+)
 @T.jit
 def _attend_to_parts(
-    q: T.Buffer, k: T.Buffer, v: T.Buffer, partial: T.Buffer, logs: T.Buffer, scale: T.float32
+    q: T.Buffer,
+    k: T.Buffer,
+    v: T.Buffer,
+    partial: T.Buffer,
+    logs: T.Buffer,
+    scale: T.float32,
+    BM: T.constexpr,
+    BN: T.constexpr,
+    STAGES: T.constexpr,
 ) -> None:
     """Each part's own attention, and the logarithm of its softmax's denominator."""
-    BM, BN, D = T.meta_var((64 if ferrule.target().device == "cuda" else 4, 64, 128))
+    D = 128
     keys, (early, late) = T.int32(k.shape[1]), _split(scale)
     length = T.int32(T.ceildiv(T.ceildiv(keys, len(partial)), BN))
-    for head, m, part in tile.blocks((*q.shape[:2], len(partial)), (1, BM, 1)):
+    for head, m, part in tile.blocks((*q.shape[:2], len(partial)), (1, BM, 1), stages=STAGES):
         query = tile.load(q, (head, m, 0), (BM, D))
         top, total, mixed = tile.full((BM, 1), _LOWEST), tile.zeros((BM, 1)), tile.zeros((BM, D))
         for n in range(part * length * BN, T.min((part + 1) * length * BN, keys), BN):

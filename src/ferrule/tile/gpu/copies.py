@@ -93,59 +93,70 @@ def store_registers(
             _vectors_or_elements(bounds, layout, facts, move)
 
 
-@contextmanager
-def _chunks(tile: SharedTile, team: Team, unroll: bool) -> Iterator[list[Value]]:
-    """The row and the first column of each chunk that falls to this thread."""
-    run = CHUNK // tile.dtype.bytes
-    rows, across = tile.shape[0], tile.shape[1] // run
-    turns = math.ceil(rows * across / team.size)
-    with loop("turn", 0, turns, unroll=unroll) as turn:
-        if (
-            team.size % across == 0
-        ):  # Written so that each turn's address is the first's plus a constant.
-            row, column = team.thread // across + turn * (team.size // across), team.thread % across
+class _Runs:
+    """Shares out a tile among a team in runs of columns, with neighbours on adjacent runs."""
+
+    def __init__(self, tile: SharedTile, team: Team, run: int) -> None:
+        self._team, self._run = team, run
+        self._rows, self._across = tile.shape[0], tile.shape[1] // run
+        self.turns = math.ceil(self._rows * self._across / team.size)
+
+    @contextmanager
+    def at(self, turn: Index) -> Iterator[list[Value]]:
+        """The row and the first column of this thread's run, if it has one in that turn."""
+        thread, size, across = self._team.thread, self._team.size, self._across
+        if size % across == 0:  # Then each turn's address is the first's plus a constant.
+            row, column = thread // across + turn * (size // across), thread % across
         else:
-            row, column = divmod(team.thread + turn * team.size, across)
-        with when(rows * across % team.size == 0 or row < rows):
-            yield [let("row", row), let("column", column * run)]
+            row, column = divmod(thread + turn * size, across)
+        with when(self._rows * across % size == 0 or row < self._rows):
+            yield [let("row", row), let("column", column * self._run)]
 
 
 def copy_to_shared(
-    window: Window, tile: SharedTile, team: Team, facts: Facts, *, is_unrolled: bool
+    window: Window, tile: SharedTile, team: Team, facts: Facts, *, is_unrolled: bool, batch: int = 4
 ) -> None:
-    """Start the copy, with zeros outside the buffer. It is complete after `cp.async.wait_*`."""
-    bounds, run = Bounds(window), CHUNK // tile.dtype.bytes
-    copy = T.ptx.cp.async_.cg.shared.global_
+    """Start the copy, with zeros outside the buffer. It is complete after `cp.async.wait_*`.
+
+    Rows that are not aligned pass through registers, `batch` words at a time.
+    """
+    bounds, size = Bounds(window), tile.dtype.bytes
 
     def locate(position: Sequence[Index]) -> tuple[list[Value], Value]:
         return bounds.locate(position, lambda row: at_position(row, position))
 
-    def copy_chunks(*, is_interior: bool) -> None:
-        with _chunks(tile, team, is_interior) as position:
+    def copy_chunks(team: Team, *, is_interior: bool) -> None:
+        runs, copy = _Runs(tile, team, CHUNK // size), T.ptx["cp.async.cg.shared.global.L2::128B"]
+        with loop("turn", 0, runs.turns, unroll=is_unrolled) as turn, runs.at(turn) as position:
             indices, has_row = locate(position)
             is_inside = every(has_row, is_interior or bounds.holds(position))
-            size = [] if is_inside.expr == build.TRUE else [T.Select(is_inside, T.uint32(CHUNK), 0)]
-            copy(tile.pointer(position), bounds.buffer.ptr_to(indices), CHUNK, *size)
+            read = [] if is_inside.expr == build.TRUE else [T.Select(is_inside, T.uint32(CHUNK), 0)]
+            copy(tile.pointer(position), bounds.buffer.ptr_to(indices), CHUNK, *read)
 
-    def copy_elements() -> None:
-        with _chunks(tile, team, False) as (row, column):
-            indices, has_row = locate([row, column])
-            lanes = []
-            for i in range(run):
-                source = bounds.buffer[(*indices[:-1], indices[-1] + i)]
-                is_inside = every(has_row, bounds.holds([row, column + i]))
-                lanes.append(let("lane", T.Select(is_inside, source, T.cast(0, source.dtype))))
-            tile.run_at([row, column], run)[0] = T.vector(*lanes)
+    def copy_words(team: Team) -> None:
+        runs = _Runs(tile, team, run := max(4 // size, 1))
+        count = math.gcd(runs.turns, batch)
+        with loop("turn", 0, runs.turns, count, unroll=False) as first:
+            elements = T.alloc_local((count, run), str(tile.dtype))
+            with unrolled([count, run]) as (i, j), runs.at(first + i) as (row, column):
+                indices, has_row = locate([row, column + j])
+                is_inside = every(has_row, bounds.holds([row, column + j]))
+                zero = T.cast(0, str(tile.dtype))
+                elements[i, j] = T.Select(is_inside, bounds.buffer[tuple(indices)], zero)
+            with unrolled([count]) as (i,), runs.at(first + i) as position:
+                word = T.vector(*elements[i, :]) if run > 1 else elements[i, 0]
+                tile.run_at(position, run)[0] = word
 
-    is_wide = let("is_aligned", bounds.allows_vectors(run, facts))
+    is_wide = let("is_aligned", bounds.allows_vectors(CHUNK // size, facts))
     if is_wide.expr == build.FALSE:
-        copy_elements()
+        copy_words(team)
         return
     with when(every(is_unrolled, is_wide, bounds.is_interior)):
         if is_unrolled:
-            copy_chunks(is_interior=True)
+            copy_chunks(team, is_interior=True)
     with otherwise():
+        rare = team.unhoisted()
         with when(is_wide):
-            copy_chunks(is_interior=False)
+            copy_chunks(rare, is_interior=False)
         with otherwise():
-            copy_elements()
+            copy_words(rare)

@@ -10,7 +10,7 @@ from functools import partial
 from ferrule import lang as T
 from ferrule.tile.gpu.registers import Registers
 from ferrule.tile.program.formulas import Variable
-from ferrule.tile.program.operations import Compute, Definition, Operation, Product
+from ferrule.tile.program.operations import Definition, Operation, Product
 
 
 @dataclass
@@ -37,13 +37,9 @@ class InFlight:
 
     def __init__(self) -> None:
         self._started: list[_Started] = []
-        # Ends a basic block. Within one, ptxas moves a wait up past the work that should overlap.
-        self.hold_back: Callable[[], None] = lambda: None
-        self._has_overlap = False
 
     def add(self, product: Product, sums: Registers) -> None:
         self._started.append(_Started(product, sums))
-        self._has_overlap = False
 
     def _finish_last(self, is_needed: Callable[[_Started], bool]) -> None:
         """Groups end in order, so this finishes those before it too."""
@@ -52,9 +48,6 @@ class InFlight:
             return
         count = max(count, len(self._started) - 7)  # The instruction's limit.
         ended, self._started = self._started[:count], self._started[count:]
-        if self._has_overlap:
-            self.hold_back()
-        self._has_overlap = False
         T.ptx.wgmma.wait_group.sync.aligned(len(self._started))
         running = [x.sums for x in self._started]
         for sums in dict.fromkeys(x.sums for x in ended if x.sums not in running):
@@ -79,7 +72,6 @@ class InFlight:
         self._finish_last(
             lambda x: x.product.target in read | written or not written.isdisjoint(x.factors)
         )
-        self._has_overlap |= any(isinstance(x, Compute) for x in operations)
 
     def after(
         self, factors: Collection[Variable], owner: object, action: Callable[[], None]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from ferrule import lang as T
 from ferrule.lang.core.values import Index, Value
-from ferrule.tile.emit import every
+from ferrule.tile.emit import assign, every, let
 from ferrule.tile.program.formulas import Axes, Shape
 
 WARP = 32
@@ -49,6 +49,17 @@ class Team:
             T.cuda.cta_sync()
         else:
             T.ptx.bar.sync(self.barrier, self.size)
+
+    def unhoisted(self) -> Team:
+        """The same, but what follows from its indices is computed here, and not kept in registers.
+
+        The compiler would move that out of every loop, even from a branch that is seldom taken.
+        """
+        thread = T.local_scalar("int32")
+        assign(thread, self.thread)
+        T.cuda.wgmma.noop_barrier(thread)
+        opaque = let("thread", thread)
+        return replace(self, thread=opaque % self.size, lane=opaque % WARP)
 
     def digit(self, digit: Digit) -> Value:
         return (self.lane if digit.kind == "lane" else self.warp) // digit.stride % digit.extent

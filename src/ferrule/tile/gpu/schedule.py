@@ -277,8 +277,6 @@ class Schedule:
                 yield (operation, "exchange"), size, 16, now
             if size := self._partials_bytes(operation):
                 yield (operation, "partials"), size, 16, always
-        if self.producer:
-            yield "idle barrier", 8, 8, always
         for ring in self.rings if self.producer else ():
             yield (ring, "barriers"), 16 * ring.stages, 8, always
 

@@ -7,7 +7,6 @@ the other warps still store the last.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -32,9 +31,11 @@ from ferrule.tile.program.tree import Node
 from ferrule.tile.rings import TmaRing
 
 _PRODUCER_WARPS = 4
-_CONSUMERS_BARRIER, _PRODUCER_BARRIER, _FIRST_TURN_BARRIER = 1, 2, 3
+_CONSUMERS_BARRIER, _PRODUCER_BARRIER = 1, 2
 # By the number of consumer warps: the registers of a producer thread, and of a consumer thread.
-_REGISTERS = {8: (40, 232), 12: (32, 160), 16: (32, 112)}
+_REGISTERS = {8: (56, 224), 12: (32, 160), 16: (32, 112)}
+# And the words that a producer thread can have on their way, where rows are not aligned.
+_BATCHES = {4: 32, 8: 4, 12: 2, 16: 2}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Shared:
     """What both roles know."""
 
     plan: Plan
+    warps: int
     rings: dict[Ring, TmaRing]
     ring_of: dict[Group, Ring]
     maps: tma.TensorMaps
@@ -56,20 +58,15 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     producer, index = plan.schedule.producer or set(), list(grid.corner)[grid.fastest_axis]
     differing = plan.facts.dependents(lambda expr: expr is index) & producer
     can_end = any(isinstance(x.statement, Jump) and not x.jump_target for x in plan.program.nodes)
-    if can_end or any(map(decides_control, differing)) or os.environ.get("NO_PAIRS"):
+    # Between the products of attention, waiting for the other CTA costs more than sharing saves.
+    reduces = any(isinstance(x, Reduce) for _, x in plan.program.steps)
+    if can_end or reduces or any(map(decides_control, differing)):
         return set()
     return {
         load
         for node in producer - differing
         if isinstance(load := node.operation, Load) and node.is_in_loop and load.shape[0] % 16 == 0
     }
-
-
-def _idle_barrier(plan: Plan) -> Value:
-    """Nothing arrives here, so a wait for parity 1 passes at once. The compiler cannot know it."""
-    return T.reinterpret(
-        T.handle("uint64"), plan.memory.ptr_to([plan.schedule.offsets["idle barrier"]])
-    )
 
 
 def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
@@ -87,8 +84,10 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
     with on_host():
         by_tma = let("by_tma", every(*(x.is_usable for x in mapped.values())))
         is_even = grid.counts[grid.fastest_axis] % 2 == 0
+        # A cluster takes longer to start, which a short kernel does not make up for.
+        is_long = grid.tiles > 2 * T.multiprocessors()
         is_paired = let(
-            "is_paired", every(bool(common), by_tma, is_even, T.multiprocessors() % 2 == 0)
+            "is_paired", every(bool(common), by_tma, is_even, is_long, T.multiprocessors() % 2 == 0)
         )
         ctas = let("ctas", T.min(grid.tiles, T.multiprocessors()))
         cluster = let("cluster", T.Select(is_paired, 2, 1))
@@ -111,7 +110,6 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
         barriers = T.decl_buffer((2, ring.stages), "uint64", plan.memory.data, byte_offset=offset)
         rings[ring] = TmaRing(barriers, ring.stages)
         rings[ring].initialize(warps * cluster)
-    T.ptx.mbarrier.init.shared.b64(_idle_barrier(plan), 1, pred=thread == 0)
     with when(every(by_tma, warp == warps)):
         for each in dict.fromkeys(x.map for x in mapped.values()):
             T.ptx.prefetch.tensormap(each)
@@ -139,7 +137,7 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
             0
         ]  # Each role has its own variables.
 
-    shared = _Shared(plan, rings, ring_of, maps, mapped, common, is_paired)
+    shared = _Shared(plan, warps, rings, ring_of, maps, mapped, common, is_paired)
     registers = _REGISTERS.get(warps)
     with when(warp >= warps):
         if registers:
@@ -164,9 +162,8 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
         if registers:
             T.ptx.setmaxnreg.inc.sync.aligned.u32(registers[1])
         consumer = _Specialised(shared, Team(warps, thread, warp, lane, _CONSUMERS_BARRIER))
-        consumer.start()
         each_tile(partial(consumer.block, plan.program.body))
-        consumer.finish()
+        consumer.finish_stores()
     if common:
         with when(is_paired):  # Until here, the other CTA may arrive at this one's barriers.
             T.cuda.cluster_sync()
@@ -178,6 +175,7 @@ class _Producer:
     def __init__(self, shared: _Shared, team: Team | None, rank: Value, *, uses_tma: bool) -> None:
         self._shared, self._team, self._rank = shared, team, rank
         self._mapped = shared.mapped if uses_tma else {}
+        self._batch = _BATCHES[shared.warps]
 
     def run(self) -> None:
         self._block(self._shared.plan.program.body)
@@ -201,7 +199,12 @@ class _Producer:
         if team:
             for load in (load for load in group.loads if load not in direct):
                 copy_to_shared(
-                    load.window, tiles[load.target], team, shared.plan.facts, is_unrolled=False
+                    load.window,
+                    tiles[load.target],
+                    team,
+                    shared.plan.facts,
+                    is_unrolled=False,
+                    batch=self._batch,
                 )
             T.ptx.cp.async_.wait_all()
             T.ptx["fence.proxy.async.shared::cta"]()
@@ -230,57 +233,10 @@ class _Specialised(Consumer):
         self._shared = shared
         self._held: dict[Group, Value] = {}
         self._carried: set[Group] = set()
-        if not os.environ.get("NO_HOLD"):
-            self.in_flight.hold_back = lambda: T.cuda.mbarrier_wait(_idle_barrier(self.plan), 1)
-        self._turns = (
-            self._runs_of_products() if team.warps > 4 and not os.environ.get("NO_TURNS") else []
-        )
 
-    def start(self) -> None:
-        if self._turns:
-            with when(self.team.warp // 4 == self.team.warps // 4 - 1):
-                self._pass_turn()
-
-    def finish(self) -> None:
-        if self._turns:
-            with when(self.team.warp < 4):
-                self._await_turn()
-        self._finish_stores()
-
-    def _finish_stores(self) -> None:
+    def finish_stores(self) -> None:
         if self.plan.schedule.piece_bytes:
             T.ptx.cp.async_.bulk.wait_group.read(0, pred=self.team.lane == 0)
-
-    def _runs_of_products(self) -> list[tuple[Node, Node]]:
-        """The first and the last of products that follow one another, in loops that also reduce.
-
-        Warpgroups take turns at these, so one has the tensor cores during the others' softmax.
-        """
-        runs = []
-        for body in (x.blocks[0] for x in self.plan.program.nodes if x.is_loop):
-            steps = [x for x in body if x.operations() and not isinstance(x.operation, Load)]
-            run = [
-                x
-                for i, x in enumerate(steps)
-                if all(isinstance(y.operation, Product) for y in steps[: i + 1])
-            ]
-            between = [x for x in body if run and run[0].start <= x.start <= run[-1].start]
-            is_simple = not any(x.may_escape or self._syncs(x) for x in between)
-            if len(run) > 1 and is_simple and any(isinstance(x.operation, Reduce) for x in steps):
-                runs.append((run[0], run[-1]))
-        return runs if self.plan.placement.uses_wgmma else []
-
-    def _syncs(self, node: Node) -> bool:
-        offsets, operation = self.plan.schedule.offsets, node.operation
-        is_contended = isinstance(operation, Load) and self.plan.facts.is_contended(operation)
-        return is_contended or any((operation, use) in offsets for use in ("factor", "exchange"))
-
-    def _await_turn(self) -> None:
-        T.ptx.bar.sync(T.uint32(_FIRST_TURN_BARRIER + self.team.warp // 4), 8 * WARP)
-
-    def _pass_turn(self) -> None:
-        following = (self.team.warp // 4 + 1) % (self.team.warps // 4)
-        T.ptx.bar.arrive(T.uint32(_FIRST_TURN_BARRIER + following), 8 * WARP)
 
     def statement(self, node: Node) -> None:
         shared = self._shared
@@ -294,15 +250,11 @@ class _Specialised(Consumer):
                 self.staged |= self.plan.stage_tiles(ring, group, stage)
                 shared.rings[ring].advance()
         if isinstance(node.statement, Jump) and not node.jump_target:
-            self._finish_stores()
-        if any(node is first for first, _ in self._turns):
-            self._await_turn()
+            self.finish_stores()
         if carried := self._can_carry(node):
             self._overlap_turns(node, carried)
         else:
             self.lower(node)
-        if any(node is last for _, last in self._turns):
-            self._pass_turn()
         for group, ring in shared.ring_of.items():
             if node is group.last_use and group not in self._carried:
                 release = partial(self._release, ring, self._held[group])
