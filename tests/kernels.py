@@ -9,6 +9,7 @@ from arrays import to_device, to_numpy
 
 import ferrule
 from ferrule import lang as T
+from ferrule.cli.views import kernels as views
 from ferrule.compiler import programs
 from ferrule.ir.target import Target
 from ferrule.lang.parser import host
@@ -38,3 +39,12 @@ def run(kernel, device, *arguments):
     ferrule.compile(kernel, target=device)(*moved)
     pairs = zip(moved, arguments, strict=True)
     return [to_numpy(tensor) for tensor, given in pairs if isinstance(given, np.ndarray)]
+
+
+def kernel_problems(creator, arch):
+    """The spills and the serialised wgmma in each float16 variant and tactic of a plugin."""
+    options = {"dtype": "float16", "tactic": None, "with_source": False}
+    variants = views.describe([creator], Target("cuda", arch), **options)["variants"]
+    kernels = [(x["title"], kernel) for x in variants for kernel in x["kernels"]]
+    assert kernels
+    return [(title, x["kernel"], x["problems"]) for title, x in kernels if x["problems"]]
