@@ -12,6 +12,7 @@ from ferrule.plugins.exporting.export import Use
 from ferrule.torch import PluginModule
 
 CREATORS = [
+    ops.AttentionPlugin,
     ops.NmsPlugin,
     ops.GridSamplePlugin,
     ops.DeformableAttentionPlugin,
@@ -29,7 +30,8 @@ def example(creator):
 def check(results, plugin, inputs):
     both = (x if isinstance(x, tuple) else (x,) for x in (results, plugin.reference(*inputs)))
     for found, expected in zip(*both, strict=True):
-        np.testing.assert_allclose(to_numpy(found), expected, 1e-4, 1e-5, strict=True)
+        tolerances = (2e-3, 2e-3) if expected.dtype == np.float16 else (1e-4, 1e-5)
+        np.testing.assert_allclose(to_numpy(found), expected, *tolerances, strict=True)
 
 
 @pytest.fixture(scope="module")
