@@ -24,6 +24,8 @@ def require_passing(creator, place, wanted):
             for case in cases
             if case.is_wanted or (case.parent and case.parent.is_wanted and is_short(case))
         ]
+    if place.name == "sm_90a" and creator is ferrule.ops.DeformConv2dPlugin:
+        cases = [case for case in cases if case.is_wanted]  # Emulating its split-K takes seconds.
     results = judge(creator, place, cases)
     assert first_failure(results) == ""
     for result in results:

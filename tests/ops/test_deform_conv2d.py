@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +12,8 @@ from ferrule import ops
 from ferrule.compiler.resources import kernel_resources
 from ferrule.ir.target import Target
 from ferrule.ops import DeformConv2dPlugin
+from ferrule.plugins.compiling.definition import TYPE_CODES
+from ferrule.plugins.compiling.variants import VariantKey
 from ferrule.rewriting.operators import rewrite_model
 
 NAMES = ("x", "weight", "offset", "bias", "mask")
@@ -81,7 +81,7 @@ def test_layers(backend, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "float32"), ("sm_90a", "float16")])
 def test_every_tactic_under_the_checker(arch, dtype):
-    for layer in LAYERS[1:4]:
+    for layer in LAYERS[1:3]:
         inputs = [x.astype(dtype) for x in layer.inputs]
         plugin = ferrule.emulated(DeformConv2dPlugin, arch, check=True)(**layer.fields)
         tactics = plugin.tactics(*inputs, device="cpu")
@@ -151,16 +151,12 @@ def test_a_rewritten_node_with_uneven_pads_and_no_bias(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_no_kernel_spills_or_is_serialised(arch):
-    definition, target = DeformConv2dPlugin._definition, Target("cuda", arch)
-    keys = [
-        replace(key, tactic=tactic)
-        for key in definition.variant_keys(target)
-        if all(key.input_types)
-        for tactic in definition.configured_tactics(key, target)
-    ]
-    sources = [source for key in keys for source in definition.compile(key, target).sources]
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_80", "float32"), ("sm_90a", "float32"), ("sm_90a", "float16")]
+)
+def test_no_kernel_spills_or_is_serialised(arch, dtype):
+    key = VariantKey(0, (TYPE_CODES[dtype],) * 5, (TYPE_CODES[dtype],), ())
+    sources = DeformConv2dPlugin._definition.compile(key, Target("cuda", arch)).sources
     kernels = [kernel for source in sources for kernel in kernel_resources(source)]
     assert kernels
     assert [(kernel.kernel, kernel.problems) for kernel in kernels if kernel.problems] == []

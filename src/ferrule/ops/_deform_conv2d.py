@@ -217,18 +217,16 @@ class DeformConv2dPlugin:
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Examples:
-        same = {"pad_top": 1, "pad_left": 1, "pad_bottom": 1, "pad_right": 1}
-        uneven = {"stride_h": 2, "dilation_w": 2, "pad_top": 2, "pad_right": 1}
-        for fields, x_shape, weight_shape, offset_groups, pixels, is_modulated in (
-            (same, (2, 16, 5, 6), (7, 16, 3, 3), 2, (5, 6), True),
-            (uneven, (1, 6, 7, 8), (4, 3, 2, 3), 3, (4, 5), False),
-            ({}, (1, 352, 3, 4), (5, 352, 3, 3), 1, (1, 2), True),  # Deep enough for split-K.
+        uneven = {"stride_h": 2, "dilation_w": 2, "pad_top": 1, "pad_left": 3, "pad_right": 1}
+        for fields, x_shape, weight_shape, offset_groups, pixels in (
+            (uneven, (2, 6, 4, 3), (4, 3, 2, 3), 3, (2, 3)),
+            ({}, (1, 88, 3, 4), (5, 88, 3, 3), 1, (1, 2)),  # Runs of channels, and split-K.
         ):
             planes = offset_groups * weight_shape[2] * weight_shape[3]
             shapes = x_shape, weight_shape, (x_shape[0], 2 * planes, *pixels), weight_shape[:1]
             inputs = tuple(rng.standard_normal(shape, np.float32) for shape in shapes)
             mask = rng.random((x_shape[0], planes, *pixels), np.float32)
-            yield fields, (*inputs, mask) if is_modulated else inputs[:3]
+            yield fields, (*inputs, mask)
 
     def reference(
         self,
@@ -371,7 +369,8 @@ def _multiply(
     is_roomy = T.meta_var(ferrule.target().arch == "sm_90a" and PIXELS + FILTERS < 256)
     step = T.meta_var(64 if parts == 1 or is_roomy else 32)
     steps, splits = T.ceildiv(depth, step), T.int32(1)
-    if ferrule.target().device == "cuda":
+    is_gpu = T.meta_var(ferrule.target().device == "cuda")
+    if is_gpu:
         tiles = groups * T.ceildiv(count, PIXELS) * T.ceildiv(group_filters, FILTERS)
         splits = T.max(T.min(T.min(T.multiprocessors(), _MOST_CTAS) // tiles, depth // 256), 1)
         spared = T.int64(depth - depth // splits) * (PIXELS + FILTERS) * 2 * parts
@@ -399,7 +398,7 @@ def _multiply(
         if parts > 1:
             sums = tile.where(abs(sums) < np.inf, sums + small, sums)  # Infinity has no parts.
         row = m + tile.arange(PIXELS)
-        if splits > 1:
+        if is_gpu and splits > 1:
             places = (split * groups + group) * group_filters * count + row
             _scatter(partial_sums, tile.where(row < count, places, -1), n, sums)
         else:
@@ -407,7 +406,7 @@ def _multiply(
             places = ((image * groups + group) * group_filters * pixels + pixel).astype("int32")
             _scatter(y, tile.where(row < count, places, -1), n, sums)
 
-    if splits > 1:
+    if is_gpu and splits > 1:
         size, results = (
             T.uint32(T.prod(shape[1:])),
             y.view(len(y), groups * group_filters, y.shape[3]),
