@@ -8,6 +8,8 @@ TENSORRT :=
 endif
 # The oldest supported release, beside the newest. It has wheels up to Python 3.12.
 ONNXRUNTIME := $(if $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info < (3, 13)))'),$(VENV)/onnxruntime/1.19.2)
+# The newest supported release, beside the one that `dev` installs.
+TRITON := $(VENV)/triton/3.9.0
 
 .PHONY: demo test test-slow test-jetson lint format
 
@@ -18,7 +20,7 @@ demo: $(VENV)/.run
 test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
+test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME) $(TRITON)
 	$(BIN)/pytest -q -n auto -m slow
 
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
@@ -56,4 +58,9 @@ $(VENV)/tensorrt/%: | $(BIN)/python
 $(VENV)/onnxruntime/%: | $(BIN)/python
 	rm -rf $@.partial
 	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial onnxruntime==$*
+	mv $@.partial $@
+
+$(VENV)/triton/%: | $(BIN)/python
+	rm -rf $@.partial
+	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial triton==$*
 	mv $@.partial $@

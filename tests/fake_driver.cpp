@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int capabilities[] = {86, 80, 75}, invalid_context = 201, context_is_destroyed = 709;
+constexpr int invalid_context = 201, context_is_destroyed = 709;
 
 struct Context {
   int device;
@@ -56,6 +56,8 @@ int require_own(const void* address) {
 extern "C" {
 
 int allocations[3], launches[3], live_allocations, live_libraries;
+int capabilities[] = {86, 80, 75}, other_attributes = 49152;
+void (*on_launch)(const void* config, const void* image, void** parameters);
 
 static int take(void** address) {
   Block* block = blocks;
@@ -80,7 +82,7 @@ int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetAttribute(int* value, int which, int device) {
   *value = which == 75   ? capabilities[device] / 10
            : which == 76 ? capabilities[device] % 10
-                         : 49152;
+                         : other_attributes;
   return 0;
 }
 int cuMemGetInfo_v2(uint64_t* free, uint64_t* total) { return *free = *total = block_bytes, 0; }
@@ -129,8 +131,13 @@ int cuEventRecord(void* event, void* stream) { return require_own(event), requir
 int cuEventSynchronize(void* event) { return require_own(event); }
 
 int cuGetExportTable() { return 1; }  // NVRTC asks, and then does without its cache.
-int cuLibraryLoadData(intptr_t* library) { return *library = ++live_libraries, 0; }
+// The handle of a library, and of each kernel in it, is the address of its image.
+int cuLibraryLoadData(void** library, void* image) { return *library = image, ++live_libraries, 0; }
+int cuLibraryGetKernel(void** kernel, void* library) { return *kernel = library, 0; }
 int cuLibraryUnload(void*) { return --live_libraries, 0; }
 int cuKernelGetAttribute(int* value) { return *value = 0; }
-int cuLaunchKernelEx() { return ++launches[current().device], 0; }
+int cuLaunchKernelEx(const void* config, const void* kernel, void** parameters) {
+  if (on_launch) on_launch(config, kernel, parameters);
+  return ++launches[current().device], 0;
+}
 }

@@ -7,11 +7,13 @@ from ferrule.compiler import cache, toolchain
 from ferrule.runtime import bridge
 
 
-def build():
-    source = Path(__file__).with_suffix(".cpp").read_text()
+def build(more_source="", more_wanted=()):
+    source = Path(__file__).with_suffix(".cpp").read_text() + more_source
     wanted = re.findall(r"X\(\w+,[\s\\]+(cu\w+)", (bridge.NATIVE / "driver.h").read_text())
     source += "".join(
-        f'extern "C" int {name}() {{ return 0; }}\n' for name in wanted if f"{name}(" not in source
+        f'extern "C" int {name}() {{ return 0; }}\n'
+        for name in dict.fromkeys([*wanted, *more_wanted])
+        if f"{name}(" not in source
     )
 
     def make(path):

@@ -36,6 +36,7 @@ _HOMES = {
     "Config": "lang.tuning.configurations",
     "tune": "lang.tuning.kernels",
     "target": "lang.core.targets",
+    "bucket": "foreign.choices",
     "emulated": "plugins.calling.emulation",
     "Creator": "plugins.calling.library",
     "Plugin": "plugins.calling.plugin",
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from ferrule.engine.engine import Engine as Engine
     from ferrule.engine.engine import build as build
     from ferrule.engine.networks.network import Network as Network
+    from ferrule.foreign.choices import bucket as bucket
     from ferrule.lang.core.targets import target as target
     from ferrule.lang.parser.host import workspace as workspace
     from ferrule.lang.tuning.configurations import Config as Config

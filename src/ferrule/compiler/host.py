@@ -10,8 +10,10 @@ from ferrule.compiler.kernels import KernelPrinter, estimated_cost, located
 from ferrule.compiler.names import Names, string_literal
 from ferrule.compiler.statements import STATUS_NAMES, Listing, StatementPrinter
 from ferrule.ir import analysis, build, visit
-from ferrule.ir.nodes import Allocate, Body, Fail, Function, Launch, Text
+from ferrule.ir.binaries import Binary
+from ferrule.ir.nodes import Allocate, Body, Effect, Fail, Function, Launch, Text
 from ferrule.ir.target import Target
+from ferrule.ir.types import DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +30,14 @@ class Source:
     # What the host's translation unit needs before that namespace, besides the header.
     prelude: str = ""
     is_checked: bool = False  # Whether it calls the checker's library.
-    # Each GPU kernel's name, with the bytes that its launch asks for, or None if it computes them.
+    # Each kernel in `cuda`, with the bytes that its launch asks for, or None if it computes them.
     dynamic_shared_bytes: tuple[tuple[str, int | None], ...] = ()
+    # The kernels that another compiler built, likewise. `kernel_count` includes them.
+    binaries: tuple[tuple[Binary, int | None], ...] = ()
+
+    @property
+    def needs_nvrtc(self) -> bool:
+        return self.kernel_count > len(self.binaries)
 
     @property
     def header(self) -> str:
@@ -42,6 +50,10 @@ class Source:
         return f'#include "{self.header}"\n{self.prelude}\n{self.host}'
 
 
+def image_symbol(binary: Binary) -> str:
+    return f"image_{binary.digest}"
+
+
 def print_function(function: Function, target: Target, *, may_alias: bool = False) -> Source:
     """Print a lowered function. With `may_alias`, its slots are allowed to overlap."""
     return _HostPrinter(function, target, may_alias).source()
@@ -52,7 +64,8 @@ class _HostPrinter(StatementPrinter):
         self._globals = Names()
         launches = [stmt for stmt in visit.statements(function.body) if isinstance(stmt, Launch)]
         self._kernel_names = [self._globals.fresh(launch.name) for launch in launches]
-        self._dynamic_shared_bytes = [build.known_int(x.dynamic_shared_bytes) for x in launches]
+        self._dynamic_shared_bytes: list[tuple[str, int | None]] = []
+        self._binaries: list[tuple[Binary, int | None]] = []
         self._vector_types: dict[str, str] = {}
         super().__init__(self._expression_printer(for_cuda=False))
         self._function = function
@@ -93,9 +106,8 @@ class _HostPrinter(StatementPrinter):
             opening + plain,
             opening + with_lines,
             raw,
-            dynamic_shared_bytes=tuple(
-                zip(self._kernel_names, self._dynamic_shared_bytes, strict=True)
-            ),
+            dynamic_shared_bytes=tuple(self._dynamic_shared_bytes),
+            binaries=tuple(self._binaries),
         )
 
     def allocate(self, stmt: Allocate) -> None:
@@ -131,6 +143,8 @@ class _HostPrinter(StatementPrinter):
         for_cuda = self._target.device == "cuda"
         index, name = self._kernel_count, self._kernel_names[self._kernel_count]
         self._kernel_count += 1
+        if binary := analysis.binary_of(stmt):
+            return self._launch_binary(stmt, binary, index)
         printer = self._expression_printer(for_cuda=for_cuda)
         kernel = KernelPrinter(stmt, self._target, printer, self._faults)
         variables = self.expression.in_declaration_order(analysis.free_variables(stmt.body))
@@ -139,8 +153,9 @@ class _HostPrinter(StatementPrinter):
         self._kernels.extend(kernel.out)
 
         arguments = [self.expression(var) for var in variables]
-        shape = self._shape(stmt, kernel)
+        shape = self._shape(stmt, kernel.static_shared_bytes, kernel.starts_early)
         if for_cuda:
+            self._dynamic_shared_bytes.append((name, build.known_int(stmt.dynamic_shared_bytes)))
             is_dynamic = build.known_int(stmt.dynamic_shared_bytes) != 0
             self._kernel_table.append(f'{{"{name}", {str(is_dynamic).lower()}}}, ')
             arguments += ["frame.faults(fault_table)"] * kernel.can_fail
@@ -157,7 +172,26 @@ class _HostPrinter(StatementPrinter):
         self.out.add(f"if (!{launcher}(frame, {shape}, {needs},")
         self.out.add(f"    {closure})) return;")
 
-    def _shape(self, stmt: Launch, kernel: KernelPrinter) -> str:
+    def _launch_binary(self, stmt: Launch, binary: Binary, index: int) -> None:
+        (call,) = stmt.body
+        assert isinstance(call, Effect)
+        shared_bytes = build.known_int(stmt.dynamic_shared_bytes)
+        self._binaries.append((binary, shared_bytes))
+        entry = (string_literal(binary.entry), str(shared_bytes != 0).lower(), image_symbol(binary))
+        self._kernel_table.append(f"{{{', '.join(entry)}}}, ")
+        # The driver copies as many bytes as each parameter has, whatever type C++ gives a literal.
+        arguments = (
+            f"{self.expression.type(arg.type)}({self.expression(arg)})"
+            if isinstance(arg.type, DType)
+            else self.expression(arg)
+            for arg in call.args
+        )
+        shape = self._shape(stmt, 0, binary.starts_early, binary.is_cooperative)
+        self.out.add(f"if (!frame.launch({', '.join([shape, str(index), *arguments])})) return;")
+
+    def _shape(
+        self, stmt: Launch, static_shared: int, starts_early: bool, is_cooperative: bool = False
+    ) -> str:
         def extents(*values: object) -> str:
             return f"{{{', '.join(map(str, values))}}}"
 
@@ -171,5 +205,5 @@ class _HostPrinter(StatementPrinter):
             for group in (stmt.grid, stmt.block, (stmt.dynamic_shared_bytes, stmt.cluster_size))
         )
         name = string_literal(f"{stmt.name} ({stmt.span})")
-        rest = (kernel.static_shared_bytes, dynamic, int(kernel.starts_early), cluster)
+        rest = (static_shared, dynamic, int(starts_early), cluster, *[1] * is_cooperative)
         return extents(name, extents(*grid), extents(*block), *rest)

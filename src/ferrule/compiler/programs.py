@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from ferrule.compiler import cache, includes, raw_code, toolchain
 from ferrule.compiler.c_headers import c_headers
-from ferrule.compiler.host import Source, print_function
+from ferrule.compiler.host import Source, image_symbol, print_function
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
 from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 
 PROGRAM_SYMBOL = "ferrule_program"
+_OWN_IMAGE = "ferrule_image"
 _CUDA_FLAGS = (
     "--std=c++17",
     "--fmad=false",
@@ -59,34 +61,43 @@ def run_nvrtc(
     return cache.fetch(f"{key}.{kept}", make)
 
 
+def build_images(
+    source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None
+) -> dict[str, bytes]:
+    """All of a program's GPU code, by the symbols that it gets."""
+    images = {image_symbol(x): x.ptx if ptx else x.cubin for x, _ in source.binaries}
+    if source.needs_nvrtc:
+        images[_OWN_IMAGE] = cache.contents(build_image(source, ptx=ptx, compiler=compiler))
+    return images
+
+
 def build_loadable(source: Source) -> Path:
     """A shared library for this machine that exports the program as PROGRAM_SYMBOL."""
-    image = build_image(source) if source.kernel_count else None
     # Generated code uses no C++ library, and linking one would double the time.
     flags = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
     compiler = toolchain.host_compiler()
     last_flags = flags[:1] if compiler.is_zig else flags
-    return _compile(source, PROGRAM_SYMBOL, image, compiler, last_flags, "so")
+    return _compile(source, PROGRAM_SYMBOL, build_images(source), compiler, last_flags, "so")
 
 
 def build_object(
     source: Source,
     symbol: str,
-    image: Path | None,
+    images: Mapping[str, bytes],
     *,
     compiler: toolchain.HostCompiler | None = None,
     flags: tuple[str, ...] = (),
 ) -> Path:
-    """An object file that defines the program as `symbol`, with `image` from `build_image`."""
+    """An object file that defines the program as `symbol`, with what `build_images` gave."""
     return _compile(
-        source, symbol, image, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
+        source, symbol, images, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
     )
 
 
 def _compile(
     source: Source,
     symbol: str,
-    image: Path | None,
+    images: Mapping[str, bytes],
     compiler: toolchain.HostCompiler,
     last_flags: tuple[str, ...],
     suffix: str,
@@ -98,9 +109,7 @@ def _compile(
         # AVX: -Og emits no vzeroupper, which Intel's cores need before that library's SSE code.
         tuning = ("-Og",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
-    text = _translation_unit(
-        source, symbol, has_image=image is not None, is_exported=suffix == "so"
-    )
+    text = _translation_unit(source, symbol, images, is_exported=suffix == "so")
 
     raw = source.raw if is_cpu else raw_code.RawCode()
 
@@ -111,11 +120,11 @@ def _compile(
             return compiler.run([*flags, "program.cpp", *arguments], folder)
 
     def make(path: Path) -> None:
-        if image:
-            path.with_name("image").write_bytes(cache.contents(image))
+        for name, image in images.items():
+            path.with_name(name).write_bytes(image)
         run(path.parent, "-o", path.name, *last_flags)
 
-    parts = [text, image.name if image else "", *flags, *last_flags, compiler.identity]
+    parts: list[str | bytes] = [text, *images.values(), *flags, *last_flags, compiler.identity]
     if raw.has_includes:  # Only the compiler knows where it finds a system's header.
         with cache.scratch_folder("ferrule-") as folder:
             parts.append(run(folder, "-E", "-P"))
@@ -123,16 +132,21 @@ def _compile(
     return cache.fetch(f"{key}.{suffix}", make)
 
 
-def _translation_unit(source: Source, symbol: str, *, has_image: bool, is_exported: bool) -> str:
-    lines = [f'#include "{source.header}"', source.prelude, "namespace {", source.host, "}"]
-    members = "run"
-    if has_image:
-        members += f", {symbol}_image, {source.kernel_count}, kernel_table"
+def _translation_unit(
+    source: Source, symbol: str, images: Mapping[str, bytes], *, is_exported: bool
+) -> str:
+    lines = [f'#include "{source.header}"', source.prelude]
+    for name in images:  # The driver finds the end of PTX by its zero byte.
         lines += [
             r'asm(".pushsection .rodata\n.balign 64\n"',
-            rf'    "{symbol}_image: .incbin \"image\"\n.popsection");',
-            f'extern "C" __attribute__((visibility("hidden"))) const char {symbol}_image[];',
+            rf'    "{name}: .incbin \"{name}\"\n.byte 0\n.popsection");',
+            f'extern "C" __attribute__((visibility("hidden"))) const char {name}[];',
         ]
+    lines += ["namespace {", source.host, "}"]
+    members = "run"
+    if images:
+        own = _OWN_IMAGE if _OWN_IMAGE in images else "nullptr"
+        members += f", {own}, {source.kernel_count}, kernel_table"
     visibility = "default" if is_exported else "hidden"
     lines.append(
         f'extern "C" __attribute__((visibility("{visibility}"))) '

@@ -33,11 +33,14 @@ class Resources:
 
 
 def kernel_resources(source: Source) -> tuple[Resources, ...]:
-    """For each of the source's GPU kernels, in the order of their launches."""
-    if not source.kernel_count:
-        return ()
-    log = _assembler_log(source)
-    return tuple(_read(log, name, dynamic) for name, dynamic in source.dynamic_shared_bytes)
+    """For each of the source's GPU kernels, in the order of their launches. Binaries come last."""
+    log = _assembler_log(source) if source.needs_nvrtc else ""
+    found = [_read(log, name, dynamic) for name, dynamic in source.dynamic_shared_bytes]
+    for binary, dynamic in source.binaries:
+        # A cubin does not tell spills from other uses of the stack, which are rare in these.
+        registers, stack = binary.usage()
+        found.append(Resources(binary.entry, registers, 0, dynamic, stack, stack, stack, ()))
+    return tuple(found)
 
 
 def _assembler_log(source: Source) -> str:

@@ -6,6 +6,7 @@ event to the descriptor that its argument names.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import os
@@ -180,11 +181,17 @@ def _compile_only(result: Result, creator: Creator, target: Target, reason: str)
     """All that can be done without a GPU for code that the CPU cannot run."""
     definition = definition_of(creator)
     assert definition
-    keys = (key for key in definition.variant_keys(target) if key.tactic == result.tactic)
+    # The tactic of a tuned kernel's configuration has the keys of `enqueue`.
+    is_declared = any(tactic.id == result.tactic for tactic in definition.interface.tactics)
+    keys = (
+        dataclasses.replace(key, tactic=result.tactic)
+        for key in definition.variant_keys(target)
+        if key.tactic == (result.tactic if is_declared else 0)
+    )
     try:
         for key in itertools.islice(keys, _MOST_VARIANTS_COMPILED):
             for source in definition.compile(key, target).sources:
-                if source.kernel_count:
+                if source.needs_nvrtc:
                     programs.build_image(source)
     except ToolchainError as error:
         text = f"its GPU code was neither compiled nor run: {error}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ferrule.ir import visit
+from ferrule.ir.binaries import Binary
 from ferrule.ir.intrinsic import Intrinsic, pointee_bytes
 from ferrule.ir.intrinsics import arithmetic, host
 from ferrule.ir.intrinsics.ptx import barriers, bulk_copies
@@ -17,6 +18,7 @@ from ferrule.ir.nodes import (
     Effect,
     Expr,
     For,
+    Launch,
     Let,
     Load,
     Stmt,
@@ -30,6 +32,14 @@ MAX_ACCESS_BYTES = 16
 
 def declared(stmt: Stmt) -> Var | None:
     return stmt.var if isinstance(stmt, Let | Allocate | For) else None
+
+
+def binary_of(launch: Launch) -> Binary | None:
+    """The kernel of a launch that another compiler has built."""
+    match launch.body:
+        case (Effect(op=op),):
+            return op.binary
+    return None
 
 
 def free_variables(body: Body) -> list[Var]:
@@ -97,6 +107,8 @@ class Origins:
             case Address():
                 return self.of(pointer.buffer.data)
             case Call(op=arithmetic.POINTER_CAST | barriers.IN_BLOCK | bulk_copies.MAKE_TENSOR_MAP):
+                return self.of(pointer.args[0])
+            case Call(op=bulk_copies.MAKE_TYPED_TENSOR_MAP):
                 return self.of(pointer.args[0])
             case Call(op=arithmetic.SELECT):
                 return self.of(pointer.args[1]) | self.of(pointer.args[2])

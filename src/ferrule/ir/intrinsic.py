@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias
 
 from ferrule.errors import FerruleError
+from ferrule.ir.binaries import Binary
 from ferrule.ir.types import DType, Kind, Number, Type
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ class Intrinsic:
     user_source: str = field(default="", kw_only=True)
     # The .cu file whose kernels it holds. Without one, it is text in the Python file of the call.
     user_file: str = field(default="", kw_only=True)
+    # The compiled kernel that stands for the whole launch which holds this effect.
+    binary: Binary | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return self.name

@@ -73,6 +73,10 @@ class BufferView:
         """The distance in elements between neighbours along each axis."""
         return tuple(map(extent_value, self.ir.strides))
 
+    def stride(self, axis: int | None = None) -> Index | tuple[Index, ...]:
+        """One of `strides`, or all of them, as PyTorch spells it."""
+        return self.strides if axis is None else self.strides[axis]
+
     @property
     def dtype(self) -> TypeName:
         return TypeName(self.ir.dtype)

@@ -81,6 +81,10 @@ class Builder:
         self._rebound: dict[Label, list[object]] = {}
         # The run-time lengths of slices, each with what it is unless the axis cuts the slice short.
         self.uncut_lengths: dict[Expr, Expr] = {}
+        # What the variables of each frame's `inserted` hold.
+        self.inserted_values: dict[Var, Expr] = {}
+        # The variables that are known to hold one of a few values.
+        self.choices: dict[Expr, tuple[int, ...]] = {}
         self._definitions: dict[Expr, Expr] = {}
         self._from_constants: set[Var] = set()
         self._used_as_constant: dict[Var, Span] = {}
@@ -162,6 +166,7 @@ class Builder:
         if value not in self._prologue:
             self._prologue[value] = var = Var(name, value.type)
             self.frames[0].inserted[0].append(Let(var, value, self.span))
+            self.inserted_values[var] = value
         return self._prologue[value]
 
     def can_change(self, expr: Expr) -> bool:
@@ -184,6 +189,10 @@ class Builder:
         """Whether the place being parsed is inside a run-time branch or loop."""
         return any(frame.kind in ("branch", "loop") for frame in self.frames)
 
+    @property
+    def is_in_loop(self) -> bool:
+        return any(frame.kind == "loop" for frame in self.frames)
+
     def is_changed_by(self, expr: Expr, statements: Iterable[Stmt]) -> bool:
         """Whether running the statements may give the expression another value."""
         return self.can_change(expr) and not all(
@@ -199,6 +208,12 @@ class Builder:
         for var in (var for var, value in expanded.items() if value is not var):
             self._used_as_constant.setdefault(var, self.span)
         return result
+
+    def definition(self, var: Var, *, relied_on: bool) -> Expr | None:
+        """The only value that a variable has had so far. A loop that relies on it must keep it."""
+        if relied_on and self.is_in_loop and var in self._definitions:
+            self._used_as_constant.setdefault(var, self.span)
+        return self._definitions.get(var) or self.inserted_values.get(var)
 
     def peek(self, expr: Expr) -> int | None:
         """The integer that an expression has been so far. Its variables may still change."""

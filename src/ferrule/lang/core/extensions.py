@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import ClassVar, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
@@ -48,6 +49,17 @@ class LaunchLoop(ABC):
     @abstractmethod
     def launch(self, parse_body: Callable[[object], None]) -> None:
         """`parse_body` takes the value of the loop's target. In it, `continue` is a `return`."""
+
+
+# By the name of a package: what takes the place of its objects that are indexed or called.
+stand_ins: dict[str, Callable[[object], object]] = {}
+
+
+def adopted(value: R) -> R:
+    """A value, or what stands in for it if it is from another language, as a Triton kernel is."""
+    owner = value if isinstance(value, type | FunctionType) else type(value)
+    stand_in = stand_ins.get(str(owner.__module__).partition(".")[0])
+    return value if stand_in is None else cast(R, stand_in(value))
 
 
 def over_aggregates(function: Callable[P, R]) -> Callable[P, R]:

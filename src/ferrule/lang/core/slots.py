@@ -66,6 +66,14 @@ class SlotTensor:
     def shape(self) -> Any:
         return SlotShape(self) if self.rank is None else tuple(map(Value, self.extents(self.rank)))
 
+    def stride(self, axis: int | None = None) -> Index | tuple[Index, ...]:
+        """The distance in elements between neighbours along an axis, or along each."""
+        if axis is None:
+            return tuple(prod(self.shape[i + 1 :]) for i in range(self._indexable().ndim))
+        if self.rank is not None:
+            axis = range(self.rank)[axis]
+        return 1 if axis == -1 else prod(self.shape[axis + 1 :])
+
     @property
     def data(self) -> Any:
         return Value(current().let_on_entry(self.name, self.pointer()))

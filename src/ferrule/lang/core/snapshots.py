@@ -32,7 +32,7 @@ _INERT = (
     *(numbers.Number, str, bytes, range, types.NoneType, enum.Enum, PurePath, re.Pattern, ast.AST),
     *(types.ModuleType, types.CodeType, types.FrameType, type(functools.cache(int))),
 )
-_INERT_PACKAGES = ("ferrule", "logging", "typing", "_abc", "weakref", "_weakrefset")
+_INERT_PACKAGES = ("ferrule", "triton", "logging", "typing", "_abc", "weakref", "_weakrefset")
 # Iterators whose position is all in the objects that they hold.
 _WRAPPERS = (enumerate, zip, map, filter, itertools.chain, itertools.islice, itertools.starmap)
 

@@ -26,6 +26,7 @@ class TargetUse:
 
 
 _innermost: ContextVar[TargetUse | None] = ContextVar("target_use", default=None)
+_is_emulated = ContextVar("is_emulated", default=False)
 
 
 @contextmanager
@@ -45,6 +46,22 @@ def depend_on_tactic() -> None:
     """Note that the code being parsed, and all that launches it, differs between tactics."""
     if use := _innermost.get():
         use.depends_on_tactic = True
+
+
+@contextmanager
+def emulating() -> Iterator[None]:
+    """The code parsed in here runs on the CPU, whatever its target says."""
+    token = _is_emulated.set(True)
+    try:
+        yield
+    finally:
+        _is_emulated.reset(token)
+
+
+def runs_on_cpu() -> bool:
+    """For code that cannot be emulated as it is, but has another form for the CPU."""
+    depend_on_tactic()  # Or else it would be kept, and shared with its twin of the same target.
+    return target().device == "cpu" or _is_emulated.get()
 
 
 def known_target() -> Target | None:

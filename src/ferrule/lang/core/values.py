@@ -98,6 +98,7 @@ class Value:
         if may_repeat or builder.is_changed_by(self._expr, later):
             saved = Var(self._expr.name if isinstance(self._expr, Var) else "value", self.type)
             frame.inserted[position].append(Let(saved, self._expr, builder.span))
+            builder.inserted_values[saved] = self._expr
             builder.inherit_untyped(saved, self._expr)
             self._expr = saved
         return self._expr

@@ -21,7 +21,7 @@ from ferrule.lang.builtins import operations, python_print
 from ferrule.lang.core import expansion, promotion, snapshots, values
 from ferrule.lang.core.authorship import is_own_file
 from ferrule.lang.core.context import current, error
-from ferrule.lang.core.extensions import AggregateVariable
+from ferrule.lang.core.extensions import AggregateVariable, adopted
 from ferrule.lang.core.values import Value, as_condition, computed
 from ferrule.lang.parser.diagnostics import (
     explain_wrong_arguments,
@@ -142,7 +142,7 @@ class Evaluator:
 
     def _glance(self, node: ast.Name | ast.Subscript) -> Any:
         if isinstance(node, ast.Subscript):
-            return _read(self._owner(node.value)[self.evaluate(node.slice)])
+            return _read(adopted(self._owner(node.value))[self.evaluate(node.slice)])
         value, frame = self.scope.find(node.id)
         if not self._is_trusted and not snapshots.is_inert(value):
             frames = self.builder.frames
@@ -308,7 +308,7 @@ class Evaluator:
         options = self._options(node)
         if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
             return args[0].shape[0]
-        function = meaning_of(function, args, options)
+        function = meaning_of(adopted(function), args, options)
         try:
             return function(*args, **options)
         except Exception as failure:

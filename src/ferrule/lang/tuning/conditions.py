@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 
 from ferrule.errors import ArgumentError, KernelError, Span
 from ferrule.forks import cached_property
@@ -58,32 +59,48 @@ class Condition:
 
     @cached_property
     def _lambda(self) -> ast.Lambda:
-        """The innermost lambda whose body holds all of the function's instructions."""
-        code = self._function.__code__
-        places = [
-            ((line, start), (last_line, end))
-            for line, last_line, start, end in code.co_positions()
-            if line and last_line and start is not None and end
-        ]
-        found = [
-            node
-            for node in ast.walk(ast.parse("".join(self._lines)))
-            if isinstance(node, ast.Lambda)
-            and node.lineno == code.co_firstlineno
-            and [arg.arg for arg in (*node.args.args, *node.args.kwonlyargs)] == [*self._parameters]
-            and all(
-                (node.lineno, node.col_offset) <= start
-                and end <= (node.end_lineno or 0, node.end_col_offset or 0)
-                for start, end in places
-            )
-        ]
-        if not found or (len(found) > 1 and not places):
-            raise KernelError(
-                Span(code.co_filename, code.co_firstlineno),
-                "the source of this lambda cannot be found",
-                "write the condition with `def`",
-            )
-        return found[-1]
+        return _find_lambda(self._function, self._lines)
+
+
+def call_as_host_code(function: FunctionType, *args: object) -> object:
+    """Call a plain function or lambda by parsing it, so that it can branch on run-time values."""
+    if function.__name__ != "<lambda>":
+        return Inline(function, by_value=True)(*args)
+    bound, scope = inspect.signature(function).bind(*args), scope_of(function)
+    bound.apply_defaults()
+    for name, value in bound.arguments.items():
+        scope.bind(name, value)
+    node = _find_lambda(function, _lines_around(function))
+    return Evaluator(function.__code__.co_filename, scope).evaluate(node.body)
+
+
+def _find_lambda(function: Callable[..., object], lines: list[str]) -> ast.Lambda:
+    """The innermost lambda whose body holds all of the function's instructions."""
+    code, parameters = function.__code__, list(inspect.signature(function).parameters)
+    places = [
+        ((line, start), (last_line, end))
+        for line, last_line, start, end in code.co_positions()
+        if line and last_line and start is not None and end
+    ]
+    found = [
+        node
+        for node in ast.walk(ast.parse("".join(lines)))
+        if isinstance(node, ast.Lambda)
+        and node.lineno == code.co_firstlineno
+        and [arg.arg for arg in (*node.args.args, *node.args.kwonlyargs)] == parameters
+        and all(
+            (node.lineno, node.col_offset) <= start
+            and end <= (node.end_lineno or 0, node.end_col_offset or 0)
+            for start, end in places
+        )
+    ]
+    if not found or (len(found) > 1 and not places):
+        raise KernelError(
+            Span(code.co_filename, code.co_firstlineno),
+            "the source of this lambda cannot be found",
+            "write the condition with `def`",
+        )
+    return found[-1]
 
 
 def _lines_around(function: Callable[..., object]) -> list[str]:

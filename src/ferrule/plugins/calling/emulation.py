@@ -15,6 +15,7 @@ from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import host
 from ferrule.ir.nodes import Call, Expr, Function
 from ferrule.ir.target import Target, cpu_target
+from ferrule.lang.core import targets
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.compiling.definition import Definition, runs_on
 from ferrule.plugins.compiling.variants import Variant, VariantKey
@@ -38,7 +39,8 @@ class _Emulated(Definition):
     def compile(self, key: VariantKey, target: Target) -> Variant:
         if target.device != "cpu":
             raise ArgumentError(f"this {self.name} is emulated, so its tensors must be on the CPU")
-        return super().compile(key, self._pretended)
+        with targets.emulating():
+            return super().compile(key, self._pretended)
 
     def generate(self, function: Function, target: Target) -> Source:
         if target.device == "cuda":

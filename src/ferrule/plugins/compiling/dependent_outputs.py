@@ -56,7 +56,11 @@ class _Guard:
         self.unguarded_sizes: dict[Expr, Span] = {}
 
     def launch(self, stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, Launch):
+        if isinstance(stmt, Launch) and analysis.binary_of(stmt):
+            for slot, _ in self._origins.uses(stmt.body):
+                if slot in self._outputs and self._outputs[slot].is_size_tensor:
+                    self.unguarded_sizes[slot] = stmt.span
+        elif isinstance(stmt, Launch):
             self._facts = {}
             stmt = replace(stmt, body=visit.rewrite_statements(stmt.body, self._statement))
             yield from (Let(var, value, stmt.span) for value, var in self._facts.items())
@@ -169,10 +173,13 @@ def protect_and_split(function: Function, outputs: Mapping[int, OutputSlot]) -> 
             return
         reached = {origin for origin, _ in origins.uses(stmt.body)} & by_origin.keys()
         needs_dependent = build.const(any(by_origin[slot].is_dependent for slot in reached), BOOL)
-        written = sum(
-            1 << by_origin[slot].position for slot in origins.written(stmt.body) & reached
-        )
-        if any(map(reads_unguarded, visit.statements(stmt.body))):
+        # Another compiler's kernel may write whatever it is given, and nothing can guard it.
+        is_binary = analysis.binary_of(stmt) is not None
+        changed = reached if is_binary else origins.written(stmt.body) & reached
+        written = sum(1 << by_origin[slot].position for slot in changed)
+        if (is_binary and reached & dependent) or any(
+            map(reads_unguarded, visit.statements(stmt.body))
+        ):
             # While the sizes may still change, a host allocates the bound that this can read up to.
             written |= sum(1 << out.position for out in outputs.values() if out.is_size_tensor)
         runs = Var("runs", BOOL)

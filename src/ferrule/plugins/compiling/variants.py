@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ferrule import foreign  # noqa: F401  It lets host code launch Triton's kernels.
 from ferrule.compiler import cache
 from ferrule.compiler.host import Source
 from ferrule.errors import KernelError

@@ -25,7 +25,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
-from ferrule.plugins.exporting.manifest import Arch, Entry, Member, write_manifest
+from ferrule.plugins.exporting.manifest import Arch, Entry, Member, narrowed, write_manifest
 from ferrule.plugins.exporting.platforms import Platform
 from ferrule.runtime import abi, bridge
 
@@ -111,6 +111,11 @@ def export_library(
         )
         for described, member in zip(info["plugins"], members, strict=True):
             described["variants"] = len(member.entries)
+        notes += (
+            f"the code for {arch} runs only on compute capability {arch.capabilities[0] / 10}, as "
+            "Triton compiles it. Name the arch of any later GPU, or add compute_80 for all of them"
+            for arch in narrowed(members)
+        )
         blank = json.dumps(info).encode() + b" " * _ROOM_FOR_NEEDS
         library = _link(
             write_manifest(members, platform.archs, blank), objects, adapter, platform, flags
@@ -245,7 +250,8 @@ def _compile(
             for symbol, source in zip(symbols, variant.sources, strict=True):
                 if symbol not in jobs:
                     jobs[symbol] = pool.submit(_build_program, source, symbol, arch, platform)
-            member.entries.append(Entry(arch, key, variant.words, symbols))
+            is_specific = any(x.is_arch_specific for s in variant.sources for x, _ in s.binaries)
+            member.entries.append(Entry(arch, key, variant.words, symbols, is_specific))
             steps.append((title, [jobs[symbol] for symbol in symbols]))
             report(wait=False)
         report(wait=True)
@@ -259,13 +265,11 @@ def _symbol(source: Source, arch: Arch) -> str:
 
 
 def _build_program(source: Source, symbol: str, arch: Arch, platform: Platform) -> Path:
-    image = None
-    if source.kernel_count:
-        image = programs.build_image(source, ptx=arch.is_ptx, compiler=platform.nvrtc)
+    images = programs.build_images(source, ptx=arch.is_ptx, compiler=platform.nvrtc)
     # With a namespace for each CPU level, the linker cannot take an inline function that was
     # compiled for one level and use it in another.
     apart = (f"-Dfr=fr_{str(arch).replace('-', '_')}",) if arch.target.device == "cpu" else ()
-    return programs.build_object(source, symbol, image, compiler=platform.compiler, flags=apart)
+    return programs.build_object(source, symbol, images, compiler=platform.compiler, flags=apart)
 
 
 def _link(

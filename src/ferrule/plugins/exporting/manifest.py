@@ -46,12 +46,19 @@ class Entry:
     key: VariantKey
     words: bytes
     symbols: tuple[str, ...]  # Of its programs.
+    is_arch_specific: bool = False  # Some of its code runs on no later GPU.
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
     definition: Definition
     entries: list[Entry] = field(default_factory=list)
+
+
+def narrowed(members: Sequence[Member]) -> list[Arch]:
+    """The archs that would serve later GPUs too, but for some of the code that they hold."""
+    archs = (x.arch for member in members for x in member.entries if x.is_arch_specific)
+    return [arch for arch in dict.fromkeys(archs) if arch.capabilities[0] < arch.capabilities[1]]
 
 
 def write_manifest(members: Sequence[Member], archs: Sequence[Arch], build_info: bytes) -> str:
@@ -88,6 +95,7 @@ def write_manifest(members: Sequence[Member], archs: Sequence[Arch], build_info:
     def target(arch: Arch) -> str:
         features = "".join(f"{name} " for name in CPU_ARCHS.get(arch.target.arch, ()))
         kind, (lowest, highest) = abi.DEVICE_KINDS[arch.target.device], arch.capabilities
+        highest = lowest if arch in narrowed(members) else highest
         return f'{{"{arch}", {kind}, {lowest}, {highest}, "{features}"}}'
 
     info = array("unsigned char", (*build_info, 0))

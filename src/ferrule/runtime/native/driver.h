@@ -9,7 +9,7 @@ using Handle = void*;
 
 // The driver's CUlaunchAttribute and CUlaunchConfig.
 struct LaunchAttribute {
-  enum { cluster_extents = 4, programmatic_serialization = 6 } kind;
+  enum { cooperative = 2, cluster_extents = 4, programmatic_serialization = 6 } kind;
   alignas(8) unsigned value[16];
 };
 struct LaunchConfig {

@@ -201,7 +201,7 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
   if (frame.status || (frame.status = find_gpu(frame.device.index, &gpu))) return false;
   if ((frame.status = check_shape(shape, gpu->max_shared_bytes))) return false;
   if (!volume(shape.grid) || !volume(shape.block)) return true;
-  LaunchAttribute attributes[2];
+  LaunchAttribute attributes[3];
   LaunchConfig config{{}, {}, unsigned(shape.dynamic_shared_bytes), frame.stream, attributes};
   for (int axis = 0; axis < 3; ++axis) {
     config.grid[axis] = shape.grid[axis];
@@ -209,6 +209,8 @@ bool launch_cuda(Frame& frame, const LaunchShape& shape, int kernel, void** argu
   }
   if (shape.starts_early)
     attributes[config.attribute_count++] = {LaunchAttribute::programmatic_serialization, {1}};
+  if (shape.is_cooperative)
+    attributes[config.attribute_count++] = {LaunchAttribute::cooperative, {1}};
   if (shape.cluster_size > 1 && gpu->compute_capability >= 90)
     attributes[config.attribute_count++] = {LaunchAttribute::cluster_extents,
                                             {unsigned(shape.cluster_size), 1, 1}};
@@ -227,6 +229,12 @@ int load_in_context(Handle kernel) {
   return checked(driver.kernel_function(&function, kernel), "loading a kernel");
 }
 
+int load_image(const void* image, Handle* library) {
+  if (!image) return FERRULE_OK;
+  return checked(driver.load_library(library, image, nullptr, nullptr, 0, nullptr, nullptr, 0),
+                 "loading kernels");
+}
+
 int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* kernel) {
   enum { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
   FR_TRY(checked(driver.library_kernel(kernel, library, info.name), "finding a kernel"));
@@ -239,20 +247,27 @@ int load_kernel(const CudaKernel& info, const Gpu& gpu, Handle library, Handle* 
                  "allowing a kernel its shared memory");
 }
 
+int load_kernels(const Program& program, const Gpu& gpu, LoadedProgram& loaded) {
+  FR_TRY(load_image(program.image, &loaded.library));
+  if (!(loaded.kernels = (Handle*)calloc(2 * program.kernel_count, sizeof(Handle))))
+    return fail(FERRULE_OUT_OF_MEMORY, "out of memory");
+  loaded.own_libraries = loaded.kernels + program.kernel_count;
+  for (int index = 0; index < program.kernel_count; ++index) {
+    const CudaKernel& info = program.kernels[index];
+    Handle& own = loaded.own_libraries[index];
+    FR_TRY(load_image(info.image, &own));
+    FR_TRY(load_kernel(info, gpu, info.image ? own : loaded.library, loaded.kernels + index));
+  }
+  return FERRULE_OK;
+}
+
 }  // namespace
 
 int load_program(const Program* program, const DeviceScope& scope, LoadedProgram* loaded) {
   *loaded = {program};
-  if (!program->image) return FERRULE_OK;
+  if (!program->kernel_count) return FERRULE_OK;
   OutsideCapture relaxed(scope);
-  int status = checked(driver.load_library(&loaded->library, program->image, nullptr, nullptr, 0,
-                                           nullptr, nullptr, 0),
-                       "loading kernels");
-  if (!status && !(loaded->kernels = (Handle*)calloc(program->kernel_count, sizeof(Handle))))
-    status = fail(FERRULE_OUT_OF_MEMORY, "out of memory");
-  for (int index = 0; index < program->kernel_count && !status; ++index)
-    status =
-        load_kernel(program->kernels[index], *scope.gpu, loaded->library, loaded->kernels + index);
+  const int status = load_kernels(*program, *scope.gpu, *loaded);
   if (!status) return FERRULE_OK;
   unload_program(loaded);
   int version = 0;
@@ -271,7 +286,12 @@ int load_in_context(const LoadedProgram& loaded) {
 }
 
 void unload_program(LoadedProgram* loaded) {
-  if (loaded->library && !start_driver()) driver.unload_library(loaded->library);
+  auto unload = [](Handle library) {
+    if (library && !start_driver()) driver.unload_library(library);
+  };
+  unload(loaded->library);
+  for (int index = 0; loaded->kernels && index < loaded->program->kernel_count; ++index)
+    unload(loaded->own_libraries[index]);
   free(loaded->kernels);
   *loaded = {};
 }

@@ -9,6 +9,7 @@ struct LoadedProgram {
   const Program* program;
   Handle library;
   Handle* kernels;
+  Handle* own_libraries;  // For each kernel. Null unless it has its own image.
 };
 
 FR_API int load_program(const Program*, const DeviceScope&, LoadedProgram* loaded);

@@ -43,16 +43,19 @@ void encode_for_cpu(const TensorTiling& tiling, TensorMap& map) {
 }
 
 int encode_for_gpu(const TensorTiling& tiling, TensorMap* map) {
-  constexpr int unsigned_types[] = {0, 1, 2, 4};  // Copies only move bits, and fill with zeros.
+  constexpr int unsigned_types[] = {0, 1, 2, 4};  // Copies only move bits.
   constexpr unsigned steps[] = {1, 1, 1, 1, 1};
   unsigned box[max_map_rank];
   for (int axis = 0; axis < tiling.rank; ++axis) box[axis] = tiling.box[axis];
   auto code = [](int bytes, int least) { return bytes ? ctz(uint32_t(bytes / least)) + 1 : 0; };
-  return checked(driver.encode_tensor_map(
-                     map, unsigned_types[ctz(uint32_t(tiling.element_bytes))], tiling.rank,
-                     tiling.data, tiling.extents, tiling.byte_strides + 1, box, steps, 0,
-                     code(tiling.swizzle_bytes, 32), code(tiling.l2_promotion_bytes, 64), 0),
-                 "making a tensor map");
+  int type = tiling.cuda_type;
+  if (type < 0) type = unsigned_types[ctz(uint32_t(tiling.element_bytes))];
+  return checked(
+      driver.encode_tensor_map(map, type, tiling.rank, tiling.data, tiling.extents,
+                               tiling.byte_strides + 1, box, steps, 0,
+                               code(tiling.swizzle_bytes, 32), code(tiling.l2_promotion_bytes, 64),
+                               tiling.fills_with_nan),
+      "making a tensor map");
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ struct LaunchShape {
   int64_t static_shared_bytes, dynamic_shared_bytes;
   bool starts_early = false;  // The kernel itself waits for the one before it in the stream.
   int64_t cluster_size = 1;
+  bool is_cooperative = false;  // All its blocks are resident at once.
 
   FR_INLINE Dim3 block_at(int64_t n) const {
     return {int(n % grid[0]), int(n / grid[0] % grid[1]), int(n / grid[0] / grid[1])};
@@ -62,6 +63,7 @@ struct Keeper {
 struct CudaKernel {
   const char* name;
   bool has_dynamic_shared;
+  const void* image;  // Its own, if another compiler built it.
 };
 
 // Compiled host code, and the image that holds its GPU kernels.
@@ -151,8 +153,9 @@ struct Frame {
 
   // `axes` holds an extent, a stride and the box's extent for each axis, innermost first.
   template <class... Axes>
-  TensorMap tensor_map(const void* data, const void* where, int element_bytes, int swizzle_bytes,
-                       int l2_promotion_bytes, Axes... axes) {
+  TensorMap typed_tensor_map(const void* data, const void* where, int cuda_type,
+                             bool fills_with_nan, int element_bytes, int swizzle_bytes,
+                             int l2_promotion_bytes, Axes... axes) {
     const int64_t numbers[] = {axes...};
     TensorTiling tiling{(const char*)where,  (void*)data,   element_bytes,
                         sizeof...(axes) / 3, swizzle_bytes, l2_promotion_bytes};
@@ -161,9 +164,15 @@ struct Frame {
       tiling.byte_strides[axis] = numbers[3 * axis + 1] * element_bytes;
       tiling.box[axis] = numbers[3 * axis + 2];
     }
+    tiling.cuda_type = cuda_type;
+    tiling.fills_with_nan = fills_with_nan;
     TensorMap map;
     services->encode_tensor_map(*this, tiling, &map);
     return map;
+  }
+  template <class... Numbers>
+  TensorMap tensor_map(const void* data, const void* where, Numbers... numbers) {
+    return typed_tensor_map(data, where, -1, false, numbers...);
   }
 
   bool enter_launch(bool needs_dependent_output, uint32_t outputs) {

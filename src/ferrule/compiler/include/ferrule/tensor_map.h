@@ -12,6 +12,8 @@ struct TensorTiling {
   void* data;
   int element_bytes, rank, swizzle_bytes, l2_promotion_bytes;
   int64_t extents[max_map_rank], byte_strides[max_map_rank], box[max_map_rank];
+  int cuda_type = -1;  // Only reductions and fills with NaN need more than the element's size.
+  bool fills_with_nan = false;
 };
 
 // A GPU's is the driver's CUtensorMap, whose bits are opaque.

@@ -22,6 +22,10 @@ _TENSOR = r"cp\.async\.bulk\.tensor\.(?P<rank>[1-5])d"
 
 # Its operands are a pointer, a text that says where, three numbers, and three for each axis.
 MAKE_TENSOR_MAP = Intrinsic("tensor_map", *("frame.tensor_map($*)",) * 2, where="host")
+# For a GPU only. After the text come a CUtensorMapDataType, and whether to fill with NaN.
+MAKE_TYPED_TENSOR_MAP = Intrinsic(
+    "typed_tensor_map", "frame.typed_tensor_map($*)", "frame.typed_tensor_map($*)", where="host"
+)
 
 
 def _copy(
