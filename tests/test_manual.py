@@ -38,7 +38,7 @@ def new_project(tmp_path, monkeypatch):
 # Those of kernels.md, hopper.md and tensorrt-migration.md run on each device, in other files.
 @pytest.mark.parametrize(
     "page",
-    ["README.md"]
+    ["README.md", "docs/triton.md"]
     + [
         f"docs/{x}.md"
         for x in ("plugins", "primitives", "operators", "engine", "pytorch", "checker", "tuning")
