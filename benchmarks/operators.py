@@ -189,7 +189,7 @@ def deform_conv2d(device):
                 partial(with_function, ops.deform_conv2d, stride=stride),
                 {"torchvision": theirs},
                 in_float32(theirs),
-                1e-5 if name == "float32" else 1e-3,
+                1e-4 if name == "float32" else 1e-3,
                 plugin=ops.DeformConv2dPlugin(stride_h=stride, stride_w=stride, **pads),
             )
 

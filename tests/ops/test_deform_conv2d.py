@@ -3,7 +3,8 @@ import onnx
 import pytest
 from arrays import to_device, to_numpy
 from backends import every_backend
-from hosts.onnxruntime.support import declare
+from command_line import ferrule_command
+from hosts.onnxruntime.support import declare, open_session
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
@@ -148,6 +149,19 @@ def test_a_rewritten_node_with_uneven_pads_and_no_bias(tmp_path):
     engine = ferrule.build(ferrule.Network.from_onnx(tmp_path / "out.onnx"), device="cpu")
     (expected,) = ReferenceEvaluator(model).run(None, feed)
     assert_close(engine.context().run(feed)["y"], expected, "float32")
+
+
+@pytest.mark.slow
+def test_onnx_runtime_runs_a_rewritten_node(tmp_path):
+    model, feed = UNEVEN.model("f4"), dict(zip(NAMES, UNEVEN.inputs, strict=True))
+    source, target, library = (tmp_path / name for name in ("in.onnx", "out.onnx", "lib.so"))
+    onnx.save(model, source)
+    rewrite_model(source, target)
+    ferrule_command(
+        "export", "--host", "onnxruntime", "--device", "cpu", "--model", target, "-o", library
+    )
+    (found,) = open_session(onnx.load(target), library).run(None, feed)
+    assert_close(found, UNEVEN.exact(UNEVEN.inputs), "float32")
 
 
 @pytest.mark.slow

@@ -121,7 +121,10 @@ class DeformConv2dPlugin:
         assert channels * taps < 2**22, "a pixel has fewer than 2^22 samples"
         assert T.max(height, width) < 2**28, "the height and the width are below 2^28"
         groups, offset_groups = channels // weight.shape[1], offset.shape[1] // (2 * taps)
-        depth, group_filters = T.ceildiv(weight.shape[1] * taps, _RUN) * _RUN, len(weight) // groups
+        depth, group_filters = (
+            T.ceildiv(weight.shape[1] * taps, _RUN) * _RUN,
+            weight.shape[0] // groups,
+        )
         is_split = T.meta_var(x.dtype == "float32" and ferrule.target().device == "cuda")
         parts, dtype = T.meta_var((_PARTS, "bfloat16") if is_split else (1, x.dtype))
         size = T.meta_var(parts * (4 if dtype == "float32" else 2))
@@ -287,13 +290,13 @@ def _cell(position: T.Value, move: T.Value) -> tuple[T.Value, T.Value]:
 def _store_parts(parts: T.Buffer, k: Index, values: T.Value, lanes: int) -> None:
     """Writes float32 values into a row of the columns or filters, from position `k` on."""
     rest, stored = values, _vector(parts.dtype, lanes)
-    for part in T.unroll(len(parts) - 1):
+    for part in T.unroll(parts.shape[0] - 1):
         # Truncating cannot overflow, as rounding could.
         bits = T.reinterpret(_vector("uint32", lanes), rest) & 0xFFFF0000
         leading = T.reinterpret(rest.dtype, bits)
         parts.vstore([part, k], T.cast(leading, stored))
         rest -= leading
-    parts.vstore([len(parts) - 1, k], T.cast(rest, stored))
+    parts.vstore([parts.shape[0] - 1, k], T.cast(rest, stored))
 
 
 @T.inline
@@ -308,7 +311,7 @@ def _put_channels_last(
 ) -> None:
     """One launch does both tensors. A worker moves `lanes` channels of a pixel, or of a tap."""
     for_x = T.uint32(x.size // lanes)
-    rows = filters.view(len(filters), len(weight), filters.shape[3])
+    rows = filters.view(filters.shape[0], weight.shape[0], filters.shape[3])
 
     def gather(tensor: T.Buffer, worker: T.Value) -> tuple[T.Value, T.Value, T.Value]:
         """The index along the first axis, the position in the new row, and the values."""
@@ -322,7 +325,7 @@ def _put_channels_last(
         _follow_previous_kernel()
         if worker < for_x:
             image, k, values = gather(x, T.uint32(worker))
-            images.view(len(x), x.shape[1] * x.shape[2] * x.shape[3]).vstore([image, k], values)
+            images.view(x.shape[0], x.shape[1] * x.shape[2] * x.shape[3]).vstore([image, k], values)
         else:
             row, k, values = gather(weight, T.uint32(worker) - for_x)
             _store_parts(rows[:, row], k, T.cast(values, _vector("float32", lanes)), lanes)
@@ -355,7 +358,7 @@ def _scatter(planes: T.Buffer, places: tile.Tile, first_filter: T.Value, sums: t
 def _multiply(
     columns: T.Buffer,
     filters: T.Buffer,
-    bias: T.Optional(T.Buffer),
+    bias: T.Optional(T.Buffer),  # type: ignore[valid-type]
     y: T.Buffer,
     first: T.int64,
     PIXELS: T.constexpr,
@@ -409,7 +412,7 @@ def _multiply(
     if is_gpu and splits > 1:
         size, results = (
             T.uint32(T.prod(shape[1:])),
-            y.view(len(y), groups * group_filters, y.shape[3]),
+            y.view(y.shape[0], groups * group_filters, y.shape[3]),
         )
         for i in T.parallel(size):
             _follow_previous_kernel()
