@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import describe_machine, graph_time, print_table, relative_error, rotation, wall_times
+from timing import describe_machine, graph_times, print_table, relative_error, rotation, wall_times
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ferrule
@@ -195,21 +195,25 @@ def inputs_of(case):
 
 def measure(case, *, lists_all):
     """Microseconds by column. Each result is checked first."""
-    inputs, best = inputs_of(case), {}
+    inputs, calls = inputs_of(case), {}
     expected, copies = case.expected(*inputs), rotation(*inputs)
     for column, name, call in candidates(case):
-        if column != "A copy" and not (error := relative_error(call(*inputs), expected)) < 2e-3:
-            print(f"{case.title}: {column} {name} is wrong, by {error:.2g}")
-            continue
-        calls = [partial(call, *copy) for copy in copies]
-        if case.device == "cpu":
-            time = wall_times({name: calls[:4]})[name]
+        if column == "A copy" or (error := relative_error(call(*inputs), expected)) < 2e-3:
+            calls[column, name] = [partial(call, *copy) for copy in copies]
         else:
-            time = graph_time(calls, least_calls=4, replays=9)
-        if lists_all and name:
-            print(f"{case.title}: {column} {name}: {time:.1f}", flush=True)
-        best[column] = min(time, best.get(column, time))
-    return best
+            print(f"{case.title}: {column} {name} is wrong, by {error:.2g}")
+    if case.device == "cpu":
+        times = wall_times({key: each[:4] for key, each in calls.items()})
+    else:
+        times = graph_times(calls, least_calls=4)
+        if len(calls) > len(case.peers):  # Again with each column's fastest, at equal heat.
+            for key, time in times.items() if lists_all else ():
+                print(f"{case.title}: {' '.join(key)}: {time:.1f}", flush=True)
+            fastest = {key[0]: key for key in sorted(times, key=times.get, reverse=True)}
+            times = graph_times(
+                {key: calls[key] for key in calls if key in fastest.values()}, least_calls=4
+            )
+    return {column: min(times[key] for key in times if key[0] == column) for column, _ in times}
 
 
 def report(cases, *, lists_all=False):

@@ -31,31 +31,41 @@ def rotation(*tensors):
     return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(count - 1))]
 
 
-def graph_time(calls, *, least_calls=24, replays=15):
-    """Microseconds per call: the median replay of one CUDA graph that rotates through `calls`."""
+def graph_times(peers, *, least_calls=24, replays=15):
+    """Microseconds per call for each peer: the median replay of a CUDA graph of its list of calls.
+
+    The peers take turns, replay by replay, because a GPU slows down as it gets hot.
+    """
     import torch
 
-    for call in calls:
-        call()
-    torch.cuda.synchronize()
-    sequence = list(calls) * math.ceil(least_calls / len(calls))
-    graph = torch.cuda.CUDAGraph()
-    # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator's cache.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for call in sequence:
+    graphs, times = {}, {name: [] for name in peers}
+    for name, calls in peers.items():
+        for call in calls:
             call()
-        graph.capture_end()
-    graph.replay()
-    times = []
-    for _ in range(replays):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+        torch.cuda.synchronize()
+        sequence = list(calls) * math.ceil(least_calls / len(calls))
+        graph = torch.cuda.CUDAGraph()
+        # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator's cache.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            for call in sequence:
+                call()
+            graph.capture_end()
         graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / len(sequence))
-    return statistics.median(times)
+        graphs[name] = graph, len(sequence)
+    for _ in range(replays):
+        for name, (graph, count) in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) * 1000 / count)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def graph_time(calls, **options):
+    return graph_times({"": calls}, **options)[""]
 
 
 def wall_times(peers, *, synchronize=lambda: None, batch_seconds=0.03, batches=7):

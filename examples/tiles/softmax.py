@@ -10,16 +10,16 @@ from ferrule import lang as T
 
 
 @ferrule.tune(
-    Config(WIDTH=1024, WARPS=1, when=lambda x: x.shape[1] <= 1024),
-    Config(WIDTH=4096, WARPS=4, when=lambda x: x.shape[1] <= 4096),
-    Config(WIDTH=16384, WARPS=16),
+    Config(ROWS=4, WIDTH=1024, WARPS=4, when=lambda x: x.shape[1] <= 1024),
+    Config(ROWS=1, WIDTH=4096, WARPS=4, when=lambda x: x.shape[1] <= 4096),
+    Config(ROWS=1, WIDTH=16384, WARPS=16),
 )
 @T.jit
-def softmax(x: T.Buffer, y: T.Buffer, WIDTH: T.constexpr, WARPS: T.constexpr):
-    for row in tile.blocks(len(x), warps=WARPS):
-        values = tile.load(x, (row, 0), WIDTH, fill=-math.inf).astype("float32")
-        powers = T.cuda.fast_exp2((values - values.max()) * math.log2(math.e))
-        tile.store(y, (row, 0), powers * (1 / powers.sum()))
+def softmax(x: T.Buffer, y: T.Buffer, ROWS: T.constexpr, WIDTH: T.constexpr, WARPS: T.constexpr):
+    for row in tile.blocks(len(x), ROWS, warps=WARPS):
+        values = tile.load(x, (row, 0), (ROWS, WIDTH), fill=-math.inf).astype("float32")
+        powers = T.cuda.fast_exp2((values - values.max(1, keepdims=True)) * math.log2(math.e))
+        tile.store(y, (row, 0), powers * (1 / powers.sum(1, keepdims=True)))
 
 
 @ferrule.plugin(namespace="example")

@@ -142,8 +142,9 @@ def attend_in_parts(q: T.Buffer, k: T.Buffer, v: T.Buffer, y: T.Buffer, scale: T
 
 
 @ferrule.tune(
-    Config(BM=64, BN=64, STAGES=3, when=lambda target: target.device == "cuda"),
-    Config(BM=4, BN=64, STAGES=1, when=lambda target: target.device == "cpu"),
+    Config(BM=4, when=lambda target: target.device == "cpu", prefer=lambda q: q.shape[1] <= 8),
+    Config(BM=16, prefer=lambda q: q.shape[1] <= 16),
+    Config(BM=64),
 )
 @T.jit
 def _attend_to_parts(
@@ -154,14 +155,13 @@ def _attend_to_parts(
     logs: T.Buffer,
     scale: T.float32,
     BM: T.constexpr,
-    BN: T.constexpr,
-    STAGES: T.constexpr,
 ) -> None:
     """Each part's own attention, and the logarithm of its softmax's denominator."""
-    D = 128
+    BN, D = 64, 128
     keys, (early, late) = T.int32(k.shape[1]), _split(scale)
     length = T.int32(T.ceildiv(T.ceildiv(keys, len(partial)), BN))
-    for head, m, part in tile.blocks((*q.shape[:2], len(partial)), (1, BM, 1), stages=STAGES):
+    # With under half of the shared memory, the next launch can settle in while this one ends.
+    for head, m, part in tile.blocks((*q.shape[:2], len(partial)), (1, BM, 1), stages=5):
         query = tile.load(q, (head, m, 0), (BM, D))
         top, total, mixed = tile.full((BM, 1), _LOWEST), tile.zeros((BM, 1)), tile.zeros((BM, D))
         for n in range(part * length * BN, T.min((part + 1) * length * BN, keys), BN):
@@ -179,8 +179,10 @@ def _attend_to_parts(
 @T.jit
 def _join_parts(partial: T.Buffer, logs: T.Buffer, y: T.Buffer) -> None:
     by_row, logs_by_row = partial.permute(1, 0, 2), logs.permute(1, 0, 2)
-    for row in tile.blocks(len(y)):
+    # One warp each, and both loads first: this kernel's time is all latency.
+    for row, column in tile.blocks(y.shape, (1, 32), warps=1):
+        results = tile.load(by_row, (row, 0, column), (_MOST_PARTS, 32))
         sizes = tile.load(logs_by_row, (row, 0, 0), (_MOST_PARTS, 1), fill=-math.inf)
-        shares = T.exp2(sizes - T.max(sizes.max(axis=0, keepdims=True), _LOWEST))
-        mixed = (shares * tile.load(by_row, (row, 0, 0), (_MOST_PARTS, 128))).sum(0, keepdims=True)
-        tile.store(y, (row, 0), _normalised(mixed, shares.sum(axis=0, keepdims=True)))
+        shares = T.cuda.fast_exp2(sizes - T.max(sizes.max(axis=0, keepdims=True), _LOWEST))
+        mixed, total = ((shares * x).sum(axis=0, keepdims=True) for x in (results, 1))
+        tile.store(y, (row, column), _normalised(mixed, total))

@@ -114,7 +114,7 @@ class _Runs:
 
 
 def copy_to_shared(
-    window: Window, tile: SharedTile, team: Team, facts: Facts, *, is_unrolled: bool, batch: int = 4
+    window: Window, tile: SharedTile, team: Team, facts: Facts, *, is_unrolled: bool, batch: int
 ) -> None:
     """Start the copy, with zeros outside the buffer. It is complete after `cp.async.wait_*`.
 

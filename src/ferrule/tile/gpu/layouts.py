@@ -118,20 +118,23 @@ def striped(shape: Shape, warps: int, widest_run: int) -> Layout:
     run = math.gcd(shape[-1], widest_run)
     while run > 1 and math.prod(shape) < run * WARP:
         run //= 2
-    axes, lanes_used, warps_used = list[Axis](), 1, 1
-    for position, extent in enumerate(reversed(shape)):
-        inner = 1 if position else run
-        lanes = math.gcd(extent // inner, WARP // lanes_used)
-        own_warps = math.gcd(extent // inner // lanes, warps // warps_used)
-        digits = (
-            Digit("register", extent // inner // lanes // own_warps),
-            Digit("warp", own_warps, warps_used),
-            Digit("lane", lanes, lanes_used),
-            Digit("register", inner),
-        )
-        axes.insert(0, axis_of(digits))
-        lanes_used, warps_used = lanes_used * lanes, warps_used * own_warps
-    return tuple(axes)
+    runs = [1] * (len(shape) - 1) + [run]
+    left = [extent // own for extent, own in zip(shape, runs, strict=True)]
+
+    def share(kind: Literal["lane", "warp"], count: int, order: Iterable[int]) -> dict[int, Digit]:
+        digits, used = {}, 1
+        for axis in order:
+            digits[axis] = Digit(kind, extent := math.gcd(left[axis], count // used), used)
+            left[axis], used = left[axis] // extent, used * extent
+        return digits
+
+    # Warps take whole rows first, so that reducing a row needs no barrier.
+    order = range(len(shape))
+    lanes, own_warps = share("lane", WARP, reversed(order)), share("warp", warps, order)
+    return tuple(
+        axis_of((Digit("register", left[i]), own_warps[i], lanes[i], Digit("register", runs[i])))
+        for i in order
+    )
 
 
 @dataclass(frozen=True)
