@@ -47,6 +47,8 @@ class Case(NamedTuple):
     padded: Any = None  # For an operator that waits: its form that a graph can capture.
     fill: int = 0  # What that form pads with.
     plugin: Any = None  # For an operator with tactics. It takes the `inputs` too.
+    # A graph would miss the kernels that the peer launches on the default stream.
+    peer_leaves_stream: bool = False
 
 
 def in_float32(function):
@@ -191,6 +193,7 @@ def deform_conv2d(device):
                 in_float32(theirs),
                 1e-4 if name == "float32" else 1e-3,
                 plugin=ops.DeformConv2dPlugin(stride_h=stride, stride_w=stride, **pads),
+                peer_leaves_stream=True,
             )
 
 
@@ -302,7 +305,14 @@ def kernel_times(calls):
             call()
             torch.cuda.synchronize()
     kernels = (each for each in profile.key_averages() if each.device_time_total)
-    return ", ".join(f"{x.key[:40]} {x.device_time_total / len(calls):.1f}" for x in kernels)
+    return {each.key: each.device_time_total / len(calls) for each in kernels}
+
+
+def peer_on_gpu(case, calls):
+    """The time of a peer's kernels alone, where that can be had."""
+    if case.peer_leaves_stream:
+        return sum(kernel_times(calls).values())
+    return None if case.padded else graph_time(calls, least_calls=8)
 
 
 def measure(case, device, rotates, profiles):
@@ -319,14 +329,15 @@ def measure(case, device, rotates, profiles):
     for name in case.peers:
         row = [case.name, times["Ferrule"], name, times[name], times[name] / times["Ferrule"]]
         if in_graph:
-            row += [in_graph, None if case.padded else graph_time(peers[name], least_calls=8)]
+            row += [in_graph, peer_on_gpu(case, peers[name])]
         yield row
-    if in_graph and case.plugin:
+    if in_graph and profiles and case.plugin:
         for tactic in case.plugin.tactics(*case.inputs, device=device)[1:]:
             pinned = graph_time(calls(partial(case.plugin, tactic=tactic)), least_calls=8)
             yield [f"{case.name}, tactic {tactic}", *[None] * 4, pinned, None]
     for name in peers if profiles else ():
-        yield [f"{case.name}, kernels of {name} (µs): {kernel_times(peers[name])}", *[None] * 6]
+        times = ", ".join(f"{x[:40]} {time:.1f}" for x, time in kernel_times(peers[name]).items())
+        yield [f"{case.name}, kernels of {name} (µs): {times}", *[None] * 6]
 
 
 def main():
@@ -337,7 +348,9 @@ def main():
         "--cases", nargs="+", default=[""], help="only those with one of these words"
     )
     parser.add_argument("--no-rotation", action="store_true", help="leave the inputs in the cache")
-    parser.add_argument("--kernels", action="store_true", help="profile the kernels on a GPU")
+    parser.add_argument(
+        "--kernels", action="store_true", help="time each tactic and kernel on a GPU"
+    )
     arguments = parser.parse_args()
     device, failures = arguments.device, []
     torch.set_num_threads(CPU_THREADS)

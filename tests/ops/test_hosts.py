@@ -6,6 +6,7 @@ import torch
 from arrays import to_device, to_numpy
 from hosts.tensorrt.support import export_for_this_machine
 
+import ferrule
 from ferrule import ops
 from ferrule.hosts import tensorrt
 from ferrule.plugins.exporting.export import Use
@@ -71,3 +72,12 @@ def test_a_graph_captures_the_padded_forms(creator):
         tensor.copy_(torch.from_numpy(x))
     graph.replay()
     check(results, plugin, inputs)
+
+
+@pytest.mark.parametrize(
+    "creator", [ops.AttentionPlugin, ops.DeformConv2dPlugin], ids=lambda x: x.name
+)
+def test_on_turing_the_operators_with_products_compile_and_refuse(creator):
+    fields, inputs = example(creator)
+    with pytest.raises(ferrule.ExecutionError, match="needs a GPU of sm_80 or later"):
+        ferrule.emulated(creator, "sm_75")(**fields)(*inputs)

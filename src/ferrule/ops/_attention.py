@@ -55,6 +55,9 @@ class AttentionPlugin:
         assert keys < 2**30, f"there can be up to 2^30 keys, not {keys}"
         if y.size == 0:
             return
+        if 0 < ferrule.target().compute_capability < 80:  # An export for Turing still builds.
+            assert y.size == 0, "attention needs a GPU of sm_80 or later"
+            return
         root = T.sqrt(T.float32(size)) if self.normalize else 1.0
         scale = self.scale * math.log2(math.e) / root  # The kernels use powers of 2.
         # The heads that share their keys are neighbours, so few queries make one tile of rows.

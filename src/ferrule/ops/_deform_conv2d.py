@@ -114,6 +114,9 @@ class DeformConv2dPlugin:
     ) -> None:
         if y.size == 0:
             return
+        if 0 < ferrule.target().compute_capability < 80:  # An export for Turing still builds.
+            assert y.size == 0, "deform_conv2d needs a GPU of sm_80 or later"
+            return
         batch, channels, height, width = x.shape
         taps, pixels = weight.shape[2] * weight.shape[3], y.shape[2] * y.shape[3]
         largest = T.max(T.max(x.size + weight.size, offset.size), y.size)
