@@ -154,7 +154,7 @@ void report_unfenced(const Checker& checker, const ThreadState& me, const Access
                      Record store) {
   report(checker, access.site, "missing fence", deed(checker, me, access),
          "each thread that writes needs fence.proxy.async.shared::cta, before the barrier",
-         store.site, "but the copy engine and the tensor cores may not see this store");
+         store.site, "but TMA and the tensor cores may not see this store");
 }
 
 void report_race(const Checker& checker, const ThreadState& me, const Access& access,

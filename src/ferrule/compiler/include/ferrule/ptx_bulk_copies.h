@@ -1,4 +1,4 @@
-// The tensor copy engine, emulated on the CPU. It copies at once, which a GPU also may.
+// TMA, emulated on the CPU. It copies at once, which a GPU also may.
 #pragma once
 
 #include "ferrule/ptx_barriers.h"

@@ -1,4 +1,4 @@
-// How the tensor copy engine sees a tensor. The first axis is the innermost, as in CUDA.
+// How TMA sees a tensor. The first axis is the innermost, as in CUDA.
 #pragma once
 
 #include "ferrule/numbers.h"
