@@ -26,6 +26,7 @@ IN_HOST_CODE = [
     ("for m in tile.blocks(4, stages=0):  # <-\n  pass", "1 to 16 stages"),
     ("for m in tile.blocks(4):  # <-\n  T.cta_id([2])", "shapes the grid itself"),
     ("for m in tile.blocks(4):  # <-\n  T.thread_id([64])", "with `warps=`"),
+    ("for m in tile.blocks(4):  # <-\n  T.warp_id([2])", "declares 64 threads"),
     ("for m in tile.blocks(4):\n  break  # <-", "`break`"),
 ]
 IN_THE_BODY = [

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from arrays import to_device, to_numpy
 from tile.forms import AMPERE, CPU, HOPPER, forms, small
 
 from ferrule import lang as T
@@ -23,13 +24,12 @@ def edges(x: T.Buffer, out: T.Buffer, plane: T.int32, row: T.int64, column: T.in
 @pytest.mark.parametrize("dtype", ["float16", *slow("int8", "float64", "bool")])
 def test_corners_anywhere(form, dtype):
     corners = [(0, 0, 0), (1, -3, -16), (1, 5, 3), (2, 0, 0), (-1, 0, 0), (0, 1 << 32, 0)]
-    corners += [(0, 0, 2**31 - 1), (0, -(2**63), -(2**31))]
+    corners += [(0, 0, 2**31 - 1), (0, -(2**62), -(2**31))]
     shapes = [(2, 9, 48), (2, 7, 21), (2, 0, 16)]
     calls = [
         (small(shape, dtype), small((2, 8, 32), dtype), *corner)
         for shape in shapes
         for corner in corners
-        if corner[1] > -(2**63)
     ]
     form.compare(edges, *calls, offsets=(0, 1))
 
@@ -80,6 +80,20 @@ def in_place(x: T.Buffer, turns: T.int32):
 @forms(slow=[CPU, AMPERE, HOPPER])
 def test_a_buffer_that_is_read_and_written(form):
     form.compare(in_place, (small((50, 32), "float16"), 3))
+
+
+@T.jit
+def transposing(x: T.Buffer, y: T.Buffer):
+    for row in tile.blocks(len(x), 32):
+        tile.store(y, (row, 0), tile.load(x, (row, 0), (32, 32)).T)
+
+
+@forms(AMPERE)
+def test_one_tensor_as_both_input_and_output(form):
+    x = small((32, 32))
+    tensor = to_device(x, form.device)
+    form.compile(transposing, x, x)(tensor, tensor)
+    np.testing.assert_array_equal(to_numpy(tensor), x.T)
 
 
 @T.jit

@@ -67,8 +67,8 @@ def two_products_and_a_sum(x: T.Buffer, y: T.Buffer, STAGES: T.constexpr):
 
 @pytest.mark.slow
 @forms(HOPPER)
-@pytest.mark.parametrize("stages", [2])
-def test_warpgroups_that_take_turns_share_a_short_ring(form, stages):
+@pytest.mark.parametrize("stages", [1, 2])
+def test_two_loads_share_a_short_ring(form, stages):
     x, y = small((48, 32), "float16"), small((48, 16))
     form.compare(two_products_and_a_sum, (x, y), STAGES=stages)
 
@@ -89,6 +89,36 @@ def product_then_addend(x: T.Buffer, y: T.Buffer):
 @forms(slow=[HOPPER])
 def test_a_stage_is_released_while_an_earlier_one_is_still_read(form):
     form.compare(product_then_addend, (small((96, 64), "float16"), small((64, 32))))
+
+
+@T.jit
+def one_after_another(x: T.Buffer, y: T.Buffer):
+    for _ in tile.blocks(1):
+        sums = tile.zeros((64, 8))
+        for depth in (576, 640, 704):
+            sums += tile.load(x, (0, 0), (64, depth)) @ tile.load(x, (8, 0), (8, depth)).T
+        tile.store(y, (0, 0), sums)
+
+
+@forms(slow=[HOPPER])
+def test_loads_that_fit_in_shared_memory_only_one_at_a_time(form):
+    form.compare(one_after_another, (small((64, 704), "float16"), small((64, 8))))
+
+
+@T.jit
+def unread(x: T.Buffer, y: T.Buffer):
+    for _ in tile.blocks(1):
+        sums, last = tile.zeros((16, 16)), tile.zeros((16, 16), x.dtype)
+        for k in range(0, len(x), 16):
+            _unused = last + 1
+            last = tile.load(x, (k, 0), (16, 16))
+            sums += tile.load(x, (k, 0), (16, 16)) @ tile.load(x, (0, k), (16, 16))
+        tile.store(y, (0, 0), sums)
+
+
+@forms(slow=[AMPERE])
+def test_a_load_that_only_unused_code_reads(form):
+    form.compare(unread, (small((32, 32), "float16"), small((16, 16))))
 
 
 @T.jit

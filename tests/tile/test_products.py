@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from tile.forms import AMPERE, CPU, HOPPER, forms, small
+from tile.forms import AMPERE, CPU, HOPPER, Form, forms, small
 
 from ferrule import lang as T
 from ferrule import tile
@@ -43,6 +43,15 @@ def test_each_type_either_way_round(form, left, right, shape, warps):
 def test_eight_bit_floats(form):
     a, b = small((40, 40), "float8_e4m3fn"), small((40, 40), "float8_e5m2", 1)
     form.compare(orientations, (a, b, small((2, 40, 40))), SHAPE=(32, 16, 32), WARPS=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((5, 3, 7), "float16"), ((1, 24, 40), "int8"), ((9, 1, 1), "float32")]
+)
+def test_the_cpu_multiplies_any_shapes(shape, dtype):
+    arguments = small((40, 40), dtype), small((40, 40), dtype, 1), small((2, 40, 40))
+    Form(CPU).compare(orientations, arguments, SHAPE=shape, WARPS=4)
 
 
 @forms(slow=[CPU, AMPERE])

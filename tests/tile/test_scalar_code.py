@@ -1,6 +1,7 @@
 """Scalar and thread-level code in a tile kernel, and the kernel in a plugin."""
 
 import numpy as np
+import pytest
 from backends import every_backend
 from tile.forms import AMPERE, CPU, HOPPER, forms, small
 
@@ -67,3 +68,31 @@ class Gram:
 def test_in_a_plugin(backend):
     x = small((72, 24), "float16")
     np.testing.assert_array_equal(backend.run_checked(Gram, x), x @ x.T)
+
+
+@ferrule.plugin(namespace="tile_tests")
+class FirstProducts:
+    """As many rows of a product as the first element says."""
+
+    x = ferrule.Input("float16")
+
+    def outputs(self, x):
+        count = ferrule.size_tensor(upper=x.shape[0])
+        return ferrule.TensorSpec((count, 16), "float32"), count
+
+    def enqueue(self, x, y, count):
+        for _ in tile.blocks(1):
+            count[()] = T.int32(x.view(-1)[0])
+        for m in tile.blocks(x.shape[0], 64):
+            product = tile.load(x, (m, 0), (64, 16)) @ tile.load(x, (0, 0), (16, 16))
+            if m < count[()]:
+                tile.store(y, (m, 0), product)
+
+
+@pytest.mark.slow
+@every_backend
+def test_an_output_whose_size_depends_on_data(backend):
+    x = small((200, 16), "float16")
+    x[0, 0] = 128
+    y, _ = backend.run_checked(FirstProducts, x)
+    np.testing.assert_array_equal(y, x[:128].astype("float32") @ x[:16])

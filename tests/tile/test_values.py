@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from tile.forms import AMPERE, CPU, HOPPER, forms, small
+from tile.forms import AMPERE, CPU, HOPPER, Form, forms, small
 
+from ferrule import ExecutionError, tile
 from ferrule import lang as T
-from ferrule import tile
 
 
 @T.jit
@@ -160,6 +160,29 @@ def mapped(x: T.Buffer, table: T.Buffer, out: T.Buffer):
 @forms(CPU, slow=[AMPERE])
 def test_a_mapped_function_may_loop_and_read(form):
     form.compare(mapped, (small((6, 16), "int32"), small(16, "int32"), small((6, 16), "int32")))
+
+
+@T.jit
+def checking(x: T.Buffer, out: T.Buffer):
+    for row in tile.blocks(len(x), 64):
+
+        @T.inline
+        def checked(number):
+            assert number < 1000, "too large"
+            return number + 1
+
+        v = tile.load(x, (row, 0), (64, 16)) @ tile.load(x, (0, 0), (16, 16))
+        tile.store(out, (row, 0), tile.map(checked, v))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [Form(CPU), Form(HOPPER)], ids=lambda form: form.name)
+def test_an_assert_in_a_mapped_function(form):
+    x, out = small((300, 16), "float16"), small((300, 16))
+    form.compare(checking, (x, out))
+    x[70] = 1000
+    with pytest.raises(ExecutionError, match="too large"):
+        form.run(checking, x, out)
 
 
 @T.jit

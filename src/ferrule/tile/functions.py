@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from ferrule.ir import analysis, build, visit
-from ferrule.ir.nodes import Buffer, Effect, Expr
+from ferrule.ir.nodes import Assign, Block, Buffer, Effect, Expr, Fail, Jump, Label, Let, Stmt, Var
 from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, as_sequence
 from ferrule.lang.core.context import current, error
@@ -89,7 +89,22 @@ def map(function: Callable[..., Numeric], *operands: Operand) -> Tile:
     if analysis.mutated_variables(code.body) & set(code.parameters):
         raise error("the function of tile.map cannot write to an element", "copy it first")
     # It may read what changes later, so it is evaluated here.
-    return result._kept("mapped")
+    return Tile(_without_exits(code), result.shape, result._type)._kept("mapped")
+
+
+def _without_exits(code: Apply) -> Apply:
+    """A failed `assert` ends one element, not its thread, for which the others would wait."""
+    end, span = Label("element"), current().span
+    result = Var("mapped", code.result.type)
+
+    def change(stmt: Stmt) -> Iterator[Stmt]:
+        yield Jump(end, stmt.span) if isinstance(stmt, Jump) and stmt.to == "return" else stmt
+
+    if not any(isinstance(stmt, Fail) for stmt in visit.statements(code.body)):
+        return code
+    steps = (*visit.rewrite_statements(code.body, change), Assign(result, code.result, span))
+    start = Let(result, build.const(0, build.dtype_of(result)), span)
+    return replace(code, body=(start, Block(end, steps, span)), result=result)
 
 
 def _window(tensor: BufferView, corner: Corner, shape: Shape) -> Window:

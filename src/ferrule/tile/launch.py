@@ -59,10 +59,11 @@ class _Blocks(LaunchLoop):
             raise error(
                 "tile.blocks shapes the grid itself", "use its indices in place of T.cta_id"
             )
-        block = build.known_int(build.product(tuple(kernel.block.values())))
-        if kernel.block and block is not None and block != self.warps * WARP:
+        declared = [total for total, _ in kernel.totals]
+        declared += [build.product(tuple(kernel.block.values()))] if kernel.block else []
+        for threads in set(map(build.known_int, declared)) - {None, self.warps * WARP}:
             raise error(
-                f"the kernel declares {block} threads, but tile.blocks has {self.warps} warps",
+                f"the kernel declares {threads} threads, but tile.blocks has {self.warps} warps",
                 "call T.thread_id() with no extents, and set their number with `warps=`",
             )
         program = Program(_continuing(frame.body))

@@ -218,10 +218,28 @@ class Consumer(ABC):
     def _store(self, node: Node, store: Store, element: copies.Evaluator) -> None:
         facts, layout = self.plan.facts, self._placement.layouts[store]
         is_contended = facts.is_contended(store)
-        self._sync_if(is_contended or (node.is_in_loop and not store.adds))
+        is_repeated = node.is_in_loop and not store.adds
+        self._sync_if(is_contended or is_repeated or self._may_overtake_load(node, store))
         if not self.store_by_tma(store, partial(element, store.value)):
             copies.store_registers(store, layout, self.team, facts, element, self._target)
         self._sync_if(is_contended)
+
+    def _may_overtake_load(self, node: Node, store: Store) -> bool:
+        """Whether, in a call that works in place, it may overwrite what another thread reads."""
+        placement, layout = self._placement, self._placement.layouts[store]
+        holders = math.prod(x.extent for axis in layout for x in axis if x.kind != "register")
+        for earlier, load in self.plan.program.steps:
+            if not isinstance(load, Load) or earlier.start > node.start:
+                continue
+            is_alike = load.target.dtype == store.window.buffer.dtype
+            is_alike &= math.prod(load.shape) == math.prod(store.shape)
+            if not is_alike or load.target in placement.staged:
+                continue
+            layouts = placement.loaded[load.target] or [placement.layouts[load]]
+            is_same_place = load.window.corner == store.window.corner
+            if layouts != [layout] or holders < self.team.size or not is_same_place:
+                return True
+        return False
 
     def store_by_tma(self, store: Store, elements: Elements) -> bool:
         return False

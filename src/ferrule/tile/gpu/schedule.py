@@ -87,17 +87,27 @@ class Schedule:
         stages: int | None,
     ) -> None:
         self._program, self._facts, self._placement, self._warps = program, facts, placement, warps
-        groups = self._groups(placement.staged)
-        # The statements that a warpgroup of its own runs to fill the rings, if there is one.
-        self.producer = self._producer(groups) if target.arch == "sm_90a" else None
-        self.rings = self._shared_rings(groups) if self.producer else self._loop_rings(groups)
-        self.piece_bytes = {x: size for x in self._stores() if (size := self._piece_bytes(x))}
-        self.pieces = min(2, self._most_pieces())  # That a warp can have on their way out.
         self.offsets: dict[Hashable, int] = {}
         self.bytes = 0
-        is_hopper = target.arch == "sm_90a"
+        groups, is_hopper = self._groups(placement.staged), target.arch == "sm_90a"
         limit = (_HOPPER_SHARED_BYTES if is_hopper else _SHARED_BYTES) - self._static_bytes()
-        self._fit(stages or (_USUAL_TMA_STAGES if self.producer else _USUAL_STAGES), limit, target)
+        producer = self._producer(groups) if is_hopper else None
+        # A producer's rings last for the whole kernel. Without one, they can share memory.
+        for choice in (producer, None) if producer else (None,):
+            # The statements that a warpgroup of its own runs to fill the rings, if there is one.
+            self.producer = choice
+            self.rings = self._shared_rings(groups) if choice else self._loop_rings(groups)
+            self.piece_bytes = {x: size for x in self._stores() if (size := self._piece_bytes(x))}
+            self.pieces = min(2, self._most_pieces())  # That a warp can have on their way out.
+            if self._fit(stages or (_USUAL_TMA_STAGES if choice else _USUAL_STAGES), limit):
+                return
+        first = next((x.groups[0].nodes[0] for x in self.rings), program.nodes[0])
+        raise KernelError(
+            first.statement.span,
+            f"these tiles need {self.bytes} bytes of shared memory even with one stage, "
+            f"but {target.arch} leaves them {limit}",
+            "use smaller tiles, or a smaller depth for `@`",
+        )
 
     def _groups(self, staged: set[Variable]) -> list[Group]:
         groups: dict[Node, Group] = {}
@@ -202,7 +212,7 @@ class Schedule:
         )
         return -(-sum(sizes) // 1024) * 1024
 
-    def _fit(self, stages: int, limit: int, target: Target) -> None:
+    def _fit(self, stages: int, limit: int) -> bool:
         """The loops' rings get as deep as they can. Then the stores get room, then the rest."""
 
         def fits() -> bool:
@@ -217,13 +227,7 @@ class Schedule:
         else:
             self.piece_bytes, self.pieces = {}, 0
             if not fits():
-                first = next((x.groups[0].nodes[0] for x in self.rings), self._program.steps[0][0])
-                raise KernelError(
-                    first.statement.span,
-                    f"these tiles need {self.bytes} bytes of shared memory even with one stage, "
-                    f"but {target.arch} leaves them {limit}",
-                    "use smaller tiles, or a smaller depth for `@`",
-                )
+                return False
         while self.pieces < self._most_pieces():
             self.pieces += 1
             if not fits():
@@ -233,7 +237,7 @@ class Schedule:
             if self.producer and not ring.is_deep:
                 ring.stages = 2
                 ring.stages = 1 + fits()
-        self._lay_out()
+        return fits()
 
     def _factor_bytes(self, product: Operation) -> int:
         """For a right factor that is in registers."""

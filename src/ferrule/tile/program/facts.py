@@ -13,6 +13,7 @@ from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.nodes import (
     Allocate,
+    Assign,
     Body,
     Call,
     Const,
@@ -167,7 +168,9 @@ class Facts:
         stmt = node.statement
         if isinstance(stmt, Effect) and stmt.op is threads.PRINT:
             return node not in self._divergent
-        return not self.has_thread_level_code and bool(_written_memory(stmt))
+        is_store = isinstance(stmt, Assign) and isinstance(stmt.place, nodes.Load)
+        is_write = is_atomic(stmt) or (is_store and bool(_written_memory(stmt)))
+        return is_write and not self.has_thread_level_code
 
     def needs_barriers(self, node: Node) -> bool:
         """Whether the other threads must keep in step with one that does a statement for them."""

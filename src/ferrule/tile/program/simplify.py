@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ferrule.ir import analysis
@@ -31,9 +31,12 @@ def simplify(program: Program) -> None:
 
 
 def remove_unused(program: Program) -> None:
-    for node, operation in reversed(program.steps):
-        if isinstance(operation, Definition) and not program.readers[operation.target]:
-            program.remove(node)
+    def unused() -> Iterator[Node]:
+        for variable, writers in program.writers.items():
+            yield from () if program.readers[variable] else writers
+
+    while node := next(unused(), None):
+        program.remove(node)
 
 
 def _plain_compute(node: Node) -> Compute | None:
