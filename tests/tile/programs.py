@@ -78,7 +78,7 @@ class Program:
         """One whose rows are aligned, and one that is ragged all round."""
         side = max(self._extents)
         for height, width, columns, turns in (
-            (side + 72, side // 16 * 16 + 64, 2, 3),
+            (side + 72, side // 16 * 16 + 64, 3, 3),
             (37, 43, 1, 2),
         ):
             a, b = (small((height, width), self._dtype, self._seed + i) for i in range(2))

@@ -6,8 +6,9 @@ import pytest
 from kernels import define
 
 from ferrule import KernelError, tile
-from ferrule.ir.target import Target
+from ferrule.ir.target import Target, cpu_target
 
+AMPERE, TURING = Target("cuda", "sm_80"), Target("cuda", "sm_75")
 HEADER = """\
 @T.prim_func
 def kernel(A: T.Buffer((64, 64), "float16"), I: T.Buffer((64,), "int32"), n: T.int32):
@@ -90,10 +91,10 @@ ON_A_GPU = [
 ]
 
 
-def assert_located(body, text, arch="sm_80"):
+def assert_located(body, text, target=AMPERE):
     source = HEADER + textwrap.indent(body, "    ")
     with pytest.raises(KernelError) as info:
-        define(source, tile=tile)["kernel"].ir_for(Target("cuda", arch))
+        define(source, tile=tile)["kernel"].ir_for(target)
     lines = source.splitlines()
     assert text in f"{info.value.problem} {info.value.hint}"
     assert lines[info.value.span.line - 1].endswith("# <-")
@@ -111,5 +112,12 @@ def test_a_mistake_in_the_body(body, text):
     assert_located(LOOP + textwrap.indent(body, "  "), text)
 
 
+def test_tiles_that_are_too_large_for_the_cpu():
+    body = (
+        "for m in tile.blocks(n):  # <-\n  x = tile.load(A.view('float64'), (0, 0), (256, 512))\n"
+    )
+    assert_located(body + "  tile.store(A, (0, 0), x)", "use smaller tiles", cpu_target())
+
+
 def test_a_product_on_a_gpu_without_the_tensor_cores_for_it():
-    assert_located(LOOP + "  tile.store(A, (0, 0), x @ x.T)  # <-", "needs sm_80 or later", "sm_75")
+    assert_located(LOOP + "  tile.store(A, (0, 0), x @ x.T)  # <-", "needs sm_80 or later", TURING)

@@ -21,6 +21,7 @@ def gemm(x: T.Buffer, w: T.Buffer, y: T.Buffer, STAGES: T.constexpr):
 def test_a_gemm_of_any_size(form, stages):
     # In pairs of CTAs and alone, with rows that TMA cannot move, and with nothing to add or do.
     sizes = [(100, 72, 136), (150, 32, 40), (70, 33, 35), (8, 8, 0), (0, 8, 8)]
+    sizes += [(1280, 1000, 136), (1300, 1000, 72)] * (form.device == "cuda")
     calls = [[small(x, "float16") for x in ((m, k), (n, k), (m, n))] for m, n, k in sizes]
     form.compare(gemm, *calls, offsets=(0, 1), STAGES=stages)
 

@@ -86,7 +86,7 @@ class FirstProducts:
         for m in tile.blocks(x.shape[0], 64):
             product = tile.load(x, (m, 0), (64, 16)) @ tile.load(x, (0, 0), (16, 16))
             if m < count[()]:
-                tile.store(y, (m, 0), product)
+                tile.store(y, (m + tile.arange(64), 0), product)
 
 
 @pytest.mark.slow

@@ -121,11 +121,8 @@ class _Lowering:
                 bounds.buffer[indices] = value
 
     def _reduce(self, reduce: Reduce) -> None:
-        array, combine, dtype = (
-            self._arrays[reduce.target],
-            COMBINE[reduce.kind],
-            reduce.target.dtype,
-        )
+        array, dtype = self._arrays[reduce.target], reduce.target.dtype
+        combine = COMBINE[reduce.kind]
         # Any number beats NaN, so that is where the extremes of floats start.
         neutral = {"sum": 0, "max": dtype.lowest, "min": dtype.highest}[reduce.kind]
         start = T.cast(math.nan if dtype.is_float and reduce.kind != "sum" else neutral, str(dtype))

@@ -6,7 +6,7 @@ import math
 
 from ferrule import lang as T
 from ferrule.ir.types import INT64
-from ferrule.lang.core.values import Value
+from ferrule.lang.core.values import Value, as_constant
 from ferrule.tile.emit import let, loop, unrolled
 
 
@@ -20,6 +20,10 @@ def add_product(sums: T.Buffer, a: T.Buffer, b: T.Buffer, vector_bytes: int) -> 
         _multiply_rows(vector_bytes, sums, a, _packed(b))
 
 
+def _extents(matrix: T.Buffer) -> list[int]:
+    return [as_constant(extent, "the extent of a matrix") for extent in matrix.shape]
+
+
 def _lanes(vector_bytes: int, extent: int, dtype: str) -> tuple[int, str]:
     lanes = math.gcd(extent, vector_bytes // 4)
     return lanes, f"{dtype}x{lanes}" if lanes > 1 else dtype
@@ -27,7 +31,7 @@ def _lanes(vector_bytes: int, extent: int, dtype: str) -> tuple[int, str]:
 
 def _multiply_rows(vector_bytes: int, sums: T.Buffer, a: T.Buffer, b: T.Buffer) -> None:
     """A patch of the sums stays in vector registers while the depth is run through."""
-    (rows, columns), depth = sums.shape, a.shape[1]
+    (rows, columns), depth = _extents(sums), a.shape[1]
     lanes, vector = _lanes(vector_bytes, columns, sums.dtype)
     registers = 24 if vector_bytes == 64 else 12
     wide = _largest_divisor(columns // lanes, registers // 6)
@@ -51,7 +55,7 @@ def _multiply_rows(vector_bytes: int, sums: T.Buffer, a: T.Buffer, b: T.Buffer) 
 
 def _multiply_along_depth(vector_bytes: int, sums: T.Buffer, a: T.Buffer, b: T.Buffer) -> None:
     """With few rows, transposing `b` would take longer than the product."""
-    lanes, vector = _lanes(vector_bytes, a.shape[1], sums.dtype)
+    lanes, vector = _lanes(vector_bytes, _extents(a)[1], sums.dtype)
     with (
         loop("row", 0, sums.shape[0], dtype=INT64) as row,
         loop("column", 0, sums.shape[1], dtype=INT64) as column,

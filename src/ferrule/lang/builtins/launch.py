@@ -224,7 +224,7 @@ def _check_memory(used: Mapping[str, int], latest: Pointer) -> None:
         raise error(
             f"a thread uses {used['local']} bytes of local memory, "
             f"but the limit is {_MAX_LOCAL_BYTES}",
-            "keep large arrays in a tensor or in workspace",
+            "use smaller tiles, or keep large arrays in a tensor or in workspace",
         )
 
 

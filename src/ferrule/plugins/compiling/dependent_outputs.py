@@ -81,7 +81,7 @@ class _Guard:
                             stmt.span,
                             f"this write to `{output.name}`, whose size depends on data, cannot be "
                             "kept within bounds",
-                            "store to it by index",
+                            "store to it by index; give tile.store its rows: `m + tile.arange(n)`",
                         )
                     stmt = self._bounded_write(stmt, use, slot)
                 elif (

@@ -24,9 +24,8 @@ def launch_cooperative(plan: Plan, grid: Grid, warps: int) -> None:
     thread = let("thread", T.thread_id())
     warp = thread // WARP
     if plan.placement.uses_wgmma and plan.placement.products:
-        warp = T.tvm_warp_shuffle(
-            0xFFFFFFFF, warp, 0
-        )  # So that descriptors are known to be uniform.
+        # So that descriptors are known to be uniform.
+        warp = T.tvm_warp_shuffle(0xFFFFFFFF, warp, 0)
     if plan.target.compute_capability >= 90:  # Its launch overlaps the end of the kernel before.
         T.ptx.griddepcontrol.wait()
         T.ptx.griddepcontrol.launch_dependents()

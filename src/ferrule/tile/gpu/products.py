@@ -136,7 +136,9 @@ def _split(word: Value) -> tuple[Value, Value, Value]:
     # Half of its last place is added to the rest, because the tensor cores truncate it.
     low = T.reinterpret("uint32", value - T.reinterpret("float32", high)) + 0x1000
     kept = T.Select(T.isnan(value), T.uint32(0x7FC00000), high)
-    return let("high", kept), *(let("part", T.Select(is_finite, x, 0)) for x in (high, low))
+    leading = let("high", kept)
+    finite, rest = (let("part", T.Select(is_finite, x, 0)) for x in (high, low))
+    return leading, finite, rest
 
 
 def wgmma_columns(grid: WarpGrid, b_dtype: DType, period: int) -> int:

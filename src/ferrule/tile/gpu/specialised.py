@@ -93,17 +93,13 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
         cluster = let("cluster", T.Select(is_paired, 2, 1))
 
     T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
-    cta, thread = (
-        let("cta", T.cta_id([ctas])),
-        let("thread", T.thread_id([WARP * (warps + _PRODUCER_WARPS)])),
-    )
+    cta = let("cta", T.cta_id([ctas]))
+    thread = let("thread", T.thread_id([WARP * (warps + _PRODUCER_WARPS)]))
     if common:
         T.cta_id_in_cluster([cluster])
     # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
-    warp, lane = (
-        let("warp", T.tvm_warp_shuffle(0xFFFFFFFF, thread // WARP, 0)),
-        let("lane", thread % WARP),
-    )
+    warp = let("warp", T.tvm_warp_shuffle(0xFFFFFFFF, thread // WARP, 0))
+    lane = let("lane", thread % WARP)
     rings = {}
     for ring in schedule.rings:
         offset = schedule.offsets[ring, "barriers"]
@@ -133,9 +129,8 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
             with when(number < grid.tiles):
                 grid.enter(number)
                 emit_body()
-        builder.frame.statements += clone.fragment(frame.body, {})[
-            0
-        ]  # Each role has its own variables.
+        body, _ = clone.fragment(frame.body, {})  # Each role has its own variables.
+        builder.frame.statements += body
 
     shared = _Shared(plan, warps, rings, ring_of, maps, mapped, common, is_paired)
     registers = _REGISTERS.get(warps)

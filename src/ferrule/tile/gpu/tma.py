@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ferrule import lang as T
 from ferrule.ir import build
@@ -19,7 +20,7 @@ from ferrule.tile.gpu.registers import Elements, gather_run
 from ferrule.tile.gpu.shared import CHUNK, SwizzledTile
 from ferrule.tile.program.facts import Facts
 from ferrule.tile.program.operations import Window
-from ferrule.tile.program.windows import Bounds, is_aligned
+from ferrule.tile.program.windows import Bounds, at_position, is_aligned
 
 _MOST_AXES, _MOST_BOX_ROWS = 5, 256
 _FAR = 1 << 30  # Beyond every extent that is given to TMA, and far from overflowing.
@@ -150,7 +151,7 @@ def store_pieces(
             inside = divmod(turn * WARP + team.lane, columns)
             position = [top + inside[0], first + inside[1]]
             with when(bounds.holds(position)):
-                indices, _ = bounds.locate(position, Value)
+                indices, _ = bounds.locate(position, partial(at_position, position=position))
                 bounds.buffer[tuple(indices)] = buffer.run_at(inside)[0]
 
 
