@@ -89,7 +89,7 @@ FR_INLINE void check_is_set(Checker& checker, ThreadState& me, const Access& acc
 FR_INLINE void read(Checker& checker, ThreadState& me, const Access& access) {
   if (access.region->space == Space::local && (me.is_issuing || !me.held.empty()))
     check_register(checker, me, access, false);
-  if (access.region->is_tracked) record_access(checker, me, access, true);
+  if (access.region->is_tracked) record_access(checker, me, access, nullptr);
   check_is_set(checker, me, access);
 }
 
@@ -97,10 +97,9 @@ FR_INLINE void read(Checker& checker, ThreadState& me, const Access& access) {
 FR_INLINE void write(Checker& checker, ThreadState& me, const Access& access, const void* other) {
   if (access.region->space == Space::local && !me.held.empty())
     check_register(checker, me, access, true);
-  const bool keeps_value = !memcmp((void*)access.address, other, access.bytes);
-  checker.changes += !keeps_value;
+  checker.changes += memcmp((void*)access.address, other, access.bytes) != 0;
   were_set<true>(checker, access);
-  if (access.region->is_tracked) record_access(checker, me, access, keeps_value);
+  if (access.region->is_tracked) record_access(checker, me, access, other);
 }
 
 // Host code goes on to its next launch after a finding, and meanwhile uses this.

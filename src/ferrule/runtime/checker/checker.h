@@ -259,7 +259,8 @@ void check_register(const Checker&, ThreadState&, const Access&, bool writes);
 
 // races.cpp
 void record_reported(Checker&, ThreadState&, const Access&, bool writes, Record author);
-void record_access(Checker&, ThreadState&, const Access&, bool keeps_value);
+// `other` is null for a read. For a write it is the value, new or old, that memory does not hold.
+void record_access(Checker&, ThreadState&, const Access&, const void* other);
 void finish_copy(Checker&, ThreadState&, const Access&);
 
 // waits.cpp

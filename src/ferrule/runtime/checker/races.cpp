@@ -150,7 +150,8 @@ FR_INLINE void for_each_cell(Checker& checker, const Access& access, Visit visit
     const int count = min<uint64_t>(end - at, Page::bytes - at % Page::bytes);
     Page& page = shadow.page(at);
     Cell* cell = page.cells_at(at, count);
-    for (int i = 0; i < count >> page.cell_bits; ++i) visit(cell[i]);
+    const int first = at - access.address, bytes = 1 << page.cell_bits;
+    for (int i = 0; i < count >> page.cell_bits; ++i) visit(cell[i], first + i * bytes, bytes);
     at += count;
   }
 }
@@ -189,20 +190,24 @@ void publish(Checker& checker, ThreadState& me, const Access& access, uint32_t t
 
 }  // namespace
 
-void record_access(Checker& checker, ThreadState& me, const Access& access, bool keeps_value) {
+void record_access(Checker& checker, ThreadState& me, const Access& access, const void* other) {
   const uint32_t traits = checker.sites[access.site].traits;
   if (traits & atomic && traits & reads) observe(checker, me, access, traits);
   History history(
       checker, me, access, traits,
       {checker.block, me.time, me.lane_bit(), uint32_t(access.site), uint32_t(me.warp())});
-  for_each_cell(checker, access, [&](Cell& cell) { history.add_to(cell, keeps_value); });
+  // Part of a vector may repeat another thread's store, while the rest of it is new.
+  for_each_cell(checker, access, [&](Cell& cell, int at, int bytes) {
+    const char* held = (const char*)access.address + at;
+    history.add_to(cell, !other || !__builtin_memcmp(held, (const char*)other + at, bytes));
+  });
   if (traits & writes) publish(checker, me, access, traits);
 }
 
 void record_reported(Checker& checker, ThreadState& me, const Access& access, bool is_write,
                      Record author) {
   History history(checker, me, access, is_write ? writes : reads, author);
-  for_each_cell(checker, access, [&](Cell& cell) {
+  for_each_cell(checker, access, [&](Cell& cell, int, int) {
     history.add_to(cell, false);
     const Record& store = cell.store;
     if (!is_write && store.warp < checker.warps &&
@@ -213,7 +218,7 @@ void record_reported(Checker& checker, ThreadState& me, const Access& access, bo
 }
 
 void finish_copy(Checker& checker, ThreadState& me, const Access& access) {
-  for_each_cell(checker, access, [&](Cell& cell) {
+  for_each_cell(checker, access, [&](Cell& cell, int, int) {
     Record& store = cell.store;
     if (store.time == Record::unfinished && store.warp == me.warp() && store.lanes == me.lane_bit())
       store.time = me.time;
