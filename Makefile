@@ -10,6 +10,8 @@ endif
 ONNXRUNTIME := $(if $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info < (3, 13)))'),$(VENV)/onnxruntime/1.19.2)
 # The newest supported release, beside the one that `dev` installs.
 TRITON := $(VENV)/triton/3.9.0
+# Triton kernels that others wrote.
+LIGER := $(VENV)/liger/0.8.7
 
 .PHONY: demo test test-slow test-jetson lint format
 
@@ -20,7 +22,7 @@ demo: $(VENV)/.run
 test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME) $(TRITON)
+test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME) $(TRITON) $(LIGER)
 	$(BIN)/pytest -q -n auto -m slow
 
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
@@ -63,4 +65,9 @@ $(VENV)/onnxruntime/%: | $(BIN)/python
 $(VENV)/triton/%: | $(BIN)/python
 	rm -rf $@.partial
 	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial triton==$*
+	mv $@.partial $@
+
+$(VENV)/liger/%: | $(BIN)/python
+	rm -rf $@.partial
+	$(BIN)/pip install -q --no-deps --only-binary :all: --target $@.partial liger-kernel==$*
 	mv $@.partial $@

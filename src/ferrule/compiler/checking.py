@@ -10,7 +10,7 @@ from ferrule.compiler.names import string_literal
 from ferrule.compiler.passes.instrument import HAS_RUN, Site, instrument
 from ferrule.compiler.passes.spin_waits import yield_in_spin_waits
 from ferrule.ir import visit
-from ferrule.ir.nodes import Function, Launch
+from ferrule.ir.nodes import Allocate, Function, Launch
 from ferrule.ir.target import Target
 
 # Two excerpts and their explanation must fit in the runtime's error text.
@@ -28,7 +28,9 @@ def generate(function: Function, target: Target, outputs: range = range(0)) -> S
         f"FR_CHECK_API bool {HAS_RUN}[{len(launches(function)) + 1}];\n"
         f"static const fr::check::Site sites_[] = {{\n{table}  {{}}\n}};"
     )
-    return replace(source, prelude=prelude, is_checked=True)
+    arrays = (stmt for stmt in visit.statements(function.body) if isinstance(stmt, Allocate))
+    is_mostly_checks = all(array.is_checked for array in arrays)
+    return replace(source, prelude=prelude, is_checked=True, is_mostly_checks=is_mostly_checks)
 
 
 def launches(function: Function) -> list[Launch]:

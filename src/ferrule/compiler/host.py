@@ -30,6 +30,7 @@ class Source:
     # What the host's translation unit needs before that namespace, besides the header.
     prelude: str = ""
     is_checked: bool = False  # Whether it calls the checker's library.
+    is_mostly_checks: bool = False  # Whether it does so for every access to an array.
     # Each kernel in `cuda`, with the bytes that its launch asks for, or None if it computes them.
     dynamic_shared_bytes: tuple[tuple[str, int | None], ...] = ()
     # The kernels that another compiler built, likewise. `kernel_count` includes them.

@@ -104,7 +104,7 @@ def _compile(
 ) -> Path:
     is_cpu = source.target.device == "cpu"
     tuning = ("-O3", *toolchain.arch_flags(source.target.arch)) if is_cpu else ("-O1",)
-    if source.is_checked:
+    if source.is_mostly_checks:
         # Its time goes to the checker's library, so it is compiled for a quick start. And without
         # AVX: -Og emits no vzeroupper, which Intel's cores need before that library's SSE code.
         tuning = ("-Og",)

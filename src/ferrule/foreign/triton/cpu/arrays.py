@@ -1,13 +1,28 @@
-"""Lets a program's tensors take turns in a few arrays, so that they stay in the cache."""
+"""The local arrays that hold a program's tensors."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from ferrule.ir import visit
+from ferrule.ir import build, visit
 from ferrule.ir.nodes import Allocate, Body, Expr, For, Load, Stmt, Var, While
 from ferrule.ir.types import Type
+from ferrule.lang.core.context import current
+
+
+@contextmanager
+def unchecked_arrays() -> Iterator[None]:
+    """Hides the arrays that these statements allocate from the checker."""
+
+    def hide(stmt: Stmt) -> Body:
+        return (replace(stmt, is_checked=False) if isinstance(stmt, Allocate) else stmt,)
+
+    with current().nested("branch") as frame:
+        yield
+    current().frame.statements += visit.rewrite_statements(frame.body, hide)
 
 
 def _last_uses(body: Body) -> dict[Var, int]:
@@ -38,10 +53,13 @@ def _last_uses(body: Body) -> dict[Var, int]:
 
 
 def share_arrays(body: Body) -> Body:
+    """Lets tensors take turns in a few arrays, so that they stay in the cache."""
     last, shared = _last_uses(body), dict[Var, Allocate]()
     pools = defaultdict[tuple[Type, Expr], dict[Allocate, int]](dict)
     for number, stmt in enumerate(visit.statements(body)):
-        if isinstance(stmt, Allocate) and not stmt.is_checked:
+        # An array of vectors is meant for registers.
+        is_plain = isinstance(stmt, Allocate) and build.pointer_of(stmt.var).pointee.lanes == 1
+        if isinstance(stmt, Allocate) and is_plain and not stmt.is_checked:
             busy_until = pools[stmt.var.type, stmt.count]
             shared[stmt.var] = next((x for x, end in busy_until.items() if end < number), stmt)
             busy_until[shared[stmt.var]] = last[stmt.var]

@@ -72,7 +72,7 @@ def _paired(parameters: deque[Ssa], arguments: Sequence[object]) -> Iterator[tup
             layout = (*argument.shape, *argument.strides)
             yield from _paired(parameters, (argument.base, *layout))
             yield parameters.popleft(), getattr(argument, "padding", "zero") == "nan"
-            if parameters[0].type.dtype == BOOL:  # Since Triton 3.7.
+            if parameters[0].type.dtype == BOOL:  # Newer releases have a second flag.
                 yield parameters.popleft(), getattr(argument, "round_f32_to_tf32", False)
             yield from _paired(parameters, layout)
         else:

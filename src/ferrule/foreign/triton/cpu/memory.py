@@ -1,74 +1,79 @@
-"""Loads, stores and atomics."""
+"""Plain loads and stores."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import replace
 
-from ferrule.foreign.triton.cpu.arithmetic import reinterpret
-from ferrule.foreign.triton.cpu.pointers import Pointers
-from ferrule.foreign.triton.cpu.tensors import Position, Storage, Tensor, positions, uniform
+from ferrule.foreign.triton.cpu.arithmetic import same
+from ferrule.foreign.triton.cpu.pointers import Pointers, Use
+from ferrule.foreign.triton.cpu.tensors import (
+    Coordinate,
+    Position,
+    Storage,
+    Tensor,
+    here,
+    positions,
+)
 from ferrule.foreign.triton.cpu.ttir import Operation
 from ferrule.ir import build
-from ferrule.ir.intrinsic import Intrinsic
-from ferrule.ir.intrinsics import threads
-from ferrule.ir.nodes import Address, Assign, Load
-from ferrule.ir.types import DType, Pointer, integer_type
-from ferrule.lang.core.buffers import retype
+from ferrule.ir.analysis import MAX_ACCESS_BYTES
+from ferrule.ir.intrinsics import arithmetic as ops
+from ferrule.ir.intrinsics import host
+from ferrule.ir.nodes import Address, Assign, Call, Load
+from ferrule.ir.types import BOOL, INT64, Pointer
 from ferrule.lang.core.context import current
-from ferrule.lang.core.effects import perform
 from ferrule.lang.core.values import Value
-from ferrule.tile.emit import when
+from ferrule.tile.emit import every, loop, otherwise, when
 
-# By Triton's RMWOp, with whether the operation is on unsigned integers.
-_UPDATES = {
-    1: (threads.ATOMIC_AND, False),
-    2: (threads.ATOMIC_OR, False),
-    3: (threads.ATOMIC_XOR, False),
-    4: (threads.ATOMIC_ADD, False),
-    5: (threads.ATOMIC_ADD, False),
-    6: (threads.ATOMIC_MAX, False),
-    7: (threads.ATOMIC_MIN, False),
-    8: (threads.ATOMIC_MAX, True),
-    9: (threads.ATOMIC_MIN, True),
-    10: (threads.ATOMIC_EXCHANGE, False),
-}
-# By Triton's MemSemantic.
-_ACQUIRING, _RELEASING = (2, 4), (3, 4)
+_LONGEST_RUN = 32
 
 
 class Memory:
     def __init__(self, pointers: Pointers) -> None:
         self._pointers = pointers
 
-    def _for_each(
+    def _in_runs(
         self,
         operation: Operation,
         pointer: Tensor,
         mask: Tensor | None,
-        use: Callable[[Position, Load], None],
+        use_run: Use,
+        visit: Callable[[Position], None],
     ) -> None:
-        access = self._pointers.accessor(operation.operands[0])
+        """A run of adjacent, unmasked elements is one vector, which the checker sees at once."""
+        buffer, lanes = self._pointers.only_buffer(operation.operands[0]), _lanes(pointer)
+        if buffer is None or buffer.dtype.is_bool or lanes * buffer.dtype.bytes < MAX_ACCESS_BYTES:
+            with positions(pointer.shape) as position:
+                visit(position)
+            return
         with (
-            positions(pointer.shape) as position,
-            when(Value(mask.at(position))) if mask else nullcontext(),
+            positions(pointer.shape[:-1]) as row,
+            loop("i", 0, pointer.shape[-1], lanes, dtype=INT64, unroll=False) as column,
         ):
-            access(pointer.at(position), lambda element: use(position, element))
-
-    def _fetch(
-        self,
-        operation: Operation,
-        pointer: Tensor,
-        mask: Tensor | None,
-        use: Callable[[Position, Load], Value],
-        other: Tensor | None = None,
-    ) -> list[Tensor]:
-        (result,) = operation.results
-        fetched = Storage(result.name, pointer.shape, result.type.dtype)
-        if mask:
-            fetched.assign(other or uniform(pointer.shape, build.const(0, fetched.dtype)))
-        self._for_each(operation, pointer, mask, lambda at, x: fetched.set(at, use(at, x).expr))
-        return [fetched.read()]
+            first = (*row, here(column.expr))
+            start, gaps = Value(pointer.at(first)), Storage("gaps", (), INT64)
+            with _run(first, lanes) as (lane, position):
+                gap = Value(pointer.at(position)) ^ (start + Value(lane.expr))
+                if mask:
+                    gap |= Value(build.cast(build.negation(mask.at(position)), INT64))
+                gaps.set((), (Value(gaps.var) | gap).expr)
+            address = Address(buffer, (start.expr,), Pointer(buffer.dtype, "global"))
+            alignment = build.integer(MAX_ACCESS_BYTES)
+            is_whole = every(
+                Value(gaps.var) == 0,
+                # A stray access is left to the other branch, whose report names the very element.
+                start >= 0,
+                start <= Value(buffer.shape[0]) - lanes,
+                Value(Call(host.ADAPTS_TO_ALIGNMENT, (address, alignment), BOOL)),
+            )
+            with when(is_whole):
+                vector = buffer.dtype.with_lanes(lanes)
+                use_run(first, Load(buffer, (start.expr,), vector, operation.span))
+            with otherwise(), _run(first, lanes) as (_, position):
+                visit(position)
 
     def load(
         self,
@@ -77,61 +82,39 @@ class Memory:
         mask: Tensor | None = None,
         other: Tensor | None = None,
     ) -> list[Tensor]:
-        return self._fetch(operation, pointer, mask, lambda _, element: Value(element), other)
+        loaded = Storage(operation.results[0].name, pointer.shape, operation.results[0].type.dtype)
+        read = self._pointers.visitor(operation, pointer, mask, loaded.set)
+
+        def visit(position: Position) -> None:
+            if mask:
+                loaded.set(position, other.at(position) if other else build.const(0, loaded.dtype))
+            read(position)
+
+        self._in_runs(operation, pointer, mask, loaded.set, visit)
+        return [loaded.read()]
 
     def store(
         self, operation: Operation, pointer: Tensor, value: Tensor, mask: Tensor | None = None
     ) -> list[Tensor]:
-        def write(position: Position, element: Load) -> None:
-            current().emit(Assign(element, value.at(position), operation.span))
+        builder, value = current(), value.stored("stored")
 
-        self._for_each(operation, pointer, mask, write)
+        def write(position: Position, place: Load) -> None:
+            element = value.formula(position)
+            if isinstance(element, Load):
+                element = replace(element, type=place.type)
+            builder.emit(Assign(place, element, operation.span))
+
+        self._in_runs(
+            operation, pointer, mask, write, self._pointers.visitor(operation, pointer, mask, write)
+        )
         return []
 
-    def update(
-        self, operation: Operation, pointer: Tensor, value: Tensor, mask: Tensor | None = None
-    ) -> list[Tensor]:
-        op, is_unsigned = _UPDATES[operation.integer("atomic_rmw_op")]
-        dtype = integer_type(value.dtype.bits, signed=False) if is_unsigned else value.dtype
-        return self._atomic(operation, op, dtype, pointer, mask, value)
 
-    def compare_and_swap(
-        self, operation: Operation, pointer: Tensor, expected: Tensor, value: Tensor
-    ) -> list[Tensor]:
-        op = threads.ATOMIC_CAS
-        return self._atomic(operation, op, value.dtype, pointer, None, expected, value)
-
-    def _atomic(
-        self,
-        operation: Operation,
-        op: Intrinsic,
-        dtype: DType,
-        pointer: Tensor,
-        mask: Tensor | None,
-        *operands: Tensor,
-    ) -> list[Tensor]:
-        def update(position: Position, element: Load) -> Value:
-            address = Address(element.buffer, element.indices, Pointer(element.type, "global"))
-            args = (reinterpret(operand.at(position), dtype) for operand in operands)
-            old = perform(op, retype(address, dtype), *args, result=dtype)
-            return Value(reinterpret(old.expr, element.type))
-
-        def update_only(position: Position, element: Load) -> None:
-            update(position, element)
-
-        with _ordered(operation):
-            if any(result.users for result in operation.results):
-                return self._fetch(operation, pointer, mask, update)
-            # The checker treats an atomic whose result is not used as a GPU's reduction.
-            self._for_each(operation, pointer, mask, update_only)
-            return [operands[0]] * len(operation.results)
+def _lanes(pointer: Tensor) -> int:
+    return math.gcd(pointer.shape[-1], _LONGEST_RUN) if pointer.shape else 1
 
 
 @contextmanager
-def _ordered(operation: Operation) -> Iterator[None]:
-    """Our atomics are relaxed, and Triton's by default both release and acquire."""
-    if operation.integer("sem") in _RELEASING:
-        perform(threads.FENCE)
-    yield
-    if operation.integer("sem") in _ACQUIRING:
-        perform(threads.FENCE)
+def _run(first: Position, lanes: int) -> Iterator[tuple[Coordinate, Position]]:
+    with positions([lanes]) as (lane,):
+        yield lane, (*first[:-1], here(same(ops.ADD, first[-1].expr, lane.expr)))

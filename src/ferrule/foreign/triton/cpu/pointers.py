@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from ferrule.foreign.triton.cpu.arithmetic import like, reinterpret, same, signed
-from ferrule.foreign.triton.cpu.tensors import Tensor, mapped, positions
+from ferrule.foreign.triton.cpu.tensors import Position, Tensor, mapped, positions
 from ferrule.foreign.triton.cpu.ttir import Operation, Region, Ssa, walk
 from ferrule.ir import build
 from ferrule.ir.intrinsics import arithmetic as ops
@@ -21,7 +23,9 @@ from ferrule.ir.types import INT64, UINT64, DType, Pointer
 from ferrule.lang.core.buffers import make_view, retype
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Value
-from ferrule.tile.emit import when
+from ferrule.tile.emit import every, when
+
+Use: TypeAlias = Callable[[Position, Load], None]
 
 # The origin of a pointer that was made from a number. Its offset is from address 0.
 _NOWHERE = 0
@@ -91,8 +95,18 @@ class Pointers:
     def _tag(self, pointer: Expr) -> Expr:
         return same(ops.FLOORMOD, pointer, self._unit)
 
-    def accessor(self, value: Ssa) -> Callable[[Expr, Callable[[Load], None]], None]:
-        """A function that emits some use of the element at one of the value's pointers."""
+    def only_buffer(self, value: Ssa) -> Buffer | None:
+        """The buffer that the value's pointers are plain indices of, if there is one."""
+        origin = max(self._origins[value], default=_NOWHERE)
+        if origin == _NOWHERE or build.known_int(self._unit) != 1:
+            return None
+        return _viewed(self._buffers[origin], _pointee(value))
+
+    def visitor(
+        self, operation: Operation, pointers: Tensor, mask: Tensor | None, use: Use
+    ) -> Callable[[Position], None]:
+        """A function that uses the element at one of the pointers, unless that is masked."""
+        value = operation.operands[0]
         dtype, origins = _pointee(value), sorted(self._origins[value])
         views = {x: _viewed(self._buffers[x], dtype) for x in origins if x != _NOWHERE}
 
@@ -104,15 +118,15 @@ class Pointers:
             data = Call(ops.REINTERPRET, (address,), Pointer(dtype, "global"))
             return Load(make_view("memory", data, dtype, ()).ir, (), dtype, span)
 
-        def access(pointer: Expr, use: Callable[[Load], None]) -> None:
+        def visit(position: Position) -> None:
+            pointer = pointers.at(position)
             for origin in origins:
-                if len(origins) == 1:
-                    use(element(origin, pointer))
-                else:
-                    with when(Value(self._tag(pointer)) == origin):
-                        use(element(origin, pointer))
+                is_from_here = len(origins) == 1 or Value(self._tag(pointer)) == origin
+                is_used = every(is_from_here, Value(mask.at(position)) if mask else True)
+                with nullcontext() if is_used.expr == build.TRUE else when(is_used):
+                    use(position, element(origin, pointer))
 
-        return access
+        return visit
 
     def advance(self, _: Operation, pointer: Tensor, elements: Tensor) -> list[Tensor]:
         return [mapped(INT64, lambda p, n: same(ops.ADD, p, self.distance(n)), pointer, elements)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ferrule.foreign.triton.cpu.arithmetic import like, same, unsigned
+from ferrule.foreign.triton.cpu.arrays import unchecked_arrays
 from ferrule.foreign.triton.cpu.tensors import (
     Coordinate,
     Position,
@@ -60,15 +61,15 @@ def reduce(operation: Operation, combine: Combine, *sources: Tensor) -> list[Ten
     if half:
         partial = [Storage("partial", (*before, half, *after), x.dtype) for x in sources]
         fold(lambda at: [source.at(at) for source in sources], build.const(half, INT64))
-        with loop("level", 1, half.bit_length(), dtype=INT64) as level:
-            count = current().share(same(ops.SHIFT_RIGHT, build.const(half, INT64), level.expr))
-            fold(lambda at: [array.place(at) for array in partial], count)
+        if half > 1:
+            with loop("level", 1, half.bit_length(), dtype=INT64) as level:
+                count = current().share(same(ops.SHIFT_RIGHT, build.const(half, INT64), level.expr))
+                fold(lambda at: [array.place(at) for array in partial], count)
         sources = tuple(array.read() for array in partial)
-    results = (
+    return [
         source.rearranged((*before, *after), lambda at: (*at[:axis], fixed(0), *at[axis:]))
         for source in sources
-    )
-    return [result.stored(operation.results[0].name) for result in results]
+    ]
 
 
 def scan(operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
@@ -141,7 +142,8 @@ def dot(operation: Operation, a: Tensor, b: Tensor, addend: Tensor) -> list[Tens
         sums = Storage(name, addend.shape[-2:], dtype) if batches else result
         sums.assign(matrix(addend, batch))
         factors = array(matrix(a, batch)), array(matrix(b, batch))
-        add_product(array(sums.read()), *factors, targets.target().vector_bytes)
+        with unchecked_arrays():
+            add_product(array(sums.read()), *factors, targets.target().vector_bytes)
         if batches:
             with positions(sums.shape) as position:
                 result.set((*batch, *position), sums.place(position))

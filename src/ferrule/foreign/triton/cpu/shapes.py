@@ -11,6 +11,7 @@ from ferrule.foreign.triton.cpu.tensors import (
     Position,
     Tensor,
     combined,
+    coordinate,
     fixed,
     here,
     uniform,
@@ -57,7 +58,7 @@ def _transpose(operation: Operation, value: Tensor) -> list[Tensor]:
 
 
 def _reshaped(value: Tensor, shape: Shape) -> Tensor:
-    def coordinate(position: Position, axis: int) -> Coordinate:
+    def source(position: Position, axis: int) -> Coordinate:
         extent, step = value.shape[axis], math.prod(value.shape[axis + 1 :])
         if extent == 1:
             return fixed(0)
@@ -67,11 +68,10 @@ def _reshaped(value: Tensor, shape: Shape) -> Tensor:
             if (shape[new_axis], new_step) == (extent, step):
                 return at
             flat = same(ops.ADD, flat, same(ops.MUL, at.expr, like(new_step, flat)))
-        whole = same(ops.FLOORDIV, flat, like(step, flat))
-        return here(same(ops.FLOORMOD, whole, like(extent, flat)))
+        return coordinate(flat, value.shape, axis)
 
     axes = range(len(value.shape))
-    return value.rearranged(shape, lambda position: tuple(coordinate(position, x) for x in axes))
+    return value.rearranged(shape, lambda position: tuple(source(position, x) for x in axes))
 
 
 def _reshape(operation: Operation, value: Tensor) -> list[Tensor]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from ferrule.foreign.triton.cpu.ttir import Shape
@@ -13,11 +14,14 @@ from ferrule.ir.nodes import Allocate, Assign, Expr, Let, Load, Place, Var
 from ferrule.ir.types import INT64, DType, Pointer
 from ferrule.lang.core.buffers import BufferView, make_view
 from ferrule.lang.core.context import Frame, current
+from ferrule.lang.core.values import Value
 from ferrule.tile.emit import loop
 
 # A formula that costs more than this many integer operations is not computed twice.
 CHEAP = 48
 _DEEPEST = 40
+# `tl.sort` makes many tensors of shape [2] * n, and C++ compilers are slow on deep nests of loops.
+_DEEPEST_NEST = 3
 
 
 class Coordinate(NamedTuple):
@@ -35,6 +39,12 @@ def fixed(index: int) -> Coordinate:
 def here(index: Expr) -> Coordinate:
     builder = current()
     return Coordinate(builder.share(index, "i"), len(builder.frames))
+
+
+def coordinate(flat: Expr, shape: Sequence[int], axis: int) -> Coordinate:
+    """Where an element lies along one axis, given its place among all in row-major order."""
+    step = math.prod(shape[axis + 1 :])
+    return here((Value(flat) // step % shape[axis]).expr) if shape[axis] > 1 else fixed(0)
 
 
 @dataclass(eq=False)
@@ -115,6 +125,10 @@ def settled(tensor: Tensor, name: str, *, is_reused: bool) -> Tensor:
 
 @contextmanager
 def positions(shape: Sequence[int]) -> Iterator[Position]:
+    if sum(extent > 1 for extent in shape) > _DEEPEST_NEST:
+        with positions([math.prod(shape)]) as (flat,):
+            yield tuple(coordinate(flat.expr, shape, axis) for axis in range(len(shape)))
+        return
     with ExitStack() as loops:
         yield tuple(
             here(loops.enter_context(loop("i", 0, extent, dtype=INT64, unroll=False)).expr)
@@ -146,7 +160,11 @@ class Storage:
         return Load(self.array.ir, tuple(x.expr for x in position), self.dtype, current().span)
 
     def set(self, position: Position, value: Expr) -> None:
-        current().emit(Assign(self.place(position), value, current().span))
+        """A vector goes to the adjacent elements from there on."""
+        place = self.place(position)
+        if isinstance(place, Load):
+            place = replace(place, type=build.dtype_of(value))
+        current().emit(Assign(place, value, current().span))
 
     def assign(self, tensor: Tensor) -> None:
         if self.array is None or tensor.array is not self.array:

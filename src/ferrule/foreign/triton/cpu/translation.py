@@ -8,6 +8,7 @@ from functools import partial
 
 from ferrule.foreign.triton.cpu import arithmetic, debugging, libdevice, reductions, shapes
 from ferrule.foreign.triton.cpu.arithmetic import like, same, select
+from ferrule.foreign.triton.cpu.atomics import Atomics
 from ferrule.foreign.triton.cpu.memory import Memory
 from ferrule.foreign.triton.cpu.pointers import Pointers
 from ferrule.foreign.triton.cpu.tensors import (
@@ -36,6 +37,8 @@ _NEEDLESS = (
     "tt.grid_dependency_wait",
     "tt.grid_dependency_launch_dependents",
 )
+# How Triton 3.6 writes the last two.
+_NEEDLESS_ASSEMBLY = ('"griddepcontrol.wait; //', '"griddepcontrol.launch_dependents; //')
 _SPELLINGS = {"tt.elementwise_inline_asm": "inline assembly", "tt.dot_scaled": "tl.dot_scaled"}
 _WITH_FUNCTION = {
     "tt.reduce": reductions.reduce,
@@ -48,7 +51,7 @@ class Translation:
     def __init__(self, pointers: Pointers, grid: Sequence[Expr]) -> None:
         self._pointers = pointers
         self._tensors: dict[Ssa, Tensor] = {}
-        memory = Memory(pointers)
+        memory, atomics = Memory(pointers), Atomics(pointers)
         program = [Call(op, (), INT32) for op in threads.BLOCK_INDEX]
         self._operations: dict[str, Callable[..., list[Tensor]]] = {
             **shapes.OPERATIONS,
@@ -62,8 +65,11 @@ class Translation:
             "tt.ptr_to_int": pointers.to_address,
             "tt.load": memory.load,
             "tt.store": memory.store,
-            "tt.atomic_rmw": memory.update,
-            "tt.atomic_cas": memory.compare_and_swap,
+            "tt.atomic_load": atomics.load,
+            "tt.atomic_store": atomics.store,
+            "tt.atomic_rmw": atomics.update,
+            "tt.atomic_cas": atomics.compare_and_swap,
+            "tt.atomic_poll": atomics.poll,
             "tt.dot": reductions.dot,
             "tt.histogram": reductions.histogram,
             "tt.assert": debugging.require,
@@ -94,6 +100,10 @@ class Translation:
 
     def _operation(self, operation: Operation, operands: list[Tensor]) -> list[Tensor]:
         name = operation.name
+        if name == "tt.load" and operation.attributes["isVolatile"] == "true":
+            name = "tt.atomic_load"
+        if operation.attributes.get("asm_string", "").startswith(_NEEDLESS_ASSEMBLY):
+            return _anything(operation)
         if name in self._operations:
             return self._operations[name](operation, *operands)
         if name in _WITH_FUNCTION:

@@ -40,7 +40,7 @@ _NAME = r"%[\w.$#-]+"
 _HEAD = re.compile(
     r'(?:(?P<results>%.*?) = )?"(?P<name>[\w.]+)"\((?P<operands>[^)]*)\)(?:\[(?P<to>[^\]]*)\])?'
 )
-_TAIL = re.compile(r"\) -> (?P<types>[^\"]*?) loc\((?P<location>.*)\)$")
+_TAIL = re.compile(r".*\) -> (?P<types>[^\"]*?) loc\((?P<location>.*)\)$")
 _ATTRIBUTE = re.compile(rf"[{{ ]([\w.]+) = ({_STRING}|array<[^>]*>|dense<[^>]*>|[^,}} ]+)")
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(!tt\.ptr<)?([^>]+)>*")
 
@@ -220,7 +220,7 @@ class _Reader:
         return region, line
 
     def _results(self, operation: Operation, declared: str, line: str) -> dict[str, Ssa]:
-        tail = _TAIL.search(line)
+        tail = _TAIL.match(line)
         assert tail, line
         operation.span, title = self._span(tail["location"]), self._name(tail["location"])
         names = []
