@@ -130,7 +130,7 @@ def test_inspect_looks_inside_branches():
 
 
 def test_inspect_shows_a_plan_whose_plugins_are_missing():
-    done = child("-m", "ferrule", "inspect", TESTS / "engine" / "format-1.plan")
+    done = child("-m", "ferrule", "inspect", TESTS / "releases/abe5e78/samples.plan")
     assert done.returncode == 0
     assert "samples::TwoSides v1" in done.stdout
     assert "--plugins FILE" in done.stdout
