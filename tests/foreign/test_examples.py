@@ -56,7 +56,7 @@ def test_the_driver_gets_what_tritons_launcher_gives_it(release, capability):
 
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
 def test_launches_mean_the_same_in_another_release(release):
-    options = ["-q", "-p", "no:cacheprovider", HERE / "test_launches.py"]
+    options = ["-q", "-p", "no:cacheprovider", HERE / "test_launches.py", HERE / "test_cpu.py"]
     assert " passed" in run_python("-m", "pytest", *options, first_on_path=release)
 
 
