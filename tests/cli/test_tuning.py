@@ -82,6 +82,15 @@ def test_bench_does_not_time_a_tactic_that_is_wrong(option):
     assert "y[0] is 3" in wrong["problem"]
 
 
+def test_bench_says_which_configurations_may_not_be_what_ran():
+    Path("ops.py").write_text(
+        OPERATORS.replace('3, when=lambda x: x.dtype == "float16"', "4, when=lambda x: x.size > 9")
+    )
+    (case,) = record("bench ops.py --device cpu --seconds 0")["cases"]
+    titles = [each["title"] for each in case["tactics"]]
+    assert titles == ["enqueue", "scale(BY=2)", "scale(BY=4) if `when` holds, else as 0"]
+
+
 def test_inspect_shows_each_kernels_resources_and_code():
     variants = record("inspect ops.py --arch sm_80 --dtype float16")["variants"]
     assert [each["title"] for each in variants] == ["enqueue", "scale(BY=2)", "scale(BY=3)"]

@@ -35,6 +35,8 @@ SURVEY = -1
 # What a survey has in place of a launch. `$0` identifies the kernel, and `$1` is a tactic that
 # holds only the configuration which the rule chooses, or else 0.
 SURVEYED_LAUNCH = Intrinsic("surveyed_launch", "", "", where="host")
+# Ends a title, so that a time or a kernel is not put down to a configuration that did not run.
+_AT_RUN_TIME = " if `when` holds, else as 0"
 
 
 class Config:
@@ -146,8 +148,11 @@ class Configurations:
             is_default = _test(config._prefer, known, given=can_run)
             tests[tactic] = can_run, is_default
             title = self._title(config)
-            if (other := selection.found.setdefault(tactic, title)) != title:
+            other = selection.found.setdefault(tactic, title).removesuffix(_AT_RUN_TIME)
+            if other != title:
                 raise error(_collision(tactic, other, title))
+            if can_run != build.TRUE:
+                selection.found[tactic] = title + _AT_RUN_TIME
         if not tests:
             raise error(
                 f"no configuration of `{self._name}` applies to these arguments on "
