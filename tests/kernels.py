@@ -41,9 +41,9 @@ def run(kernel, device, *arguments):
     return [to_numpy(tensor) for tensor, given in pairs if isinstance(given, np.ndarray)]
 
 
-def kernel_problems(creator, arch):
-    """The spills and the serialised wgmma in each float16 variant and tactic of a plugin."""
-    options = {"dtype": "float16", "tactic": None, "with_source": False}
+def kernel_problems(creator, arch, dtype="float16"):
+    """The spills and the serialised wgmma in each tactic of a plugin, for one type."""
+    options = {"dtype": dtype, "tactic": None, "with_source": False}
     variants = views.describe([creator], Target("cuda", arch), **options)["variants"]
     kernels = [(x["title"], kernel) for x in variants for kernel in x["kernels"]]
     assert kernels

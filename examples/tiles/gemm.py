@@ -13,6 +13,12 @@ def on_hopper(target, x):
     return target.arch == "sm_90a" and x.dtype != "float32"
 
 
+def suits_float32(target, x, BK):
+    """On Hopper a depth of 32 would spill registers."""
+    depth = 16 if target.arch == "sm_90a" else 32
+    return x.dtype == "float32" and depth == BK
+
+
 def duration(y, rows, columns):
     """Tiles run in waves, and each takes as long as its products and its loads."""
     tiles = T.ceildiv(y.shape[0], rows) * T.ceildiv(y.shape[1], columns)
@@ -31,7 +37,8 @@ def is_quickest(x, y, BM, BN):
         for m, n in HOPPER_TILES
     ),
     Config(BM=128, BN=128, BK=64, WARPS=4, when=lambda x: x.dtype != "float32"),
-    Config(BM=128, BN=128, BK=32, WARPS=8, when=lambda x: x.dtype == "float32"),
+    Config(BM=128, BN=128, BK=16, WARPS=8, when=suits_float32),
+    Config(BM=128, BN=128, BK=32, WARPS=8, when=suits_float32),
 )
 @T.jit
 def linear_relu(

@@ -62,3 +62,9 @@ def test_the_kernel_is_short_and_has_no_ptx(name):
 @pytest.mark.parametrize("name", LONGEST)
 def test_no_kernel_spills_or_serialises_wgmma(name, arch):
     assert kernel_problems(example(name), arch) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_the_gemm_does_not_spill_in_float32(arch):
+    assert kernel_problems(example("gemm"), arch, "float32") == []
