@@ -1,7 +1,9 @@
 """Each mistake is reported at the line that is marked with `# <-`, with its fix."""
 
+import math
 import textwrap
 
+import numpy as np
 import pytest
 from kernels import define
 
@@ -24,6 +26,10 @@ IN_HOST_CODE = [
     ("for m in tile.blocks(4, n):  # <-\n  pass", "must be a constant"),
     ("for m in tile.blocks(2.5):  # <-\n  pass", "must be an integer"),
     ("for m in tile.blocks(4, warps=33):  # <-\n  pass", "1 to 32 warps"),
+    (
+        "for m in tile.blocks(4, warps=3):\n  tile.store(I, 0, tile.arange(1001))  # <-",
+        "its extents and `warps`",
+    ),
     ("for m in tile.blocks(4, stages=0):  # <-\n  pass", "1 to 16 stages"),
     ("for m in tile.blocks(4):  # <-\n  T.cta_id([2])", "shapes the grid itself"),
     ("for m in tile.blocks(4):  # <-\n  T.thread_id([64])", "with `warps=`"),
@@ -51,6 +57,17 @@ IN_THE_BODY = [
     ("tile.map(lambda v: T.cuda.atomic_add(I.ptr_to([0]), 1), x)  # <-", "can only compute"),
     ("tile.map(lambda v: x.sum(), x)  # <-", "can only compute"),
     ("tile.map(lambda v: T.vector(v, v), x)  # <-", "are numbers, not float16x2"),
+    ("tile.dot(x, x.T)  # <-", "`a @ b`"),
+    ("tile.exp(x)  # <-", "such as T.exp and T.max"),
+    ("x.to('float32')  # <-", ".astype(dtype)"),
+    ("x.argmax(1)  # <-", "tile.arange where"),
+    ("np.exp(x)  # <-", "a function of T"),
+    ("math.exp(x)  # <-", "the functions of T"),
+    ("tile.zeros(len(x) - 16)  # <-", "not the shape (0,)"),
+    ("tile.store(A, (0, 0), A[:16])  # <-", "tile.load makes one"),
+    ("A[:16, :32] = x  # <-", "or tile.store"),
+    ("A[tile.arange(4), 0]  # <-", "tile.load gathers rows"),
+    ("T = n + 1\nT.exp(x)  # <-", "hides the language"),
     ("x + x.T  # <-", "transpose with .T"),
     ("x - x.max(axis=1)  # <-", "keepdims=True"),
     ("x.sum(axis=2)  # <-", "cannot be reduced along"),
@@ -94,7 +111,7 @@ ON_A_GPU = [
 def assert_located(body, text, target=AMPERE):
     source = HEADER + textwrap.indent(body, "    ")
     with pytest.raises(KernelError) as info:
-        define(source, tile=tile)["kernel"].ir_for(target)
+        define(source, tile=tile, np=np, math=math)["kernel"].ir_for(target)
     lines = source.splitlines()
     assert text in f"{info.value.problem} {info.value.hint}"
     assert lines[info.value.span.line - 1].endswith("# <-")

@@ -19,3 +19,15 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+# What a kernel's author is told on reaching for one of Triton's or NumPy's names.
+_instead = {
+    **dict.fromkeys(("dot", "matmul"), "write `a @ b`"),
+    **dict.fromkeys(("trans", "transpose"), "write `x.T`"),
+    **dict.fromkeys(("sum", "max", "min"), "reductions are methods, as in `x.sum(axis=1)`"),
+    **dict.fromkeys(
+        ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "sigmoid", "maximum", "minimum"),
+        "the functions of T, such as T.exp and T.max, apply to each element",
+    ),
+    "program_id": "the indices of `tile.blocks` are the tile's corner",
+}

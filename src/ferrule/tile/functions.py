@@ -168,7 +168,8 @@ def load(buffer: BufferView, corner: Corner, shape: Extents, fill: Numeric = 0) 
 
 def _write(buffer: BufferView, corner: Corner, value: Tile, *, adds: bool) -> None:
     if not isinstance(value, Tile):
-        raise error(f"expected a tile, found {values.describe(value)}", "tile.full makes one")
+        maker = "tile.load" if isinstance(value, BufferView | SlotTensor) else "tile.full"
+        raise error(f"expected a tile, found {values.describe(value)}", f"{maker} makes one")
     window = _window(buffer, corner, value.shape)
     if _is_column_major(window):
         window, value = _transposed(window), value.T

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Literal, NoReturn, TypeAlias, overload
+from typing import ClassVar, Literal, NoReturn, TypeAlias, overload
 
 from ferrule.ir import build
 from ferrule.ir.nodes import Let, Var
@@ -50,8 +50,24 @@ class Tile(Aggregate):
     __array_ufunc__ = None  # Makes NumPy's scalars leave arithmetic to the reflected operators.
 
     _is_no_number = (
-        "tile.store writes a tile, tile.where chooses by element, and .sum() is a number"
+        "tile.load gathers rows, tile.store writes a tile, tile.where chooses by element, "
+        "and .sum() is a number"
     )
+
+    _instead: ClassVar = {
+        "to": "write .astype(dtype)",
+        "mean": "divide .sum() by the number of elements that count",
+        "any": "write .max() of the mask",
+        "all": "write .min() of the mask",
+        **dict.fromkeys(("trans", "transpose", "permute"), "write .T"),
+        **dict.fromkeys(
+            ("reshape", "view"), "load it in that shape, or add an axis with [:, None]"
+        ),
+        **dict.fromkeys(
+            ("argmax", "argmin"),
+            "keep tile.arange where the tile equals its extreme, by tile.where, and take .min()",
+        ),
+    }
 
     def __init__(
         self, formula: Formula, shape: Shape, dtype: DType, *, is_transposed: bool = False
@@ -224,6 +240,15 @@ class Tile(Aggregate):
             f"{self!r} is not a condition",
             "tile.where chooses by element, `&` and `|` join masks, and .max() tells if any holds",
         )
+
+    def __float__(self) -> NoReturn:
+        raise error(
+            f"this Python function takes a number, not {self!r}",
+            "the functions of T, such as T.exp, apply to each element",
+        )
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __iter__(self) -> NoReturn:
         raise error(f"{self!r} cannot be unpacked or looped over", "tile.map visits each element")

@@ -169,7 +169,7 @@ class BufferView:
     def _element(self, key: object, dtype: DType | None = None) -> Load:
         indices, dtype = as_sequence(key), dtype or self.ir.dtype
         if any(isinstance(index, slice) for index in indices):
-            raise error("a slice is not one element", "use a loop, or vload and vstore")
+            raise error("a slice is not one element", "use a loop, vload and vstore, or tile.store")
         if len(indices) != self.ndim:
             raise self._wrong_index_count(len(indices))
         width, rest = divmod(dtype.lanes, self.ir.dtype.lanes)

@@ -8,9 +8,13 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
 from ferrule.lang.core.authorship import is_users_file
 from ferrule.lang.core.context import error
+from ferrule.lang.core.extensions import Aggregate
+from ferrule.lang.core.values import Value
 
 _CONSTRUCTS = {
     "NamedExpr": "`:=`",
@@ -23,7 +27,9 @@ _CONSTRUCTS = {
 # Parts of TIRx that a spelling suggestion would only confuse with something else.
 _ABSENT = {
     **dict.fromkeys(("grid_sync", "cluster_sync"), "split the work into two launches"),
-    **dict.fromkeys(("TileLayout", "ComposeLayout", "tile"), "index the buffer by hand"),
+    **dict.fromkeys(
+        ("TileLayout", "ComposeLayout", "tile"), "use ferrule.tile, or index the buffer by hand"
+    ),
     **dict.fromkeys(("TMEMPool", "tcgen05"), "use shared memory and mma.sync"),
     "env_thread": 'write `tx = T.launch_thread("threadIdx.x", extent)`',
     "mov_sreg": "use the scope ids, or T.cuda.func_call",
@@ -34,8 +40,13 @@ def missing_attribute(owner: object, node: ast.Attribute) -> FerruleError:
     if inspect.ismodule(owner) and owner.__name__.startswith("ferrule") and node.attr in _ABSENT:
         return error(f"`{ast.unparse(node)}` is not supported", _ABSENT[node.attr])
     public = getattr(owner, "__all__", None) or [name for name in dir(owner) if name[0] != "_"]
-    problem = f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`"
-    return error(problem, did_you_mean(node.attr, public))
+    name = ast.unparse(node.value)
+    # A library can say what it has in place of a name that people know from elsewhere.
+    instead = inspect.getattr_static(owner, "_instead", {})
+    hint = instead.get(node.attr) or did_you_mean(node.attr, public)
+    if name == "T" and isinstance(owner, Value):
+        hint = "here `T` is a number, such as an extent of that name, and hides the language"
+    return error(f"`{name}` has no attribute `{node.attr}`", hint)
 
 
 def unsupported(node: ast.AST, hint: str = "") -> FerruleError:
@@ -67,6 +78,14 @@ def located(failure: Exception, span: Span) -> KernelError:
         return KernelError(span, failure.problem, failure.hint)
     prefix = "" if isinstance(failure, FerruleError) else f"{type(failure).__name__}: "
     return KernelError(span, f"{prefix}{failure}")
+
+
+def explain_numpy_function(function: object, args: Sequence[object]) -> None:
+    if isinstance(function, np.ufunc) and any(isinstance(x, Value | Aggregate) for x in args):
+        raise error(
+            f"NumPy's `{function.__name__}` cannot take a value that is only known at run time",
+            "use an operator or a function of T, such as T.exp or T.max",
+        )
 
 
 def explain_wrong_arguments(

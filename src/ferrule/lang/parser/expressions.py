@@ -24,6 +24,7 @@ from ferrule.lang.core.context import current, error
 from ferrule.lang.core.extensions import AggregateVariable, adopted
 from ferrule.lang.core.values import Value, as_condition, computed
 from ferrule.lang.parser.diagnostics import (
+    explain_numpy_function,
     explain_wrong_arguments,
     located,
     missing_attribute,
@@ -313,6 +314,7 @@ class Evaluator:
             return function(*args, **options)
         except Exception as failure:
             if isinstance(failure, TypeError):
+                explain_numpy_function(function, args)
                 explain_wrong_arguments(ast.unparse(node.func), function, args, options)
             move_into_helper(failure, self.builder.span)
             raise

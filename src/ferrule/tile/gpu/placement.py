@@ -209,12 +209,13 @@ class Placement:
 def _require_room(node: Node, shape: Shape, layout: Layout, warps: int) -> None:
     if (count := math.prod(register_counts(layout))) > _MOST_REGISTERS:
         is_even = count * warps * layouts.WARP == math.prod(shape)
+        rounded = "its extents" if warps.bit_count() == 1 else "its extents and `warps`"
         raise KernelError(
             node.statement.span,
             f"each thread would hold {count} elements of this {' x '.join(map(str, shape))} tile",
             "use a smaller tile, or more warps"
             if is_even
-            else f"{warps} warps cannot share it evenly: round its extents up to powers of two",
+            else f"{warps} warps cannot share it evenly: round {rounded} up to powers of two",
         )
 
 
