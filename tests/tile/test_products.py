@@ -80,6 +80,20 @@ def test_one_tile_as_both_factors(form):
 
 
 @T.jit
+def four_products(x: T.Buffer, out: T.Buffer):
+    for _ in tile.blocks(1):
+        sums = tile.zeros((128, 128))
+        for k in T.unroll(4):
+            sums += tile.load(x, (0, k), (128, 128)) @ tile.load(x, (k, 0), (128, 128)).T
+        tile.store(out, (0, 0), sums)
+
+
+@pytest.mark.slow
+def test_on_the_cpu_products_share_the_room_for_their_factors():
+    Form(CPU).compare(four_products, (small((128, 128), "float16"), small((128, 128))))
+
+
+@T.jit
 def chained(x: T.Buffer, w: T.Buffer, out: T.Buffer, WARPS: T.constexpr):
     for m in tile.blocks(len(x), 64, warps=WARPS):
         gate, up = tile.zeros((64, 32)), tile.zeros((64, 32))

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from ferrule import lang as T
 from ferrule.ir.nodes import Assign
@@ -14,7 +15,7 @@ from ferrule.ir.types import INT64, DType
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Index, Value
 from ferrule.tile.cpu_products import add_product
-from ferrule.tile.emit import every, loop, when
+from ferrule.tile.emit import at_depth, every, loop, when
 from ferrule.tile.grid import Grid
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Formula, Position, Read, Shape, Variable
@@ -48,6 +49,8 @@ class _Lowering:
     def __init__(self, program: Program, target: Target) -> None:
         self._vector_bytes = target.vector_bytes
         self._arrays: dict[Variable, T.Buffer] = {}
+        self._depth = len(current().frames)
+        self._spares: dict[tuple[str, str], T.Buffer] = {}
         # Variables take turns in an array, so that the tiles of a kernel stay in the cache.
         busy_until: defaultdict[tuple[int, DType], list[tuple[int, T.Buffer]]] = defaultdict(list)
         for variable in program.writers:
@@ -140,24 +143,32 @@ class _Lowering:
             return
         # The compiler may not reorder a sum of floats, so each lane has one of its own.
         with when(True), _loops(reduce.shape[:-1]) as row:
-            partial = T.alloc_local((lanes,), str(dtype))
-            self._compute(partial, formulas.constant(start.expr))
+            totals = T.alloc_local((lanes,), str(dtype))
+            self._compute(totals, formulas.constant(start.expr))
             with (
                 loop("column", 0, reduce.shape[-1], lanes, dtype=INT64) as column,
                 loop("lane", 0, lanes, unroll=False, dtype=INT64) as lane,
             ):
                 value = self._element(reduce.value, [*row, column + lane])
-                partial[lane] = combine(partial[lane], value)
+                totals[lane] = combine(totals[lane], value)
             while lanes := lanes // 2:
                 with loop("lane", 0, lanes, unroll=False, dtype=INT64) as lane:
-                    partial[lane] = combine(partial[lane], partial[lane + lanes])
-            add([*row, 0], partial[0])
+                    totals[lane] = combine(totals[lane], totals[lane + lanes])
+            add([*row, 0], totals[0])
 
-    def _widened(self, factor: Read, shape: Shape, dtype: DType) -> T.Buffer:
+    def _spare(self, use: str, shape: Sequence[int], dtype: str) -> T.Buffer:
+        """Room for a copy of a factor. The products of a kernel take turns in it."""
+        size, key = math.prod(shape), (use, dtype)
+        if key not in self._spares or self._spares[key].size < size:
+            with at_depth(self._depth):
+                self._spares[key] = T.alloc_local((size,), dtype)
+        return self._spares[key][:size].view(shape)
+
+    def _widened(self, use: str, factor: Read, shape: Shape, dtype: DType) -> T.Buffer:
         """A factor in the type of the sums. Its memory keeps its order."""
         array = self._arrays[factor.variable]
         if factor.variable.dtype != dtype:
-            narrow, array = array, T.alloc_local(factor.variable.shape, str(dtype))
+            narrow, array = array, self._spare(use, factor.variable.shape, str(dtype))
             with _loops([narrow.size]) as (i,):
                 array.view(-1)[i] = narrow.view(-1)[i]
         is_transposed = factor.axes[0] == 1 or factor.axes[1] == 0
@@ -169,6 +180,6 @@ class _Lowering:
         if not product.accumulates:
             self._compute(sums, product.addend or formulas.constant(T.cast(0, str(dtype)).expr))
         with when(True):
-            a = self._widened(product.a, (rows, depth), dtype)
-            b = self._widened(product.b, (depth, columns), dtype)
-            add_product(sums, a, b, self._vector_bytes)
+            a = self._widened("left", product.a, (rows, depth), dtype)
+            b = self._widened("right", product.b, (depth, columns), dtype)
+            add_product(sums, a, b, self._vector_bytes, partial(self._spare, "packed"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 from ferrule import lang as T
 from ferrule.ir.types import INT64
@@ -10,14 +11,23 @@ from ferrule.lang.core.values import Value, as_constant
 from ferrule.tile.emit import let, loop, unrolled
 
 
-def add_product(sums: T.Buffer, a: T.Buffer, b: T.Buffer, vector_bytes: int) -> None:
-    """`sums += a @ b`, all of one type. Either factor may be a transposed view."""
+def add_product(
+    sums: T.Buffer,
+    a: T.Buffer,
+    b: T.Buffer,
+    vector_bytes: int,
+    allocate: Callable[[Sequence[int], str], T.Buffer] = T.alloc_local,
+) -> None:
+    """`sums += a @ b`, all of one type. Either factor may be a transposed view.
+
+    `allocate` gives the room for a copy of `b`, if one is needed.
+    """
     if b.is_dense:
         _multiply_rows(vector_bytes, sums, a, b)
     elif a.is_dense and a.shape[0] <= 8:
         _multiply_along_depth(vector_bytes, sums, a, b.permute(1, 0))
     else:
-        _multiply_rows(vector_bytes, sums, a, _packed(b))
+        _multiply_rows(vector_bytes, sums, a, _packed(b, allocate(_extents(b), b.dtype)))
 
 
 def _extents(matrix: T.Buffer) -> list[int]:
@@ -80,9 +90,9 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 
 
-def _packed(transposed: T.Buffer) -> T.Buffer:
+def _packed(transposed: T.Buffer, copy: T.Buffer) -> T.Buffer:
     """A copy whose rows are contiguous. It is made in strips, whose lines stay in the cache."""
-    (rows, columns), copy = transposed.shape, T.alloc_local(transposed.shape, transposed.dtype)
+    rows, columns = _extents(transposed)
     strip = math.gcd(columns, 16)
     with (
         loop("column", 0, columns, strip, dtype=INT64) as column,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 
@@ -72,16 +72,21 @@ def otherwise() -> Iterator[None]:
 
 
 @contextmanager
-def on_host() -> Iterator[None]:
-    """Statements that run before the launch of the kernel that is being parsed."""
+def at_depth(depth: int) -> Iterator[None]:
+    """Statements for an outer block, which run before the inner one that is still open."""
     builder = current()
-    frames, kernel = builder.frames, builder.kernel_frame
-    assert kernel is not None
-    builder.frames = frames[: frames.index(kernel)]
+    frames, builder.frames = builder.frames, builder.frames[:depth]
     try:
         yield
     finally:
         builder.frames = frames
+
+
+def on_host() -> AbstractContextManager[None]:
+    """Statements that run before the launch of the kernel that is being parsed."""
+    builder = current()
+    assert builder.kernel_frame is not None
+    return at_depth(builder.frames.index(builder.kernel_frame))
 
 
 def every(*conditions: Value | bool) -> Value:
