@@ -155,6 +155,7 @@ def softmax_cases():
 
 
 def cpu_cases():
+    torch.set_num_threads(2)
     shapes = [(1024, 768), (3072, 768), (3072,)]
     peers = {"Ferrule": example("gemm")(), "PyTorch": linear_relu}
     yield Case("GEMM 1024 x 3072 x 768", shapes, peers, linear_relu, torch.float32, "cpu")
@@ -205,14 +206,13 @@ def measure(case, *, lists_all):
     if case.device == "cpu":
         times = wall_times({key: each[:4] for key, each in calls.items()})
     else:
-        times = graph_times(calls, least_calls=4)
-        if len(calls) > len(case.peers):  # Again with each column's fastest, at equal heat.
+        if len(calls) > len(case.peers):  # A short race picks each column's fastest.
+            times = graph_times(calls, least_calls=4, settle_seconds=0.01)
             for key, time in times.items() if lists_all else ():
                 print(f"{case.title}: {' '.join(key)}: {time:.1f}", flush=True)
             fastest = {key[0]: key for key in sorted(times, key=times.get, reverse=True)}
-            times = graph_times(
-                {key: calls[key] for key in calls if key in fastest.values()}, least_calls=4
-            )
+            calls = {key: calls[key] for key in calls if key in fastest.values()}
+        times = graph_times(calls, least_calls=4, settle_seconds=0.1)
     return {column: min(times[key] for key in times if key[0] == column) for column, _ in times}
 
 

@@ -31,10 +31,11 @@ def rotation(*tensors):
     return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(count - 1))]
 
 
-def graph_times(peers, *, least_calls=24, replays=15):
+def graph_times(peers, *, least_calls=24, replays=15, settle_seconds=0.0):
     """Microseconds per call for each peer: the median replay of a CUDA graph of its list of calls.
 
-    The peers take turns, replay by replay, because a GPU slows down as it gets hot.
+    A GPU's clock follows the power that a kernel draws. So several peers take turns, in three
+    rounds, and each first runs long enough to settle at its own clock.
     """
     import torch
 
@@ -53,8 +54,13 @@ def graph_times(peers, *, least_calls=24, replays=15):
             graph.capture_end()
         graph.replay()
         graphs[name] = graph, len(sequence)
-    for _ in range(replays):
-        for name, (graph, count) in graphs.items():
+    rounds = 3 if len(peers) > 1 else 1
+    for name, (graph, count) in [*graphs.items()] * rounds:
+        settled = time.perf_counter() + settle_seconds
+        while time.perf_counter() < settled:
+            graph.replay()
+            torch.cuda.synchronize()
+        for _ in range(replays // rounds):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             graph.replay()

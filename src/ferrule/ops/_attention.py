@@ -99,7 +99,7 @@ class AttentionPlugin:
         scale = self.scale / math.sqrt(q.shape[3]) if self.normalize else self.scale
         scores = q.astype(np.float64) @ keys.swapaxes(2, 3) * scale
         if self.is_causal:
-            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(q.shape[2], k.shape[2]) > 0, scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=3, keepdims=True, initial=-np.inf))
         result: np.ndarray = shares / shares.sum(axis=3, keepdims=True) @ values
         return result.astype(q.dtype)

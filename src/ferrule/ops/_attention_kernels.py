@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import ferrule
 from ferrule import Config, tile
 from ferrule import lang as T
+from ferrule.ops.annotations import Index, Numeric
 from ferrule.tile import Tile
 
 if TYPE_CHECKING:
@@ -21,14 +22,18 @@ _MOST_PARTS = 32
 _LOWEST = -3e38
 
 
+def _exp2(exponents: Tile | T.Value) -> Tile:
+    return T.cuda.fast_exp2(exponents)  # type: ignore[return-value]  # `T` is typed for numbers.
+
+
 def _softmax_step(scores: Tile, top: Tile, scale: T.Value) -> tuple[Tile, Tile]:
     """The highest scaled score so far, and by how much all that came before fades beside it."""
     higher = T.max(top, scores.max(axis=1, keepdims=True) * scale)
-    return higher, T.cuda.fast_exp2(top - higher)
+    return higher, _exp2(top - higher)
 
 
 def _shares(scores: Tile, top: Tile, scale: T.Value) -> Tile:
-    return T.cuda.fast_exp2(T.fma(scores, scale, -top))
+    return _exp2(T.fma(scores, scale, -top))
 
 
 def _split(scale: T.Value) -> tuple[T.Value, T.Value]:
@@ -41,7 +46,7 @@ def _normalised(mixed: Tile, total: Tile) -> Tile:
 
 
 def _tile_at(
-    number: T.Value, heads: T.Value, tiles: T.Value, together: T.Value
+    number: T.Value, heads: T.Value, tiles: T.Value, together: Index
 ) -> tuple[T.Value, T.Value]:
     """The head of a tile of queries, and its position there.
 
@@ -89,7 +94,7 @@ def attend(
     D: T.constexpr,
     WARPS: T.constexpr,
 ) -> None:
-    heads, keys, group = T.int32(len(q)), T.int32(k.shape[1]), T.int32(len(q) // len(k))
+    heads, keys, group = T.int32(q.shape[0]), T.int32(k.shape[1]), T.int32(q.shape[0] // k.shape[0])
     tiles, (early, late) = T.int32(T.ceildiv(q.shape[1], BM)), _split(scale)
     waves = T.max(T.int64(heads) * tiles // (3 * T.multiprocessors()), 1)
     together = T.int32(T.ceildiv(heads, waves)) if is_causal else 1
@@ -129,7 +134,7 @@ def attend(
 
 
 @T.inline
-def attend_in_parts(q: T.Buffer, k: T.Buffer, v: T.Buffer, y: T.Buffer, scale: T.Value) -> None:
+def attend_in_parts(q: T.Buffer, k: T.Buffer, v: T.Buffer, y: T.Buffer, scale: Numeric) -> None:
     """For few queries: the keys are split, so that every multiprocessor reads some."""
     heads, rows, size = y.shape
     tiles = heads * T.ceildiv(rows, 64)
@@ -143,7 +148,7 @@ def attend_in_parts(q: T.Buffer, k: T.Buffer, v: T.Buffer, y: T.Buffer, scale: T
 
 @ferrule.tune(
     Config(BM=4, when=lambda target: target.device == "cpu", prefer=lambda q: q.shape[1] <= 8),
-    Config(BM=16, prefer=lambda q: q.shape[1] <= 16),
+    Config(BM=16, when=_on_hopper, prefer=lambda q: q.shape[1] <= 16),
     Config(BM=64),
 )
 @T.jit
@@ -159,9 +164,9 @@ def _attend_to_parts(
     """Each part's own attention, and the logarithm of its softmax's denominator."""
     BN, D = 64, 128
     keys, (early, late) = T.int32(k.shape[1]), _split(scale)
-    length = T.int32(T.ceildiv(T.ceildiv(keys, len(partial)), BN))
+    length = T.int32(T.ceildiv(T.ceildiv(keys, partial.shape[0]), BN))
     # With under half of the shared memory, the next launch can settle in while this one ends.
-    for head, m, part in tile.blocks((*q.shape[:2], len(partial)), (1, BM, 1), stages=5):
+    for head, m, part in tile.blocks((*q.shape[:2], partial.shape[0]), (1, BM, 1), stages=5):
         query = tile.load(q, (head, m, 0), (BM, D))
         top, total, mixed = tile.full((BM, 1), _LOWEST), tile.zeros((BM, 1)), tile.zeros((BM, D))
         for n in range(part * length * BN, T.min((part + 1) * length * BN, keys), BN):
@@ -183,6 +188,6 @@ def _join_parts(partial: T.Buffer, logs: T.Buffer, y: T.Buffer) -> None:
     for row, column in tile.blocks(y.shape, (1, 32), warps=1):
         results = tile.load(by_row, (row, 0, column), (_MOST_PARTS, 32))
         sizes = tile.load(logs_by_row, (row, 0, 0), (_MOST_PARTS, 1), fill=-math.inf)
-        shares = T.cuda.fast_exp2(sizes - T.max(sizes.max(axis=0, keepdims=True), _LOWEST))
+        shares = _exp2(sizes - T.max(sizes.max(axis=0, keepdims=True), _LOWEST))
         mixed, total = ((shares * x).sum(axis=0, keepdims=True) for x in (results, 1))
         tile.store(y, (row, column), _normalised(mixed, total))

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ferrule.compiler.native import build_library
-from ferrule.errors import ArgumentError, ToolchainError
+from ferrule.errors import ArgumentError, DeviceError, ToolchainError
 from ferrule.ir.types import TYPE_CODES
 from ferrule.runtime import abi
 
@@ -152,6 +152,8 @@ def _export_tensor(tensor: Any, raw_name: bytes) -> tuple[object, int, int | Non
             return tensor.__dlpack__(max_version=(1, 0), **options), type_code, stream
         except TypeError:
             return tensor.__dlpack__(**options), type_code, stream
+    except DeviceError as error:
+        raise DeviceError(f"`{name}` cannot be used: {error}") from error
     except Exception as error:
         raise ArgumentError(
             f"`{name}` (of type {getattr(tensor, 'dtype', '?')}) cannot be read as a dense "

@@ -176,7 +176,8 @@ class Tensor:
             raise BufferError("a ferrule.Tensor can only be shared in place; .numpy() makes a copy")
         if not is_alive(self._context):
             raise DeviceError(
-                "its memory is gone: its CUDA context was destroyed, or is the parent's of a fork"
+                "its memory is gone: its CUDA context was destroyed, or is the parent's of a fork. "
+                "After CUDA has started, make workers with the 'spawn' method"
             )
         if stream != -1:
             synchronize(self.device)
