@@ -70,3 +70,18 @@ def test_a_kernel_that_is_called_directly_has_no_workspace():
 
     with pytest.raises(KernelError, match="only a plugin has workspace"):
         host.launcher(kernel.ir_for(HOPPER))
+
+
+def test_a_triton_launch_names_the_import_that_it_needs(monkeypatch):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr("ferrule.lang.core.extensions.stand_ins", {})
+
+    @triton.jit
+    def nothing(x):
+        pass
+
+    with pytest.raises(KernelError, match=r"add `import ferrule\.foreign`"):
+
+        @T.prim_func
+        def kernel(x: T.Buffer((4,), "float32")):
+            nothing[(1,)](x)

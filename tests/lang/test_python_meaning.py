@@ -40,6 +40,7 @@ class Slots:
     __slots__ = ("value",)
 box, slots = Box(), Slots()
 slots.value = 1
+def label(x): return str(x)
 def push(target): target.append(9)
 def push_global(): items.append(9)
 def count_call():
@@ -147,6 +148,12 @@ SAME = [
     "return all(k < 2 and add() for k in range(5))",
     "return n in (add() for _ in range(3))",
     "return n not in a",
+    "s = 0\nfor x in a[n : n + 3]: s = s * 10 + x\nelse: s += 1000\nreturn s",
+    "s = 0\nfor x in a[n : n + 3]:\n  if x == 1: break\n  s += x\nelse: s = -s\nreturn s",
+    "s = 0\nfor x, w in zip(a[n : n + 4], items): s += x * w\nreturn s",
+    "k = 7\nfor k, x in enumerate(a[n * 2 : n * 2 + 2]): pass\nreturn k",
+    "return sum(x for _, x in zip(range(1), a[n : n + 4]))",
+    "k = 12\nreturn len(str(k))",
     "return n < add() < 2 < add()",
     "return max(x - n for x in a) + min(a)",
     "later = (add() for _ in range(3))\nfirst = a[3]\nreturn first + next(later)",
@@ -276,6 +283,12 @@ def test_a_change_that_depends_on_run_time_is_refused(place):
         ("x = [j for i, _ in enumerate([0] * 999) for j in range(999)]", "998001 times"),
         ("for i in unroll(5000): a[0] += 1", "more than 4096"),
         ("return sum(k for k in range(10**9))", "more than 65536"),
+        ("return len(str(n))", "a string needs a constant"),
+        ("return len(repr([a[0]]))", "a string needs a constant"),
+        ("return len('%s' % n)", "a string needs a constant"),
+        ("return len(f'{(n, 1)}')", "a string needs a constant"),
+        ("for text in map(str, a): pass", "a string needs a constant"),
+        ("return len(label(n))", "a string needs a constant"),
         ("x, y = counter", "cannot unpack more"),
         ("def g(k): return g(k - 1) + g(k - 1) if k else 1\nreturn g(22)", "into itself"),
     ],

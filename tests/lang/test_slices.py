@@ -152,3 +152,17 @@ def test_a_row_that_is_passed_to_a_kernel_must_exist(device):
     assert run(kernel, device, np.ones((2, 2, 3), np.int32), 1)[0].sum() == 9
     with pytest.raises(ferrule.ArgumentError, match="index 2 of an axis whose extent is 2"):
         run(kernel, device, np.ones((2, 2, 3), np.int32), 2)
+
+
+def test_a_loop_that_fills_a_list_needs_the_whole_slice():
+    @T.prim_func
+    def kernel(x: T.Buffer((3,), "int32"), start: T.int32):
+        for _ in T.parallel(1):
+            seen = []
+            for item in x[start : start + 2]:
+                seen.append(item)
+            x[0] = sum(seen) + len(seen)
+
+    assert run(kernel, "cpu", np.int32([1, 2, 3]), 1)[0][0] == 7
+    with pytest.raises(ExecutionError, match="a slice is cut short"):
+        run(kernel, "cpu", np.int32([1, 2, 3]), 2)

@@ -292,3 +292,16 @@ def test_a_failed_assert_names_its_line_and_hangs_no_barrier(device):
     with pytest.raises(ExecutionError, match="-1 is not a count of int32"):
         run_and_notice(zeros(64), -1)
     assert run(kernel, device, zeros(64), 3)[0].tolist() == [3] * 64
+
+
+def test_a_step_of_zero_fails():
+    @T.prim_func
+    def kernel(x: T.Buffer((1,), "int32"), outer: T.int32, inner: T.int32):
+        for _ in T.parallel(0, 1, outer):
+            for i in reversed(range(0, 4, inner)):
+                x[0] += i
+
+    assert run(kernel, "cpu", zeros(1), 1, 3)[0] == 3
+    for steps in (0, 1), (1, 0):
+        with pytest.raises(ExecutionError, match=r"statements.py:\d+: the step of a loop cannot"):
+            run(kernel, "cpu", zeros(1), *steps)

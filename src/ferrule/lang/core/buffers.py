@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast, overload
 
 from ferrule.errors import FerruleError
 from ferrule.ir import build, nodes
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Var
+from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Stmt, Var
 from ferrule.ir.types import INT32, INT64, DType, Pointer, Scope
 from ferrule.lang.core import promotion, slicing, values
 from ferrule.lang.core.authorship import is_own_file
-from ferrule.lang.core.context import current, error
+from ferrule.lang.core.context import CUT_SHORT, current, error
 from ferrule.lang.core.expansion import MAX_COPIES
 from ferrule.lang.core.values import (
     Index,
@@ -138,7 +138,12 @@ class BufferView:
         raise self.misuse_as_value()
 
     def __iter__(self) -> Iterator[Value]:
-        length = current().needed_constant(self.ir.shape[0]) if self.ndim else None
+        builder = current()
+        if self.ndim and not is_own_file(builder.span.file):
+            most = builder.uncut_length(self.ir.shape[0])
+            if most is not None and 0 < most.value <= MAX_COPIES:
+                return map(SliceReader(self), range(int(most.value)))
+        length = builder.needed_constant(self.ir.shape[0]) if self.ndim else None
         if length is None:
             raise error(
                 "a buffer needs a constant length to be unpacked", "loop over range(len(B))"
@@ -330,6 +335,32 @@ class BufferView:
             raise error(f"expected each axis from 0 to {self.ndim - 1} once, found {order}")
         shape, strides = ([items[i] for i in order] for items in (self.ir.shape, self.ir.strides))
         return self._view(self.ir.data, shape, strides)
+
+
+@dataclass(eq=False)
+class SliceReader:
+    """Reads in turn the elements of a slice that the end of its axis may have cut short."""
+
+    view: BufferView
+    # Each fails if its element is missing. A loop can make it its exit instead.
+    checks: list[Stmt] = field(default_factory=list)
+
+    def __call__(self, index: int) -> Value:
+        builder = current()
+        exists = build.binary(ops.LESS, build.integer(index), self.view.ir.shape[0])
+        builder.require(exists, "assert", CUT_SHORT)
+        self.checks.append(builder.frame.statements[-1])
+        return self.view[index]
+
+
+def slice_readers(iterator: Any) -> list[SliceReader]:
+    """Those whose end is the iterator's end too."""
+    if type(iterator) not in (map, zip, enumerate):
+        return []
+    _, parts, *is_strict = iterator.__reduce__()
+    if isinstance(parts[0] if parts else None, SliceReader):
+        return [parts[0]]
+    return [] if is_strict else [reader for part in parts for reader in slice_readers(part)]
 
 
 def _require(condition: Expr, *message: str | Expr) -> None:

@@ -31,6 +31,8 @@ from ferrule.ir.nodes import (
 from ferrule.lang.core import literals
 from ferrule.lang.core.side_effects import SideEffects
 
+CUT_SHORT = "a slice is cut short by the end of its axis, but this line needs its full length"
+
 
 @dataclass(eq=False)
 class Frame:
@@ -76,7 +78,7 @@ class Builder:
         self.side_effects = SideEffects()
         # The bindings that may not hold what their names would in Python, each with the reason.
         self.hidden: dict[object, str] = {}
-        self.loops_begun = 0
+        self.loops_begun = self.rebindings = 0
         # For each label that a jump may already have gone to, what has been bound again since.
         self._rebound: dict[Label, list[object]] = {}
         # The run-time lengths of slices, each with what it is unless the axis cuts the slice short.
@@ -122,6 +124,7 @@ class Builder:
             self.hidden[binding] = "it was bound again after a jump that depends on run-time values"
 
     def note_rebinding(self, binding: object) -> None:
+        self.rebindings += 1
         for bindings in self._rebound.values():
             bindings.append(binding)
 
@@ -243,16 +246,20 @@ class Builder:
 
     def needed_constant(self, expr: Expr) -> Const | None:
         """Like `constant`, where nothing else will do. `B[i : i + 4]` must then have 4 elements."""
-        if (found := self.constant(expr)) is not None or not self.uncut_lengths:
+        if (found := self.constant(expr)) is not None:
             return found
+        if (whole := self.uncut_length(expr)) is not None:
+            self.require(build.binary(ops.EQUAL, expr, whole), "assert", CUT_SHORT)
+        return whole
+
+    def uncut_length(self, expr: Expr) -> Const | None:
+        """The constant that a run-time value is unless a slice is cut short."""
+        if not self.uncut_lengths or self.constant(expr) is not None:
+            return None
         definitions, self._definitions = self._definitions, self._definitions | self.uncut_lengths
         whole = self.expand(expr, lambda part: isinstance(part, Const))
         self._definitions = definitions
-        if not isinstance(whole, Const):
-            return None
-        message = "a slice is cut short by the end of its axis, but this line needs its full length"
-        self.require(build.binary(ops.EQUAL, expr, whole), "assert", message)
-        return whole
+        return whole if isinstance(whole, Const) else None
 
     @contextmanager
     def nested(self, kind: Literal["function", "branch", "loop"]) -> Iterator[Frame]:

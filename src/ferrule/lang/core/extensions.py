@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import ClassVar, ParamSpec, TypeVar, cast
 
+from ferrule.lang.core.context import error
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -58,7 +60,14 @@ stand_ins: dict[str, Callable[[object], object]] = {}
 def adopted(value: R) -> R:
     """A value, or what stands in for it if it is from another language, as a Triton kernel is."""
     owner = value if isinstance(value, type | FunctionType) else type(value)
-    stand_in = stand_ins.get(str(owner.__module__).partition(".")[0])
+    package = str(owner.__module__).partition(".")[0]
+    stand_in = stand_ins.get(package)
+    # Triton itself would try to launch it now, on a GPU, with arguments that hold no data.
+    if stand_in is None and package == "triton" and hasattr(type(value), "run"):
+        raise error(
+            "launching a Triton kernel needs Ferrule's support for Triton, which is not loaded",
+            "add `import ferrule.foreign` above this function",
+        )
     return value if stand_in is None else cast(R, stand_in(value))
 
 

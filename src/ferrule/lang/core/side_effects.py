@@ -51,6 +51,12 @@ class SideEffects:
         self._statements: list[dict[Hashable, _Sighting]] = [{}]
         self._stale: dict[Hashable, _Sighting] = {}
         self._from_outside_kernel: dict[int, object] = {}
+        self._changes = 0
+
+    def count_changes(self) -> int:
+        """How many have been noticed so far."""
+        self._settle_all()
+        return self._changes
 
     def begin_statement(self) -> None:
         self._statements.append({})
@@ -136,6 +142,7 @@ class SideEffects:
         for sighting in sightings:
             state = state_of(sighting.thing)
             if not is_same(sighting.state, state):
+                self._changes += 1
                 for region in self._regions.values():
                     region.changed.setdefault(key_of(sighting.thing), replace(sighting))
                 sighting.state = state

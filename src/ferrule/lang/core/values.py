@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import chain, islice
@@ -25,6 +26,7 @@ from ferrule.ir.types import (
     Pointer,
     parse_dtype,
 )
+from ferrule.lang.core.authorship import acts_for_user
 from ferrule.lang.core.context import Frame, active, current, error
 from ferrule.lang.core.extensions import Aggregate, over_aggregates
 from ferrule.lang.core.literals import Literal, is_untyped
@@ -162,7 +164,12 @@ class Value:
         return format(self.known("a string", "print run-time values with T.cuda.printf"), spec)
 
     def __repr__(self) -> str:
-        return str(self._expr.value) if isinstance(self._expr, Const) else f"<{self.type}>"
+        if isinstance(self._expr, Const):
+            return str(self._expr.value)
+        builder = active.get()
+        if builder and acts_for_user(sys._getframe(1), builder.span.file):
+            return str(self.known("a string", 'the kernel can show it with print(f"{value}")'))
+        return f"<{self.type}>"
 
     def __getitem__(self, lane: Index) -> Value:
         vector = self.expr

@@ -27,6 +27,7 @@ from ferrule.ir.types import INT32, INT64, DType, promote
 from ferrule.lang.builtins import ids, launch, loops
 from ferrule.lang.builtins.loops import Grid, Range, ThreadBinding
 from ferrule.lang.core import expansion, values
+from ferrule.lang.core.buffers import slice_readers
 from ferrule.lang.core.context import Frame, error
 from ferrule.lang.core.extensions import LaunchLoop
 from ferrule.lang.core.values import Value
@@ -248,8 +249,11 @@ class StatementRunner(Assigner):
     def _bounds(self, items: Range) -> tuple[list[Expr], DType]:
         given = (items.start, items.stop, items.step)
         bounds = [values.as_integer(x, "the bound of a loop") for x in given]
-        if build.known_int(bounds[2]) == 0:
-            raise error("the step of a loop cannot be 0")
+        step, problem = build.known_int(bounds[2]), "the step of a loop cannot be 0"
+        if step == 0:
+            raise error(problem)
+        if step is None and not self._is_trusted:
+            self.builder.require(values.as_condition(Value(bounds[2])), "assert", problem)
         dtype = functools.reduce(promote, map(build.dtype_of, bounds), INT32)
         signed = (x for x in bounds if build.dtype_of(x).kind == "int")
         if dtype.kind == "uint" and any((k := build.known_int(x)) is None or k < 0 for x in signed):
@@ -296,10 +300,11 @@ class StatementRunner(Assigner):
     def _unrolled(self, node: ast.For, items: Iterable[Any], on_break: Label | None) -> None:
         builder, scope = self.builder, Scope(None)
         may_stop = any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
+        items = iter(items)
         steps = expansion.bounded(
             items, expansion.MAX_UNROLLED, around=builder.copies, may_stop=may_stop
         )
-        with builder.leavable(end := Label("unrolled")):
+        with builder.leavable(end := Label("unrolled")), self._ending_with_slices(items, end):
             for item, copies in steps:
                 scope.is_superseded, after = True, Label("iteration")
                 with builder.leavable(after), self.inner_scope() as scope, expansion.copied(copies):
@@ -308,6 +313,24 @@ class StatementRunner(Assigner):
                     self._loop_body(node.body, on_break or end, after)
                 if self.builder.has_left:
                     break
+
+    @contextmanager
+    def _ending_with_slices(self, items: Iterable[Any], end: Label) -> Iterator[None]:
+        """A loop ends where a slice does, unless Python's objects show that it went further."""
+        builder, readers = self.builder, slice_readers(items)
+        if not readers:
+            yield
+            return
+        statements, start = builder.frame.statements, len(builder.frame.statements)
+        before = builder.rebindings, builder.side_effects.count_changes()
+        yield
+        if before == (builder.rebindings, builder.side_effects.count_changes()):
+            checks = {id(check) for reader in readers for check in reader.checks}
+            for position, stmt in enumerate(statements[start:], start):
+                if isinstance(stmt, If) and id(stmt) in checks:
+                    statements[position] = If(
+                        stmt.condition, (Jump(end, stmt.span),), (), stmt.span
+                    )
 
     def _parallel(self, node: ast.For, items: Range) -> None:
         builder, host = self.builder, self.builder.frame
