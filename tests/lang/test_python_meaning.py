@@ -88,6 +88,51 @@ def count_of(k):
     return tally[k]
 def first(k, value): return firsts.setdefault(k, value)
 def list_for(k): return lists.setdefault(k, [])
+def log_of(k):
+    lists.setdefault(k, []).append(1)
+    return lists[k]
+def grow_list(k): list_for(k).append(1); return len(list_for(k))
+_primes = _stack = _first = None
+def primes():
+    global _primes
+    if _primes is None: _primes = [2, 3, 5]
+    return _primes
+def prime(k): return primes()[k]
+def has_primes(): return _primes is not None
+def stack():
+    global _stack
+    if _stack is None: _stack = []
+    _stack.append(1)
+    return len(_stack)
+def first_seen(k):
+    global _first
+    if _first is None: _first = k
+    return _first
+class Lazy:
+    _head = None
+    def __init__(self, source=(4,)):
+        self._table, self._cache, self.scale, self.source = None, {}, 2, source
+    @property
+    def table(self):
+        if self._table is None:
+            self._table = [k * self.scale for k in range(3)]
+        return self._table
+    def scaled(self, k):
+        if k not in self._cache: self._cache[k] = k * self.scale
+        return self._cache[k]
+    def head(self):
+        if self._head is None: self._head = self.source[0]
+        return self._head
+class Rivals:
+    _value = None
+    def one(self):
+        if self._value is None: self._value = 1
+        return self._value
+    def two(self):
+        if self._value is None: self._value = 2
+        return self._value
+tables, rivals = Lazy(), Rivals()
+def extend(x): x.table.append(1); return len(x.table)
 """
 MODULES = {m.__name__: m for m in (collections, enum, functools, itertools, random, types)}
 PLAIN = {"unroll": range, "grid": np.ndindex, "I": np.int32}
@@ -148,6 +193,11 @@ SAME = [
     "return all(k < 2 and add() for k in range(5))",
     "return n in (add() for _ in range(3))",
     "return n not in a",
+    "s = 0\nfor i in range(n): s += tables.table[2] + tables.scaled(3) + prime(1)\n"
+    "return s + tables.table[1] + tables.scaled(4) + primes()[2]",
+    "s = 0\nif n: s = tables.table[2] + tables.scaled(3) + tables.head() + primes()[1]\n"
+    "return s + tables.head()",
+    "s = 0\nfor i in range(n):\n  own = Lazy(a)\n  s += own.head() + extend(own)\nreturn s",
     "s = 0\nfor x in a[n : n + 3]: s = s * 10 + x\nelse: s += 1000\nreturn s",
     "s = 0\nfor x in a[n : n + 3]:\n  if x == 1: break\n  s += x\nelse: s = -s\nreturn s",
     "s = 0\nfor x, w in zip(a[n : n + 4], items): s += x * w\nreturn s",
@@ -289,6 +339,26 @@ def test_a_change_that_depends_on_run_time_is_refused(place):
         ("return len(f'{(n, 1)}')", "a string needs a constant"),
         ("for text in map(str, a): pass", "a string needs a constant"),
         ("return len(label(n))", "a string needs a constant"),
+        ("if n: tables.head()\nreturn tables._head is None", "memo of `head`"),
+        ("if n: tables.head()\nreturn len(vars(tables))", "memo of `head`"),
+        ("if n: tables.scaled(1)\nreturn len(tables._cache)", "memo of `scaled`"),
+        ("for i in range(n): a[i] = len(log_of(1))", "changes a Python dict"),
+        ("if n: setattr(tables, '_head', 3)\nreturn tables.head()", "memo of `head`"),
+        (
+            "if n: tables.head()\nsetattr(tables, 'source', (5,))\nreturn tables.head()",
+            "changed since",
+        ),
+        ("if n: rivals.one()\nreturn rivals.two()", "memo of"),
+        ("if n: primes()\nreturn has_primes()", "memo of `primes`"),
+        ("if n: primes()\nreturn _primes is None", "memo of `primes`"),
+        ("if n: first_seen(1)\nreturn first_seen(2)", "global variable"),
+        ("own = Lazy(a)\nfor i in range(n): a[0] = own.head() + 1", "memo of `head`"),
+        ("for i in range(n): a[i] = extend(tables)", "memo of `table`"),
+        ("for i in range(n): tables.table.append(1)", "changes a Python"),
+        ("for i in range(n): a[i] = stack()", "memo of `stack`"),
+        ("for i in range(n): a[i] = grow_list(1)", "memo of `list_for`"),
+        ("for i in range(n):\n  a[i] = len(memo)\n  square(2)", "memo of `square`"),
+        ("for i in range(n):\n  a[i] = has_primes()\n  primes()", "memo of `primes`"),
         ("x, y = counter", "cannot unpack more"),
         ("def g(k): return g(k - 1) + g(k - 1) if k else 1\nreturn g(22)", "into itself"),
     ],

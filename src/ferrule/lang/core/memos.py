@@ -1,7 +1,6 @@
-"""Recognises a function that keeps its own results in a dict, as `functools.cache` would.
+"""Recognises in its source a function that keeps its own results, as `functools.cache` would.
 
-Such a function gives the same result however often it was called before, so a run-time branch or
-loop may call it.
+It keeps them in a dict, or in a global or an attribute that is None until it is first wanted.
 """
 
 from __future__ import annotations
@@ -11,8 +10,14 @@ import functools
 import inspect
 import textwrap
 import types
+from typing import NamedTuple
 
 from ferrule.lang.core.authorship import is_users_file
+
+
+class Kept(NamedTuple):
+    is_attribute: bool
+    is_lazy: bool  # One value, rather than a dict of them.
 
 
 def tables_of(function: types.FunctionType) -> list[dict[object, object]]:
@@ -31,18 +36,109 @@ def tables_of(function: types.FunctionType) -> list[dict[object, object]]:
     return [table for table in found if type(table) is dict]
 
 
+class _OwnAttributes(ast.NodeTransformer):
+    """Makes `self.x` a name, `.x`."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if isinstance(node.value, ast.Name) and node.value.id == self._owner:
+            return ast.copy_location(ast.Name(f".{node.attr}", node.ctx), node)
+        return self.generic_visit(node)
+
+
 @functools.lru_cache(maxsize=1024)
-def _table_names(code: types.CodeType) -> tuple[str, ...]:
+def _parsed(code: types.CodeType) -> ast.FunctionDef | None:
     if not is_users_file(code.co_filename):
-        return ()
+        return None
     try:
         function = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     except (OSError, SyntaxError):
-        return ()
+        return None
     if not isinstance(function, ast.FunctionDef) or function.name != code.co_name:
+        return None
+    if [each.arg for each in function.args.args[:1]] == ["self"]:
+        _OwnAttributes("self").visit(function)
+    return function
+
+
+@functools.lru_cache(maxsize=1024)
+def _table_names(code: types.CodeType) -> tuple[str, ...]:
+    if (function := _parsed(code)) is None:
         return ()
     names = {use[0] for node in ast.walk(function) if (use := _entry(node))}
     return tuple(name for name in sorted(names) if _memoises_in(function, name))
+
+
+@functools.lru_cache(maxsize=1024)
+def kept_by(code: types.CodeType) -> dict[str, Kept]:
+    """The attributes of `self` in which it memoises, and the globals that it fills lazily."""
+    if (function := _parsed(code)) is None:
+        return {}
+    found = {name: False for name in _table_names(code) if name[0] == "."}
+    for guard in function.body:
+        name = _lazily_filled(function, guard)
+        if name and (name[0] == "." or name in code.co_names):
+            found[name] = True
+    others = {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    return {
+        name.lstrip("."): Kept(name[0] == ".", is_lazy)
+        for name, is_lazy in found.items()
+        if name.lstrip(".") not in others
+    }
+
+
+def _lazily_filled(function: ast.FunctionDef, guard: ast.stmt) -> str | None:
+    """`x`, if this is an `if x is None:` that only sets it, and uses no argument."""
+    match guard:
+        case ast.If(ast.Compare(ast.Name(name), [ast.Is()], [ast.Constant(None)]), _, []):
+            inside = set(ast.walk(guard))
+        case _:
+            return None
+    if any(isinstance(x, ast.Return | ast.Yield | ast.YieldFrom | ast.Expr) for x in inside):
+        return None
+    names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+    outside = [node for node in names if node not in inside]
+    if any(node.id == name and node.lineno <= guard.lineno for node in outside):
+        return None
+    given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
+    given |= {node.id for node in outside if not isinstance(node.ctx, ast.Load)}
+    given |= {x.name for x in ast.walk(function) if isinstance(x, ast.FunctionDef)}
+    within = [node for node in names if node in inside]
+    made = {node.id for node in within if isinstance(node.ctx, ast.Store)}
+    is_closed = not given & {x.id for x in within} and made & {x.id for x in outside} <= {name}
+    return name if name in made and is_closed else None
+
+
+def only_reads(code: types.CodeType, name: str, *, is_flat: bool) -> bool:
+    """Whether it cannot change the object that is called `name`, or that a call of `name` gives.
+
+    A flat one holds only numbers and the like. The function that fills it may return it.
+    """
+    if (function := _parsed(code)) is None:
+        return False
+    guards = [x for x in function.body if (_lazily_filled(function, x) or "").lstrip(".") == name]
+    rest = [node for stmt in function.body if stmt not in guards for node in ast.walk(stmt)]
+    parents = {child: node for node in rest for child in ast.iter_child_nodes(node)}
+
+    def is_read(node: ast.AST) -> bool:
+        match parents[node]:
+            case ast.Call(callee) as call if callee is node:
+                return is_read(call)
+            case ast.Return():
+                return bool(guards)
+            case ast.Subscript(_, key, ast.Load()):
+                return is_flat and not isinstance(key, ast.Slice)
+            case ast.Call(ast.Name("len" | "sum" | "min" | "max")):
+                return is_flat
+        return False
+
+    return all(
+        is_read(node)
+        for node in rest
+        if getattr(node, "id", getattr(node, "attr", "")).lstrip(".") == name
+    )
 
 
 def _entry(node: ast.AST | None) -> tuple[str, ast.expr] | None:
@@ -66,7 +162,9 @@ def _memoises_in(function: ast.FunctionDef, table: str) -> bool:
         return False
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    if not parameters - {table} <= _parts(next(iter(uses.values())), assignments):
+    if not parameters - {"self" if table[0] == "." else table} <= _parts(
+        next(iter(uses.values())), assignments
+    ):
         return False
 
     # Each variable that is read from the entry or stored to it stands for the entry.
@@ -87,6 +185,12 @@ def _memoises_in(function: ast.FunctionDef, table: str) -> bool:
     first_line = min(node.lineno for node in mentions)
     for each in nodes:
         match each:
+            case ast.Expr(value) if value not in uses and reads_entry(value):
+                return False
+            case ast.Subscript(value, _, ast.Store()) | ast.Attribute(value, _, ast.Store()) if (
+                reads_entry(value)
+            ):
+                return False
             case ast.AugAssign(target) if reads_entry(target):
                 return False
             case ast.Assign(_, value) if not is_entry(value) and reads_entry(value):

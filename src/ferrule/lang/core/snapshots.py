@@ -47,14 +47,23 @@ class Global:
 
 @dataclass(frozen=True, eq=False)
 class Memo:
-    """A dict, as reached by way of the function that memoises in it."""
+    """A dict or a lazily filled variable, as reached by way of the function that fills it."""
 
-    table: dict[object, object]
+    table: dict[Any, object]  # For a variable, the namespace.
+    function: types.FunctionType
+    owner: object = None  # The method's `self`.
+    name: str = ""  # Of the attribute, or of the lazy global.
+    is_lazy: bool = False
+
+    @property
+    def key(self) -> tuple[Hashable, int, int]:
+        place = Memo, id(self.table), self.is_lazy and self.name
+        return place, id(self.function), id(self.owner)
 
 
 def key_of(thing: object) -> Hashable:
     if type(thing) is Memo:
-        return Memo, id(thing.table)
+        return thing.key
     return (id(thing.namespace), thing.name) if type(thing) is Global else id(thing)
 
 
@@ -97,6 +106,7 @@ def reachable(roots: Iterable[object]) -> Iterator[tuple[object, State]]:
         # A long table of numbers is passed over without a step of Python for each.
         elif not all(map(_is_inert_type, set(map(type, state)))):
             pending += state
+        pending += _memos_of(thing)
 
 
 def is_same(first: State, second: State) -> bool:
@@ -116,7 +126,7 @@ def state_of(thing: Any) -> State:
     if kind is dict:
         return (*thing, *thing.values())
     if kind is Memo:
-        return state_of(thing.table)
+        return (thing.table.get(thing.name),) if thing.is_lazy else state_of(thing.table)
     if kind is Global:
         return (thing.namespace.get(thing.name),)
     if kind is types.FunctionType:
@@ -147,12 +157,40 @@ def _attributes(thing: object) -> State:
     if not kind.__dictoffset__:
         return ()
     pairs = list(getattr(thing, "__dict__", {}).items())
+    for memo in _memos_of(thing):  # These are watched by themselves.
+        pairs = [pair for pair in pairs if pair[0] != memo.name]
+        pairs += [] if memo.is_lazy else [(memo.name, id(memo.table))]
     return tuple(
         part
         for pair in pairs
         if not isinstance(getattr(kind, str(pair[0]), None), functools.cached_property)
         for part in pair
     )
+
+
+def _memos_of(thing: object) -> list[Memo]:
+    """The attributes of an object that its own methods fill."""
+    kind: type = type(thing)
+    if not kind.__dictoffset__ or not (methods := _memoising_methods(cast(Hashable, kind))):
+        return []
+    own, found = vars(thing), []
+    for method, name, is_lazy in methods:
+        table = own if is_lazy else own.get(name)
+        if type(table) is dict and (name in own or getattr(kind, name, None) is None):
+            found.append(Memo(table, method, thing, name, is_lazy))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _memoising_methods(kind: type) -> list[tuple[types.FunctionType, str, bool]]:
+    members = (x for base in kind.__mro__ for x in vars(base).values())
+    return [
+        (method, name, kept.is_lazy)
+        for method in (x.fget if isinstance(x, property) else x for x in members)
+        if isinstance(method, types.FunctionType)
+        for name, kept in memos.kept_by(method.__code__).items()
+        if kept.is_attribute
+    ]
 
 
 def _hidden_state(thing: Any) -> State:
@@ -195,9 +233,14 @@ def _leaves(state: object) -> Iterator[object]:
 
 
 def _reached_by(function: types.FunctionType) -> Iterator[object]:
-    tables = {id(table): Memo(table) for table in memos.tables_of(function)}
+    tables = {id(table): Memo(table, function) for table in memos.tables_of(function)}
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     for thing in (*defaults, *_attributes(function), *_variables_of(function)):
+        if type(thing) is Global and thing.namespace is function.__globals__:
+            kept = memos.kept_by(function.__code__).get(thing.name)
+            if kept and not kept.is_attribute:
+                yield Memo(function.__globals__, function, None, thing.name, is_lazy=True)
+                continue
         is_variable = tables and type(thing) in (Global, types.CellType)
         held = state_of(thing) if is_variable else (thing,)
         yield next((tables[id(each)] for each in held if id(each) in tables), thing)
@@ -207,7 +250,7 @@ def _variables_of(function: types.FunctionType) -> Iterator[object]:
     """The variables outside a user's function that its code names, those of modules included."""
     if not is_users_file(function.__code__.co_filename):
         return
-    cells, names = function.__closure__ or (), _names_in(function.__code__)
+    cells, names = function.__closure__ or (), names_in(function.__code__)
     yield from cells
     modules = (x for x in gc.get_referents(*cells) if isinstance(x, types.ModuleType))
     namespaces = [function.__globals__, *map(vars, modules)]
@@ -222,6 +265,6 @@ def _variables_of(function: types.FunctionType) -> Iterator[object]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+def names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return frozenset(code.co_names).union(*inner)

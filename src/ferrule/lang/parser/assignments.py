@@ -173,6 +173,7 @@ class Assigner(Evaluator):
         elif isinstance(target, ast.Subscript):
             self._store_item(self.evaluate(target.value), self.evaluate(target.slice), value)
         elif isinstance(target, ast.Attribute):
+            self.note_name(target.attr)
             self._store_field(self.evaluate(target.value), target.attr, value)
         else:
             raise error("this cannot be assigned to")

@@ -126,6 +126,7 @@ class Evaluator:
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner = self._owner(node.value)
+        self.note_name(node.attr)
         try:
             value = _read(getattr(owner, node.attr))
         except AttributeError as failure:
@@ -145,6 +146,8 @@ class Evaluator:
         if isinstance(node, ast.Subscript):
             return _read(adopted(self._owner(node.value))[self.evaluate(node.slice)])
         value, frame = self.scope.find(node.id)
+        if frame is None:
+            self.note_name(node.id)
         if not self._is_trusted and not snapshots.is_inert(value):
             frames = self.builder.frames
             depth = frames.index(frame) + 1 if frame in frames else 0
@@ -163,6 +166,10 @@ class Evaluator:
             for part in (value, value.base) if is_array else (value,):
                 self.builder.side_effects.refuse_if_stale(part, _label(node), self.builder.span)
             return value
+
+    def note_name(self, name: str) -> None:
+        if not self._is_trusted:
+            self.builder.side_effects.note_name(name, self.builder.span)
 
     def _watched(self, value: Any, node: ast.expr) -> Any:
         if not self._is_trusted and not snapshots.is_inert(value):
@@ -309,6 +316,8 @@ class Evaluator:
         options = self._options(node)
         if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
             return args[0].shape[0]
+        if len(args) > 1 and any(function is each for each in (getattr, hasattr, setattr)):
+            self.note_name(args[1])
         function = meaning_of(adopted(function), args, options)
         try:
             return function(*args, **options)
