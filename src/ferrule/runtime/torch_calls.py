@@ -75,6 +75,15 @@ def no_gradient(callee: str) -> PluginError:
     )
 
 
+def refuse_learned_field(callee: str, name: str) -> None:
+    """A scalar field is copied out as a number, so no backward pass could notice it later."""
+    if torch.is_grad_enabled():
+        raise PluginError(
+            f"{callee}: the field `{name}` requires a gradient, which a plugin does not have. "
+            "Detach it, or run under torch.no_grad()"
+        )
+
+
 def refuse_tangents(callee: str, inputs: Iterable[object]) -> None:
     """Forward mode wants its derivative during the call, so there is no later time to refuse."""
     if internals.has_tangent(inputs):

@@ -329,3 +329,12 @@ def test_direct_calls_break_a_compiled_graph_and_stay_right(kernel):
         assert y.tolist() == [2 * (2 * value + 2 + b) + value for b in (1, 2, 3)]
         with pytest.raises(ferrule.PluginError, match="has no gradient"):
             y.sum().backward()
+
+
+def test_a_scalar_field_does_not_drop_its_gradient():
+    a, b = torch.nn.Parameter(torch.tensor(2.0)), torch.nn.Parameter(torch.ones(3))
+    with pytest.raises(ferrule.PluginError, match="the field `a` requires a gradient"):
+        Affine(a=a, b=b)
+    with torch.no_grad():
+        assert Affine(a=a, b=b).fields["a"] == 2
+    assert Affine(a=a.detach(), b=b).fields["a"] == 2

@@ -170,6 +170,9 @@ class Creator(Shared):
         renamed = {names[name]: value for name, value in fields.items()}
         if len(renamed) < len(fields):
             raise PluginError(f"{self.name}: a field is given under both of its names")
+        for info in self.fields:
+            if info.kind == "scalar" and getattr(renamed.get(info.name), "requires_grad", False):
+                bridge.torch_calls().refuse_learned_field(self.name, info.name)
         return renamed
 
     def __repr__(self) -> str:
