@@ -8,8 +8,6 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
 from ferrule.lang.core.authorship import is_users_file
 from ferrule.lang.core.context import error
@@ -80,8 +78,8 @@ def located(failure: Exception, span: Span) -> KernelError:
     return KernelError(span, f"{prefix}{failure}")
 
 
-def explain_numpy_function(function: object, args: Sequence[object]) -> None:
-    if isinstance(function, np.ufunc) and any(isinstance(x, Value | Aggregate) for x in args):
+def explain_numpy_function(function: Any, args: Sequence[object]) -> None:
+    if type(function).__name__ == "ufunc" and any(isinstance(x, Value | Aggregate) for x in args):
         raise error(
             f"NumPy's `{function.__name__}` cannot take a value that is only known at run time",
             "use an operator or a function of T, such as T.exp or T.max",
