@@ -23,7 +23,8 @@ _LOWEST = -3e38
 
 
 def _exp2(exponents: Tile | T.Value) -> Tile:
-    return T.cuda.fast_exp2(exponents)  # type: ignore[return-value]  # `T` is typed for numbers.
+    # The functions of `T` take tiles too, but are typed for numbers.
+    return T.cuda.fast_exp2(exponents)  # type: ignore[arg-type, return-value]
 
 
 def _softmax_step(scores: Tile, top: Tile, scale: T.Value) -> tuple[Tile, Tile]:
