@@ -23,7 +23,7 @@ test: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME)
 	$(BIN)/pytest -q -n auto -m "not slow"
 
 test-slow: $(VENV)/.dev $(TENSORRT) $(ONNXRUNTIME) $(TRITON) $(LIGER)
-	$(BIN)/pytest -q -n auto -m slow
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
 
 # Also needs QEMU and aarch64's C library: on Debian, qemu-user and libc6-arm64-cross.
 test-jetson: $(VENV)/.dev

@@ -69,5 +69,5 @@ class CausalAttention:
 
     @staticmethod
     def examples(rng):
-        for shape in ((2, 200, 64), (1, 150, 96)):
+        for shape in ((1, 140, 64), (2, 40, 96)):
             yield {}, tuple(rng.standard_normal((3, *shape)).astype(np.float16))

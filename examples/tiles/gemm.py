@@ -80,7 +80,7 @@ class LinearRelu:
 
     @staticmethod
     def examples(rng):
-        for m, n, k in ((200, 264, 136), (33, 70, 45)):
+        for m, n, k in ((130, 72, 136), (33, 70, 45)):
             shapes = (m, k), (n, k), (n,)
             yield {}, tuple(rng.standard_normal(shape).astype(np.float16) for shape in shapes)
 

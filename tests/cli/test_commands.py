@@ -136,6 +136,7 @@ def test_inspect_shows_a_plan_whose_plugins_are_missing():
     assert "--plugins FILE" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_new_project_works_as_it_stands():
     succeed("init project")
     record = succeed(

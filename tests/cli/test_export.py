@@ -37,6 +37,7 @@ def in_new_process(*arguments):
     return subprocess.check_output([sys.executable, "-m", "ferrule", *arguments], text=True)
 
 
+@pytest.mark.slow
 def test_the_digits_run_from_a_library_exported_for_their_model(tmp_path):
     library, model = tmp_path / "libdigits.so", DIGITS / "digits.onnx"
     status, out, _ = ferrule_command(

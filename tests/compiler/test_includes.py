@@ -206,6 +206,7 @@ def test_two_folders_may_have_a_header_of_one_name_but_not_of_one_guard(tmp_path
         both("// Mine.\n#ifndef COMMON_H\n#define COMMON_H", "#endif")
 
 
+@pytest.mark.slow
 def test_cooperative_groups_compile_beside_our_64_bit_types(tmp_path):
     (tmp_path / "k.cu").write_text(
         "#include <stdint.h>\n#include <limits.h>\n#include <cooperative_groups.h>\n"

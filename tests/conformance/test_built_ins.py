@@ -10,6 +10,8 @@ from ferrule.plugins.calling.emulation import kernels_never_run
 from ferrule.runtime.devices import CPU, Device
 
 BUILT_INS = [creator for creator in ferrule.registry.creators() if creator.namespace == "ferrule"]
+ON_TILES = (ferrule.ops.AttentionPlugin, ferrule.ops.DeformConv2dPlugin)
+WITH_PRODUCTS = (*ON_TILES, ferrule.ops.QuantizedMatmulPlugin)
 each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 
 
@@ -24,8 +26,8 @@ def require_passing(creator, place, wanted):
             for case in cases
             if case.is_wanted or (case.parent and case.parent.is_wanted and is_short(case))
         ]
-    if place.name == "sm_90a" and creator is ferrule.ops.DeformConv2dPlugin:
-        cases = [case for case in cases if case.is_wanted]  # Emulating its split-K takes seconds.
+    if place.name == "sm_90a" and creator in ON_TILES:
+        cases = [case for case in cases if case.is_wanted]  # Each emulated tile takes a while.
     results = judge(creator, place, cases)
     assert first_failure(results) == ""
     for result in results:
@@ -40,7 +42,13 @@ def is_short(case):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "cpu"])
-@each_built_in
+@pytest.mark.parametrize(
+    "creator",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x in WITH_PRODUCTS), id=x.name)
+        for x in BUILT_INS
+    ],
+)
 def test_each_kernel_passes_the_checker(creator, arch):
     twin = ferrule.emulated(creator, arch, check=True)
     require_passing(creator, Place(arch, twin, CPU, is_checked=True), "checker")

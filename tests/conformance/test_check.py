@@ -142,6 +142,7 @@ def test_code_that_only_a_gpu_can_run_is_compiled_and_said_not_to_have_run():
     )
 
 
+@pytest.mark.slow
 def test_fields_and_shapes_can_be_given(device):
     arguments = ("check", FLAWED, "--device", device, "--plugin")
     status, out, _ = ferrule_command(*arguments, "NeedsWeights", "--field", "weights=[1.5]")

@@ -131,6 +131,7 @@ def open_model(path):
 @pytest.mark.parametrize(
     ("mutated", "open_engine"), [(mutated_plan, open_plan), (mutated_model, open_model)]
 )
+@pytest.mark.slow
 def test_a_thousand_mutations(mutated, open_engine, tmp_path):
     path, outcomes = tmp_path / "mutant", Counter()
     for seed in range(1000):

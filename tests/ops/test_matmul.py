@@ -49,6 +49,7 @@ def check_problems(backend, dtype, bits, problems):
 @every_backend
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.slow
 def test_ragged_shapes_and_every_format(backend, dtype, bits):
     check_problems(backend, dtype, bits, PROBLEMS)
 

@@ -92,6 +92,7 @@ def test_a_short_last_wave_is_launched_apart(backend):
         ("sm_80", "float32", 8, None),
     ],
 )
+@pytest.mark.slow
 def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):
     definition = QuantizedMatmulPlugin._definition
     key = VariantKey(

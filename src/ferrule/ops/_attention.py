@@ -84,10 +84,10 @@ class AttentionPlugin:
     @staticmethod
     def examples(rng: np.random.Generator) -> Examples:
         for is_causal, queries, keys, size in (
-            (True, 200, 200, 32),
-            (False, 70, 150, 80),
-            (False, 1, 300, 64),
-            (False, 3, 140, 128),
+            (True, 130, 130, 32),
+            (False, 65, 40, 80),
+            (False, 1, 520, 16),
+            (False, 9, 70, 128),
         ):
             q = rng.standard_normal((1, 2, queries, size)).astype(np.float16)
             k, v = rng.standard_normal((2, 1, 1, keys, size)).astype(np.float16)

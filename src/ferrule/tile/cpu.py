@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from ferrule import lang as T
-from ferrule.ir.nodes import Assign
+from ferrule.ir.nodes import Allocate, Assign
 from ferrule.ir.target import Target
 from ferrule.ir.types import INT64, DType
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Index, Value
 from ferrule.tile.cpu_products import add_product
-from ferrule.tile.emit import at_depth, every, loop, when
+from ferrule.tile.emit import at_depth, every, loop, unchecked_arrays, when
 from ferrule.tile.grid import Grid
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Formula, Position, Read, Shape, Variable
@@ -33,7 +33,9 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 def lower_for_cpu(program: Program, grid: Grid, target: Target) -> None:
     T.thread_id([1])
     grid.enter(T.cta_id([grid.tiles]))
-    _Lowering(program, target).block(program.body)
+    own = {node.statement.var for node in program.nodes if isinstance(node.statement, Allocate)}
+    with unchecked_arrays(but=own):
+        _Lowering(program, target).block(program.body)
 
 
 @contextmanager

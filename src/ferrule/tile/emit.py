@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 
-from ferrule.ir import build
+from ferrule.ir import build, visit
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.nodes import Expr, For, If, Var
+from ferrule.ir.nodes import Allocate, Body, Expr, For, If, Stmt, Var
 from ferrule.ir.types import INT32, DType
 from ferrule.lang.core import values
 from ferrule.lang.core.context import current
@@ -107,3 +107,17 @@ def assign(scalar: Value, value: Numeric) -> None:
     """Store to a variable from `T.local_scalar`."""
     assert scalar.place is not None
     values.store(scalar.place, value)
+
+
+@contextmanager
+def unchecked_arrays(but: Collection[Var] = ()) -> Iterator[None]:
+    """Hides from the checker the arrays that a lowering allocates here for itself."""
+
+    def hide(stmt: Stmt) -> Body:
+        if isinstance(stmt, Allocate) and stmt.var not in but:
+            return (replace(stmt, is_checked=False),)
+        return (stmt,)
+
+    with current().nested("branch") as frame:
+        yield
+    current().frame.statements += visit.rewrite_statements(frame.body, hide)

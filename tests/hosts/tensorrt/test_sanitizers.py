@@ -1,6 +1,7 @@
 import os
 import subprocess
 
+import pytest
 from hosts.tensorrt.support import SAMPLES, link_lifecycle
 
 from ferrule.hosts.tensorrt.exporting import ADAPTER
@@ -11,6 +12,7 @@ from ferrule.plugins.exporting.platforms import choose_platform
 FLAGS = ("-O0", "-fsanitize=address")
 
 
+@pytest.mark.slow
 def test_the_whole_lifecycle_has_no_memory_error_and_no_leak(tmp_path):
     platform = choose_platform(["cpu"], runnable_cpu_archs()[-1:])
     library = export_library(SAMPLES[:3], tmp_path / "lib.so", ADAPTER, platform, flags=FLAGS).path

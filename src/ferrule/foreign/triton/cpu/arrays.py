@@ -3,26 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from ferrule.ir import build, visit
 from ferrule.ir.nodes import Allocate, Body, Expr, For, Load, Stmt, Var, While
 from ferrule.ir.types import Type
-from ferrule.lang.core.context import current
-
-
-@contextmanager
-def unchecked_arrays() -> Iterator[None]:
-    """Hides the arrays that these statements allocate from the checker."""
-
-    def hide(stmt: Stmt) -> Body:
-        return (replace(stmt, is_checked=False) if isinstance(stmt, Allocate) else stmt,)
-
-    with current().nested("branch") as frame:
-        yield
-    current().frame.statements += visit.rewrite_statements(frame.body, hide)
 
 
 def _last_uses(body: Body) -> dict[Var, int]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ferrule.foreign.triton.cpu.arithmetic import like, same, unsigned
-from ferrule.foreign.triton.cpu.arrays import unchecked_arrays
 from ferrule.foreign.triton.cpu.tensors import (
     Coordinate,
     Position,
@@ -28,7 +27,7 @@ from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Value
 from ferrule.tile.cpu_products import add_product
-from ferrule.tile.emit import loop, when
+from ferrule.tile.emit import loop, unchecked_arrays, when
 
 # Emits the user's function, on the elements of the left side and then those of the right.
 Combine: TypeAlias = Callable[[Sequence[Expr]], list[Expr]]
