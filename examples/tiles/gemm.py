@@ -20,9 +20,9 @@ def suits_float32(target, x, BK):
 
 
 def duration(y, rows, columns):
-    """Tiles run in waves, and each takes as long as its products and its loads."""
+    """Tiles run in waves of 132, and each takes as long as its products and its loads."""
     tiles = T.ceildiv(y.shape[0], rows) * T.ceildiv(y.shape[1], columns)
-    return T.ceildiv(tiles, T.multiprocessors()) * (rows * columns + 32 * (rows + columns))
+    return T.ceildiv(tiles, 132) * (rows * columns + 32 * (rows + columns))
 
 
 def is_quickest(x, y, BM, BN):
