@@ -5,6 +5,8 @@ from tile.forms import AMPERE, HOPPER, Form, forms, small
 
 from ferrule import ExecutionError, tile
 from ferrule import lang as T
+from ferrule.ir import printer
+from ferrule.ir.target import Target
 
 
 @T.jit
@@ -24,6 +26,26 @@ def test_a_gemm_of_any_size(form, stages):
     sizes += [(1280, 1000, 136), (1300, 1000, 72)] * (form.device == "cuda")
     calls = [[small(x, "float16") for x in ((m, k), (n, k), (m, n))] for m, n, k in sizes]
     form.compare(gemm, *calls, offsets=(0, 1), STAGES=stages)
+
+
+@T.jit
+def stepping(x: T.Buffer, y: T.Buffer):
+    step = 16 if len(x) == 64 else -32
+    first, end = (0, x.shape[1]) if step > 0 else (64, -1)
+    for m in tile.blocks(len(y), 64):
+        sums = tile.zeros((64, 16))
+        for k in range(first, end, step):
+            sums += tile.load(x, (m, k), (64, 16)) @ tile.load(x, (k, 0), (16, 16))
+        tile.store(y, (m, 0), sums)
+
+
+@forms(AMPERE)
+def test_a_loop_whose_step_is_a_variable_is_pipelined(form):
+    form.compare(
+        stepping, *([small((n, 80), "float16"), small((n, 16), "float32")] for n in (64, 70))
+    )
+    kernel = stepping.specialize(x=T.Buffer(("m", "k"), "float16"), y=T.Buffer(("m", 16)))
+    assert "commit_group" in printer.script(kernel.ir_for(Target("cuda", "sm_80")))
 
 
 @T.jit

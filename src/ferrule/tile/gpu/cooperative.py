@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule import lang as T
-from ferrule.ir import build, clone
+from ferrule.ir import clone
 from ferrule.ir.nodes import For
 from ferrule.lang.core.context import current
 from ferrule.lang.core.values import Index, Value
@@ -72,9 +72,7 @@ class _Cooperative(Consumer):
     def _pipelined(self, loop: Node, ring: Ring) -> None:
         header, builder, group = loop.statement, current(), ring.groups[0]
         assert isinstance(header, For)
-        stride = build.known_int(header.step)
-        assert stride
-        start = let("start", Value(header.start))
+        start, stride = let("start", Value(header.start)), let("stride", Value(header.step))
         distance = T.int64(Value(header.stop)) - T.int64(start)
         steps = let("steps", T.int32(T.min(T.max(T.ceildiv(distance, stride), 0), 1 << 30)))
 

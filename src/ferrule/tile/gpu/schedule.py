@@ -298,10 +298,8 @@ class Schedule:
 
 
 def _is_counted(loop: Node) -> bool:
-    """Whether it is a `for` with a constant step, and no jump cuts a turn of it short."""
-    header = loop.statement
-    has_step = isinstance(header, For) and build.known_int(header.step) is not None
-    return has_step and not any(node.may_escape for node in loop.blocks[0])
+    """Whether it is a `for`, and no jump cuts a turn of it short."""
+    return isinstance(loop.statement, For) and not any(node.may_escape for node in loop.blocks[0])
 
 
 def _overlap(first: _Span, second: _Span) -> bool:
