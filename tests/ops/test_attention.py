@@ -96,3 +96,11 @@ def test_shapes_that_do_not_fit_are_refused(shapes, message):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_no_kernel_spills(arch):
     assert kernel_problems(ops.AttentionPlugin, arch) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_causal", "queries", "size"), [(True, 150, 80), (False, 2, 64)])
+def test_as_ampere_runs_it(is_causal, queries, size):
+    q, k, v = inputs(queries, 600, size, heads=(2, 1))
+    twin = ferrule.emulated(ops.AttentionPlugin, "sm_80", check=True)
+    assert_close(twin(is_causal=is_causal)(q, k, v), expected(q, k, v, is_causal=is_causal))
