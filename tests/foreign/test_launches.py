@@ -1,6 +1,7 @@
 """What a launch of a Triton kernel means in `enqueue`, and how a wrong one is refused."""
 
 import itertools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -209,3 +210,44 @@ def test_the_filter_has_a_size_that_depends_on_its_data():
     kept, total = pairs.example("keep_positive").KeepPositive()(x)
     assert total == len(kept)
     assert np.array_equal(kept, x[x > 0])
+
+
+@triton.jit
+def seven():
+    return 7
+
+
+@triton.jit
+def eight():
+    return 8
+
+
+FACTOR = tl.constexpr(1)
+
+
+@triton.jit
+def store_product(y):
+    tl.store(y, seven() * FACTOR)
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "product"), [("seven", eight, 8), ("FACTOR", tl.constexpr(3), 21)]
+)
+def test_a_gpu_gets_the_helper_and_the_global_that_the_cpu_ran(
+    monkeypatch, name, replacement, product
+):
+    def stored_by_a_new_plugin():
+        plugin = plugin_with("store_product[(1,)](y)")
+        ptx = b"".join(binary.ptx for binary, _ in source_for(plugin, AMPERE).binaries)
+        words = np.uint32([int(x) for x in re.findall(rb"mov\.\w+\s+%r\d+, (\d+);", ptx)])
+        return plugin()(np.zeros(1, np.float32)).tolist(), words.view(np.float32).tolist()
+
+    assert stored_by_a_new_plugin() == ([7], [7])
+    monkeypatch.setitem(globals(), name, replacement)  # As running a notebook's cell again does.
+    assert stored_by_a_new_plugin() == ([product], [product])
+
+
+def test_a_wrong_option_is_refused_at_the_launch():
+    with pytest.raises(ferrule.KernelError, match="power of 2") as caught:
+        source_for(plugin_with("fill[(1,)](y, n, 0, num_warps=3)"), cpu_target())
+    assert "num_warps=3" in caught.value.span.excerpt()

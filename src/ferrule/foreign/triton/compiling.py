@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import hashlib
 import re
 import subprocess
 import threading
@@ -41,6 +42,13 @@ class Unfit(KernelError):
     """A kernel cannot run with these constants on this GPU, though it might with others."""
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    fingerprint = ""
+
+    def hash(self) -> str:
+        return hashlib.sha256(f"{super().hash()}{self.fingerprint}".encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Request:
     """A kernel with its arguments' types and its constants."""
@@ -50,9 +58,9 @@ class Request:
     constants: Mapping[Path, object]
     options: Mapping[str, object]
 
-    def source(self, aligned: frozenset[Path] = frozenset()) -> ASTSource:
+    def source(self, aligned: frozenset[Path] = frozenset()) -> _Source:
         hints = {path: [["tt.divisibility", 16]] for path in sorted(aligned)}
-        return ASTSource(self.kernel, dict(self.signature), dict(self.constants), hints)
+        return _Source(self.kernel, dict(self.signature), dict(self.constants), hints)
 
 
 def require_known_release() -> None:
@@ -74,9 +82,39 @@ def _gpu(capability: int) -> GPUTarget:
     return GPUTarget("cuda", capability, 32)
 
 
-def compile_for_gpu(request: Request, capability: int, aligned: frozenset[Path]) -> CompiledKernel:
+def _options(request: Request, gpu: GPUTarget) -> object:
+    try:
+        return make_backend(gpu).parse_options(dict(request.options))
+    except AssertionError as failure:
+        raise error(f"Triton cannot compile `{request.kernel.__name__}`: {failure}") from None
+
+
+def _first_ir(request: Request, gpu: GPUTarget, options: object, context: ir.context) -> ir.module:
+    backend = make_backend(gpu)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    return request.source().make_ir(gpu, options, functions, modules, context)
+
+
+def fingerprint_of(request: Request, capability: int) -> str:
+    """What the kernel means now.
+
+    Triton works out a kernel's cache key once in a process. After a helper or a global has been
+    defined again, that key would find the old code.
+    """
+    gpu, context = _gpu(capability), ir.context()
+    with _compiling(request.kernel, gpu):
+        return str(_first_ir(request, gpu, _options(request, gpu), context))
+
+
+def compile_for_gpu(
+    request: Request, capability: int, aligned: frozenset[Path], fingerprint: str
+) -> CompiledKernel:
+    source = request.source(aligned)
+    source.fingerprint = fingerprint
     with _compiling(request.kernel, _gpu(capability)):
-        compiled = triton.compile(request.source(aligned), _gpu(capability), dict(request.options))
+        compiled = triton.compile(source, _gpu(capability), dict(request.options))
     found, name = compiled.metadata, request.kernel.__name__
     needs = (
         (found.shared, _SHARED_KIB.get(capability, _MOST_SHARED_KIB) << 10, "bytes of shared"),
@@ -92,15 +130,11 @@ def compile_for_gpu(request: Request, capability: int, aligned: frozenset[Path])
 @contextmanager
 def optimised_ir(request: Request, capability: int) -> Iterator[ir.module]:
     """The kernel's TTIR, with pointers for descriptors. A capability of 0 stands for a CPU."""
-    gpu = _gpu(max(capability, _HOPPER))
-    backend, context = make_backend(gpu), ir.context()
+    gpu, context = _gpu(max(capability, _HOPPER)), ir.context()
     with _compiling(request.kernel, _gpu(capability) if capability else None):
-        options = backend.parse_options(dict(request.options))
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-        module = request.source().make_ir(gpu, options, functions, modules, context)
-        module = backend.make_ttir(module, {}, options, _WITHOUT_TMA)
+        options = _options(request, gpu)
+        module = _first_ir(request, gpu, options, context)
+        module = make_backend(gpu).make_ttir(module, {}, options, _WITHOUT_TMA)
     yield module
 
 

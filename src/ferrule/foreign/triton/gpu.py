@@ -12,7 +12,7 @@ from triton.compiler import CompiledKernel
 from ferrule.foreign.choices import branch
 from ferrule.foreign.triton import alignment
 from ferrule.foreign.triton.arguments import Argument
-from ferrule.foreign.triton.compiling import Request, as_binary, compile_for_gpu
+from ferrule.foreign.triton.compiling import Request, as_binary, compile_for_gpu, fingerprint_of
 from ferrule.foreign.triton.descriptors import TensorDescriptor
 from ferrule.ir import build
 from ferrule.ir.intrinsic import Access, Intrinsic
@@ -36,8 +36,9 @@ def launch_on_gpu(
     request: Request, capability: int, grid: Sequence[Expr], arguments: Sequence[Argument]
 ) -> None:
     """If the kernel is `Unfit`, this emits nothing."""
+    fingerprint = fingerprint_of(request, capability)
     variants = [
-        (variant.condition, compile_for_gpu(request, capability, variant.aligned))
+        (variant.condition, compile_for_gpu(request, capability, variant.aligned, fingerprint))
         for variant in alignment.variants(arguments)
     ]
     # Where a hint changes nothing, the variant with fewer conditions serves for both.
