@@ -30,6 +30,14 @@ Fields = Annotated[
     list[str] | None,
     typer.Option("--field", metavar="NAME=VALUE", help="JSON, or plain text. Repeatable."),
 ]
+Domain = Annotated[
+    str | None,
+    typer.Option(
+        "--domain",
+        metavar="trt.plugins",
+        help="The domain of the new nodes, for ONNX Runtime's TensorRT provider.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for a script to read.")]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .plan file.")]
 Inputs = Annotated[

@@ -31,13 +31,24 @@ INPUT_TYPES = "tensorrt_input_types"
 SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
 # TensorRT's parser passes on only the attributes that a creator declares, so it skips this one.
 TACTIC = "ferrule_tactic"
-# ONNX's checker refuses an unknown operator in the default domain.
-DOMAIN_WITHOUT_NAMESPACE = "trt.plugins"
+# The only domain in which ONNX Runtime's TensorRT provider looks for plugins. It also serves those
+# without a namespace, since ONNX's checker refuses an unknown operator in the default domain.
+TENSORRT_DOMAIN = "trt.plugins"
 _INTACT_TENSORS = ("float32", "float16", "bfloat16", "int8", "int16", "int32")
 
 
-def domain_of(creator: Creator) -> str:
-    return creator.namespace or DOMAIN_WITHOUT_NAMESPACE
+def check_domain(domain: str | None) -> None:
+    if domain not in (None, TENSORRT_DOMAIN):
+        raise ArgumentError(
+            f"the domain can be {TENSORRT_DOMAIN!r}, or be left out for each plugin's namespace, "
+            f"but is {domain!r:.80}"
+        )
+
+
+def domain_of(creator: Creator, domain: str | None = None) -> str:
+    """The domain of the creator's nodes, given the one that the user has asked for."""
+    check_domain(domain)
+    return domain or creator.namespace or TENSORRT_DOMAIN
 
 
 def name_clash(name: str) -> str | None:
@@ -58,11 +69,13 @@ def make_node(
     *,
     name: str | None = None,
     input_types: Sequence[object] = (),
+    domain: str | None = None,
 ) -> onnx.NodeProto:
     """A node from which TensorRT's parser, and Ferrule's other hosts, make this same plugin.
 
     None leaves an optional input out. `input_types` pins the first inputs' types, except where it
-    has None. The model must import version 1 of the node's `domain`.
+    has None. The node's domain is the plugin's namespace, unless `domain` is "trt.plugins". The
+    model must import version 1 of it.
     """
     import onnx
 
@@ -81,19 +94,35 @@ def make_node(
     attributes: dict[str, Any] = {
         VERSION: creator.version,
         NAMESPACE: creator.namespace,
+        INPUT_TYPES: pinned_types(plugin, given, input_types),
     }
-    if pins := pinned_types(plugin, given, input_types):
-        attributes[INPUT_TYPES] = pins
     if shapes := shape_positions(plugin, given):
         attributes[SHAPE_INPUTS] = shapes
-    domain = domain_of(creator)
+    domain = domain_of(creator, domain)
     node = onnx.helper.make_node(
         creator.name, [each or "" for each in given], outputs, name, domain=domain, **attributes
     )
     node.attribute.extend(
         _attribute(key, value, kinds.get(key, "scalar")) for key, value in plugin.fields.items()
     )
+    add_missing_fields(node, creator)
     return node
+
+
+def add_missing_fields(node: onnx.NodeProto, creator: Creator) -> None:
+    """Writes out the defaults, because TensorRT's parser warns of each field that a node lacks."""
+    present = {attribute.name: attribute for attribute in node.attribute}
+    listed = present.get(abi.CONSTANT_INPUTS)
+    constant_inputs = listed.s.decode().split(",") if listed else []
+    for field in creator.fields:
+        value = np.empty(0, np.int8) if field.name in constant_inputs else field.default
+        if field.name not in present and value is not None:
+            node.attribute.append(_attribute(field.name, value, field.kind))
+    has_arrays = any(field.kind == "array" for field in creator.fields)
+    reserved = [abi.CONSTANT_INPUTS, INPUT_TYPES] if has_arrays else [INPUT_TYPES]
+    node.attribute.extend(
+        _attribute(name, "", "scalar") for name in reserved if name not in present
+    )
 
 
 def pinned_tactic(node: onnx.NodeProto) -> int | None:

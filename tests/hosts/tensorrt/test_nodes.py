@@ -61,12 +61,32 @@ def attributes(node):
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
+@pytest.mark.parametrize(
+    ("plugin", "inputs"),
+    [
+        (Blend(), ["x"]),
+        (Affine(b=[1]), ["x"]),
+        (Lookup(constant_inputs="table"), ["x", "table"]),
+        (Wide(constant_inputs="offsets"), ["x", "offsets"]),
+    ],
+)
+def test_a_node_has_every_field_that_the_parser_asks_for(exported, plugin, inputs, tmp_path):
+    node, library = tensorrt.make_node(plugin, inputs, ["y"]), slots.Library(exported)
+    given = {each.name: each for each in node.attribute}
+    assert len(given) == len(node.attribute)
+    asked = library.field_names(node.op_type)
+    assert library.create(node.op_type, *(as_parsed(given[name]) for name in asked))
+    assert plain(plugin.creator.create(node_fields(node, tmp_path)).fields) == plain(plugin.fields)
+
+
 def test_a_node_has_its_key_and_passes_onnxs_checker():
-    for plugin, domain, namespace, version in [
-        (Affine(b=[1]), "samples", b"samples", b"1"),
-        (Wide(), "trt.plugins", b"", b"7"),
+    for plugin, asked, domain, namespace, version in [
+        (Affine(b=[1]), None, "samples", b"samples", b"1"),
+        (Affine(b=[1]), "trt.plugins", "trt.plugins", b"samples", b"1"),
+        (Wide(), None, "trt.plugins", b"", b"7"),
     ]:
-        node = tensorrt.make_node(plugin, ["x"], ["y"], name="a layer")
+        node = tensorrt.make_node(plugin, ["x"], ["y"], name="a layer", domain=asked)
+        assert match_node(node) is plugin.creator
         found = attributes(node)
         assert (node.domain, found["plugin_namespace"], found["plugin_version"]) == (
             domain,
@@ -90,7 +110,7 @@ def test_shape_inputs_and_absent_inputs_are_marked():
     )
     node = tensorrt.make_node(Blend(), ["x", "", None], ["y"])
     assert node.input == ["x"]
-    assert "tensorrt_input_types" not in attributes(node)
+    assert attributes(node)["tensorrt_input_types"] == b""
     assert tensorrt.make_node(Lookup(constant_inputs="table"), ["x", "t"], ["y"]).input == [
         "x",
         "t",
@@ -107,6 +127,7 @@ def test_shape_inputs_and_absent_inputs_are_marked():
         ((Blend(), ["x"], [None]), {}, "given by name"),
         ((Blend(), ["x"], ["y", "z"]), {}, "has the outputs y"),
         ((Blend(), ["x"], ["y"]), {"input_types": ["int8"]}, "takes float32, not int8"),
+        ((Blend(), ["x"], ["y"]), {"domain": "trt.plugin"}, "can be 'trt.plugins', or be left"),
     ],
 )
 def test_a_wrong_node_is_refused(arguments, options, message):
