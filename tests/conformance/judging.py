@@ -4,9 +4,11 @@ import contextlib
 
 import ferrule
 from ferrule.conformance import Result
+from ferrule.conformance.budget import seconds_for_each
 from ferrule.conformance.cases import generate
 from ferrule.conformance.checks import Place, Trial, cases_by_tactic
 from ferrule.conformance.references import Oracle
+from ferrule.conformance.results import SECONDS
 from ferrule.runtime.devices import CPU
 
 
@@ -18,7 +20,7 @@ def checked_place(creator, arch="cpu"):
     return Place(arch, ferrule.emulated(creator, arch, check=True), CPU, is_checked=True)
 
 
-def judge(creator, place=None, cases=None, on_step=lambda: None):
+def judge(creator, place=None, cases=None, on_step=lambda: None, seconds=SECONDS):
     """Each tactic's result, up to the first failure."""
     place, oracle, results = place or checked_place(creator), Oracle(creator), []
 
@@ -31,7 +33,9 @@ def judge(creator, place=None, cases=None, on_step=lambda: None):
     with contextlib.suppress(_Failed):
         for tactic, chosen in plan.items():
             results.append(Result(creator.name, place.name, tactic))
-            Trial(place, oracle, results[-1], stop_at_failure).run(chosen)
+            Trial(place, oracle, results[-1], stop_at_failure).run(
+                chosen, seconds_for_each(len(plan), seconds)
+            )
             stop_at_failure()
     return results
 

@@ -342,3 +342,20 @@ class QuadraticRank(Elementwise):
 
     def reference(self, x):
         return np.searchsorted(np.sort(x), x)
+
+
+@right(quick=True)
+class CountsUp(Elementwise):
+    """Its reference does not show that the field is a count."""
+
+    x = ferrule.Input("float64", ndim=1)
+    times: int = 2
+
+    def apply(self, value):
+        count = T.float64(0)
+        for _ in range(self.times):
+            count += 1
+        return value + count
+
+    def reference(self, x):
+        return x + max(self.times, 0)

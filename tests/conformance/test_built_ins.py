@@ -28,7 +28,7 @@ def require_passing(creator, place, wanted):
         ]
     if place.name == "sm_90a" and creator in ON_TILES:
         cases = [case for case in cases if case.is_wanted]  # Each emulated tile takes a while.
-    results = judge(creator, place, cases)
+    results = judge(creator, place, cases, seconds=1e6)
     assert first_failure(results) == ""
     for result in results:
         assert result.verdicts["reference"].status == "passed"

@@ -500,6 +500,18 @@ class AssumesTheExamplesWidth:
         yield {"gain": rng.random(200, np.float32)}, (rng.random(200, np.float32),)
 
 
+@wrong("offset=4294967303", quick=True)
+class CutsAFieldTo32Bits(Elementwise):
+    x = ferrule.Input("int64")
+    offset: int = 7
+
+    def apply(self, value):
+        return value + T.int32(self.offset)
+
+    def reference(self, x):
+        return x + self.offset
+
+
 @ferrule.plugin(namespace="wrong")
 class TakesOneElement(Elementwise):
     def enqueue(self, x, y):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ferrule.conformance.budget import Stopwatch
 from ferrule.conformance.cases import Array
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
@@ -22,6 +23,18 @@ from ferrule.runtime.tensor import Tensor, numpy_dtype
 # A multiple of the 256 bytes that a workspace is aligned to.
 _GUARD_BYTES = 4096
 _GUARD = np.random.default_rng(0).integers(1, 255, _GUARD_BYTES, np.uint8)
+_ENDLESS_SECONDS, _ENDLESS_BYTES = 0.5, 1 << 28
+_INTERRUPT_KIND = 1
+_MustStop = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+
+
+class _Interrupt(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_uint32),
+        ("next", ctypes.c_void_p),
+        ("must_stop", _MustStop),
+        ("context", ctypes.c_void_p),
+    )
 
 
 class Failure(Exception):
@@ -76,7 +89,13 @@ class Call:
     """One tactic of a plugin, with memory for one set of inputs."""
 
     def __init__(
-        self, plugin: Plugin, inputs: Sequence[Array | None], device: Device, tactic: int
+        self,
+        plugin: Plugin,
+        inputs: Sequence[Array | None],
+        device: Device,
+        tactic: int,
+        *,
+        may_be_endless: bool = False,
     ) -> None:
         self._plugin, self._device, self._given = plugin, device, inputs
         self._entries = native_library(plugin.creator).entries
@@ -100,7 +119,18 @@ class Call:
         )
         self.workspace_bytes = size.value
         self._call = abi.Call(device.native, None, tactic, 0, *counts, self._inputs, self._outputs)
+        if may_be_endless:
+            self._limit()
         self._require(self._entries.prepare(native_plugin(plugin), ctypes.byref(self._call)))
+
+    def _limit(self) -> None:
+        """Refuses a huge workspace, and stops work on the CPU that goes on for long."""
+        if self.workspace_bytes > _ENDLESS_BYTES:
+            raise StatusError(abi.Status.OUT_OF_MEMORY, FerruleError("its workspace is too large"))
+        stopwatch = Stopwatch()
+        must_stop = _MustStop(lambda _: stopwatch.seconds > _ENDLESS_SECONDS)
+        self._interrupt = _Interrupt(_INTERRUPT_KIND, None, must_stop)
+        self._call.extensions = ctypes.addressof(self._interrupt)
 
     @property
     def has_size_tensors(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +12,12 @@ import numpy as np
 
 from ferrule.compiler.raw_code import GpuOnlyError
 from ferrule.conformance import comparing
+from ferrule.conformance.budget import Budget, Stopwatch
 from ferrule.conformance.calls import Call, Failure, Fills, StatusError
 from ferrule.conformance.cases import Array, Case, not_varied
 from ferrule.conformance.graphs import run_as_graph
 from ferrule.conformance.references import Expectation, Oracle
-from ferrule.conformance.results import Result
+from ferrule.conformance.results import SECONDS, Result
 from ferrule.conformance.tolerances import disagreement
 from ferrule.errors import FerruleError, KernelError
 from ferrule.ir.target import Target
@@ -33,13 +33,12 @@ _REPEATS = 8
 _REFUSALS = (Status.BAD_ARGUMENT, Status.ASSERT_FAILED)
 # Whatever goes wrong in one of these, the fault lies in what it did differently.
 _REPEATS_OF_A_GOOD_RUN = ("graph", "serialization", "clone")
-_MOST_SECONDS = 10  # For one of the longest cases.
-_SUPERLINEAR = 1.7  # Times the cost for each element, at four times the length.
 
 _REFUSED = "the plugin refuses {} of the cases"
 _OUTSIDE_REFERENCE = "`reference` fails on {} of the cases"
 _GPU_ONLY = "only a GPU can run {} of its variants"
-_TOO_SLOW = "{} of the longest cases are left out, as shorter ones were slow or refused"
+_TOO_SLOW = "{} of the cases are left out, as they would take too long (see --seconds)"
+_HURRIED = "{} of the cases ran only once, for lack of time (see --seconds)"
 _DOUBTFUL = "it does not pass {} cases that it need not be meant for"
 
 
@@ -85,26 +84,32 @@ class Trial:
         self._place, self._oracle, self._result, self._announce = place, oracle, result, announce
         self._title = ""
         self._is_doubtful, self._hint = False, ""
-        self._seconds: dict[Case, float] = {}
         self._remarks: dict[str, list[str]] = {}  # Cases, by what there is to say of them.
+        self._ran: set[Case] = set()
+        self._refused: set[Case] = set()
         self._uncompiled: set[tuple[object, ...]] = set()
         self.gpu_only = ""  # Why some of the code can run only on a GPU.
 
-    def run(self, cases: Sequence[Case]) -> None:
-        result, creator, accepted = self._result, self._place.creator, []
-        for case in cases:
-            # Outside a plugin's domain, only the checker keeps it from doing harm.
-            is_safe = self._place.is_checked or not case.is_doubtful
-            if not is_safe or case.variant(creator) in self._uncompiled:
+    def run(self, cases: Sequence[Case], seconds: float = SECONDS) -> None:
+        result, creator = self._result, self._place.creator
+        self._budget = Budget(creator, list(filter(self._is_safe, cases)), seconds, result.tactic)
+        passed: set[Case] = set()
+        for case, with_repeats in self._budget.turns():
+            if case.variant(creator) in self._uncompiled:
                 continue
             self._title, self._is_doubtful = case.describe(creator), case.is_doubtful
             self._hint = _hint(case)
-            if self._would_take_long(case):
-                self._remark(_TOO_SLOW)
-                continue
             with self._checking("runs"):
-                if self._try(case) and not case.is_doubtful:
-                    accepted.append(case)
+                if self._try(case, with_repeats) and not case.is_doubtful:
+                    passed.add(case)
+        accepted = [case for case in cases if case in passed]
+        for what, group in ((_TOO_SLOW, self._budget.left_out), (_HURRIED, self._budget.hurried)):
+            for case in group:
+                self._title = case.describe(creator)
+                # One that follows a refused case would be refused too.
+                is_refused = not self._refused.isdisjoint(case.steps)
+                if case.variant(creator) not in self._uncompiled:
+                    self._remark(_REFUSED if is_refused else what)
         self._is_doubtful, self._hint = False, ""
         self._check_ranges([case for case in accepted if case.baseline is None])
         is_vacuous = all(map(_is_trivial, accepted)) and not all(map(_is_trivial, cases))
@@ -129,16 +134,11 @@ class Trial:
         first_line = str(reason).partition("\n")[0]
         self._remarks.setdefault(what, []).append(self._title + (first_line and f" ({first_line})"))
 
-    def _would_take_long(self, case: Case) -> bool:
-        """A plugin or a reference may be quadratic in an extent, as attention is."""
-        if not case.steps:
+    def _is_safe(self, case: Case) -> bool:
+        """Outside a plugin's domain, only the checker keeps it from harm. No GPU can be stopped."""
+        if case.may_be_endless and self._place.device.kind != "cpu":
             return False
-        if case.steps[-1] not in self._seconds or case.steps[0] not in self._seconds:
-            return True
-        first, last = case.steps[0], case.steps[-1]
-        growth = self._seconds[last] / self._seconds[first] * first.size / max(last.size, 1)
-        power = 2 if growth > _SUPERLINEAR else 1
-        return self._seconds[last] * (case.size / max(last.size, 1)) ** power > _MOST_SECONDS
+        return self._place.is_checked or not case.is_doubtful
 
     @contextlib.contextmanager
     def _checking(self, check: str) -> Iterator[None]:
@@ -161,9 +161,10 @@ class Trial:
             self._result.record(check, "passed")
 
     def _call(self, plugin: Plugin, case: Case) -> Call:
-        return Call(plugin, case.inputs, self._place.device, self._result.tactic)
+        device, tactic = self._place.device, self._result.tactic
+        return Call(plugin, case.inputs, device, tactic, may_be_endless=case.may_be_endless)
 
-    def _try(self, case: Case) -> bool:
+    def _try(self, case: Case, with_repeats: bool) -> bool:
         """Whether the case is within the plugin's domain."""
         try:
             expected = self._oracle.expectation(case)
@@ -172,27 +173,33 @@ class Trial:
             if case.is_wanted:
                 raise Failure("reference", f"`reference` raises {problem}") from error
             self._remark(_OUTSIDE_REFERENCE, problem)
+            self._refused.add(case)
             return False
         plugin = self._place.creator.create(case.fields)
         try:
-            call = self._call(plugin, case)
-            start = time.process_time() - (expected.seconds if expected else 0)
+            with self._budget.not_counting():
+                call = self._call(plugin, case)
+            stopwatch = Stopwatch()
             results = self._first_run(call)
-            self._seconds[case] = max(time.process_time() - start, 1e-6)
+            self._budget.note(case, stopwatch.seconds + (expected.seconds if expected else 0))
         except StatusError as error:
             if isinstance(error.__cause__, KernelError):  # Compiling it again would not help.
                 self._uncompiled.add(case.variant(plugin.creator))
             if is_gpu_only := isinstance(error.__cause__, GpuOnlyError):
                 self.gpu_only = self.gpu_only or str(error).splitlines()[0]
+            if case.may_be_endless and error.status != Status.KERNEL_FAULT:
+                return False  # It is a count or a size, and so cannot be that large.
             lacks_code = error.status == Status.UNSUPPORTED or is_gpu_only
             if not lacks_code and (case.is_wanted or error.status not in _REFUSALS):
                 raise
             self._remark(_GPU_ONLY if is_gpu_only else _REFUSED, error)
+            self._refused.add(case)
             return False
-        self._result.cases += 1
+        self._ran.add(case)
+        self._result.cases = len(self._ran)
         if self._place.is_checked:
             self._result.record("checker", "passed")
-        self._examine(case, plugin, call, results, expected)
+        self._examine(case, plugin, call, results, expected, with_repeats and case.is_repeated)
         return True
 
     def _first_run(self, call: Call) -> list[Array]:
@@ -212,14 +219,13 @@ class Trial:
         call: Call,
         results: list[Array],
         expected: Expectation | None,
+        is_repeated: bool,
     ) -> None:
         names = [info.name for info in plugin.creator.outputs]
         declared = self._oracle.tolerance(case)
         tolerance = max(comparing.tolerance_of((*case.inputs, *results)), declared)
         same = partial(self._require_same, names, call, results, tolerance)
-        # In a sum of far larger and smaller values, the order of atomics can change any digit.
-        is_repeated = case.baseline is None and not case.is_doubtful and not case.steps
-        if is_repeated or any(map(_may_be_unwritten, results)):
+        if is_repeated or (any(map(_may_be_unwritten, results)) and not case.may_be_endless):
             with self._checking("outputs"):
                 others = call.run(_OTHER_OUTPUTS)
                 _require_written(names, results, others)

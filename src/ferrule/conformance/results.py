@@ -20,6 +20,7 @@ CHECKS = (
     *("runs", "checker", "reference", "outputs", "workspace"),
     *("sizes", "serialization", "clone", "graph"),
 )
+SECONDS = 40.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Request:
     device: str = "auto"
     arch: str | None = None  # The GPU to emulate; by default the one that is present, or sm_90a.
     timeout: float = 300.0  # Seconds for one step, compiling included.
+    seconds: float = SECONDS  # For the cases in each place, compiling apart.
 
     def as_json(self) -> dict[str, Any]:
         inputs = {

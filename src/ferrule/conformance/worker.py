@@ -17,6 +17,7 @@ from typing import Any, TextIO
 
 from ferrule import loading, registry
 from ferrule.compiler import programs
+from ferrule.conformance.budget import seconds_for_each
 from ferrule.conformance.cases import CannotCheck, Case, generate
 from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
 from ferrule.conformance.references import Oracle
@@ -105,9 +106,10 @@ class Worker:
         oracle = Oracle(source)
         for place, plan in plans:
             for tactic, chosen in plan.items():
+                seconds = seconds_for_each(len(plan), request.seconds)
                 if (title, place.name, tactic) not in self._done:
                     result = Result(title, place.name, tactic)
-                    self._check_tactic(result, place, oracle, chosen, tactic == max(plan))
+                    self._check_tactic(result, place, oracle, chosen, seconds, tactic == max(plan))
 
     def _places(self, creator: Creator) -> Iterator[Place]:
         """The checker comes first, so that code which it faults never reaches a device."""
@@ -150,6 +152,7 @@ class Worker:
         place: Place,
         oracle: Oracle,
         cases: Sequence[Case],
+        seconds: float,
         is_last: bool,
     ) -> None:
         earlier = self._done.get((result.plugin, place.checked_by, result.tactic))
@@ -161,7 +164,7 @@ class Worker:
             return self._finish(result)
         trial = Trial(place, oracle, result, lambda *step: self._start(result, *step))
         try:
-            trial.run(cases)
+            trial.run(cases, seconds)
         except DeviceLost:
             self._finish(result)
             raise

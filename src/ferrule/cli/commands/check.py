@@ -54,6 +54,10 @@ def command(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.1, max=1e6, help="When a step has hung.")
     ] = 300.0,
+    seconds: Annotated[
+        float,
+        typer.Option(metavar="S", min=0, max=1e6, help="About how long to run cases in a place."),
+    ] = 40.0,
     as_json: options.Json = False,
 ) -> None:
     """Prove plugins correct, on a GPU or without one."""
@@ -71,6 +75,7 @@ def command(
         device=device,
         arch=arch and Target("cuda", arch).arch,
         timeout=timeout,
+        seconds=seconds,
     )
     with terminal.progress("Checking") as update:
         results = conformance.check(request, progress=lambda n, step: update(n, n + 1, step))

@@ -44,6 +44,13 @@ class Case:
     baseline: Case | None = field(default=None, repr=False)
     # Ever larger cases that lead up to it, from which its cost can be foreseen.
     steps: tuple[Case, ...] = field(default=(), repr=False)
+    # A field is past 32 bits. If the kernel takes it for a count, the call has to be stopped.
+    may_be_endless: bool = False
+
+    @property
+    def is_repeated(self) -> bool:
+        """In a sum of far larger and smaller values, the order of atomics can change any digit."""
+        return not (self.baseline or self.is_doubtful or self.steps or self.may_be_endless)
 
     @property
     def tensors(self) -> list[Array]:

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import CodeType
@@ -23,6 +24,7 @@ _NONSENSE = "\N{SNOWMAN}"
 _MOST_TEXTS = 12
 _MOST_SEEDS_TRIED = 16
 _MOST_LIST_POSITIONS = 8
+_STEPS_PAST_32_BITS = (0, 1 << 8, 1 << 12, 1 << 16, 1 << 20, 1 << 24, 1 << 32)
 
 
 class _Option(NamedTuple):
@@ -48,6 +50,31 @@ def other_fields(subject: Subject, seeds: Sequence[Case]) -> Iterator[Case]:
                 if (new := subject.answer(case)) is not None and not are_equal(new, old)
             )
             yield from list(itertools.islice(telling, 1)) or [case for case, _ in fitting[:1]]
+
+
+def wide_integers(subject: Subject, seeds: Sequence[Case]) -> Iterator[Case]:
+    """For each 64-bit field, a value whose upper half matters to the reference."""
+    for info in _variable(subject):
+        if subject.source and info.kind == "scalar" and info.dtype in ("int64", "uint64"):
+            tries = (_past_32_bits(subject, seed, info) for seed in seeds[:_MOST_SEEDS_TRIED])
+            yield from itertools.islice(filter(None, tries), 1)
+
+
+def _past_32_bits(subject: Subject, seed: Case, info: FieldInfo) -> Case | None:
+    """It goes there in steps, and gives up if the reference slows down, as for a count."""
+    low = max(int(seed.all_fields(subject.creator)[info.name]), 1) % (1 << 31)
+    answers, times = [], []
+    for step in _STEPS_PAST_32_BITS:
+        fields = {**seed.fields, info.name: low + step}
+        case = Case(fields, seed.inputs, old_fields=seed.fields, may_be_endless=True)
+        if not subject.accepts(case):
+            return None
+        start = time.thread_time()
+        answers.append(subject.answer(case))
+        times.append(time.thread_time() - start)
+        if answers[-1] is None or times[-1] > 0.005 + 4 * times[0]:
+            return None
+    return None if are_equal(answers[0], answers[-1]) else case
 
 
 def mixed_fields(subject: Subject, seed: Case) -> Case:

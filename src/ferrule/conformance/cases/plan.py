@@ -64,6 +64,7 @@ def _variations(subject: Subject, first: Sequence[Case]) -> Iterator[Case]:
     yield from ranks
     with_fields = list(fields.other_fields(subject, roomy))
     yield from with_fields
+    yield from fields.wide_integers(subject, first)
     pool = [case for case in (*roomy, *ranks, *first) if case.size <= _MOST_MIXED_ELEMENTS]
     for index in range(_MIXED_CASES * bool(pool)):
         base = pool[index % len(pool)]
