@@ -3,9 +3,11 @@
 import argparse
 
 import torch
+import torch.nn.functional as F
 from timing import describe_machine, print_table, wall_times
 
 import ferrule
+from ferrule import ops
 from ferrule.torch import QuantizedLinear, operator
 
 
@@ -25,6 +27,14 @@ def main():
     }
     for (call,) in peers.values():
         torch.testing.assert_close(call(), linear(x), atol=0.02, rtol=0)
+    codes, image = layer.quantized_weight(), torch.ones(1, 2, 2, 2, device=device)
+    grid, last = image / 2, image.contiguous(memory_format=torch.channels_last)
+    peers |= {
+        "`ops.quantized_matmul`": [lambda: ops.quantized_matmul(x, codes)],
+        "PyTorch's `grid_sample`": [lambda: F.grid_sample(image, grid, align_corners=False)],
+        "`ops.grid_sample`": [lambda: ops.grid_sample(image, grid)],
+        "The same, channels-last": [lambda: ops.grid_sample(last, grid)],
+    }
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
     times = []
     for mode in (torch.no_grad, torch.inference_mode):
