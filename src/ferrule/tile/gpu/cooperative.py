@@ -14,7 +14,7 @@ from ferrule.tile.gpu.layouts import WARP, Team
 from ferrule.tile.gpu.schedule import Ring
 from ferrule.tile.gpu.shared import SwizzledTile
 from ferrule.tile.grid import Grid
-from ferrule.tile.program.operations import Load, Reduce
+from ferrule.tile.program.operations import Load
 from ferrule.tile.program.tree import Node
 from ferrule.tile.rings import CopyRing
 
@@ -54,7 +54,7 @@ class _Cooperative(Consumer):
 
     def _copy(self, load: Load, tile: SwizzledTile) -> None:
         # Attention has no registers to spare.
-        batch = 4 if any(isinstance(x, Reduce) for _, x in self.plan.program.steps) else 16
+        batch = 4 if self.plan.program.reduces else 16
         copy_to_shared(load.window, tile, self.team, self.plan.facts, is_unrolled=True, batch=batch)
 
     def _copy_now(self, node: Node, ring: Ring, *, is_first: bool) -> None:

@@ -22,7 +22,6 @@ from ferrule.tile.program.operations import (
     Load,
     Operation,
     Product,
-    Reduce,
     Store,
 )
 from ferrule.tile.program.tree import Node, Program
@@ -76,7 +75,7 @@ class Placement:
         self._program, self._warps, self.staged = program, warps, staged
         self.products = [x for _, x in program.steps if isinstance(x, Product)]
         # Attention's rows are best kept within a warp. A plain GEMM reads least with square warps.
-        self._keeps_rows = any(isinstance(x, Reduce) for _, x in program.steps) or any(
+        self._keeps_rows = program.reduces or any(
             not self.reads_in_place(x, x.a) for x in self.products
         )
         self.uses_wgmma = target.arch == "sm_90a" and warps % 4 == 0

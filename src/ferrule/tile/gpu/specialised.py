@@ -26,7 +26,7 @@ from ferrule.tile.gpu.schedule import Group, Ring
 from ferrule.tile.gpu.shared import SwizzledTile
 from ferrule.tile.grid import Grid
 from ferrule.tile.program.facts import decides_control
-from ferrule.tile.program.operations import Load, Product, Reduce, Store
+from ferrule.tile.program.operations import Load, Product, Store
 from ferrule.tile.program.tree import Node
 from ferrule.tile.rings import TmaRing
 
@@ -43,7 +43,7 @@ class _Shared:
     """What both roles know."""
 
     plan: Plan
-    warps: int
+    batch: int  # Of `_BATCHES`.
     rings: dict[Ring, TmaRing]
     ring_of: dict[Group, Ring]
     maps: tma.TensorMaps
@@ -59,8 +59,7 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     differing = plan.facts.dependents(lambda expr: expr is index) & producer
     can_end = any(isinstance(x.statement, Jump) and not x.jump_target for x in plan.program.nodes)
     # Between the products of attention, waiting for the other CTA costs more than sharing saves.
-    reduces = any(isinstance(x, Reduce) for _, x in plan.program.steps)
-    if can_end or reduces or any(map(decides_control, differing)):
+    if can_end or plan.program.reduces or any(map(decides_control, differing)):
         return set()
     return {
         load
@@ -69,9 +68,35 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     }
 
 
+def _each_tile(grid: Grid, cta: Value, ctas: Value, emit_body: Callable[[], None]) -> None:
+    """A persistent CTA's loop over its tiles."""
+    builder = current()
+    with (
+        builder.nested("branch") as frame,
+        loop("turn", 0, T.ceildiv(grid.tiles, T.max(ctas, 1)), unroll=False) as turn,
+    ):
+        # To and fro, which evens out work that grows or shrinks from tile to tile.
+        number = let("tile", turn * ctas + T.Select(turn % 2 == 0, cta, ctas - 1 - cta))
+        with when(number < grid.tiles):
+            grid.enter(number)
+            emit_body()
+    body, _ = clone.fragment(frame.body, {})  # Each role has its own variables.
+    builder.frame.statements += body
+
+
+def _initialized_rings(plan: Plan, readers: Value) -> dict[Ring, TmaRing]:
+    rings = {}
+    for ring in plan.schedule.rings:
+        offset = plan.schedule.offsets[ring, "barriers"]
+        barriers = T.decl_buffer((2, ring.stages), "uint64", plan.memory.data, byte_offset=offset)
+        rings[ring] = TmaRing(barriers, ring.stages)
+        rings[ring].initialize(readers)
+    return rings
+
+
 def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
-    schedule, maps = plan.schedule, tma.TensorMaps(plan.facts)
-    ring_of = {group: ring for ring in schedule.rings for group in ring.groups}
+    maps = tma.TensorMaps(plan.facts)
+    ring_of = {group: ring for ring in plan.schedule.rings for group in ring.groups}
     loads = [load for group in ring_of for load in group.loads]
     direct = [load for load in loads if tma.host_form(load.window, plan.facts)]
     common = _common_loads(plan, grid) if len(direct) == len(loads) else set()
@@ -100,12 +125,7 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
     # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
     warp = let("warp", T.tvm_warp_shuffle(0xFFFFFFFF, thread // WARP, 0))
     lane = let("lane", thread % WARP)
-    rings = {}
-    for ring in schedule.rings:
-        offset = schedule.offsets[ring, "barriers"]
-        barriers = T.decl_buffer((2, ring.stages), "uint64", plan.memory.data, byte_offset=offset)
-        rings[ring] = TmaRing(barriers, ring.stages)
-        rings[ring].initialize(warps * cluster)
+    rings = _initialized_rings(plan, warps * cluster)
     with when(every(by_tma, warp == warps)):
         for each in dict.fromkeys(x.map for x in mapped.values()):
             T.ptx.prefetch.tensormap(each)
@@ -118,21 +138,8 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
     T.ptx.griddepcontrol.wait()
     T.ptx.griddepcontrol.launch_dependents()
 
-    def each_tile(emit_body: Callable[[], None]) -> None:
-        builder = current()
-        with (
-            builder.nested("branch") as frame,
-            loop("turn", 0, T.ceildiv(grid.tiles, T.max(ctas, 1)), unroll=False) as turn,
-        ):
-            # To and fro, which evens out work that grows or shrinks from tile to tile.
-            number = let("tile", turn * ctas + T.Select(turn % 2 == 0, cta, ctas - 1 - cta))
-            with when(number < grid.tiles):
-                grid.enter(number)
-                emit_body()
-        body, _ = clone.fragment(frame.body, {})  # Each role has its own variables.
-        builder.frame.statements += body
-
-    shared = _Shared(plan, warps, rings, ring_of, maps, mapped, common, is_paired)
+    each_tile = partial(_each_tile, grid, cta, ctas)
+    shared = _Shared(plan, _BATCHES[warps], rings, ring_of, maps, mapped, common, is_paired)
     registers = _REGISTERS.get(warps)
     with when(warp >= warps):
         if registers:
@@ -170,7 +177,6 @@ class _Producer:
     def __init__(self, shared: _Shared, team: Team | None, rank: Value, *, uses_tma: bool) -> None:
         self._shared, self._team, self._rank = shared, team, rank
         self._mapped = shared.mapped if uses_tma else {}
-        self._batch = _BATCHES[shared.warps]
 
     def run(self) -> None:
         self._block(self._shared.plan.program.body)
@@ -199,7 +205,7 @@ class _Producer:
                     team,
                     shared.plan.facts,
                     is_unrolled=False,
-                    batch=self._batch,
+                    batch=shared.batch,
                 )
             T.ptx.cp.async_.wait_all()
             T.ptx["fence.proxy.async.shared::cta"]()

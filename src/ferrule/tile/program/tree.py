@@ -11,7 +11,7 @@ from ferrule.ir import visit
 from ferrule.ir.nodes import Block, Body, Expr, For, Jump, Stmt, While
 from ferrule.lang.core.context import current
 from ferrule.tile.program.formulas import Variable
-from ferrule.tile.program.operations import Definition, Operation, operation_of
+from ferrule.tile.program.operations import Definition, Operation, Reduce, operation_of
 
 
 @dataclass(eq=False)
@@ -125,6 +125,10 @@ class Program:
                 self.writers[operation.target].append(node)
             for variable in dict.fromkeys(read.variable for read in operation.reads()):
                 self.readers[variable].append(node)
+
+    @property
+    def reduces(self) -> bool:
+        return any(isinstance(operation, Reduce) for _, operation in self.steps)
 
     def remove(self, node: Node) -> None:
         node.siblings.remove(node)
