@@ -64,6 +64,10 @@ def pruned_by_size(y, n, VALUE: tl.constexpr):
     fill(y, n, VALUE)
 
 
+def plain_wrapper(y, n):
+    fill[(1,)](y, n, 0)
+
+
 def plugin_with(*lines, **names):
     body = "".join(f"\n        {line}" for line in lines)
     source = f"""
@@ -140,6 +144,9 @@ def test_an_integer_that_its_parameter_cannot_hold_is_refused():
         ("fill[n](y, n, 0)", "a grid is a tuple of 1 to 3 integers"),
         ("fill[(n * 0.5,)](y, n, 0)", "an extent of a grid must be an integer"),
         ("fill(y, n, 0)", "needs a grid"),
+        ("plain_wrapper(y, n)", "(?s)`plain_wrapper` is a plain Python function.*@T.inline"),
+        ("fill[(1,)](y, y.numel(), 0)", "(?s)no attribute `numel`.*use `.size`"),
+        ("fill[(1,)](y, y.size(0), 0)", r"(?s)`y.size` is a number.*shape\[axis\]"),
         ("for i in T.parallel(n): fill[(1,)](y, n, 0)", "only possible in host code"),
         ("pruned_by_size[(1,)](y, n)", "`early_config_prune` of `pruned_by_size` can test only"),
         ("pruned_by_size[(1,)](y, n, VALUE=1)", "is set by @triton.autotune"),

@@ -11,7 +11,7 @@ from typing import Any
 from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
 from ferrule.lang.core.authorship import is_users_file
 from ferrule.lang.core.context import error
-from ferrule.lang.core.extensions import Aggregate
+from ferrule.lang.core.extensions import Aggregate, stand_ins
 from ferrule.lang.core.values import Value
 
 _CONSTRUCTS = {
@@ -32,6 +32,13 @@ _ABSENT = {
     "env_thread": 'write `tx = T.launch_thread("threadIdx.x", extent)`',
     "mov_sreg": "use the scope ids, or T.cuda.func_call",
 }
+# For wrappers that were written for PyTorch's tensors.
+_TENSOR_METHODS = {
+    "numel": "use `.size`",
+    "dim": "use `.ndim`",
+    "contiguous": "leave it out: inputs are contiguous",
+    "zero_": "store the zeros in a T.parallel loop",
+}
 
 
 def missing_attribute(owner: object, node: ast.Attribute) -> FerruleError:
@@ -40,7 +47,9 @@ def missing_attribute(owner: object, node: ast.Attribute) -> FerruleError:
     public = getattr(owner, "__all__", None) or [name for name in dir(owner) if name[0] != "_"]
     name = ast.unparse(node.value)
     # A library can say what it has in place of a name that people know from elsewhere.
-    instead = inspect.getattr_static(owner, "_instead", {})
+    instead = inspect.getattr_static(
+        owner, "_instead", _TENSOR_METHODS if "stride" in public else {}
+    )
     hint = instead.get(node.attr) or did_you_mean(node.attr, public)
     if name == "T" and isinstance(owner, Value):
         hint = "here `T` is a number, such as an extent of that name, and hides the language"
@@ -63,12 +72,26 @@ def move_into_helper(failure: Exception, call: Span) -> None:
     own = [frame for frame in frames if is_users_file(frame.filename)]
     if own:
         frame = own[-1]
+        if _is_from_foreign_launcher(failure):
+            failure = error(
+                f"`{frame.name}` is a plain Python function, so it cannot launch a kernel",
+                "decorate it with @T.inline",
+            )
         end = frame.end_colno if frame.end_lineno == frame.lineno else 0
         moved = located(
             failure, Span(frame.filename, frame.lineno or 0, frame.colno or 0, end or 0)
         )
         moved.callers.append(call)
         raise moved from failure
+
+
+def _is_from_foreign_launcher(failure: Exception) -> bool:
+    """Whether Triton itself tried to launch a kernel, on tensors that hold no data."""
+    return any(
+        frame.f_code.co_name == "run"
+        and frame.f_globals.get("__name__", "").partition(".")[0] in stand_ins
+        for frame, _ in traceback.walk_tb(failure.__traceback__)
+    )
 
 
 def located(failure: Exception, span: Span) -> KernelError:
@@ -89,6 +112,9 @@ def explain_numpy_function(function: Any, args: Sequence[object]) -> None:
 def explain_wrong_arguments(
     name: str, function: Any, args: Sequence[Any], options: dict[str, Any]
 ) -> None:
+    if isinstance(function, Value | int):
+        hint = "an extent is `.shape[axis]`" * name.endswith(".size")
+        raise error(f"`{name}` is a number, and cannot be called", hint)
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
