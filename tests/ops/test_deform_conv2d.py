@@ -59,8 +59,10 @@ LAYERS = [
 
 def assert_close(found, expected, dtype):
     assert (found.dtype, found.shape) == (dtype, expected.shape)
-    tolerance = 1e-5 if dtype == "float32" else 1e-3
-    np.testing.assert_allclose(found, expected, tolerance, 2 * tolerance * expected.std())
+    tolerance = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}[dtype]
+    np.testing.assert_allclose(
+        found.astype("f8"), expected, tolerance, 2 * tolerance * expected.std()
+    )
 
 
 def test_the_reference_is_that_of_onnx():
@@ -71,7 +73,10 @@ def test_the_reference_is_that_of_onnx():
 
 
 @every_backend
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("float16", "bfloat16"))],
+)
 def test_layers(backend, dtype):
     for layer in LAYERS:
         inputs = [x.astype(dtype) for x in layer.inputs]

@@ -37,7 +37,7 @@ _FAR = 1 << 29  # Beyond every position in a padded image.
 class DeformConv2dPlugin:
     """A convolution of x [N, C, H, W] whose taps are moved by offset and scaled by mask."""
 
-    x = ferrule.Input("float32", "float16", ndim=4)
+    x = ferrule.Input("float32", "float16", "bfloat16", ndim=4)
     weight = ferrule.Input(like="x", ndim=4)  # [O, C / groups, kh, kw]
     offset = ferrule.Input(like="x", ndim=4)  # [N, offset groups * kh * kw * 2, h, w]: y, then x
     bias = ferrule.Input(like="x", ndim=1)
@@ -370,7 +370,7 @@ def _multiply(
     """y [N, groups, filters, pixels] gets the product, from pixel `first` of the batch on."""
     _, groups, count, depth = (T.int32(n) for n in columns.shape)
     group_filters, pixels, start = T.int32(y.shape[2]), T.uint32(y.shape[3]), T.uint32(first)
-    parts = T.meta_var(_PARTS if columns.dtype == "bfloat16" else 1)
+    parts = T.meta_var(1 if columns.dtype == y.dtype else _PARTS)
     # Deep steps take fewer TMA instructions, but a few stages must fit in shared memory.
     is_roomy = T.meta_var(ferrule.target().arch == "sm_90a" and PIXELS + FILTERS < 256)
     step = T.meta_var(64 if parts == 1 or is_roomy else 32)
@@ -437,7 +437,7 @@ def deform_conv2d(
     dilation: int | Sequence[int] = 1,
     mask: DLPackTensor | None = None,
 ) -> TensorT:
-    """As `torchvision.ops.deform_conv2d`, in float32 or float16.
+    """As `torchvision.ops.deform_conv2d`, in float32, float16 or bfloat16.
 
     `stride`, `padding` and `dilation` are each a number, or one for the height and one for the
     width. The numbers of weight groups and of offset groups follow from the shapes.
