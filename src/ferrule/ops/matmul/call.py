@@ -37,12 +37,19 @@ def quantized_matmul(
     result has the type of `x` unless `output_dtype` says otherwise. The first call on each device
     packs the weights there, and they stay until `w` is dropped.
     """
+    plugin = _plugin_for(w, alpha, beta, c is not None, output_dtype)
+    return plugin(x if w.input_order is None else _gathered(x, w), c)
+
+
+def _plugin_for(
+    w: QuantizedWeight, alpha: float, beta: float | None, has_c: bool, output_dtype: object
+) -> ferrule.Plugin:
     if not isinstance(w, QuantizedWeight):
         raise ferrule.ArgumentError(
             f"`w` must be a QuantizedWeight, but is a {type(w).__name__}. Make one with "
             "ferrule.quantize"
         )
-    beta = float(c is not None) if beta is None else beta
+    beta = float(has_c) if beta is None else beta
     for factor in (alpha, beta):
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
@@ -58,7 +65,7 @@ def quantized_matmul(
             else creator.create(w.fields() | settings, borrow=True)
         )
         remember(known, key, plugin, _MOST_SETTINGS)
-    return plugin(x if w.input_order is None else _gathered(x, w), c)
+    return plugin
 
 
 def _gathered(x: Any, w: QuantizedWeight) -> Any:
