@@ -83,6 +83,20 @@ def change_of_result(library):
     return np.linalg.norm(y - exact) / np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("options", [[], ["--external-data"]])
+def test_a_node_for_tensorrts_provider_has_its_domain_and_every_field(library, options):
+    save([node("MatMul", ["x", "w"], ["y"])], {"w": W})
+    assert "the domain can be 'trt.plugins'" in refusal("--domain", "trt")
+    quantize("--domain", "trt.plugins", *options)
+    (written,) = onnx.load("out.onnx").graph.node
+    assert written.domain == "trt.plugins"
+    fields = [field.name for field in ferrule.ops.QuantizedMatmulPlugin.fields]
+    wanted = {*fields, "constant_inputs", "tensorrt_input_types"}
+    assert wanted <= {each.name for each in written.attribute}
+    session = open_session("out.onnx", library, **{"ferrule.extra_domains": "trt.plugins"})
+    np.testing.assert_allclose(session.run(None, {"x": X})[0], X @ W, atol=0.3)
+
+
 @pytest.mark.parametrize(
     ("options", "form", "error"),
     [

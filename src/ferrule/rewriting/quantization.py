@@ -18,11 +18,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
+from ferrule import registry
 from ferrule.errors import ArgumentError, FileError, did_you_mean
 from ferrule.onnx_files import storage
 from ferrule.onnx_files.editing import EditedModel, input_at, name_of
 from ferrule.onnx_files.models import attribute, read_model
-from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION
+from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION, add_missing_fields, check_domain
 from ferrule.onnx_files.tensors import text
 from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.rewriting.keeping import Unconvertible, nodes_in_functions
@@ -30,7 +31,7 @@ from ferrule.rewriting.layers import Layer, WeightReader, is_product, read_layer
 from ferrule.runtime import limits
 from ferrule.runtime.abi import CONSTANT_INPUTS
 
-_DOMAIN = "ferrule"
+_PLUGIN, _NAMESPACE = "QuantizedMatmulPlugin", "ferrule"
 _ROOM_PER_NODE = 4096  # For names and small attributes, when judging whether one file will do.
 _ROWS_AT_ONCE = 256
 _Key: TypeAlias = tuple[object, ...]  # Equal for layers that can read one copy of the weights.
@@ -44,6 +45,7 @@ class Settings:
     int8_activations: bool = False
     exclude: Sequence[str] = ()
     external_data: bool = False
+    domain: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,7 @@ def quantize_model(
     source: Path, target: Path, settings: Settings, progress: Callable[[int, int, str], None]
 ) -> Report:
     quantize(np.empty((0, 0)), settings.bits, settings.group_size)  # Checks the format.
+    check_domain(settings.domain)
     proto = read_model(source)
     try:
         model = EditedModel(proto, source, target)
@@ -212,13 +215,17 @@ class _Rewriter:
             given, x = x, model.fresh_name(f"{x}_transposed")
             name = model.fresh_name(f"{site.name}_transpose")
             new.append(helper.make_node("Transpose", [given], [x], name, perm=[1, 0]))
-        fields: dict[str, Any] = {VERSION: "1", NAMESPACE: _DOMAIN}
+        fields: dict[str, Any] = {VERSION: "1", NAMESPACE: _NAMESPACE}
         fields |= {name: value for name, value in weight.fields().items() if isinstance(value, int)}
         fields |= {"alpha": layer.alpha, "beta": beta if c else 0.0}
         fields |= {"int8_activations": 1} if self._settings.int8_activations else {}
         inputs, outputs = [x, name_of(c)] if c else [x], [name_of(old[-1].outputs[0])]
-        labels = text(node.name or ""), text(node.doc_string or ""), _DOMAIN
-        new.append(helper.make_node("QuantizedMatmulPlugin", inputs, outputs, *labels, **fields))
+        labels = (
+            text(node.name or ""),
+            text(node.doc_string or ""),
+            self._settings.domain or _NAMESPACE,
+        )
+        new.append(helper.make_node(_PLUGIN, inputs, outputs, *labels, **fields))
         plugin = model.replace(old, new)
         model.declare(plugin.outputs[0], element_type)
         return model.proto_of(plugin)
@@ -262,6 +269,8 @@ class _Rewriter:
                 ]
             node.input.extend(inputs[key])
             node.attribute.append(helper.make_attribute(CONSTANT_INPUTS, ",".join(arrays)))
+        for _, _, node in self._done:
+            add_missing_fields(node, registry.find(_PLUGIN, "1", _NAMESPACE))
 
 
 def _arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:

@@ -49,6 +49,7 @@ def command(
     external_data: Annotated[
         bool, typer.Option("--external-data", help="Write the tensors to FILE.data, as over 2 GB.")
     ] = False,
+    domain: options.Domain = None,
     as_json: options.Json = False,
 ) -> None:
     """Replace a model's matmuls by the quantized plugin."""
@@ -57,7 +58,13 @@ def command(
     if group_size is None and bits == 4:
         group_size = _INT4_GROUP_SIZE
     settings = Settings(
-        bits, group_size or None, not asymmetric, int8_activations, exclude or (), external_data
+        bits,
+        group_size or None,
+        not asymmetric,
+        int8_activations,
+        exclude or (),
+        external_data,
+        domain,
     )
     with terminal.progress("Quantizing") as progress:
         report = quantize_model(model, output, settings, progress)
@@ -65,10 +72,10 @@ def command(
         return terminal.show_json(
             dataclasses.asdict(report) | {"files": list(map(str, report.files))}
         )
-    _show(report)
+    _show(report, "tensorrt --self-register" if domain else "onnxruntime")
 
 
-def _show(report: Report) -> None:
+def _show(report: Report, host: str) -> None:
     size = terminal.format_bytes
     terminal.show_table(
         (
@@ -92,5 +99,5 @@ def _show(report: Report) -> None:
     terminal.show(
         f"\nWrote {' and '.join(names)}: {size(report.bytes_after)}, from "
         f"{size(report.bytes_before)}. For the library that runs it:\n"
-        f"  ferrule export --host onnxruntime --model {shlex.quote(names[0])} -o libferrule.so"
+        f"  ferrule export --host {host} --model {shlex.quote(names[0])} -o libferrule.so"
     )
