@@ -35,6 +35,7 @@ class Source:
     dynamic_shared_bytes: tuple[tuple[str, int | None], ...] = ()
     # The kernels that another compiler built, likewise. `kernel_count` includes them.
     binaries: tuple[tuple[Binary, int | None], ...] = ()
+    files: tuple[str, ...] = ()  # The Python files whose lines its messages may name.
 
     @property
     def needs_nvrtc(self) -> bool:

@@ -35,6 +35,7 @@ class UserHeaders:
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}  # By the names that the compiler knows them by.
+        self._names: dict[Path, str] = {}
         self._guarded: dict[str, tuple[Path, str]] = {}
 
     def adopt(self, text: str, folder: Path, needed_in: Path) -> str:
@@ -46,7 +47,7 @@ class UserHeaders:
                 places = (beside, folder, Path()) if match[2].startswith('"') else (folder,)
                 if not (file := _first_file(match[2][1:-1], places)):
                     return match[0]
-                name = f"user_{cache.digest((str(file.resolve()),))}.h"
+                name = self._names.setdefault(file.resolve(), f"users_header_{len(self._names)}.h")
                 if name not in self.texts:
                     self.texts[name] = ""
                     pending.append((name, file.absolute()))
@@ -63,6 +64,10 @@ class UserHeaders:
             self._check_guard(file, header)
             self.texts[name] = f"{line_directive(1, str(file))}\n{renamed(header, file.parent)}\n"
         return adopted
+
+    def digest(self) -> str:
+        """Of what they say, without the first line of each, which says where it lies."""
+        return cache.digest(text.partition("\n")[2] for text in self.texts.values())
 
     def _check_guard(self, file: Path, header: str) -> None:
         if guard := _GUARD.match(header):

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from ferrule.compiler import cache, includes, raw_code, toolchain
 from ferrule.compiler.c_headers import c_headers
+from ferrule.compiler.folders import without_own_folder
 from ferrule.compiler.host import Source, image_symbol, print_function
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
+from ferrule.ir import visit
 from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 
 PROGRAM_SYMBOL = "ferrule_program"
 _OWN_IMAGE = "ferrule_image"
-_CUDA_FLAGS = (
-    "--std=c++17",
-    "--fmad=false",
-    "--generate-line-info",
-    "--device-as-default-execution-space",
-)
+_CUDA_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 def generate(function: Function, target: Target, *, may_alias: bool = False) -> Source:
-    return print_function(lower(function, target), target, may_alias=may_alias)
+    source = print_function(lower(function, target), target, may_alias=may_alias)
+    files = {stmt.span.file for stmt in visit.statements(function.body)}
+    return replace(source, files=tuple(sorted(files)))
 
 
 def build_image(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None) -> Path:
@@ -38,9 +38,10 @@ def run_nvrtc(
     compiler: Nvrtc, source: Source, kept: Literal["cubin", "ptx", "log"], *more_options: str
 ) -> Path:
     """The cache entry that holds one of its results."""
-    text, raw, arch = source.cuda_with_python_lines, source.raw, source.target.arch
+    text, raw, arch = source.cuda_with_python_lines or source.cuda, source.raw, source.target.arch
     arch = arch.replace("sm", "compute") if kept == "ptx" else arch
     options = [f"--gpu-architecture={arch}", *_CUDA_FLAGS, *more_options]
+    options += ["--generate-line-info"] * bool(source.cuda_with_python_lines)
     folders: tuple[Path, ...] = ()
     headers: dict[str, str] = {}
     if raw.has_includes:
@@ -77,6 +78,8 @@ def build_loadable(source: Source) -> Path:
     flags = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
     compiler = toolchain.host_compiler()
     last_flags = flags[:1] if compiler.is_zig else flags
+    if not source.is_checked:  # The checker's findings are for an editor to open.
+        source = without_own_folder(source)
     return _compile(source, PROGRAM_SYMBOL, build_images(source), compiler, last_flags, "so")
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ferrule.compiler import cache
 from ferrule.compiler.includes import UserHeaders
 from ferrule.compiler.names import line_directive
 from ferrule.errors import KernelError, ToolchainError
@@ -99,7 +98,7 @@ def gather(function: Function) -> RawCode:
             text = _AS_DEVICE_FUNCTIONS.format(line=line_directive(1, file), source=text)
         texts.append(text)
     if headers.texts:
-        texts.append(f"// Its headers have the hash {cache.digest(headers.texts.values())}.")
+        texts.append(f"// Its headers have the hash {headers.digest()}.")
     definitions = "".join(f"{text}\n" for text in dict.fromkeys(texts))
     if any(map(_USES_LIBCUDACXX.search, (definitions, *headers.texts.values()))):
         definitions = _WITH_OWN_INT64.format(source=definitions)

@@ -15,11 +15,13 @@ class Binary:
     """
 
     entry: str
-    digest: str
+    digest: str  # Of its code, wherever its source lies.
     cubin: bytes = field(repr=False, compare=False)
     ptx: bytes = field(repr=False, compare=False)
     # Gives a thread's registers, and the bytes of its stack.
     usage: Callable[[], tuple[int, int]] = field(repr=False, compare=False)
+    # Gives the same kernel with no trace of where its source is.
+    without_lines: Callable[[], Binary] = field(repr=False, compare=False)
     is_arch_specific: bool = False  # It runs on its own compute capability, and on no later one.
     starts_early: bool = False
     is_cooperative: bool = False

@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import functools
 import hashlib
+import pathlib
 import re
 import subprocess
 import threading
@@ -33,6 +34,9 @@ _HOPPER, _WITHOUT_TMA = 90, 80
 _TENSOR_MEMORY_COLUMNS = 512
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 99}
 _MOST_SHARED_KIB = 227
+# Where PTX names source files: in debugging data, and as the bytes that `device_assert` prints.
+_LINE_TABLES = re.compile(r"^[ \t]*\.(?:(?:loc|file)\s.*|section\s+\.debug_\w+\s*\{[^}]*\})", re.M)
+_ASSERTED_FILE = re.compile(r"(assertFile_\d+)\[\d+\] = \{([^}]*)\}")
 
 Path = tuple[int, ...]  # Of a parameter, and then of an item of a tuple.
 _lock = Lock()
@@ -213,16 +217,36 @@ def _span(function: JITFunction, node: ast.expr) -> Span:
 
 def as_binary(compiled: CompiledKernel, capability: int) -> Binary:
     cubin, found = compiled.asm["cubin"], compiled.metadata
-    return Binary(
+    backend, plain = make_backend(_gpu(capability)), _without_lines(compiled.asm["ptx"])
+    digest = cache.digest((plain, backend.hash(), f"{found.enable_fp_fusion} {found.ptx_options}"))
+
+    def assemble(path: pathlib.Path) -> None:
+        path.write_bytes(backend.make_cubin(plain, {}, found, capability))
+
+    def without_lines() -> Binary:
+        assembled = cache.contents(cache.fetch(f"{digest}.cubin", assemble))
+        return dataclasses.replace(binary, cubin=assembled, ptx=plain.encode())
+
+    binary = Binary(
         found.name,
-        cache.digest([cubin]),
+        digest,
         cubin,
         compiled.asm["ptx"].encode(),
         functools.partial(_usage, cubin),
+        without_lines,
         is_arch_specific=capability >= _HOPPER,
         starts_early=found.launch_pdl and capability >= _HOPPER,
         is_cooperative=found.launch_cooperative_grid,
     )
+    return binary
+
+
+def _without_lines(ptx: str) -> str:
+    def base_name(match: re.Match[str]) -> str:
+        name = bytes(map(int, match[2].split(","))).rpartition(b"/")[2]
+        return f"{match[1]}[{len(name) + 1}] = {{{', '.join(map(str, name))}}}"
+
+    return _ASSERTED_FILE.sub(base_name, _LINE_TABLES.sub("", ptx))
 
 
 def _usage(cubin: bytes) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule import foreign  # noqa: F401  It lets host code launch Triton's kernels.
-from ferrule.compiler import cache
+from ferrule.compiler import cache, folders
 from ferrule.compiler.host import Source
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
@@ -285,7 +285,7 @@ class _Compilation:
         steps.each(
             routine.steps.values(), lambda used: step_keys.append(self._write(used[1], steps))
         )
-        key = cache.digest((source.host, source.cuda, *step_keys))
+        key = cache.digest((*folders.plain_code(source), *step_keys))
         words.text(key)
         words.numbers(number)
         for only_data in (False, True):

@@ -14,6 +14,7 @@ from typing import Any
 
 import ferrule
 from ferrule.compiler import cache, programs, toolchain
+from ferrule.compiler.folders import without_folders
 from ferrule.compiler.host import Source
 from ferrule.compiler.native import build_objects
 from ferrule.errors import ArgumentError, KernelError, PluginError
@@ -246,8 +247,9 @@ def _compile(
             if key.tactic == 0:
                 work += ((member, arch, replace(key, tactic=id)) for id in variant.configured)
                 total += len(variant.configured)
-            symbols = tuple(_symbol(source, arch) for source in variant.sources)
-            for symbol, source in zip(symbols, variant.sources, strict=True):
+            sources = list(map(without_folders, variant.sources))
+            symbols = tuple(_symbol(source, arch) for source in sources)
+            for symbol, source in zip(symbols, sources, strict=True):
                 if symbol not in jobs:
                     jobs[symbol] = pool.submit(_build_program, source, symbol, arch, platform)
             is_specific = any(x.is_arch_specific for s in variant.sources for x, _ in s.binaries)
