@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import oracles
 import pytest
@@ -23,16 +24,18 @@ def inputs(channels, dtype="float32", queries=9):
 
 
 @every_backend
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("channels", [32, 3])
 def test_matches_the_pytorch_form(backend, dtype, channels):
     arrays = inputs(channels, dtype)
-    value, _, _, locations, weights = (torch.from_numpy(array).double() for array in arrays)
+    value, _, _, locations, weights = (torch.from_numpy(array.astype("f8")) for array in arrays)
     expected = oracles.deformable_attention(value, SHAPES, locations, weights).numpy()
     found = backend.run_checked(DeformableAttentionPlugin, *arrays)
     for result in (found, DeformableAttentionPlugin().reference(*arrays)):
         assert result.dtype == dtype
-        np.testing.assert_allclose(result, expected, np.finfo(dtype).eps, 1e-5)
+        np.testing.assert_allclose(
+            result.astype("f"), expected, float(ml_dtypes.finfo(dtype).eps), 1e-5
+        )
 
 
 @pytest.mark.gpu

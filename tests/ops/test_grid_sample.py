@@ -1,5 +1,6 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -13,8 +14,8 @@ SETTINGS = list(itertools.product(["zeros", "border", "reflection"], [False, Tru
 
 
 def oracle(x, grid, mode="linear", **options):
-    x, grid = torch.from_numpy(x).float(), torch.from_numpy(grid).float()
-    mode = mode.replace("linear", "bilinear")
+    x, grid = (torch.from_numpy(each.astype(np.float32)) for each in (x, grid))
+    mode = mode if mode == "nearest" else f"bi{mode}"
     return torch.nn.functional.grid_sample(x, grid, mode, **options).numpy()
 
 
@@ -27,9 +28,13 @@ def inputs(shape, points, dtype="float32"):
 
 
 @every_backend
-@pytest.mark.parametrize(("mode", "dtype"), [("linear", "float32"), ("nearest", "float16")])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("linear", "float32"), ("nearest", "float16"), ("cubic", "float32")]
+)
 def test_matches_pytorch(backend, mode, dtype):
     cases = [((2, 5, 7, 9), (11, 13)), ((1, 2, 1, 1), (3, 2)), ((2, 9, 3, 4, 5), (4, 1, 6))]
+    if mode == "cubic":
+        cases[2] = ((1, 2, 2, 3), (9, 9))
     for (shape, points), (padding_mode, align_corners) in itertools.product(cases, SETTINGS):
         x, grid = inputs(shape, points, dtype)
         fields = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
@@ -41,18 +46,21 @@ def test_matches_pytorch(backend, mode, dtype):
 
 @every_backend
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
-def test_wild_coordinates_stay_in_bounds(backend, padding_mode):
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_wild_coordinates_stay_in_bounds(backend, padding_mode, mode):
     x = np.ones((1, 1, 3, 4), np.float32)
     grid = np.array([[np.nan, 0], [np.inf, -np.inf], [1e30, 0], [0, -3e9]], np.float32)[None, None]
-    found = backend.run_checked(GridSamplePlugin, x, grid, padding_mode=padding_mode)
-    np.testing.assert_allclose(found.ravel(), [padding_mode != "zeros"] * 4)
+    found = backend.run_checked(GridSamplePlugin, x, grid, mode=mode, padding_mode=padding_mode)
+    np.testing.assert_allclose(found.ravel(), [padding_mode != "zeros"] * 4, 1e-6)
 
 
-def test_halves_are_summed_in_float32(device):
-    x, grid = inputs((1, 3, 8, 8), (9, 9), "float16")
-    grid = grid.astype("float16")
-    found = grid_sample(to_device(x, device), to_device(grid, device), mode="bilinear")
-    np.testing.assert_allclose(to_numpy(found), oracle(x, grid, align_corners=False), 2**-11, 1e-5)
+@pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-11), (ml_dtypes.bfloat16, 2**-8)])
+def test_halves_are_summed_in_float32(device, dtype, step):
+    x, grid = inputs((1, 3, 8, 8), (9, 9), dtype)
+    grid = grid.astype(dtype)
+    found = to_numpy(grid_sample(to_device(x, device), to_device(grid, device), mode="bilinear"))
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found.astype("f"), oracle(x, grid, align_corners=False), step, 1e-5)
 
 
 @pytest.mark.parametrize(("shape", "points"), [((0, 2, 3, 3), (2, 2)), ((1, 2, 3, 3), (0, 2))])
@@ -67,7 +75,8 @@ def test_empty(device, shape, points):
         ((1, 2, 3), (2,), {}, "4 or 5 axes"),
         ((1, 2, 3, 3), (2, 2, 2), {}, "a last axis of 2"),
         ((1, 2, 0, 3), (2, 2), {}, "no pixels"),
-        ((1, 2, 3, 3), (2, 2), {"mode": "bicubic"}, "nearest"),
+        ((1, 2, 3, 3), (2, 2), {"mode": "area"}, "nearest"),
+        ((1, 2, 3, 3, 3), (2, 2, 2), {"mode": "bicubic"}, "in cubic mode x must have 4 axes"),
         ((1, 2, 3, 3), (2, 2), {"padding_mode": "wrap"}, "border or reflection"),
     ],
 )

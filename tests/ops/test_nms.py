@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from arrays import assert_identical, to_device, to_numpy
@@ -5,7 +6,7 @@ from backends import every_backend
 from oracles import detections, onnx_nms
 
 import ferrule
-from ferrule.ops import NmsPlugin, nms, nms_padded
+from ferrule.ops import DynamicNmsPlugin, NmsPlugin, nms, nms_padded
 
 
 def check(backend, boxes, scores, expected, **fields):
@@ -63,8 +64,33 @@ def test_empty(backend, shape):
     check(backend, *detections(*shape), np.zeros((0, 3), np.int64))
 
 
-def test_many_boxes_in_float16(device):
-    boxes, scores = (array.astype(np.float16) for array in detections(1, 2, 9000))
+@every_backend
+def test_settings_as_inputs(backend):
+    boxes, scores = detections(2, 2, 300)
+    scores[0, 0, :200] = -np.inf
+    for most, iou, least in ((7, 0.5, 0.2), (2**62, 0.3, -np.inf), (0, 0.5, 0), (-3, 0.5, 0)):
+        inputs = boxes, scores, np.array([most]), np.array(iou, "f"), np.array([least], "f")
+        found = backend.run_checked(DynamicNmsPlugin, *inputs, box_format="any_corners")
+        for indices, _ in (found, DynamicNmsPlugin().reference(*inputs)):
+            assert_identical(indices, onnx_nms()(*inputs))
+
+
+@every_backend
+def test_settings_that_are_empty_or_wrong(backend):
+    tensors, nothing = (*detections(1, 1, 9), np.array(9)), np.zeros(0, "f")
+    indices, _ = backend.run_checked(DynamicNmsPlugin, *tensors, nothing, nothing)
+    assert_identical(indices, onnx_nms()(*tensors, 0, -1))
+    with pytest.raises(ferrule.FerruleError, match="iou_threshold must be one number"):
+        backend.run_checked(DynamicNmsPlugin, *tensors, np.zeros(2, "f"), nothing)
+    with pytest.raises(ferrule.ExecutionError, match="iou_threshold must be from 0 to 1"):
+        backend.run_checked(DynamicNmsPlugin, *tensors, np.array(1.5, "f"), nothing)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float16, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.slow)]
+)
+def test_many_boxes_in_16_bits(device, dtype):
+    boxes, scores = (array.astype(dtype) for array in detections(1, 2, 9000))
     found = nms(to_device(boxes, device), to_device(scores, device), 0.6, score_threshold=0.25)
     assert_identical(to_numpy(found), onnx_nms()(boxes, scores, 9000, 0.6, 0.25))
 

@@ -1,5 +1,6 @@
 import itertools
 
+import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import numpy as np
 import pytest
 import torch
@@ -44,6 +45,73 @@ def test_matches_pytorch(backend, reduce):
             assert_identical(found, expected)
 
 
+BROADCAST_CASES = [
+    (0, (6, 36), (300, 1), (300, 36)),
+    (0, (6, 7), (20, 1), (20, 7)),
+    (1, (3, 4, 2, 4), (3, 9, 1, 1), (3, 9, 2, 4)),
+    (1, (3, 4, 6), (1, 9, 1), (3, 9, 6)),
+    (1, (3, 4, 5), (1, 9, 5), (3, 9, 5)),
+    (-1, (3, 4), (1, 9), (3, 9)),
+    (0, (4, 2, 3), (9, 2, 1), (9, 2, 3)),
+    (0, (4, 5), (1, 3), (6, 3)),
+    (0, (4, 0), (6, 1), (6, 0)),
+]
+
+
+@every_backend
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
+def test_a_broadcast_index(backend, reduce):
+    for (dim, *shapes), include_self in itertools.product(BROADCAST_CASES, [True, False]):
+        x, index, src = inputs(dim, *shapes)
+        fields = {"dim": dim, "reduce": reduce, "include_self": include_self, "broadcast_index": 1}
+        dense = np.broadcast_to(index, src.shape).copy()
+        expected = oracle(x, dim, dense, src, reduce, include_self)
+        found = backend.run_checked(ScatterReducePlugin, x, index, src, **fields)
+        for result in (found, ScatterReducePlugin(**fields).reference(x, index, src)):
+            np.testing.assert_allclose(result, expected, 1e-5, 1e-5, strict=True)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "dtype", ["int32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("int64", "bfloat16"))]
+)
+def test_other_types(backend, dtype):
+    """Integers wrap, except in the sum for a mean of int32, which rounds down."""
+    random, is_float = np.random.default_rng(0), dtype == "bfloat16"
+    for (dim, *shapes), reduce, include_self in itertools.product(
+        CASES[:4] + BROADCAST_CASES[:1], ["sum", "mean", "prod", "amax", "amin"], [True, False]
+    ):
+        x, index, src = inputs(dim, *shapes)
+        if not is_float:
+            x, src = (random.integers(-(2**31), 2**31, each.shape) for each in (x, src))
+        x, src, broadcasts = x.astype(dtype), src.astype(dtype), index.shape[-1] == 1
+        dense = np.broadcast_to(index, src.shape).copy() if broadcasts else index
+        wide = [each.astype("float32" if is_float else "int64") for each in (x, src)]
+        expected = oracle(wide[0], dim, dense, wide[1], reduce, include_self).astype(dtype)
+        fields = {"reduce": reduce, "include_self": include_self, "broadcast_index": broadcasts}
+        found = backend.run_checked(ScatterReducePlugin, x, index, src, dim=dim, **fields)
+        for result in (found, ScatterReducePlugin(dim=dim, **fields).reference(x, index, src)):
+            assert result.dtype == dtype
+            np.testing.assert_allclose(result.astype("f8"), expected.astype("f8"), is_float / 128)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_replacing(backend, dtype):
+    for dim, *shapes in CASES + BROADCAST_CASES:
+        x, index, src = inputs(dim, *shapes)
+        broadcasts = (dim, *shapes) in BROADCAST_CASES
+        x, src = (1000 * x).astype(dtype), np.arange(src.size, dtype=dtype).reshape(src.shape)
+        dense = np.broadcast_to(index, src.shape).copy() if broadcasts else index
+        fields = {"dim": dim, "reduce": "replace", "broadcast_index": broadcasts}
+        found = backend.run_checked(ScatterReducePlugin, x, index, src, **fields)
+        # The sources rise, so the first and the last to arrive are the extremes.
+        first, last = (oracle(x, dim, dense, src, each, False) for each in ("amin", "amax"))
+        assert ((first <= found) & (found <= last)).all()
+        if backend.name == "cpu":
+            assert_identical(found, last)
+
+
 @every_backend
 @pytest.mark.parametrize("reduce", ["amax", "amin"])
 def test_nan_wins(backend, reduce):
@@ -63,11 +131,12 @@ def test_halves_are_summed_in_float32_and_negative_indices_wrap(device):
 
 @every_backend
 @pytest.mark.parametrize("bad", [5, -6, 2**32, -(2**63)])
-def test_a_bad_index_is_an_error(backend, bad):
-    x, index, src = inputs(*CASES[0])
+@pytest.mark.parametrize("case", [CASES[0], (0, (5, 4), (9, 1), (9, 4))], ids=["dense", "rows"])
+def test_a_bad_index_is_an_error(backend, bad, case):
+    x, index, src = inputs(*case)
     index[7] = bad
     with pytest.raises(ferrule.ExecutionError, match="an index is outside x"):  # noqa: PT012
-        backend.run_checked(ScatterReducePlugin, x, index, src)
+        backend.run_checked(ScatterReducePlugin, x, index, src, broadcast_index=x.ndim > 1)
         ferrule.synchronize(backend.device)
 
 

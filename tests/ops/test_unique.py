@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from arrays import assert_identical, to_device, to_numpy
@@ -44,6 +45,15 @@ def test_values_and_counts_need_no_indices(device, dtype):
     assert_identical(to_numpy(unique(to_device(x, device))), np.unique(x))
     counts = unique(to_device(x, device), return_counts=True)[1]
     assert_identical(to_numpy(counts), np.unique(x, return_counts=True)[1])
+
+
+def test_bfloat16(device):
+    x = values((9000,), ml_dtypes.bfloat16)
+    expected = np.unique(x.astype("f"), **EVERYTHING)
+    found = [to_numpy(each) for each in unique(to_device(x, device), **EVERYTHING)]
+    for result in (found, UniquePlugin().reference(x)):
+        assert result[0].dtype == x.dtype
+        np.testing.assert_equal((result[0].astype("f"), *result[1:4]), expected)
 
 
 def test_padded(device):

@@ -4,7 +4,7 @@ from ferrule.ops._attention import AttentionPlugin, attention
 from ferrule.ops._deform_conv2d import DeformConv2dPlugin, deform_conv2d
 from ferrule.ops._deformable_attention import DeformableAttentionPlugin, deformable_attention
 from ferrule.ops._grid_sample import GridSamplePlugin, grid_sample
-from ferrule.ops._nms import NmsPlugin, nms, nms_padded
+from ferrule.ops._nms import DynamicNmsPlugin, NmsPlugin, nms, nms_padded
 from ferrule.ops._nonzero import NonZeroPlugin, nonzero, nonzero_padded
 from ferrule.ops._scatter_reduce import ScatterReducePlugin, scatter_reduce
 from ferrule.ops._unique import UniquePlugin, unique, unique_padded
@@ -15,6 +15,7 @@ __all__ = [
     "AttentionPlugin",
     "DeformConv2dPlugin",
     "DeformableAttentionPlugin",
+    "DynamicNmsPlugin",
     "GridSamplePlugin",
     "NmsPlugin",
     "NonZeroPlugin",

@@ -15,20 +15,21 @@ from ferrule.ops.annotations import (
     InputSpec,
     TensorT,
 )
+from ferrule.ops.any_floats import FLOATS
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
-_GPU_LANES = {"float32": 4, "float16": 8}  # The channels in one 16-byte load.
+_GPU_LANES = {"float32": 4, "float16": 8, "bfloat16": 8}  # The channels in one 16-byte load.
 
 
 @ferrule.plugin(namespace="ferrule")
 class DeformableAttentionPlugin:
     """For each query and head, a weighted sum of bilinear samples from several feature maps."""
 
-    value = ferrule.Input("float32", "float16", ndim=4)  # [batch, pixels, heads, channels]
+    value = ferrule.Input(*FLOATS, ndim=4)  # [batch, pixels, heads, channels]
     shapes = ferrule.Input("int64", "int32", ndim=2)  # [levels, 2]: height and width
     starts = ferrule.Input(like="shapes", ndim=1)  # [levels]: the first pixel of each
-    locations = ferrule.Input("float32", "float16", ndim=6)  # Like weights, with x and y
+    locations = ferrule.Input(*FLOATS, ndim=6)  # Like weights, with x and y
     weights = ferrule.Input(like="value", ndim=5)  # [batch, queries, heads, levels, points]
 
     def outputs(

@@ -19,10 +19,13 @@ from ferrule.ops.annotations import (
     Numeric,
     TensorT,
 )
+from ferrule.ops.any_floats import FLOATS, AnyFloats
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
 _PADDING_MODES = ("zeros", "border", "reflection")
+_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # Along each axis.
+_KEYS_A = -0.75  # The parameter of cubic convolution, as PyTorch and ONNX have it.
 _GPU_WORKERS = 1024  # Threads wanted on each SM. With fewer points, threads split the channels.
 _GPU_LOADS = 16  # In flight at once in a thread.
 
@@ -31,9 +34,9 @@ _GPU_LOADS = 16  # In flight at once in a thread.
 class GridSamplePlugin:
     """x [N, C, (D,) H, W] at the positions in grid [N, (d,) h, w, 2 or 3], from -1 to 1."""
 
-    x = ferrule.Input("float32", "float16")
-    grid = ferrule.Input("float32", "float16")
-    mode: Literal["linear", "nearest"] = "linear"
+    x = ferrule.Input(*FLOATS)
+    grid = ferrule.Input(*FLOATS)
+    mode: Literal["linear", "nearest", "cubic"] = "linear"
     padding_mode: str = "zeros"
     align_corners: bool = False
     tolerance = 1e-3  # A float32 position in a long axis has few bits left for its fraction.
@@ -46,6 +49,8 @@ class GridSamplePlugin:
 
     def outputs(self, x: InputSpec, grid: InputSpec) -> ferrule.TensorSpec:
         ferrule.require(x.ndim in (4, 5), f"x must have 4 or 5 axes, but is {x.shape}")
+        if self.mode == "cubic":
+            ferrule.require(x.ndim == 4, f"in cubic mode x must have 4 axes, but is {x.shape}")
         ferrule.require(
             (grid.ndim == x.ndim) & (grid.shape[0] == x.shape[0]) & (grid.shape[-1] == x.ndim - 2),
             f"for x of {x.shape}, grid must have the same rank and batch, and a last axis of "
@@ -64,16 +69,24 @@ class GridSamplePlugin:
         step = 2**31 // largest  # Images in a launch, so that offsets fit a quicker 32 bits.
         for first in range(0, batch, step):
             stop = T.min(first + step, batch)
-            for axes in (2, 3):
+            for axes in (2,) if self.mode == "cubic" else (2, 3):
                 if x.ndim == axes + 2:
                     self.sample(
                         x.view(batch, channels, pixels)[first:stop],
-                        grid.view(batch, points, axes)[first:stop],
+                        AnyFloats(grid),
+                        first * points,
                         y.view(batch, channels, points)[first:stop],
                         [T.int32(x.shape[-1 - axis]) for axis in range(axes)],
                     )
 
-    def sample(self, x: T.Buffer, grid: T.Buffer, y: T.Buffer, extents: list[T.Value]) -> None:
+    def sample(
+        self,
+        x: T.Buffer,
+        grid: AnyFloats,
+        first_point: T.Value,
+        y: T.Buffer,
+        extents: list[T.Value],
+    ) -> None:
         """A *worker* is one iteration of the parallel loop: a thread on a GPU.
 
         It finds the taps (pixels and weights) of a few points once, and uses them for several
@@ -81,7 +94,7 @@ class GridSamplePlugin:
         """
         (batch, channels, points), pixels = y.shape, x.shape[2]
         is_gpu = T.meta_var(ferrule.target().device == "cuda")
-        corners = T.meta_var(2 ** len(extents) if self.mode == "linear" else 1)
+        corners = T.meta_var(_TAPS[self.mode] ** len(extents))
         run, together = T.meta_var((1, min(_GPU_LOADS // corners, 4)) if is_gpu else (64, 1))
         runs = T.ceildiv(points, run)
         enough_workers = T.multiprocessors() * (_GPU_WORKERS if is_gpu else 4)
@@ -90,7 +103,7 @@ class GridSamplePlugin:
         channels32, pixels32, points32, runs32, share32, shares32 = (
             T.uint32(n) for n in (channels, pixels, points, runs, share, shares)
         )
-        source, positions, results = x.view(-1), grid.view(-1, len(extents)), y.view(-1)
+        source, results, axes = x.view(-1), y.view(-1), len(extents)
         for worker in T.parallel(T.uint32(batch * shares * runs)):
             rest = worker // runs32
             image = rest // shares32 if shares > 1 else rest
@@ -98,7 +111,9 @@ class GridSamplePlugin:
             offsets = T.alloc_local((corners, run), "int32")  # Negative outside the image.
             weights = T.alloc_local((corners, run), "float32")
             length = 1 if is_gpu else T.int32(T.min(points32 - first, run))
-            mine = positions[image * points32 + first :]
+            mine = T.alloc_local((run, axes), "float32")
+            point = first_point + (image * points32 + first)
+            grid.read(point * axes, length * axes, mine.view(-1))
             if self.padding_mode == "reflection":  # Out here, the loops inside can be vectorised.
                 self.locate(mine, length, extents, offsets, weights, True)
             else:
@@ -139,12 +154,14 @@ class GridSamplePlugin:
         """Along one axis: the indices that a coordinate touches, each with its weight."""
         margin = 0.0 if self.align_corners else 0.5  # From the outer pixels' centres to -1 and 1.
         span = T.float32(extent - 1) + 2 * margin
-        position = T.fma(T.float32(coordinate) + 1, span / 2, -margin)
+        position = T.fma(coordinate + 1, span / 2, -margin)
         if reflects:
             distance = abs(position + margin)
             flips = T.floor(distance / span)
             rest = T.fma(-flips, span, distance)
             position = (span - rest if T.floor(flips / 2) * 2 != flips else rest) - margin
+        if self.mode == "cubic":
+            return self.cubic_taps(position, extent, reflects)
         # With zeros, this only tames NaN and what would overflow an index.
         beyond = 2.0 if self.padding_mode == "zeros" else 0.0
         position = T.min(T.max(position, -beyond), T.float32(extent - 1) + beyond)
@@ -152,6 +169,28 @@ class GridSamplePlugin:
             return [(T.int32(T.nearbyint(position)), 1.0)]
         low = T.floor(position)
         return [(T.int32(low), low + 1 - position), (T.int32(low) + 1, position - low)]
+
+    def cubic_taps(
+        self, position: T.Value, extent: T.Value, reflects: bool
+    ) -> list[tuple[T.Value, Numeric]]:
+        """Here the padding applies to each tap, and not to the position."""
+        position = T.min(T.max(position, -0.5 if reflects else -3.0), T.float32(extent + 1))
+        low, last, gap = T.floor(position), extent - 1, 0 if self.align_corners else 1
+
+        def padded(index: T.Value) -> T.Value:
+            if reflects:
+                index = T.min(T.max(index, -gap - index), 2 * last + gap - index)
+            return index if self.padding_mode == "zeros" else T.min(T.max(index, 0), last)
+
+        def weight(distance: T.Value, is_near: bool) -> T.Value:
+            if is_near:
+                return ((_KEYS_A + 2) * distance - (_KEYS_A + 3)) * distance * distance + 1
+            return _KEYS_A * (distance - 1) * (distance - 2) * (distance - 2)
+
+        return [
+            (padded(T.int32(low) + step), weight(abs(position - low - step), step in (0, 1)))
+            for step in (-1, 0, 1, 2)
+        ]
 
     @staticmethod
     def examples(rng: np.random.Generator) -> Examples:
@@ -176,19 +215,35 @@ class GridSamplePlugin:
             with np.errstate(invalid="ignore"):
                 if self.padding_mode == "reflection":
                     position = span - abs((position + margin) % (2 * span) - span) - margin
+            if self.mode == "cubic":
+                position = np.fmax(position, -0.5 if self.padding_mode == "reflection" else -3)
+                taps.append(_cubic_reference(np.fmin(position, extent + 1)))
+                continue
             beyond = 2 * (self.padding_mode == "zeros")
             position = np.fmin(np.fmax(position, -beyond), extent - 1 + beyond)
             low = np.floor(position)
             linear = [(low, low + 1 - position), (low + 1, position - low)]
             taps.append(linear if self.mode == "linear" else [(np.rint(position), low * 0 + 1)])
-        framed = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *[(3, 3)] * len(taps), (0, 0)])
+        mirror = "reflect" if self.align_corners else "symmetric"
+        frame = {"zeros": "constant", "border": "edge", "reflection": mirror}[self.padding_mode]
+        pixels = np.moveaxis(x.astype(np.float32), 1, -1)
+        framed = np.pad(pixels, [(0, 0), *[(4, 4)] * len(taps), (0, 0)], frame)
         images = np.arange(len(x)).reshape(-1, *[1] * len(taps))
         total = sum(
-            framed[(images, *(index.astype(int) + 3 for index, _ in corner))]
+            framed[(images, *(index.astype(int) + 4 for index, _ in corner))]
             * np.prod([weight for _, weight in corner], axis=0)[..., None]
             for corner in itertools.product(*taps)
         )
         return np.moveaxis(np.asarray(total), -1, 1).astype(x.dtype)
+
+
+def _cubic_reference(position: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    near, far = [_KEYS_A + 2, -_KEYS_A - 3, 0, 1], _KEYS_A * np.array([1, -5, 8, -4])
+    indices = [np.floor(position) + step for step in (-1, 0, 1, 2)]
+    return [
+        (index, np.polyval(polynomial, abs(position - index)))
+        for index, polynomial in zip(indices, (far, near, near, far), strict=True)
+    ]
 
 
 @T.inline
@@ -213,8 +268,8 @@ def grid_sample(
 ) -> TensorT:
     """As `torch.nn.functional.grid_sample`, for 4-D and 5-D tensors.
 
-    `mode` is "linear" (or "bilinear") or "nearest". `padding_mode` is "zeros", "border" or
-    "reflection". The grid may be float32 when `x` is float16.
+    `mode` is "linear" (or "bilinear"), "nearest" or, in 4-D, "cubic" (or "bicubic").
+    `padding_mode` is "zeros", "border" or "reflection". The grid's type need not be that of `x`.
     """
     result: TensorT = _call(mode, padding_mode, align_corners)(x, grid)
     return result
@@ -224,5 +279,5 @@ def grid_sample(
 def _call(
     creator: ferrule.Creator, mode: str, padding_mode: str, align_corners: bool
 ) -> Callable[..., object]:
-    mode = "linear" if mode == "bilinear" else mode
+    mode = mode[2:] if mode in ("bilinear", "bicubic") else mode
     return direct(creator(mode=mode, padding_mode=padding_mode, align_corners=align_corners))

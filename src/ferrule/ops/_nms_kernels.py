@@ -1,26 +1,32 @@
 """The greedy step of NMS.
 
 Both functions go through each row's sorted `candidates`, whose boxes `corners(row, index)` gives.
-They put the survivors' indices in `kept[row]` until that is full, and their number in `counts`.
+They put the survivors' indices in `kept[row]`, up to `rules.most()`, and their number in `counts`.
 A candidate is compared only with the boxes that were kept, so there is no N x N matrix.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import (
-    Numeric,
-)
+from ferrule.ops.annotations import Condition, Index, Numeric
 from ferrule.primitives import Sorted
 
 Box: TypeAlias = T.Value | list[T.Value]  # x1, y1, x2, y2
 _ALL_LANES = 0xFFFFFFFF
 _CHUNK = 128  # Candidates in one CTA.
 _WORDS = _CHUNK // 32  # In a bit mask of a chunk. Each candidate has a thread for each word.
+
+
+class Rules(NamedTuple):
+    """Functions for device code, since a setting may lie in a device's memory."""
+
+    takes_part: Callable[[T.Value], Condition]  # Of a score.
+    iou_threshold: Callable[[], Numeric]
+    most: Callable[[], Index]  # Boxes in a row.
 
 
 @T.inline
@@ -41,7 +47,7 @@ def _suppresses(a: Box, b: Box, threshold: Numeric) -> T.Value:
 def select_on_gpu(
     candidates: Sorted,
     corners: Callable[[T.Value, T.Value], T.Value],
-    threshold: Numeric,
+    rules: Rules,
     kept: T.Buffer,
     counts: T.Buffer,
 ) -> None:
@@ -50,8 +56,8 @@ def select_on_gpu(
     All CTAs test theirs against the boxes that have been kept so far, as those appear. Only the
     choice within a chunk has to wait for the chunks before it.
     """
-    (rows, most), size = kept.shape, candidates.keys.shape[1]
-    kept_boxes = ferrule.workspace((rows, most), "float32x4")
+    (rows, room), size = kept.shape, candidates.keys.shape[1]
+    kept_boxes = ferrule.workspace((rows, room), "float32x4")
     progress = ferrule.workspace((rows,), "uint64")  # Chunks done << 32 | boxes kept.
     tickets = ferrule.workspace((1,), "int32")
     for row in T.parallel(rows):
@@ -70,6 +76,7 @@ def select_on_gpu(
     present = candidates.counts[row] - chunk * _CHUNK
     if present <= 0:
         return
+    threshold, most = rules.iou_threshold(), rules.most()
     index = candidates.values[row, chunk * _CHUNK + T.min(own, present - 1)]
     box, boxes = corners(row, index), T.alloc_shared((_CHUNK,), "float32x4")
     is_alive = T.alloc_shared((_WORDS, _CHUNK), "bool")
@@ -151,15 +158,15 @@ def _choose(is_alive: T.Buffer, rivals: T.Buffer) -> list[T.Value]:
 def select_on_cpu(
     candidates: Sorted,
     corners: Callable[[T.Value, T.Value], T.Value],
-    threshold: Numeric,
+    rules: Rules,
     kept: T.Buffer,
     counts: T.Buffer,
 ) -> None:
-    rows, most = kept.shape
+    rows, room = kept.shape
     # In groups of 16, coordinate by coordinate, so that one test takes a few vector instructions.
-    groups = ferrule.workspace((rows, T.ceildiv(most, 16), 4, 16), "float32")
+    groups = ferrule.workspace((rows, T.ceildiv(room, 16), 4, 16), "float32")
     for row in T.parallel(rows):
-        total = 0
+        total, threshold, most = 0, rules.iou_threshold(), rules.most()
         for rank in range(candidates.counts[row]):
             if total == most:
                 break

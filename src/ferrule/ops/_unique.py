@@ -24,7 +24,7 @@ from ferrule.primitives import argsort, scan, select, sort
 class UniquePlugin:
     """The distinct values in ascending order, where and how often they occur, and their number."""
 
-    x = ferrule.Input("float32", "float16", "int32", "int64")
+    x = ferrule.Input("float32", "float16", "bfloat16", "int32", "int64")
     with_indices: Literal[True, False] = True  # Without it, `first` and `inverse` are empty.
     with_counts: bool = True  # Without it, `counts` is empty.
     capacity: int = -1  # When not -1, the results are cut or padded with zeros to this many.
@@ -92,11 +92,12 @@ class UniquePlugin:
         yield {"capacity": 600}, (rng.integers(0, 500, 20_000).astype(np.float32),)
 
     def reference(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
-        found = np.unique(x.ravel(), return_index=True, return_inverse=True, return_counts=True)
+        flat = x.ravel() if x.dtype.kind == "i" else x.ravel().astype(np.float32)
+        found = np.unique(flat, return_index=True, return_inverse=True, return_counts=True)
         values, first, counts = (padded(found[i], self.capacity, 0) for i in (0, 1, 3))
         indices = (first, found[2]) if self.with_indices else (first[:0], found[2][:0])
         counts = counts if self.with_counts else counts[:0]
-        return values, *indices, counts, np.array(len(found[0]), np.int64)
+        return values.astype(x.dtype), *indices, counts, np.array(len(found[0]), np.int64)
 
 
 @reused("UniquePlugin")

@@ -134,6 +134,25 @@ def _atomic(match: Match[str]) -> Instruction | None:
     )
 
 
+@family(
+    "red.global.add.v4.f32",
+    rf"red(?:\.(?:relaxed|release))?(?:{_SCOPE})?\.global\.add\.v(?P<count>[24])\.f32",
+)
+def _vector_sum(match: Match[str]) -> Instruction:
+    """Each element is updated atomically, but not the vector as a whole."""
+    count = int(match["count"])
+    updates = (f"fr::atomic_add(fr::as_pointer_to($1, $0) + {i}, ${1 + i})" for i in range(count))
+    return instruction(
+        match[0],
+        (),
+        ("global", *(REGISTERS["f32"],) * count),
+        f"({', '.join(updates)})",
+        syntax=f"[%0], {registers(1, count)}",
+        accesses=(_ordered(Access(0, "atomic", 4 * count), match[0]),),
+        min_arch=90,
+    )
+
+
 @family("prefetch.global.L2", r"prefetch\.global\.L[12]")
 def _prefetch(match: Match[str]) -> Instruction:
     # The level matters on a CPU too: a stream of prefetches into L1 can read a fifth slower.
