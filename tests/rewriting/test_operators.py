@@ -153,3 +153,14 @@ def test_a_damaged_model_is_rewritten_or_refused(detector, tmp_path):
         except ferrule.FileError:
             refused += 1
     assert 0 < refused < 100
+
+
+def test_nodes_can_be_in_the_domain_of_tensorrts_provider(tmp_path):
+    source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    nodes = [helper.make_node("NonZero", ["x"], ["y"])]
+    onnx.save(model_of(nodes, [declare("x", "float32", [3])], ["y"]), source)
+    done = ferrule_command("rewrite", source, "-o", target, "--domain", "trt.plugins")
+    assert "--host tensorrt --self-register" in done.out, done.err
+    assert [node.domain for node in onnx.load(target).graph.node] == ["trt.plugins"]
+    engine = ferrule.build(ferrule.Network.from_onnx(target), device="cpu", time_tactics=False)
+    assert engine.context().run({"x": np.float32([0, 2, 3])})["y"].tolist() == [[1, 2]]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ferrule.errors import ArgumentError, FileError, PluginError
 from ferrule.onnx_files.editing import EditedModel, input_at, name_of
 from ferrule.onnx_files.models import is_standard, read_model
-from ferrule.onnx_files.plugin_nodes import make_node
+from ferrule.onnx_files.plugin_nodes import check_domain, make_node
 from ferrule.onnx_files.tensors import text, type_name
 from ferrule.rewriting.keeping import Unconvertible, check_rank, known_opset, nodes_in_functions
 from ferrule.rewriting.standard_nodes import PLUGINS, StandardNode
@@ -26,16 +26,17 @@ class Outcome:
 
 
 def rewrite_model(
-    source: Path, target: Path, operators: Collection[str] = ()
+    source: Path, target: Path, operators: Collection[str] = (), domain: str | None = None
 ) -> tuple[list[Outcome], list[Path]]:
     """What became of each node of `operators`, or of all that have a plugin; and the new files."""
     for name in set(operators) - PLUGINS.keys():
         raise ArgumentError(f"{name!r} has no plugin; expected one of {', '.join(PLUGINS)}")
+    check_domain(domain)
     proto, operators = read_model(source), operators or PLUGINS
     try:
         model = EditedModel(proto, source, target)
         outcomes = [
-            _outcome(model, name, node)
+            _outcome(model, name, node, domain)
             for name, node in model.nodes
             if any(model.is_standard(node, each) for each in operators)
         ]
@@ -54,16 +55,16 @@ def rewrite_model(
         raise FileError(f"{source} cannot be rewritten: {error}") from None
 
 
-def _outcome(model: EditedModel, name: str, node: ir.Node) -> Outcome:
+def _outcome(model: EditedModel, name: str, node: ir.Node, domain: str | None) -> Outcome:
     try:
-        return Outcome(name, node.op_type, _replace(model, name, node), None)
+        return Outcome(name, node.op_type, _replace(model, name, node, domain), None)
     except (Unconvertible, ArgumentError, PluginError) as reason:
         return Outcome(name, node.op_type, None, str(reason))
     except FileError as error:
         raise FileError(f"node {name!r}: {error}") from None
 
 
-def _replace(model: EditedModel, name: str, node: ir.Node) -> str:
+def _replace(model: EditedModel, name: str, node: ir.Node, domain: str | None) -> str:
     """Returns the name of the plugin that took the node's place."""
     standard = StandardNode(model, node, known_opset(model, node))
     _element_type(node.inputs[0])  # Where this is unknown, so is the rank, for the same reason.
@@ -82,7 +83,7 @@ def _replace(model: EditedModel, name: str, node: ir.Node) -> str:
     given = [name_of(value) for value in node.outputs]
     given += [""] * (len(plugin.creator.outputs) - len(given))
     outputs = [each or model.fresh_name(f"{name}.unused") for each in given]
-    replacement = make_node(plugin, inputs, outputs, name=text(node.name or ""))
+    replacement = make_node(plugin, inputs, outputs, name=text(node.name or ""), domain=domain)
     for value in model.replace([node], [replacement]).outputs:
         model.declare(value)
     return plugin.creator.name

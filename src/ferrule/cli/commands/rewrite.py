@@ -23,12 +23,13 @@ def command(
         list[str] | None,
         typer.Option("--operator", metavar="NAME", help="Only this ONNX operator. Repeatable."),
     ] = None,
+    domain: options.Domain = None,
     as_json: options.Json = False,
 ) -> None:
     """Replace a model's standard operators by the built-in plugins."""
     from ferrule.rewriting.operators import rewrite_model
 
-    outcomes, files = rewrite_model(model, output, operators or ())
+    outcomes, files = rewrite_model(model, output, operators or (), domain)
     if as_json:
         return terminal.show_json(
             {"nodes": [*map(dataclasses.asdict, outcomes)], "files": [*map(str, files)]}
@@ -38,7 +39,8 @@ def command(
         header=("node", "was", "now"),
     )
     names = [terminal.printable(path) for path in files]
+    host = "tensorrt --self-register" if domain else "onnxruntime"
     terminal.show(
         f"\nWrote {' and '.join(names)}. For the library that runs it:\n"
-        f"  ferrule export --host onnxruntime --model {shlex.quote(names[0])} -o libferrule.so"
+        f"  ferrule export --host {host} --model {shlex.quote(names[0])} -o libferrule.so"
     )
