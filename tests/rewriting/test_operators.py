@@ -6,7 +6,7 @@ import onnx
 import pytest
 from command_line import ferrule_command
 from hosts.onnxruntime.support import declare, model_of, open_session
-from onnx import helper, numpy_helper
+from onnx import helper
 from oracles import detections
 
 import ferrule
@@ -14,14 +14,8 @@ from ferrule.rewriting.operators import rewrite_model
 
 # ONNX's cases that use what no plugin does, by a part of their names.
 UNSUPPORTED = {
-    "bicubic": "its mode is 'cubic'",
-    "scatter_elements_without_axis": "its reduction is 'none'",
-    "scatter_elements_with_axis": "its reduction is 'none'",
-    "scatter_elements_with_negative_indices": "its reduction is 'none'",
-    "mean_integer": "its x is int",
     "unique_not_sorted": "it does not sort",
     "unique_sorted_with_": "it compares slices",
-    "bfloat16": "its x is bfloat16",
 }
 
 
@@ -37,21 +31,20 @@ def onnx_cases(module):
 
 
 @pytest.mark.parametrize(
-    "module",
-    ["deformconv", "gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"],
+    ("modules", "least"),
+    [
+        (["gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"], 42),
+        (["deformconv"], 4),
+    ],
+    ids=["five operators", "deformconv"],
 )
-def test_onnx_node_cases(module, device, tmp_path):
+def test_onnx_node_cases(modules, least, device, tmp_path):
     passed, source, target = 0, tmp_path / "in.onnx", tmp_path / "out.onnx"
-    for case in onnx_cases(module):
-        model, ((given, expected),) = onnx.ModelProto(), case.data_sets
-        model.CopyFrom(case.model)
-        inputs = dict(zip((each.name for each in model.graph.input), given, strict=True))
-        while module == "nonmaxsuppression" and len(inputs) > 2:  # Settings must be constants.
-            name = model.graph.input.pop().name
-            model.graph.initializer.append(
-                numpy_helper.from_array(np.array(inputs.pop(name)), name)
-            )
-        onnx.save(model, source)
+    for case in (case for module in modules for case in onnx_cases(module)):
+        ((given, expected),) = case.data_sets
+        names = (each.name for each in case.model.graph.input)
+        inputs = dict(zip(names, map(np.asarray, given), strict=True))
+        onnx.save(case.model, source)
         if reason := next((why for part, why in UNSUPPORTED.items() if part in case.name), None):
             with pytest.raises(ferrule.FileError, match=reason):
                 rewrite_model(source, target)
@@ -59,11 +52,37 @@ def test_onnx_node_cases(module, device, tmp_path):
         rewrite_model(source, target)
         context = ferrule.build(ferrule.Network.from_onnx(target), device=device).context()
         for found, wanted in zip(context.run(inputs).values(), expected, strict=True):
-            np.testing.assert_allclose(
-                found, wanted, case.rtol, 1e-4, err_msg=case.name, strict=True
-            )
+            assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), case.name
+            found, wanted = found.astype("f8"), wanted.astype("f8")
+            np.testing.assert_allclose(found, wanted, case.rtol, 1e-4, err_msg=case.name)
         passed += 1
-    assert passed
+    assert passed >= least
+
+
+@pytest.mark.parametrize(
+    ("settings", "plugin"),
+    [
+        (["3", "0.5", "0.3"], "NmsPlugin"),
+        (["3", "0.5", "-inf"], "DynamicNmsPlugin"),
+        (["most"], "DynamicNmsPlugin"),
+        (["3", "", "least"], "DynamicNmsPlugin"),
+        (["", "0.5", "least"], "DynamicNmsPlugin"),
+    ],
+)
+def test_the_settings_of_nms_may_be_constants_or_inputs_or_left_out(settings, plugin, tmp_path):
+    inputs = dict(zip(("boxes", "scores"), detections(1, 2, 50), strict=True))
+    inputs["scores"][0, 0, 1:] = -np.inf
+    varying = {"most": np.array([4]), "least": np.float32([0.9])}
+    inputs |= {name: value for name, value in varying.items() if name in settings}
+    constants = {"3": np.array([3])} | {x: np.float32([x]) for x in ("0.5", "0.3", "-inf")}
+    node = helper.make_node("NonMaxSuppression", ["boxes", "scores", *settings], ["kept"])
+    declared = [declare(name, x.dtype, x.shape) for name, x in inputs.items()]
+    model = model_of([node], declared, ["kept"], constants)
+    onnx.save(model, tmp_path / "in.onnx")
+    (outcome,), (target,) = rewrite_model(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert outcome.plugin == plugin
+    found = ferrule.build(ferrule.Network.from_onnx(target), device="cpu").context().run(inputs)
+    np.testing.assert_array_equal(found["kept"], open_session(model).run(None, inputs)[0])
 
 
 @pytest.fixture
@@ -83,7 +102,14 @@ def detector(tmp_path):
         ),
         helper.make_node("If", ["yes"], ["where"], then_branch=branch, else_branch=branch),
         helper.make_node("GridSample", ["image", "grid"], ["sampled"], padding_mode="border"),
-        helper.make_node("GridSample", ["image", "grid"], ["smooth"], "cubic", mode="bicubic"),
+        helper.make_node(
+            "GridSample",
+            ["image", "grid"],
+            ["smooth"],
+            "cubic",
+            mode="bicubic",
+            padding_mode="border",
+        ),
     ]
     random = np.random.default_rng(0)
     constants = {
@@ -124,7 +150,7 @@ def test_onnx_runtime_gives_the_same_results(detector, tmp_path):
 
 def test_one_operator_can_be_chosen(detector, tmp_path):
     out = ferrule_command("rewrite", detector, "-o", tmp_path / "b", "--operator", "GridSample").out
-    assert "kept: its mode is 'bicubic'" in out
+    assert "kept: it is cubic with border" in out
     assert "Nms" not in out
 
 
@@ -134,12 +160,16 @@ def test_refusals(detector, tmp_path):
     assert (
         "no plugin" in ferrule_command("rewrite", detector, "-o", target, "--operator", "Add").err
     )
+    assert not target.exists()
+
+
+def test_a_setting_that_a_run_can_override_stays_an_input(detector, tmp_path):
     model = onnx.load(detector)
     model.graph.input.append(declare("most", "i8", [1]))  # Now the initializer is only a default.
     onnx.save(model, detector)
-    outcome = ferrule_command("rewrite", detector, "-o", target, "--operator", "NonMaxSuppression")
-    assert "'nms': its max_output_boxes_per_class is not a constant" in outcome.err
-    assert not target.exists()
+    rewrite_model(detector, tmp_path / "new.onnx", ["NonMaxSuppression"])
+    (node,) = (each for each in onnx.load(tmp_path / "new.onnx").graph.node if each.name == "nms")
+    assert (node.op_type, node.input[2]) == ("DynamicNmsPlugin", "most")
 
 
 def test_a_damaged_model_is_rewritten_or_refused(detector, tmp_path):

@@ -6,10 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
+from onnx import helper, numpy_helper
 
 from ferrule.errors import ArgumentError, FileError, PluginError
-from ferrule.onnx_files.editing import EditedModel, input_at, name_of
+from ferrule.onnx_files.editing import EditedModel, name_of
 from ferrule.onnx_files.models import is_standard, read_model
 from ferrule.onnx_files.plugin_nodes import check_domain, make_node
 from ferrule.onnx_files.tensors import text, type_name
@@ -69,22 +71,29 @@ def _replace(model: EditedModel, name: str, node: ir.Node, domain: str | None) -
     standard = StandardNode(model, node, known_opset(model, node))
     _element_type(node.inputs[0])  # Where this is unknown, so is the rank, for the same reason.
     check_rank(node.inputs[0])
-    plugin = PLUGINS[node.op_type](standard)
-    for position, port in enumerate(ports := plugin.creator.inputs):
-        if port.optional and input_at(node, position) is None:
+    plugin, sources = PLUGINS[node.op_type](standard)
+    for port, source in zip(plugin.creator.inputs, sources, strict=True):
+        if isinstance(source, np.ndarray) or (port.optional and source is None):
             continue
         try:
-            dtype = type_name(_element_type(input_at(node, position)), f"its {port.name}")
+            dtype = type_name(_element_type(source), f"its {port.name}")
         except FileError as error:
             raise Unconvertible(str(error)) from None
         if dtype not in port.dtypes:
             raise Unconvertible(f"its {port.name} is {dtype}, not {' or '.join(port.dtypes)}")
-    inputs = [name_of(value) for value in node.inputs[: len(ports)]]
+    constants, inputs = [], []
+    for port, source in zip(plugin.creator.inputs, sources, strict=True):
+        if isinstance(source, np.ndarray):
+            inputs.append(model.fresh_name(f"{name}.{port.name}"))
+            tensor = numpy_helper.from_array(source)
+            constants.append(helper.make_node("Constant", [], inputs[-1:], value=tensor))
+        else:
+            inputs.append(name_of(source))
     given = [name_of(value) for value in node.outputs]
     given += [""] * (len(plugin.creator.outputs) - len(given))
     outputs = [each or model.fresh_name(f"{name}.unused") for each in given]
     replacement = make_node(plugin, inputs, outputs, name=text(node.name or ""), domain=domain)
-    for value in model.replace([node], [replacement]).outputs:
+    for value in model.replace([node], [*constants, replacement]).outputs:
         model.declare(value)
     return plugin.creator.name
 

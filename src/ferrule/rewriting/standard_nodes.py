@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,16 +17,25 @@ from ferrule.onnx_files.tensors import read_tensor, text
 from ferrule.ops.calls import built_in
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.rewriting.keeping import Unconvertible
+from ferrule.runtime.host_arrays import Array
 
 _Number = TypeVar("_Number", int, float)
 # The plugin's name for each reduction, and the opset that introduced it.
 _REDUCTIONS = {
+    "none": ("replace", 11),
     "add": ("sum", 16),
     "mul": ("prod", 16),
     "max": ("amax", 18),
     "min": ("amin", 18),
     "mean": ("mean", 29),
 }
+
+
+class Replacement(NamedTuple):
+    """The plugin's first outputs are the node's. An array among its inputs is a new constant."""
+
+    plugin: Plugin
+    inputs: list[ir.Value | Array | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,46 +69,62 @@ class StandardNode:
     def word(self, name: str, default: str) -> str:
         return text(attribute(self.proto, name, default.encode()))
 
-    def scalar_input(self, position: int, what: str, default: _Number) -> _Number:
-        """An optional input that must be a constant, because the plugin has it as a field."""
+    def replaced_by(self, name: str, **fields: object) -> Replacement:
+        """A plugin that takes the node's first inputs, in their order."""
+        plugin = built_in(name, **fields)
+        positions = range(len(plugin.creator.inputs))
+        return Replacement(plugin, [input_at(self.node, position) for position in positions])
+
+    def scalar_input(self, position: int, what: str, default: _Number) -> _Number | None:
+        """The value of an optional input, or None if that is not a constant."""
         if not (value := input_at(self.node, position)):
             return default
         if (tensor := self.model.constant(value)) is None:
-            raise Unconvertible(f"its {what} is not a constant")
+            return None
         values = read_tensor(tensor, self.model.source, repr(value.name))
         if values.size > 1 or (values.dtype.kind == "f") != isinstance(default, float):
             raise Unconvertible(f"its {what} is not one {type(default).__name__}")
         return type(default)(values.item()) if values.size else default
 
 
-def _non_zero(node: StandardNode) -> Plugin:
+def _non_zero(node: StandardNode) -> Replacement:
     if not node.rank:
         verb = "may be" if node.rank is None else "is"
         raise Unconvertible(f"its input {verb} a scalar, on which hosts disagree")
-    return built_in("NonZeroPlugin", rowOrder=False, index_dtype="int64")
+    return node.replaced_by("NonZeroPlugin", rowOrder=False, index_dtype="int64")
 
 
-def _non_max_suppression(node: StandardNode) -> Plugin:
+def _non_max_suppression(node: StandardNode) -> Replacement:
     if any(rank_of(value) not in (3, None) for value in node.node.inputs[:2]):
         raise Unconvertible("its boxes and scores do not have 3 axes")
+    box_format = "center" if node.flag("center_point_box", False) else "any_corners"
     most = node.scalar_input(2, "max_output_boxes_per_class", 0)
-    # To the plugin, -inf means no threshold. To ONNX it is one, which a score of -inf fails.
-    if node.scalar_input(4, "score_threshold", 0.0) == -math.inf:
-        raise Unconvertible("its score_threshold is -inf, with which the plugin drops no score")
-    return built_in(
+    overlap = node.scalar_input(3, "iou_threshold", 0.0)
+    least = node.scalar_input(4, "score_threshold", -math.inf)
+    # As a field, -inf means no threshold. To ONNX it is one, which a score of -inf fails.
+    is_lowest = node.scalar_input(4, "score_threshold", 0.0) == -math.inf
+    if most is None or overlap is None or least is None or is_lowest:
+        plugin, inputs = node.replaced_by("DynamicNmsPlugin", box_format=box_format)
+        for position, dtype in ((2, np.int64), (3, np.float32)):
+            inputs[position] = input_at(node.node, position) or np.zeros(1, dtype)
+        return Replacement(plugin, inputs)
+    return node.replaced_by(
         "NmsPlugin",
         # TensorRT's parser cuts integers to 32 bits.
         max_per_class=max(most, 0) if most < 2**31 else -1,
-        iou_threshold=node.scalar_input(3, "iou_threshold", 0.0),
-        score_threshold=node.scalar_input(4, "score_threshold", -math.inf),
-        box_format="center" if node.flag("center_point_box", False) else "any_corners",
+        iou_threshold=overlap,
+        score_threshold=least,
+        box_format=box_format,
     )
 
 
-def _grid_sample(node: StandardNode) -> Plugin:
-    linear, ranks = ("linear", (4, 5)) if node.opset >= 20 else ("bilinear", (4,))
-    if (mode := node.word("mode", linear)) not in (linear, "nearest"):
-        raise Unconvertible(f"its mode is {mode!r}, not {linear!r} or 'nearest'")
+def _grid_sample(node: StandardNode) -> Replacement:
+    prefix = "" if node.opset >= 20 else "bi"
+    modes = f"{prefix}linear", "nearest", f"{prefix}cubic"
+    if (mode := node.word("mode", modes[0])) not in modes:
+        raise Unconvertible(f"its mode is {mode!r}, not {' or '.join(map(repr, modes))}")
+    mode = mode.removeprefix(prefix)
+    ranks = (4, 5) if node.opset >= 20 and mode != "cubic" else (4,)
     if node.rank not in ranks:
         raise Unconvertible(f"its input is not known to have {' or '.join(map(str, ranks))} axes")
     padding, aligns_corners = node.word("padding_mode", "zeros"), node.flag("align_corners", False)
@@ -106,15 +132,18 @@ def _grid_sample(node: StandardNode) -> Plugin:
     # order is immaterial only when the mirror is on a pixel's centre, which keeps even ones even.
     if mode == "nearest" and padding == "reflection" and not aligns_corners:
         raise Unconvertible("the plugin breaks the ties of reflected positions the other way")
-    return built_in(
+    # ONNX's reference clamps the position. ONNX Runtime and the plugin clamp each tap.
+    if mode == "cubic" and padding == "border":
+        raise Unconvertible("it is cubic with border padding, on which hosts disagree")
+    return node.replaced_by(
         "GridSamplePlugin",
-        mode=mode.removeprefix("bi"),
+        mode=mode,
         padding_mode=padding,
         align_corners=aligns_corners,
     )
 
 
-def _deform_conv(node: StandardNode) -> Plugin:
+def _deform_conv(node: StandardNode) -> Replacement:
     x, weight, offset = (input_at(node.node, position) for position in range(3))
     if {rank_of(value) for value in (x, weight, offset)} - {None} != {4}:
         raise Unconvertible("its inputs are not known to have 4 axes")
@@ -128,34 +157,33 @@ def _deform_conv(node: StandardNode) -> Plugin:
             raise Unconvertible(f"its {name} are {values}, not {len(names)} numbers")
         fields.update(zip(names, values, strict=True))
     # The shapes imply kernel_shape, group and offset_group, and the plugin goes by those.
-    return built_in("DeformConv2dPlugin", **fields)
+    return node.replaced_by("DeformConv2dPlugin", **fields)
 
 
-def _scatter_elements(node: StandardNode) -> Plugin:
+def _scatter_elements(node: StandardNode) -> Replacement:
     if (reduction := node.word("reduction", "none")) not in _REDUCTIONS:
         raise Unconvertible(f"its reduction is {reduction!r}")
     name, since = _REDUCTIONS[reduction]
     if node.opset < since:
         raise Unconvertible(f"its reduction is {reduction!r}, which opset {node.opset} lacks")
-    return built_in("ScatterReducePlugin", dim=node.axis(), reduce=name)
+    return node.replaced_by("ScatterReducePlugin", dim=node.axis(), reduce=name)
 
 
-def _unique(node: StandardNode) -> Plugin:
+def _unique(node: StandardNode) -> Replacement:
     if not node.flag("sorted", True):
         raise Unconvertible("it does not sort")
     if any(each.name == "axis" for each in node.proto.attribute):
         if node.rank != 1:
             raise Unconvertible("it compares slices along an axis")
         node.axis()  # Either name of the only axis will do.
-    return built_in(
+    return node.replaced_by(
         "UniquePlugin",
         with_indices=any(node.proto.output[1:3]),
         with_counts=any(node.proto.output[3:]),
     )
 
 
-# A plugin takes the first of the node's inputs, and its first outputs are the node's.
-PLUGINS: dict[str, Callable[[StandardNode], Plugin]] = {
+PLUGINS: dict[str, Callable[[StandardNode], Replacement]] = {
     "DeformConv": _deform_conv,
     "GridSample": _grid_sample,
     "NonMaxSuppression": _non_max_suppression,
