@@ -66,9 +66,11 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
     def supports_format_combination(self, position, tensors, input_count):
         # The lean bindings cannot show a format.
         types = [trt.float32, trt.float32, trt.int32, trt.int64]
+        calls.append("format")
         return tensors[position].desc.type == types[position]
 
     def get_aliased_input(self, output):
+        calls.append("alias")
         return 0 if self.limit == 99 else -1
 
     def configure_plugin(self, inputs, outputs):
@@ -82,12 +84,14 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
         self.width = x.max[1]
 
     def get_workspace_size(self, inputs, outputs):
+        calls.append("workspace")
         return 4 * inputs[0].max[0] * inputs[0].max[1]
 
     def get_valid_tactics(self):
         return [1, 10]
 
     def get_fields_to_serialize(self):
+        calls.append("serialize")
         self.state = np.float32([self.limit, self.width])
         self.fields = trt.PluginFieldCollection(
             [trt.PluginField("state", self.state, trt.PluginFieldType.FLOAT32)]
@@ -99,9 +103,12 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
         memory = context.gpu_allocator.allocate(100, 256, 0)
         calls.append(("attach", self.phase.name, self.width, bool(memory)))
         context.gpu_allocator.deallocate(memory)
-        return Above(self.limit, self.phase, self.width)
+        attached = Above(self.limit, self.phase, self.width)
+        attached.tactic = getattr(self, "tactic", None)
+        return attached
 
     def set_tactic(self, tactic):
+        calls.append(("tactic", tactic))
         self.tactic = tactic
 
     def on_shape_change(self, inputs, outputs):
@@ -111,6 +118,7 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
         count = int(np.prod(tuple(input_descs[0].dims)))
         x = at(workspace, np.float32, count)
         x[:] = at(inputs[0], np.float32, count)
+        calls.append("enqueue" if np.array_equal(x, x.round()) else "enqueue on noise")
         kept = x[x > self.limit][:3] * self.tactic
         at(outputs[0], np.float32, len(kept))[:] = kept
         at(outputs[1], np.int32, 1)[0] = len(kept) if self.limit >= 0 else 4
@@ -170,11 +178,21 @@ assert clone(x, [3], tactic=10)[0].tolist() == [50, 60, 70]
 assert clone(x[:1], [3])[0].tolist() == [5, 6]
 assert ("shapes", False, 7) in calls
 assert "clone" in calls
-assert [call for call in calls if call[0] in ("configure", "attach", "shape change")] == [
-    ("configure", (-1, 7), (1, 7), (8, 7), (-1,), (3,)),
-    ("attach", "RUNTIME", 7, True),
-    ("shape change", (2, 7), (-1,)),
-    ("shape change", (1, 7), (-1,)),
+configured = [("attach", "BUILD", None, True), ("configure", (-1, 7), (1, 7), (8, 7), (-1,), (3,))]
+one_row, two_rows = (("shape change", (rows, 7), (-1,)) for rows in (1, 2))
+timed = ["workspace", one_row, "enqueue on noise", "enqueue on noise"]
+attached = ("attach", "RUNTIME", 7, True)
+assert [call for call in calls if call != "clone" and call[0] != "shapes"] == [
+    *["alias"] * 3,
+    *["format"] * 4,
+    *configured,
+    *[("tactic", 1), "workspace", ("tactic", 10), "workspace"],
+    *[("tactic", 1), *timed, ("tactic", 10), *timed],
+    *configured,
+    *[("tactic", 1), "workspace", "serialize", "serialize"],
+    *[("tactic", 1), attached, two_rows, "enqueue"],
+    *[("tactic", 10), attached, two_rows, "enqueue"],
+    *[one_row, "enqueue"],
 ], calls
 
 context = ferrule.build(network, {"n": (1, 2, 4)}, device="cpu").context()
@@ -184,7 +202,7 @@ with pytest.raises(ferrule.ArgumentError, match="does not take linear float16 as
     clone(x.astype(np.float16), [3])
 with pytest.raises(ferrule.ExecutionError, match="is 4, outside its bounds of 0 and 3"):
     hosted(limit=-1)(x, [3])
-with pytest.raises(ferrule.PluginError, match="writes output 0 over an input"):
+with pytest.raises(ferrule.ArgumentError, match="aliases input 0, but has another type or shape"):
     hosted(limit=99)(x, [3])
 del clone, context, network
 gc.collect()

@@ -77,3 +77,56 @@ class FirstPositive:
                     values[found] = x[i]
                     found += 1
             count[()] = found
+
+
+@ferrule.plugin(namespace="samples")
+class Reorder:
+    """y[order] = x. Its prepare step refuses noise, and with `first` set any likely stand-in."""
+
+    x = ferrule.Input("float32", ndim=1)
+    order: ferrule.Array[np.int32]
+    first: int = -1
+
+    def outputs(self, x):
+        ferrule.require(x.size == self.order.size, "x and order differ in length")
+        return x
+
+    @ferrule.prepare
+    def places(self):
+        places = ferrule.workspace((self.order.size,), "int32")
+        for i in T.parallel(self.order.size):
+            assert 0 <= self.order[i] < self.order.size, "order is no permutation"
+            assert i == 0 or self.order[i] != self.order[0], "order is no permutation"
+            assert self.first < 0 or self.order[0] == self.first, "order starts wrongly"
+            places[i] = self.order[i]
+        return places
+
+    def enqueue(self, x, y):
+        places = self.places
+        for i in T.parallel(x.size):
+            y[places[i]] = x[i]
+
+    @ferrule.tactic(3)
+    def unless_negative(self, x, y):
+        for i in T.parallel(x.size):
+            assert x[i] >= 0, "x is negative"
+        self.enqueue(x, y)
+
+
+@ferrule.plugin(namespace="samples")
+class Shares:
+    """Shapes that divide by an extent, and a count that no extent uses."""
+
+    x = ferrule.Input("float32", ndim=2)
+
+    def outputs(self, x):
+        rows, columns = x.shape
+        shape = rows // columns, T.ceildiv(rows, columns), max(rows // (columns - 2), 0)
+        return TensorSpec(shape), ferrule.size_tensor(upper=x.size)
+
+    def enqueue(self, x, y, count):
+        flat = y.view(-1)
+        for i in T.parallel(y.size):
+            flat[i] = 0
+        for _ in T.parallel(1):
+            count[()] = x.size

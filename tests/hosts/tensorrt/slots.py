@@ -4,6 +4,7 @@ Unlike Ferrule's host, it sends whatever it is told to, in any order.
 """
 
 import ctypes
+import operator
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
 
 import numpy as np
@@ -69,6 +70,53 @@ def field(name, value, kind=None, length=None):
     return made
 
 
+class Expressions(ctypes.Structure):
+    _fields_ = (("rank", c_int32), ("extents", c_void_p * 8))
+
+
+class Calculator:
+    """An expression builder that knows every value, but calls only literals constant."""
+
+    OPERATIONS = (
+        *(operator.add, operator.mul, max, min, operator.sub, operator.eq, operator.lt),
+        *(operator.floordiv, lambda a, b: -(-a // b)),
+    )
+
+    def __init__(self):
+        self.kept, self.values, self.size_tensors = [], {}, []
+        self.handle = self.wrap(
+            CFUNCTYPE(c_void_p, c_void_p, c_int64)(lambda _, value: self.number(value, True)),
+            CFUNCTYPE(c_void_p, c_void_p, c_int32, c_void_p, c_void_p)(self.operation),
+            CFUNCTYPE(c_void_p, c_void_p, c_int32, c_void_p, c_void_p)(self.size_tensor),
+        )
+
+    def wrap(self, *methods):
+        """The address of a handle, whose object has these methods after its destructors."""
+        table = array(c_void_p, [None, None, *(ctypes.cast(each, c_void_p) for each in methods)])
+        inner = c_void_p(ctypes.addressof(table))
+        handle = array(c_void_p, [None, ctypes.addressof(inner)])
+        self.kept += [methods, table, inner, handle]
+        return ctypes.addressof(handle)
+
+    def number(self, value, is_constant=False):
+        handle = self.wrap(
+            CFUNCTYPE(c_bool, c_void_p)(lambda _: is_constant),
+            CFUNCTYPE(c_int64, c_void_p)(lambda _: value),
+        )
+        self.values[handle] = value
+        return handle
+
+    def operation(self, _, code, a, b):
+        try:
+            return self.number(int(self.OPERATIONS[code](self.values[a], self.values[b])))
+        except ZeroDivisionError:
+            return None
+
+    def size_tensor(self, _, output, _optimum, upper):
+        self.size_tensors.append(output)
+        return self.number(self.values[upper])
+
+
 class Library:
     def __init__(self, path):
         self.handle = ctypes.CDLL(str(path))
@@ -108,7 +156,9 @@ class Plugin:
         return Plugin(call(self.address, 5, c_void_p))
 
     def attach(self):
-        return Plugin(call(self.runtime, 7, c_void_p, None))
+        """None when the library refuses."""
+        attached = call(self.runtime, 7, c_void_p, None)
+        return Plugin(attached) if attached else None
 
     def serialized(self):
         """Copies of the fields, by name."""
@@ -124,6 +174,15 @@ class Plugin:
         outputs, given = array(c_int32, [-1] * count), array(c_int32, map(TYPES.index, inputs))
         status = call(self.build, 5, c_int32, outputs, count, given, len(given))
         return None if status else [TYPES[output] for output in outputs]
+
+    def output_shapes(self, *inputs):
+        """The largest shapes, and the outputs that were declared as size tensors."""
+        builder, outputs = Calculator(), (Expressions * call(self.build, 8, c_int32))()
+        given = array(Expressions, [(len(s), tuple(map(builder.number, s))) for s in inputs])
+        arguments = given, len(given), None, 0, outputs, len(outputs), c_void_p(builder.handle)
+        assert call(self.build, 6, c_int32, *arguments) == 0
+        shapes = [tuple(builder.values[e] for e in each.extents[: each.rank]) for each in outputs]
+        return shapes, builder.size_tensors
 
     def supports(self, inputs, outputs):
         """Asks position by position, as the builder does, with junk in those not yet reached."""

@@ -1,5 +1,6 @@
 """The exported vtables, called by slot number with what TensorRT may send."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -118,6 +119,18 @@ def test_output_types_need_no_ranks(library, capfd):
     assert "x, plus (optional), times (optional), but the layer has 4" in capfd.readouterr().err
 
 
+def test_a_weakly_typed_builder_may_call_int8_and_a_pinned_type_float(library, capfd):
+    assert library.create("Affine", B).output_types("float32") == ["float32"]
+    assert capfd.readouterr().err == ""
+    pinned = library.create("Affine", B, field(PIN, "float16"))
+    assert pinned.output_types("float32") == ["float16"]
+    assert pinned.clone().output_shapes((2, 3))[0] == [(2, 3)]
+    assert library.create("Requantize").output_types("float32") == ["int8"]
+    assert "will ask for `x` as int8. In a strongly typed network" in capfd.readouterr().err
+    lookup = library.create("Lookup", field("table", np.float32([1])))
+    assert lookup.output_types("float32") is None
+
+
 def test_only_declared_and_pinned_formats_are_accepted(library):
     def accepted(plugin):
         return [
@@ -156,12 +169,75 @@ def test_workspace_covers_the_profile_and_tactics_are_not_zero(library):
             assert y.tolist() == [3] * rows
 
 
-def test_an_engine_from_other_code_cannot_overrun_its_workspace(library, capfd):
+def test_an_engine_from_another_gpu_or_other_code_cannot_overrun_its_workspace(library, capfd):
     plugin = library.create("RowSums")
-    older = {"ferrule_fingerprint": "older", "ferrule_workspace": np.int64([256])}
-    tensors = [np.ones((2, 3), np.float32)], [np.zeros(2, np.float32)]
-    assert revived(library, "RowSums", plugin, **older).run(*tensors, workspace=256) != 0
-    assert "the workspace has 256 bytes" in capfd.readouterr().err
+    context = revived(library, "RowSums", plugin, ferrule_workspace=np.int64([256]))
+    y = np.zeros(2, np.float32)
+    assert context.run([np.ones((2, 3), np.float32)], [y], workspace=256) != 0
+    assert re.search("the workspace has 256 bytes.*build it again", capfd.readouterr().err)
+    assert not y.any()
+
+
+def test_each_profile_keeps_its_own_size_of_workspace(library):
+    layer, stored = library.create("RowSums"), []
+    for rows in (2, 8):
+        copy = layer.attach()
+        asked, _ = copy.configure([dynamic("float32", (rows, 3))], [dynamic("float32", (rows,))])
+        stored.append((asked, *copy.serialized()["ferrule_workspace"]))
+    assert stored == [(8192, 8192), (256, 256)]
+
+
+def configured_reorder(library, *fields):
+    plugin, floats = library.create("Reorder", *fields).attach(), dynamic("float32", (3,))
+    has_input = any(each.name == b"constant_inputs" for each in fields)
+    assert plugin.configure([floats, *[dynamic("int32", (3,))] * has_input], [floats])
+    return plugin
+
+
+def test_a_constant_input_that_fails_an_assert_fails_inference_but_not_timing(library, capfd):
+    x, y, bad = np.float32([7, 8, 9]), np.zeros(3, np.float32), np.int32([5, -1, 5])
+    timed = configured_reorder(library, field("constant_inputs", "order"))
+    assert timed.run([x, bad], [y]) == 0
+    assert y.tolist() == [7, 8, 9]  # The kernel has run, on the stand-in 0, 1, 2.
+    assert capfd.readouterr().err == ""
+
+    context = revived(library, "Reorder", timed)
+    assert context.run([x, bad], [y]) != 0
+    assert "order is no permutation" in capfd.readouterr().err
+    assert context.run([x, np.int32([2, 0, 1])], [y]) == 0
+    assert y.tolist() == [8, 9, 7]
+
+
+def test_nothing_is_launched_on_constants_that_could_not_be_prepared(library, capfd):
+    fields = field("constant_inputs", "order"), field("first", np.int32(2))
+    timed, y = configured_reorder(library, *fields), np.zeros(3, np.float32)
+    assert timed.run([np.float32([7, 8, 9]), np.int32([5, -1, 5])], [y]) == 0
+    assert not y.any()
+    assert re.search("tactic 0 is not timed.*order (is no|starts)", capfd.readouterr().err)
+
+
+def test_fields_are_prepared_when_a_context_is_attached(library, capfd):
+    built = configured_reorder(library, field("order", np.int32([0, 0, 0])))
+    assert built.run([np.ones(3, np.float32)], [np.ones(3, np.float32)]) != 0
+    capfd.readouterr()
+    fields = (field(*item) for item in built.serialized().items())
+    loaded = library.create("Reorder", *fields, phase=slots.RUNTIME, on_cpu=False)
+    loaded.set_tactic(3)
+    assert loaded.attach() is None
+    assert "order is no permutation" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [((7, 3), (2, 3, 7)), ((7, 0), (0, 0, 0)), ((7, 2), (3, 4, 0)), ((7, 1), (7, 7, 0))],
+)
+def test_tensorrt_never_divides_by_zero(library, shape, expected):
+    assert library.create("Shares").output_shapes(shape)[0] == [expected, ()]
+
+
+def test_only_a_count_that_an_extent_uses_is_a_size_tensor(library):
+    assert library.create("Shares").output_shapes((7, 3))[1] == []
+    assert library.create("Append").output_shapes((7, 3)) == ([(21,), ()], [1])
 
 
 def test_a_profile_that_the_plugin_refuses_fails_when_it_is_configured(library, capfd):

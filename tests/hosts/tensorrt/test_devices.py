@@ -27,10 +27,17 @@ SCRIPT = """if True:
         driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
         driver.cuCtxPushCurrent_v2(context)
 
-    source, contexts = library.create("Affine", weights, on_cpu=False), []
+    enter(0)
+    built, floats = library.create("Affine", weights, on_cpu=False), [slots.dynamic("float32", [3])]
+    assert built.configure(floats, floats)
+    stored = [slots.field(*item) for item in built.serialized().items()]
+    source, contexts = library.create("Affine", *stored, phase=slots.RUNTIME, on_cpu=False), []
+    source.set_tactic(0)
+    driver.cuCtxPopCurrent_v2(None)
     for device in (0, 1, 0, 1, 1):
         enter(device)
         contexts.append(source.clone().attach())
+        assert counts("allocations", 3)[device] == 1  # Before the first request.
         assert contexts[-1].run([x], [x.copy()]) == 0
         driver.cuCtxPopCurrent_v2(None)
     assert counts("launches", 3) == [2, 3, 0]
@@ -40,7 +47,7 @@ SCRIPT = """if True:
     assert library.create("Affine", weights, on_cpu=False) is None
     assert library.create("Affine", weights, on_cpu=True) is None
 
-    del source, contexts
+    del built, source, contexts
     _ctypes.dlclose(library.handle._handle)
     assert counts("live_allocations", 1) == counts("live_libraries", 1) == [0]
 """

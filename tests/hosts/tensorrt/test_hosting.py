@@ -46,6 +46,21 @@ def test_every_tactic(hosted, device):
         assert run(plugin, device, x, tactic=tactic) == [5, 5]
 
 
+def test_tactics_are_timed_on_noise_and_real_faults_are_still_reported(hosted, device):
+    plugin, x = hosted["Reorder"](constant_inputs="order"), np.float32([7, 8, 9])
+    for tactic in plugin.tactics(x, np.int32([0, 1, 2]), device=device):
+        assert run(plugin, device, x, np.int32([2, 0, 1]), tactic=tactic) == [8, 9, 7]
+    with pytest.raises(ferrule.FerruleError, match="order is no permutation"):
+        run(hosted["Reorder"](constant_inputs="order"), device, x, np.int32([2, 2, 1]))
+
+
+def test_a_count_that_is_no_size_tensor_in_an_engine(hosted, device):
+    context = engine_of(hosted["Shares"](), device, (7, "n"), {"n": (0, 2, 3)}).context()
+    for columns, shape in [(3, (2, 3, 7)), (0, (0, 0, 0))]:
+        results = context.run({"x": to_device(np.ones((7, columns), np.float32), device)})
+        assert (to_numpy(results["y0"]).shape, to_numpy(results["y1"])) == (shape, 7 * columns)
+
+
 def test_a_tuned_kernels_configurations_are_tactics(tmp_path, device):
     library = export_for_this_machine([Magnitude], tmp_path / "libtuned.so")
     plugin, x = tensorrt.open_library(library).creators[0](), np.float32([-3])
@@ -95,6 +110,9 @@ def test_errors_reach_the_hosts_logger(hosted, exported, device):
         hosted["Lookup"](table=np.float32([]))
     with pytest.raises(ferrule.ArgumentError, match=r"x is \(2,\), but b has 1"):
         run(hosted["Affine"](b=[1]), device, np.float32([1, 2]))
+    # Ferrule's host is strongly typed, as TensorRT 11 is.
+    with pytest.raises(ferrule.ArgumentError, match="takes int8, but got float32; add a Cast"):
+        hosted["Requantize"]().infer(("float32", (2,)))
 
 
 def test_workspace_under_dynamic_shapes(hosted, device):

@@ -148,6 +148,13 @@ def test_a_plugin_named_like_a_standard_operator_gets_a_warning(tmp_path):
     assert "TensorRT's parser will prefer its own" in written.notes[0]
 
 
+def test_uint8_is_to_be_cast_to_a_type_that_tensorrt_can_cast_it_to(tmp_path):
+    members = {"x": ferrule.Input("uint8", ndim=1)}
+    on_bytes = ferrule.plugin(type("OnBytes", (Blend._definition.interface.cls,), members))
+    with pytest.raises(ferrule.PluginError, match=r"`x` as uint8 \(declare it as float32"):
+        tensorrt.export([on_bytes], tmp_path / "lib.so", archs=["sm_80"])
+
+
 def test_names_that_tensorrt_cannot_hold_are_refused(tmp_path):
     blend = Blend._definition.interface.cls
     reserved = type("Reserved", (blend,), {"__annotations__": {"ferrule_workspace": int}})

@@ -26,7 +26,8 @@ ADAPTER = Adapter(
     sources=(Path(__file__).with_name("adapter") / "adapter.cpp",),
     entries=("getCreators", "setLoggerFinder"),
     casts={
-        **dict.fromkeys(("bool", "uint8", "int16", "uint16"), "int32"),
+        **dict.fromkeys(("bool", "int16", "uint16"), "int32"),
+        "uint8": "float32",  # TensorRT casts it only to and from float32 and float16.
         **dict.fromkeys(("uint32", "uint64"), "int64"),
         "float64": "float32",
         "float8_e5m2": "float16",

@@ -18,6 +18,8 @@ namespace nv = nvinfer1;
 constexpr const char* kInputTypes = "tensorrt_input_types";
 // Only Ferrule's own host sends this one, to say that addresses are in host memory.
 constexpr const char* kOnCpu = "ferrule_on_cpu";
+// In an engine: the bytes of workspace that the plugin asked the builder for.
+constexpr const char* kWorkspace = "ferrule_workspace";
 
 using Tensors = std::vector<FerruleTensor>;
 
@@ -140,6 +142,13 @@ inline int64_t fold(int64_t operation, int64_t a, int64_t b) {
 
 inline bool same_dims(const nv::Dims& a, const nv::Dims& b) {
   return a.nbDims == b.nbDims && std::equal(a.d, a.d + checked_rank(a.nbDims), b.d);
+}
+
+inline void copy(FerruleDevice device, void* to, const void* from, int64_t bytes, void* stream) {
+  if (device.kind == FERRULE_CPU)
+    memmove(to, from, bytes);
+  else
+    check(checked(driver.copy(to, from, bytes, stream), "copying a tensor"));
 }
 
 // The field as TensorRT describes it. Text must have a final zero byte, which is counted.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cinttypes>
+#include <utility>
 
 #include "hosts/tensorrt/adapter/layer.h"
 
@@ -22,11 +23,13 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
     return layer_.status([&] {
       layer_.check_output_count(nbOutputs);
       std::vector<Port> ports = bind(nbInputs);
+      std::vector<nv::DataType> types(in, in + nbInputs);
+      if (!Log::is_from_11_on()) reinterpret_floats(ports, types);
       RuleSearch search(plugin(), ports);
-      set_types(search.inputs, ports, in);
+      set_types(search.inputs, ports, types.data());
       const FerruleShapeRules& rules = search.find();
       for (int32_t i = 0; i < nbOutputs; ++i) out[i] = to_tensorrt(rules.outputs[i].type);
-      types_.assign(in, in + nbInputs);
+      types_ = std::move(types);
     });
   }
 
@@ -91,6 +94,10 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
       // TensorRT does not allow 0 in the list. An id that no tactic has also selects the default.
       std::replace(tactics_.begin(), tactics_.end(), 0, INT32_MAX);
       if (tactics_.size() == 1) tactics_.clear();
+      layer_.input_kinds.clear();
+      for (const Descriptor& each : span(in, nbInputs))
+        layer_.input_kinds.insert(layer_.input_kinds.end(),
+                                  {static_cast<int64_t>(each.desc.type), each.opt.nbDims});
     });
   }
 
@@ -158,6 +165,34 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
         inputs[i].type = accepted_type(ports[i], types[ports[i].index]);
   }
 
+  // If the plugin refuses the types as they are, those called FLOAT become whatever it does take.
+  void reinterpret_floats(const std::vector<Port>& ports, std::vector<nv::DataType>& types) const {
+    auto search_among = [&](uint64_t floats) {
+      std::vector<Port> narrowed = ports;
+      for (Port& port : narrowed)
+        if (port.source == Port::kTensor)
+          port.info.types &= types[port.index] == nv::DataType::kFLOAT
+                                 ? floats
+                                 : uint64_t{1} << from_tensorrt(types[port.index]);
+      RuleSearch search(plugin(), narrowed);
+      return search.try_all() ? search.inputs : Tensors();
+    };
+    if (!search_among(1 << FERRULE_FLOAT32).empty()) return;
+    Tensors found = search_among(Port::kFloatLike);
+    std::string changes;
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (ports[i].source != Port::kTensor) continue;
+      nv::DataType was = std::exchange(types[ports[i].index], to_tensorrt(found[i].type));
+      if (was != types[ports[i].index])
+        changes += join(changes.empty() ? "`" : ", `", ports[i].info.name, "` as ",
+                        type_name(found[i].type));
+    }
+    // In a strongly typed network the builder then finds no format, and does not say why.
+    if (!changes.empty() && !layer_.origin->has_warned_of_types.exchange(true))
+      layer_.warn("TensorRT reports float32, but the plugin will ask for ", changes,
+                  ". In a strongly typed network, add a Cast before the plugin");
+  }
+
   static std::vector<int64_t> constants_among(const std::vector<Port>& ports,
                                               const nv::DimsExprs* given, int32_t count) {
     int32_t expected = std::count_if(ports.begin(), ports.end(),
@@ -200,9 +235,7 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
     int64_t bytes;
     check(library().workspace_size(plugin(), layer_.device(), -1, low.tensors.data(),
                                    high.tensors.data(), low.tensors.size(), &bytes));
-    std::atomic<int64_t>& most = layer_.origin->workspace;
-    for (int64_t seen = most; seen < bytes && !most.compare_exchange_weak(seen, bytes);) {
-    }
+    layer_.ask_for_workspace(bytes);
     return bytes;
   }
 };

@@ -12,16 +12,17 @@
 namespace fr::tensorrt {
 
 // Written into an engine, beside the plugin's own fields.
-constexpr const char* kFingerprint = "ferrule_fingerprint";
-constexpr const char* kWorkspace = "ferrule_workspace";
+constexpr const char* kInputKinds = "ferrule_input_kinds";
 constexpr const char* kShapeValues = "ferrule_shape_values";
+// Engines of the first release have this one, which is not needed.
+constexpr const char* kFingerprint = "ferrule_fingerprint";
 
 class DeliveredFields {
  public:
   std::vector<FerruleField> fields;
-  std::string input_types, fingerprint;
+  std::string input_types;
   int64_t workspace = -1;
-  std::vector<int64_t> shape_values;
+  std::vector<int64_t> shape_values, input_kinds;
   bool on_cpu = false;
 
   DeliveredFields(const FerruleCreator& creator, const nv::PluginFieldCollection* collection) {
@@ -43,13 +44,13 @@ class DeliveredFields {
     if (name == kInputTypes) {
       input_types = text(given, true);
     } else if (name == kFingerprint) {
-      fingerprint = text(given, false);
+      return;
     } else if (name == kWorkspace && given.type == FieldType::kINT64 && given.length == 1) {
       std::memcpy(&workspace, given.data, sizeof workspace);
     } else if (name == kShapeValues && given.type == FieldType::kINT64) {
-      shape_values.resize(given.length);
-      if (given.length)
-        std::memcpy(shape_values.data(), given.data, given.length * sizeof(int64_t));
+      shape_values = integers(given);
+    } else if (name == kInputKinds && given.type == FieldType::kINT64) {
+      input_kinds = integers(given);
     } else if (name == kOnCpu) {
       on_cpu = true;
     } else if (name == FERRULE_CONSTANT_INPUTS) {
@@ -86,6 +87,12 @@ class DeliveredFields {
              "what TensorRT's ONNX parser calls an int64, uint8 or bool tensor; make the node ",
              "with ferrule.hosts.tensorrt.make_node");
     return {name, given.data, given.length, type->id, 0};
+  }
+
+  static std::vector<int64_t> integers(const nv::PluginField& given) {
+    std::vector<int64_t> values(given.length);
+    if (given.length) std::memcpy(values.data(), given.data, given.length * sizeof(int64_t));
+    return values;
   }
 
   FerruleField extents(const nv::PluginField& given) {

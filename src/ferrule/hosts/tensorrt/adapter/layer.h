@@ -50,15 +50,19 @@ struct Origin {
   Signature signature;
   bool building, on_cpu;
   // The most workspace that this plugin or any clone has asked the builder for, or -1.
-  std::atomic<int64_t> workspace;
-  // The engine was built with other code, whose need of workspace may have been smaller.
-  bool skewed;
+  std::atomic<int64_t> most_workspace;
   ConstantValues constant_values;
+  std::atomic<bool> has_warned_of_types{false};
 };
 
 struct Layer {
   std::shared_ptr<Origin> origin;
   OwnedPlugin plugin;
+  // The most workspace that this object or its sources have asked for, or -1. Each optimization
+  // profile has its own object, and its own amount.
+  int64_t asked_workspace = -1;
+  // The type and then the rank of each input tensor, once the builder has chosen them.
+  std::vector<int64_t> input_kinds;
 
   Layer(const FerruleCreator& creator, const char* name, const nv::PluginFieldCollection* fields,
         nv::TensorRTPhase phase) {
@@ -68,17 +72,40 @@ struct Layer {
     plugin.reset(created);
     const FerruleField* constants = field_of(created, FERRULE_CONSTANT_INPUTS);
     Signature signature(creator, given.input_types, constants ? text_of(*constants) : "");
-    bool skewed = given.workspace >= 0 && given.fingerprint != creator.fingerprint;
+    if (phase == nv::TensorRTPhase::kRUNTIME) input_kinds = given.input_kinds;
     origin.reset(new Origin{creator, name, given.input_types, std::move(signature),
                             phase == nv::TensorRTPhase::kBUILD, given.on_cpu, given.workspace,
-                            skewed, ConstantValues(given.shape_values)});
+                            ConstantValues(given.shape_values)});
     // Without a current GPU there is nothing to judge, and fields can be checked on any machine.
-    if (given.on_cpu || current_gpu() >= 0) check(check_exported_for(device()));
+    if (has_device()) check(check_exported_for(device()));
   }
 
-  Layer(const Layer& source) : origin(source.origin), plugin(cloned(source.plugin.get())) {}
+  Layer(const Layer& source)
+      : origin(source.origin),
+        plugin(cloned(source.plugin.get())),
+        asked_workspace(source.asked_workspace),
+        input_kinds(source.input_kinds) {}
 
   const FerruleCreator& creator() const { return origin->creator; }
+
+  // The builder runs what it has configured only in order to time it, on meaningless data.
+  bool is_being_timed() const { return origin->building && !input_kinds.empty(); }
+
+  // TensorRT does not say how much it gives a run. It is what was asked for when the engine was
+  // built, which may have been with another GPU and other code. -1 if nothing has been asked.
+  int64_t workspace() const {
+    return asked_workspace >= 0 ? asked_workspace : origin->most_workspace.load();
+  }
+
+  void ask_for_workspace(int64_t bytes) {
+    if (!origin->building) return;
+    asked_workspace = std::max(asked_workspace, bytes);
+    std::atomic<int64_t>& most = origin->most_workspace;
+    for (int64_t seen = most; seen < bytes && !most.compare_exchange_weak(seen, bytes);) {
+    }
+  }
+
+  bool has_device() const { return origin->on_cpu || current_gpu() >= 0; }
 
   FerruleDevice device() const {
     if (origin->on_cpu) return {FERRULE_CPU, 0};
@@ -88,6 +115,11 @@ struct Layer {
   template <class Work>
   int32_t status(Work work) const noexcept {
     return logged(creator().name, origin->name.c_str(), work);
+  }
+
+  template <class... Parts>
+  void warn(const Parts&... parts) const {
+    report(nv::Severity::kWARNING, creator().name, origin->name.c_str(), join(parts...).c_str());
   }
 
   void check_output_count(int32_t count) const {

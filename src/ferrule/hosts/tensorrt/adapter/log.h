@@ -50,6 +50,8 @@ class Log {
     global_logger_ = symbol<void*()>(library, "getLogger");
   }
 
+  static bool is_from_11_on() { return finder11_ || global_slots_ == &nv::kSlots11; }
+
   static void write(nv::Severity severity, const char* text) {
     auto send = [&](void* logger, const nv::Slots& slots) {
       if (logger) nv::callSlot<void>(logger, slots.log, severity, text);
@@ -69,17 +71,21 @@ class Log {
   static inline const nv::Slots* global_slots_;
 };
 
+inline void report(nv::Severity severity, const char* plugin, const char* layer,
+                   const char* message) {
+  char text[4096];  // Not on the heap, which may be what failed.
+  if (*layer)
+    std::snprintf(text, sizeof text, "%.1024s (layer \"%.200s\"): %.2800s", plugin, layer, message);
+  else
+    std::snprintf(text, sizeof text, "%.1024s: %.2800s", plugin, message);
+  Log::write(severity, text);
+}
+
 // Runs `work`, and returns a FerruleStatus. No exception gets past.
 template <class Work>
 int32_t logged(const char* plugin, const char* layer, Work work) noexcept {
-  auto report = [&](const char* problem) {
-    char text[4096];  // Not on the heap, which may be what failed.
-    if (*layer)
-      std::snprintf(text, sizeof text, "%.1024s (layer \"%.200s\"): %.2800s", plugin, layer,
-                    problem);
-    else
-      std::snprintf(text, sizeof text, "%.1024s: %.2800s", plugin, problem);
-    Log::write(nv::Severity::kERROR, text);
+  auto complain = [&](const char* problem) {
+    report(nv::Severity::kERROR, plugin, layer, problem);
   };
   try {
     work();
@@ -89,12 +95,12 @@ int32_t logged(const char* plugin, const char* layer, Work work) noexcept {
     std::string_view text = error_text();
     size_t start = std::string_view(plugin).size();
     bool is_named = text.substr(0, start) == plugin && text.substr(start, 2) == ": ";
-    report(error_text() + (is_named ? start + 2 : 0));
+    complain(error_text() + (is_named ? start + 2 : 0));
     return failure.status;
   } catch (const std::bad_alloc&) {
-    report("out of host memory");
+    complain("out of host memory");
   } catch (...) {
-    report("an unexpected exception");
+    complain("an unexpected exception");
   }
   return FERRULE_OUT_OF_MEMORY;
 }

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "hosts/tensorrt/adapter/layer.h"
+#include "hosts/tensorrt/adapter/stand_ins.h"
 
 namespace fr::tensorrt {
 
@@ -22,7 +24,11 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
 
   // Prepared weights belong to all contexts, so they cannot come from one context's allocator.
   nv::IPluginV3* attachToContext(nv::IPluginResourceContext*) noexcept override {
-    return owner_.clone();
+    std::unique_ptr<nv::IPluginV3> copy(owner_.clone());
+    if (!copy) return nullptr;
+    auto& attached = static_cast<RuntimeCapability&>(
+        *copy->getCapabilityInterface(nv::PluginCapabilityType::kRUNTIME));
+    return layer_.status([&] { attached.prepare_ahead(); }) ? nullptr : copy.release();
   }
 
   int32_t setTactic(int32_t tactic) noexcept override {
@@ -35,15 +41,16 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
                         int32_t nbOutputs) noexcept override {
     return layer_.status([&] {
       layer_.check_output_count(nbOutputs);
-      input_count_ = nbInputs;
-      device_ = layer_.device();
       // While it times tactics, the builder uses one address for different contents.
-      static std::atomic<uint64_t> versions;
-      if (layer_.origin->building) constants_version_ = ++versions;
-      adopt(in, out);
+      if (layer_.origin->building) {
+        stand_ins_.emplace();
+        renew_constants();
+      }
+      // This call also comes whenever an input's address changes.
+      if (std::exchange(input_count_, nbInputs) != nbInputs) adopted_.clear();
+      if (!is_adopted(in, out) || !same_device(device_, layer_.device())) adopt(in, out);
       // Preparing for a tactic that is about to change would leave a second copy of the weights.
-      if (tactic_ && !layer_.origin->signature.has_constant_inputs())
-        prepare(call(nullptr, nullptr));
+      if (tactic_ && !prepared_ && !constants().count) check(prepare(call(nullptr, nullptr)));
     });
   }
 
@@ -51,26 +58,29 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
                   void* const* outputs, void* workspace, void* stream) noexcept override {
     return layer_.status([&] {
       if (input_count_ < 0) refuse("`enqueue` came before `onShapeChange`");
-      if (!is_adopted(in, out)) {
-        device_ = layer_.device();
-        adopt(in, out);
-      }
+      if (!is_adopted(in, out)) adopt(in, out);
       if (launched_) check_earlier_runs();
-      for (size_t i = 0; i < ports_.size(); ++i) {
-        if (ports_[i].source != Port::kTensor) continue;
-        inputs_.tensors[i].data = const_cast<void*>(inputs[ports_[i].index]);
-        inputs_.tensors[i].version = constants_version_;
-      }
+      for (size_t i = 0; i < ports_.size(); ++i)
+        if (ports_[i].source == Port::kTensor)
+          inputs_.tensors[i].data = const_cast<void*>(inputs[ports_[i].index]);
       for (size_t i = 0; i < outputs_.size(); ++i) outputs_[i].data = outputs[i];
       FerruleCall launch = call(workspace, stream);
-      if (!prepared_ || layer_.origin->signature.has_constant_inputs()) prepare(launch);
+      bool is_timed = layer_.is_being_timed();
+      if (is_timed && constants().count) {
+        if (!prepare_for_timing(launch)) return;
+      } else if (!prepared_ || constants().count) {
+        check(prepare(launch));
+      }
       int32_t status = library().enqueue(plugin(), &launch);
       if (status == FERRULE_NOT_PREPARED) {  // Its CUDA context has been replaced.
-        prepare(launch);
+        check(prepare(launch));
         status = library().enqueue(plugin(), &launch);
       }
-      check(status);
       launched_ = true;
+      // A GPU reports the same failures later, to `check_earlier_runs`.
+      if (is_timed && device_.kind == FERRULE_CPU && is_caused_by_data(status)) return;
+      if (status == FERRULE_BAD_ARGUMENT) explain_lack_of_workspace(launch);
+      check(status);
     });
   }
 
@@ -89,13 +99,15 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
           serialized_.push_back(to_tensorrt(field));
       }
       add_text(kInputTypes, layer_.origin->input_types);
-      add_text(kFingerprint, layer_.origin->skewed ? "" : layer_.creator().fingerprint);
-      serialized_workspace_ = layer_.origin->workspace;
-      serialized_.push_back({kWorkspace, &serialized_workspace_, nv::PluginFieldType::kINT64, 1});
-      serialized_values_ = layer_.origin->constant_values.get();
-      if (!serialized_values_.empty())
-        serialized_.push_back(to_tensorrt({kShapeValues, serialized_values_.data(),
-                                           length(serialized_values_), FERRULE_INT64, 0}));
+      integers_.clear();
+      auto add_integers = [&](const char* name, std::vector<int64_t> values) {
+        if (values.empty()) return;
+        const std::vector<int64_t>& kept = integers_.emplace_back(std::move(values));
+        serialized_.push_back(to_tensorrt({name, kept.data(), length(kept), FERRULE_INT64, 0}));
+      };
+      add_integers(kWorkspace, {layer_.workspace()});
+      add_integers(kShapeValues, layer_.origin->constant_values.get());
+      add_integers(kInputKinds, layer_.input_kinds);
       if (layer_.origin->on_cpu) add_text(kOnCpu, "");
       collection_ = {static_cast<int32_t>(serialized_.size()), serialized_.data()};
     });
@@ -110,6 +122,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
   FerruleDevice device_ = {};
   bool prepared_ = false, launched_ = false;
   uint64_t constants_version_ = 0;
+  std::optional<StandIns> stand_ins_{std::in_place};
 
   std::vector<Descriptor> adopted_;  // Inputs, then outputs.
   std::vector<Port> ports_;
@@ -120,8 +133,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
 
   std::vector<nv::PluginField> serialized_;
   std::list<std::string> texts_;
-  int64_t serialized_workspace_ = -1;
-  std::vector<int64_t> serialized_values_;
+  std::list<std::vector<int64_t>> integers_;
   nv::PluginFieldCollection collection_ = {};
 
   FerrulePlugin* plugin() const { return scaled_ ? scaled_.get() : layer_.plugin.get(); }
@@ -136,21 +148,70 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
     call.output_count = outputs_.size();
     call.outputs = outputs_.data();
     call.workspace = workspace;
-    // TensorRT does not say how much there is, but gives what the engine's plugin asked for.
-    call.workspace_bytes = !workspace              ? 0
-                           : layer_.origin->skewed ? layer_.origin->workspace.load()
-                                                   : INT64_MAX;
+    if (workspace) call.workspace_bytes = layer_.workspace() < 0 ? INT64_MAX : layer_.workspace();
     return call;
   }
 
-  void prepare(const FerruleCall& call) {
-    check(library().prepare(plugin(), &call));
-    prepared_ = true;
+  Span<FerruleTensor> constants() {
+    int32_t count = layer_.origin->signature.constant_count();
+    return {inputs_.tensors.data() + inputs_.tensors.size() - count, count};
+  }
+
+  void renew_constants() {
+    static std::atomic<uint64_t> versions;
+    constants_version_ = ++versions;
+  }
+
+  int32_t prepare(const FerruleCall& call) {
+    for (FerruleTensor& constant : constants()) constant.version = constants_version_;
+    int32_t status = library().prepare(plugin(), &call);
+    prepared_ = !status;
+    return status;
+  }
+
+  // So that memory runs out when a context is created, and not in the first request. Constant
+  // inputs have no address yet, and an engine of the first release does not tell the types.
+  void prepare_ahead() {
+    const std::vector<int64_t>& kinds = layer_.input_kinds;
+    if (layer_.origin->building || !tactic_ || kinds.empty() || !layer_.has_device() ||
+        layer_.origin->signature.constant_count())
+      return;
+    device_ = layer_.device();
+    inputs_ = Inputs(
+        layer_.origin->signature.bind(kinds.size() / 2),
+        [&](int32_t i) { return static_cast<nv::DataType>(kinds[2 * i]); },
+        [&](int32_t i) { return nv::Dims{static_cast<int32_t>(kinds[2 * i + 1]), {}}; });
+    check(prepare(call(nullptr, nullptr)));
+  }
+
+  // False if there is nothing that it is safe to launch.
+  bool prepare_for_timing(const FerruleCall& call) {
+    while (!stand_ins_->have_all_failed()) {
+      stand_ins_->put_in(constants());
+      int32_t status = prepare(call);
+      if (!is_caused_by_data(status)) return check(status), true;
+      std::string refusal = library().error_text();
+      renew_constants();
+      if (!stand_ins_->advance(device_, constants()))
+        layer_.warn("tactic ", call.tactic, " is not timed, so the builder may choose a slow one. ",
+                    "Pass the constant inputs as fields. On made-up ones: ", refusal);
+    }
+    return false;
+  }
+
+  void explain_lack_of_workspace(const FerruleCall& call) const {
+    std::string problem = library().error_text();
+    int64_t bytes = 0;
+    library().workspace_size(plugin(), device_, call.tactic, call.inputs, call.inputs,
+                             call.input_count, &bytes);
+    refuse(problem, bytes > call.workspace_bytes
+                        ? ". The engine has the workspace that another GPU or another version of "
+                          "this library needed; build it again here"
+                        : "");
   }
 
   void check_earlier_runs() const {
-    // The builder times tactics on meaningless data, which may well fail an `assert`.
-    if (library().take_fault(plugin()) && !layer_.origin->building)
+    if (library().take_fault(plugin()) && !layer_.is_being_timed())
       refuse("an earlier run failed: ", library().error_text());
   }
 
@@ -169,6 +230,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
     int32_t output_count = layer_.creator().output_count;
     adopted_.clear();
     prepared_ = false;
+    device_ = layer_.device();
     ports_ = layer_.origin->signature.bind(input_count_);
     adopt_scales(in, out);
     inputs_ = Inputs(

@@ -95,7 +95,6 @@ class ShapeReplay {
     sizes_.assign(count, nullptr);
     for (int32_t i = 0; i < count; ++i) {
       const FerruleOutputRule& rule = rules_.outputs[i];
-      if (rule.upper >= 0) size_of(i);  // Declared even when no extent uses it.
       outputs[i].nbDims = rule.rank;
       for (int32_t axis = 0; axis < rule.rank; ++axis) outputs[i].d[axis] = &node(rule.shape[axis]);
     }
@@ -109,6 +108,7 @@ class ShapeReplay {
   nv::apiv::VExprBuilder& builder_;
   std::vector<Expression*> expressions_, sizes_;
 
+  // Only one that an extent uses is declared: for each, TensorRT waits for the GPU in every run.
   Expression* size_of(int32_t output) {
     const FerruleOutputRule& rule = rules_.outputs[output];
     if (!sizes_[output])
@@ -118,8 +118,7 @@ class ShapeReplay {
 
   Expression& node(int64_t index) {
     if (!expressions_[index]) expressions_[index] = build(rules_.nodes[index]);
-    if (!expressions_[index]) refuse("TensorRT refused a part of an output's shape");
-    return *expressions_[index];
+    return made(expressions_[index]);
   }
 
   Expression* build(const FerruleNode& rule) {
@@ -134,9 +133,42 @@ class ShapeReplay {
         return shape_inputs_[ports_[rule.a].index].d[rule.b];
       case FERRULE_SIZE:
         return size_of(rule.a);
+      case FERRULE_FLOOR_DIVIDE:
+      case FERRULE_CEIL_DIVIDE:
+        return &quotient(rule);
       default:
         return builder_.operation(rule.operation, node(rule.a), node(rule.b));
     }
+  }
+
+  // In a shape rule, dividing by 0 gives 0. TensorRT gives it no meaning.
+  Expression& quotient(const FerruleNode& rule) {
+    Expression &dividend = node(rule.a), &divisor = node(rule.b);
+    if (divisor.impl->isConstant())
+      return divisor.impl->getConstantValue() ? apply(rule.operation, dividend, divisor) : divisor;
+    Expression &zero = made(builder_.constant(0)), &one = made(builder_.constant(1));
+    // From the first form TensorRT can tell by ranges alone that the divisor is not 0.
+    Expression& safe = is_never_negative(rule.b)
+                           ? apply(FERRULE_MAX, divisor, one)
+                           : apply(FERRULE_SUM, divisor, apply(FERRULE_EQUAL, divisor, zero));
+    Expression& counts = apply(FERRULE_SUBTRACT, one, apply(FERRULE_EQUAL, divisor, zero));
+    return apply(FERRULE_PRODUCT, apply(rule.operation, dividend, safe), counts);
+  }
+
+  bool is_never_negative(int64_t index) const {
+    auto [operation, a, b] = rules_.nodes[index];
+    if (operation == FERRULE_CONSTANT) return a >= 0;
+    if (operation == FERRULE_SUBTRACT || operation == FERRULE_INPUT_VALUE) return false;
+    return operation > FERRULE_CONSTANT || (is_never_negative(a) && is_never_negative(b));
+  }
+
+  Expression& apply(int32_t operation, Expression& a, Expression& b) {
+    return made(builder_.operation(operation, a, b));
+  }
+
+  static Expression& made(Expression* expression) {
+    if (!expression) refuse("TensorRT refused a part of an output's shape");
+    return *expression;
   }
 };
 

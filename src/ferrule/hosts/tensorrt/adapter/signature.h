@@ -17,6 +17,11 @@ struct Port {
 
   bool accepts(int32_t type) const { return type != FERRULE_ABSENT && (info.types >> type & 1); }
 
+  // A weakly typed builder may call all of these FLOAT until it has chosen formats.
+  static constexpr uint64_t kFloatLike = 1 << FERRULE_FLOAT32 | 1 << FERRULE_FLOAT16 |
+                                         1 << FERRULE_BFLOAT16 | 1 << FERRULE_FLOAT8_E4M3FN |
+                                         1 << FERRULE_INT8;
+
   std::string accepted() const {
     std::string names;
     for (const Type& type : kTypes)
@@ -50,7 +55,7 @@ class Signature {
     });
   }
 
-  bool has_constant_inputs() const { return length(ports_) > declared_; }
+  int32_t constant_count() const { return length(ports_) - declared_; }
 
   // Optional inputs are filled in order, as far as the layer has tensors.
   std::vector<Port> bind(int32_t tensor_count) const {

@@ -11,11 +11,12 @@ namespace fr::tensorrt {
 
 struct Context {
   void* stream;
+  int32_t tactic;
   std::unique_ptr<Resources> resources;  // Declared first, so that it outlives the plugin.
   Object plugin;
-  std::optional<int32_t> tactic;
   std::vector<int64_t> shapes;  // Those that `onShapeChange` last announced, flattened.
-  std::vector<nv::PluginTensorDesc> inputs, outputs;
+  std::vector<nv::PluginTensorDesc> descriptors;  // Inputs, then outputs.
+  std::vector<const void*> addresses;             // Of the inputs.
 };
 
 inline GpuContext* context_of(FerruleDevice device) {
@@ -29,11 +30,13 @@ class Engine {
   const FerruleDevice device;
   GpuContext* const gpu_context;  // Null on the CPU.
   const std::vector<size_t> digest;
+  const int64_t workspace;
 
   Engine(nv::IPluginCreatorV3One& creator, const StoredFields& fields, FerruleDevice device)
       : device(device),
         gpu_context(context_of(device)),
         digest(fields.digest()),
+        workspace(fields.workspace()),
         plugin_(Object::create(creator, fields.collection(), nv::TensorRTPhase::kRUNTIME)) {}
 
   ~Engine() {
@@ -50,7 +53,7 @@ class Engine {
   // Lends a context that no other thread has. One stays with its stream, because its plugin may
   // keep device memory that queued work still uses.
   template <class Use>
-  void with_context(void* stream, Use use) {
+  void with_context(void* stream, int32_t tactic, Use use) {
     struct Loan {
       Engine& engine;
       std::list<Context> context;
@@ -58,7 +61,7 @@ class Engine {
         std::lock_guard lock(engine.mutex_);
         engine.idle_.splice(engine.idle_.begin(), context);
       }
-    } loan{*this, take(stream)};
+    } loan{*this, take(stream, tactic)};
     use(loan.context.front());
   }
 
@@ -67,18 +70,20 @@ class Engine {
   std::mutex mutex_;
   std::list<Context> idle_;
 
-  std::list<Context> take(void* stream) {
+  std::list<Context> take(void* stream, int32_t tactic) {
     std::lock_guard lock(mutex_);
     std::list<Context> taken;
-    auto found =
-        std::find_if(idle_.begin(), idle_.end(), [&](Context& c) { return c.stream == stream; });
+    auto found = std::find_if(idle_.begin(), idle_.end(),
+                              [&](Context& c) { return c.stream == stream && c.tactic == tactic; });
     if (found != idle_.end()) {
       taken.splice(taken.begin(), idle_, found);
       return taken;
     }
     auto resources = std::make_unique<Resources>(device);
-    Object attached(plugin_->runtime().attachToContext(resources.get()), "attachToContext");
-    taken.push_back({stream, std::move(resources), std::move(attached), {}, {}, {}, {}});
+    // TensorRT does not repeat this on the attached copy.
+    expect_success(plugin_->runtime().setTactic(tactic), "setTactic");
+    Object attached = plugin_->attached_to(*resources);
+    taken.push_back({stream, tactic, std::move(resources), std::move(attached), {}, {}, {}});
     return taken;
   }
 };

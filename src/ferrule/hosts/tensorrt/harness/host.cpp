@@ -117,7 +117,7 @@ int32_t prepare(FerrulePlugin* plugin, const FerruleCall* call) {
     DeviceScope scope(call->device);
     check(scope.status);
     OutsideCapture relaxed(scope);
-    build.engine->with_context(call->stream, [](Context&) {});
+    build.engine->with_context(call->stream, build.usable(call->tactic), [](Context&) {});
   });
 }
 

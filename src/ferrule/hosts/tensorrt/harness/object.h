@@ -44,6 +44,10 @@ class Object {
 
   Object clone() const { return {plugin_->clone(), "clone"}; }
 
+  Object attached_to(nv::IPluginResourceContext& context) const {
+    return {runtime().attachToContext(&context), "attachToContext"};
+  }
+
   nv::IPluginV3OneBuild& build() const {
     return capability<nv::IPluginV3OneBuild>(nv::PluginCapabilityType::kBUILD,
                                              "PLUGIN_V3ONE_BUILD");
@@ -84,18 +88,30 @@ class StoredFields {
     }
   }
 
+  StoredFields(const StoredFields&) = delete;
+
   nv::PluginFieldCollection collection() const {
     return {static_cast<int32_t>(fields_.size()), fields_.data()};
   }
 
+  // Of all but the size of the workspace.
   std::vector<size_t> digest() const {
     std::vector<size_t> hashes;
-    for (const std::string& text : texts_) hashes.push_back(std::hash<std::string>()(text));
+    for (size_t i = 0; i < texts_.size(); ++i)
+      if (texts_[i - i % 2] != kWorkspace) hashes.push_back(std::hash<std::string>()(texts_[i]));
     return hashes;
   }
 
+  // The most workspace that one of our own plugins, made from these fields, lets itself use.
+  int64_t workspace() const {
+    for (const nv::PluginField& field : fields_)
+      if (!std::strcmp(field.name, kWorkspace) && bytes_of(field) == sizeof(int64_t))
+        return *static_cast<const int64_t*>(field.data);
+    return INT64_MAX;
+  }
+
  private:
-  std::vector<std::string> texts_;
+  std::vector<std::string> texts_;  // Each field's name, and then its data.
   std::vector<nv::PluginField> fields_;
 
   static size_t bytes_of(const nv::PluginField& field) {

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <map>
+#include <utility>
 
+#include "hosts/tensorrt/harness/builder.h"
 #include "hosts/tensorrt/harness/engine.h"
 #include "hosts/tensorrt/harness/fields.h"
-#include "hosts/tensorrt/harness/profile.h"
 
 namespace fr::tensorrt {
 
@@ -22,8 +23,12 @@ struct Build {
   std::vector<int32_t> kinds;
   std::vector<int64_t> low, high;
   int64_t workspace;
-  std::vector<int32_t> tactics;
+  std::vector<int32_t> tactics, aliases;
   std::shared_ptr<Engine> engine;
+
+  int32_t usable(int32_t tactic) const {
+    return std::count(tactics.begin(), tactics.end(), tactic) ? tactic : tactics[0];
+  }
 
   bool covers(const std::vector<int64_t>& least, const std::vector<int64_t>& most) const {
     return std::equal(low.begin(), low.end(), least.begin(), std::less_equal()) &&
@@ -68,8 +73,7 @@ class HostedPlugin {
   Profile infer(const FerruleTensor* low, const FerruleTensor* high, int32_t count,
                 const int64_t* sizes) {
     std::lock_guard lock(mutex_);
-    Wiring wiring = wire(low, count);
-    return profile(prototype(hosted.runs_on_cpu, wiring.input_types), wiring, low, high, sizes);
+    return infer_unlocked(wire(low, count), low, high, sizes);
   }
 
   // Any build for these types and ranks. The shapes are read only if there is none yet.
@@ -105,18 +109,18 @@ class HostedPlugin {
     for (int32_t i : wiring.tensors) inputs.push_back(call.inputs[i].data);
     for (const FerruleTensor& output : span(call.outputs, output_count_))
       outputs.push_back(output.data);
-    const std::vector<int32_t>& tactics = build.tactics;
-    int32_t tactic =
-        std::count(tactics.begin(), tactics.end(), call.tactic) ? call.tactic : tactics[0];
     DeviceScope scope(call.device);
     check(scope.status);
-    build.engine->with_context(call.stream, [&](Context& context) {
-      nv::IPluginV3OneRuntime& plugin = context.plugin.runtime();
-      if (context.tactic != tactic) expect_success(plugin.setTactic(tactic), "setTactic");
-      context.tactic = tactic;
-      announce_shapes(context, wiring, call);
-      int32_t status = plugin.enqueue(context.inputs.data(), context.outputs.data(), inputs.data(),
-                                      outputs.data(), call.workspace, call.stream);
+    build.engine->with_context(call.stream, build.usable(call.tactic), [&](Context& context) {
+      announce_shapes(context, wiring, call, inputs);
+      // A foreign plugin's description does not tell the caller that an input will change.
+      for (int32_t i = 0; i < output_count_ && !hosted.is_ours; ++i)
+        if (int32_t input = build.aliases[i]; input >= 0 && inputs[input] != outputs[i])
+          copy(call.device, outputs[i], std::exchange(inputs[input], outputs[i]),
+               byte_count(call.outputs[i]), call.stream);
+      const nv::PluginTensorDesc* in = context.descriptors.data();
+      int32_t status = context.plugin.runtime().enqueue(
+          in, in + inputs.size(), inputs.data(), outputs.data(), call.workspace, call.stream);
       // Our own plugins return a FerruleStatus.
       expect_success(status, "enqueue", hosted.is_ours ? status : FERRULE_KERNEL_FAULT);
     });
@@ -152,7 +156,17 @@ class HostedPlugin {
     RecordedRules rules(object.build(), wiring, output_count_, low, high, false);
     mark_size_tensors(rules.get());
     // There is no calibration here. Our own plugins take their scales from fields instead.
-    return {rules, wiring, output_count_, low, high, sizes, hosted.is_ours ? -1.0f : 1.0f};
+    Profile found(rules, wiring, output_count_, low, high, sizes, hosted.is_ours ? -1.0f : 1.0f);
+    // A count that no extent uses is a plain output to TensorRT, which is told of no bound.
+    for (int32_t i = 0; i < output_count_; ++i)
+      if (hosted.description.outputs[i].is_size_tensor && rules.get().outputs[i].upper < 0)
+        found.most[i].upper = found.most[i].tensor.type == FERRULE_INT32 ? INT32_MAX : max_elements;
+    return found;
+  }
+
+  Profile infer_unlocked(const Wiring& wiring, const FerruleTensor* low, const FerruleTensor* high,
+                         const int64_t* sizes) {
+    return profile(prototype(hosted.runs_on_cpu, wiring.input_types), wiring, low, high, sizes);
   }
 
   // What a network would hold: a clone, whose source has been deleted.
@@ -189,78 +203,59 @@ class HostedPlugin {
     check(scope.status);
     OutsideCapture relaxed(scope);
     Wiring wiring = wire(low, count);
-    Object candidate = prototype(on_cpu, wiring.input_types).clone();
-    nv::IPluginV3OneBuild& plugin = candidate.build();
-    std::vector<nv::DynamicPluginTensorDesc> all =
-        profile(candidate, wiring, low, high).descriptors;
-    int32_t input_count = wiring.tensors.size();
-    const nv::DynamicPluginTensorDesc *in = all.data(), *out = in + input_count;
-    for (int32_t pos = 0; pos < length(all); ++pos)
-      if (!plugin.supportsFormatCombination(pos, in, input_count, output_count_))
-        refuse("it does not take linear ", type_name(from_tensorrt(all[pos].desc.type)), " as ",
-               pos < input_count ? "input " : "output ",
-               pos < input_count ? pos : pos - input_count);
-    for (int32_t i = 0; i < output_count_ && plugin.getInterfaceInfo().major >= 2; ++i)
-      if (static_cast<nv::IPluginV3OneBuildV2&>(plugin).getAliasedInput(i) >= 0)
-        raise(FERRULE_UNSUPPORTED, "it writes output ", i,
-              " over an input, which this host cannot do");
-    expect_success(plugin.configurePlugin(in, input_count, out, output_count_), "configurePlugin");
-    size_t workspace = plugin.getWorkspaceSize(in, input_count, out, output_count_);
-    if (workspace > INT64_MAX) refuse("it asks for a negative amount of workspace");
-    std::vector<int32_t> tactics = tactics_of(plugin);
-    StoredFields stored(candidate.runtime().getFieldsToSerialize());
-    builds_.push_back(std::make_shared<Build>(
-        Build{kinds_of(low, count), extents_of(wiring, low), extents_of(wiring, high),
-              static_cast<int64_t>(workspace), std::move(tactics), engine_for(stored, device)}));
+    Object layer = prototype(on_cpu, wiring.input_types).clone();
+    Profile range = profile(layer, wiring, low, high);
+    std::vector<int32_t> aliases = aliases_of(layer.build(), range), kinds = kinds_of(low, count);
+    Builder builder(layer, range, device);
+    // A single tactic is not timed. Nor, as with a timing cache, is a layer that has been.
+    if (builder.tactics.size() > 1 && !find(device, kinds, [](const Build&) { return true; }))
+      builder.rehearse(infer_unlocked(wiring, low, low, nullptr), aliases, hosted.is_ours);
+    std::shared_ptr<Engine> engine = engine_for(builder.serialize(), device);
+    builds_.push_back(
+        std::make_shared<Build>(Build{kinds, extents_of(wiring, low), extents_of(wiring, high),
+                                      builder.workspace, builder.tactics, aliases, engine}));
     return *builds_.back();
-  }
-
-  static std::vector<int32_t> tactics_of(nv::IPluginV3OneBuild& plugin) {
-    int32_t count = plugin.getNbTactics();
-    if (count < 0) refuse("its `getNbTactics` returned ", count);
-    if (!count) return {0};
-    std::vector<int32_t> tactics(count);
-    expect_success(plugin.getValidTactics(tactics.data(), count), "getValidTactics");
-    for (int32_t id : tactics)
-      if (!id || std::count(tactics.begin(), tactics.end(), id) > 1)
-        refuse("tactics must be distinct and not 0, but it lists ", id);
-    return tactics;
   }
 
   // Builds that serialize alike share one plugin, and so one copy of its weights.
   std::shared_ptr<Engine> engine_for(const StoredFields& stored, FerruleDevice device) const {
     std::vector<size_t> digest = stored.digest();
     for (const auto& build : builds_)
-      if (build->engine->gpu_context == context_of(device) && build->engine->digest == digest)
+      if (build->engine->gpu_context == context_of(device) && build->engine->digest == digest &&
+          build->engine->workspace >= stored.workspace())
         return build->engine;
     return std::make_shared<Engine>(*hosted.creator, stored, device);
   }
 
-  void announce_shapes(Context& context, const Wiring& wiring, const FerruleCall& call) {
+  void announce_shapes(Context& context, const Wiring& wiring, const FerruleCall& call,
+                       const std::vector<const void*>& addresses) {
     std::vector<int64_t> shapes = extents_of(wiring, call.inputs);
     for (int32_t kind : kinds_of(call.inputs, call.input_count)) shapes.push_back(kind);
     for (const FerruleTensor& output : span(call.outputs, output_count_)) {
       shapes.insert(shapes.end(), {output.type, output.rank});
       shapes.insert(shapes.end(), output.shape, output.shape + checked_rank(output.rank));
     }
-    if (shapes == context.shapes) return;
+    // TensorRT also calls when an input has moved. That tells a plugin nothing, so a foreign one,
+    // which may allocate there, is spared.
+    bool has_moved = hosted.is_ours && addresses != context.addresses;
+    if (shapes == context.shapes && !has_moved) return;
+    if (std::exchange(context.shapes, {}) != shapes) context.descriptors = describe(call);
+    const nv::PluginTensorDesc* in = context.descriptors.data();
+    expect_success(context.plugin.runtime().onShapeChange(in, addresses.size(),
+                                                          in + addresses.size(), output_count_),
+                   "onShapeChange");
+    context.shapes = std::move(shapes);
+    context.addresses = addresses;
+  }
+
+  std::vector<nv::PluginTensorDesc> describe(const FerruleCall& call) {
     Profile exact = infer(call.inputs, call.inputs, call.input_count, nullptr);
     for (int32_t i = 0; i < output_count_; ++i) {
       const FerruleTensor &expected = exact.most[i].tensor, &given = call.outputs[i];
       if (given.type != expected.type || !same_dims(dims_of(given), dims_of(expected)))
         refuse("output ", i, " does not have the type and the largest shape that it declares");
     }
-    context.shapes.clear();
-    context.inputs.clear();
-    context.outputs.clear();
-    for (size_t i = 0; i < exact.descriptors.size(); ++i)
-      (i < wiring.tensors.size() ? context.inputs : context.outputs)
-          .push_back(exact.descriptors[i].desc);
-    expect_success(
-        context.plugin.runtime().onShapeChange(context.inputs.data(), context.inputs.size(),
-                                               context.outputs.data(), output_count_),
-        "onShapeChange");
-    context.shapes = std::move(shapes);
+    return exact.plain_descriptors();
   }
 };
 

@@ -33,6 +33,7 @@ inline std::vector<int64_t> extents_of(const Wiring& wiring, const FerruleTensor
 struct Profile {
   std::vector<FerruleInferred> most;
   Tensors least;
+  Tensors inputs;  // The largest of each that TensorRT would pass as a tensor.
   std::vector<nv::DynamicPluginTensorDesc> descriptors;  // Inputs, then outputs.
 
   // INT8 tensors are given `scale`. The largest shapes stand in for the optimal ones.
@@ -48,9 +49,20 @@ struct Profile {
       descriptors.push_back(
           {{dims, to_tensorrt(largest.type), nv::TensorFormat::kLINEAR, scale}, min, max, max});
     };
-    for (int32_t i : wiring.tensors) describe(low[i], high[i], 0);
+    for (int32_t i : wiring.tensors) describe(low[i], inputs.emplace_back(high[i]), 0);
     for (int32_t i = 0; i < output_count; ++i)
       describe(least[i], most[i].tensor, most[i].dependent_axes);
+  }
+
+  int32_t input_count() const { return inputs.size(); }
+  int32_t output_count() const { return most.size(); }
+  const nv::DynamicPluginTensorDesc* in() const { return descriptors.data(); }
+  const nv::DynamicPluginTensorDesc* out() const { return in() + input_count(); }
+
+  std::vector<nv::PluginTensorDesc> plain_descriptors() const {
+    std::vector<nv::PluginTensorDesc> plain;
+    for (const nv::DynamicPluginTensorDesc& each : descriptors) plain.push_back(each.desc);
+    return plain;
   }
 };
 
