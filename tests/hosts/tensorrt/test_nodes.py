@@ -3,6 +3,7 @@ import onnx
 import pytest
 from hosts.tensorrt import slots
 from hosts.tensorrt.more_plugins import Blend, Wide
+from hosts.tensorrt.support import HERE
 from onnx import AttributeProto, TensorProto, helper
 from sample_plugins import Affine, Fill, Lookup
 
@@ -10,7 +11,7 @@ import ferrule
 from ferrule.hosts import tensorrt
 from ferrule.ir.target import runnable_cpu_archs
 from ferrule.onnx_files.matching import match_node, node_fields
-from ferrule.onnx_files.plugin_nodes import parser_problems
+from ferrule.onnx_files.plugin_nodes import add_missing_fields, parser_problems
 from ferrule.plugins.exporting.export import Use
 
 WIDE = [
@@ -77,6 +78,15 @@ def test_a_node_has_every_field_that_the_parser_asks_for(exported, plugin, input
     asked = library.field_names(node.op_type)
     assert library.create(node.op_type, *(as_parsed(given[name]) for name in asked))
     assert plain(plugin.creator.create(node_fields(node, tmp_path)).fields) == plain(plugin.fields)
+
+
+def test_the_digits_model_has_every_field():
+    folder = HERE.parents[2] / "examples" / "digits"
+    ferrule.load(folder / "plugins.py")
+    for node in onnx.load(folder / "digits.onnx").graph.node:
+        written = len(node.attribute)
+        add_missing_fields(node, match_node(node))
+        assert [each.name for each in node.attribute[written:]] == []
 
 
 def test_a_node_has_its_key_and_passes_onnxs_checker():
