@@ -11,9 +11,10 @@ from sample_plugins import Affine, Lookup, RowSums, TwoSides
 
 import ferrule
 from ferrule import loading
-from ferrule.ir.target import Target, runnable_cpu_archs
+from ferrule.compiler import toolchain
+from ferrule.compiler.nvrtc import Nvrtc
+from ferrule.ir.target import runnable_cpu_archs
 from ferrule.plugins.exporting.export import Adapter, Use, export_library
-from ferrule.plugins.exporting.manifest import Arch
 from ferrule.plugins.exporting.platforms import choose_platform
 
 PLAIN = Adapter("Plain", casts={"bool": "int32"})
@@ -145,12 +146,17 @@ def test_a_gpu_takes_the_closest_cubin_and_then_ptx():
     def chosen(gpu):
         return next((str(a) for a in archs if a.capabilities[0] <= gpu <= a.capabilities[1]), None)
 
-    assert list(map(chosen, (75, 80, 87, 89, 90, 120))) == [
-        *(None, "sm_80", "sm_86", "sm_86", "sm_90a", "compute_90")
+    assert list(map(chosen, (75, 80, 89, 90, 120))) == [
+        *(None, "sm_80", "sm_86", "sm_90a", "compute_90")
     ]
-    default = choose_platform(["cuda"]).archs
-    assert Arch(Target("cuda", "sm_80")) in default
-    assert default[-1].is_ptx
+
+
+def test_jetsons_get_cubins_of_their_own_by_default(monkeypatch):
+    monkeypatch.setattr(toolchain, "zig_compiler", toolchain.host_compiler)  # Nothing is built.
+    for version, thor in (((12, 9), "sm_101"), ((13, 0), "sm_110")):
+        monkeypatch.setattr(Nvrtc, "version", lambda _, version=version: version)
+        archs = choose_platform(["cuda"], machine="aarch64").archs
+        assert {"sm_87", thor} < set(map(str, archs))
 
 
 @pytest.mark.parametrize(

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import ferrule
-from ferrule.compiler import cache, programs, toolchain
-from ferrule.compiler.folders import without_folders
-from ferrule.compiler.host import Source
-from ferrule.compiler.native import build_objects
-from ferrule.errors import ArgumentError, KernelError, PluginError
+from ferrule.compiler import cache, toolchain
+from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike, replacing
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling import on_demand
 from ferrule.plugins.calling.access import definition_of, native_library
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
-from ferrule.plugins.exporting.manifest import Arch, Entry, Member, narrowed, write_manifest
+from ferrule.plugins.exporting.building import Build
+from ferrule.plugins.exporting.manifest import Arch, Member, narrowed, write_manifest
 from ferrule.plugins.exporting.platforms import Platform
-from ferrule.runtime import abi, bridge
+from ferrule.runtime import abi
 
-Progress = Callable[[int, int, str], None]
 # What the library needs is known only after it is linked, and is then written over these blanks.
 _ROOM_FOR_NEEDS = 128
+Progress = Callable[[int, int, str], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +40,8 @@ class Adapter:
     # Each type that the host does not allow on a plugin, with the type to cast it to.
     casts: Mapping[str, str] = field(default_factory=dict)
     stays_loaded: bool = False  # Makes `dlclose` leave it in place.
+    # Writes C++ with what it must know of the library's plugins, beyond what the ABI says.
+    tables: Callable[[Sequence[Member]], str] = lambda _: ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +83,7 @@ def export_library(
 ) -> Export:
     """`flags` apply to the fixed code and to the link, as a sanitizer's must."""
     uses = group_uses(plugins)
-    notes: list[str] = []
+    notes = list(platform.notes)
     selected = {
         definition: _select(definition, found, adapter, platform, notes)
         for definition, found in uses.items()
@@ -107,20 +103,15 @@ def export_library(
     }
     with replacing(path) as temporary:
         temporary.touch()  # Fails now, rather than after minutes of compiling.
-        members, objects = _compile(
-            selected, adapter, platform, flags, progress or (lambda *_: None)
-        )
+        own_flags = (*adapter.flags, *("-DFERRULE_STAY_LOADED",) * adapter.stays_loaded)
+        build = Build(platform, flags, progress or (lambda *_: None))
+        members, objects = build.run(selected, adapter.sources, own_flags)
         for described, member in zip(info["plugins"], members, strict=True):
             described["variants"] = len(member.entries)
-        notes += (
-            f"the code for {arch} runs only on compute capability {arch.capabilities[0] / 10}, as "
-            "Triton compiles it. Name the arch of any later GPU, or add compute_80 for all of them"
-            for arch in narrowed(members)
-        )
+        notes += (*build.notes(), *_gaps(members, platform))
         blank = json.dumps(info).encode() + b" " * _ROOM_FOR_NEEDS
-        library = _link(
-            write_manifest(members, platform.archs, blank), objects, adapter, platform, flags
-        )
+        tables = write_manifest(members, platform.archs, blank) + adapter.tables(members)
+        library = _link(tables, objects, adapter, platform, flags)
         info["needs"] |= _system_needs(library)
         temporary.write_bytes(library.replace(blank, json.dumps(info).encode().ljust(len(blank))))
     return Export(Path(path), info, tuple(notes))
@@ -135,7 +126,7 @@ def group_uses(plugins: Collection[Creator | Plugin | Use]) -> dict[Definition, 
         if not isinstance(item, Creator | Plugin | Use):
             raise ArgumentError(f"expected a plugin or its class to export, but got {item!r:.80}")
         use = Use(item) if isinstance(item, Plugin) else item
-        creator = use.plugin.creator if isinstance(use, Use) else use
+        creator = _creator_of(item)
         if (definition := definition_of(creator)) is None:
             raise PluginError(
                 f"{creator.name} comes from the library {native_library(creator).origin}. "
@@ -149,6 +140,21 @@ def group_uses(plugins: Collection[Creator | Plugin | Use]) -> dict[Definition, 
         if keys.count(key) > 1:
             raise PluginError(f"two plugins have the name, version and namespace {key}")
     return uses
+
+
+def creators_by_definition(
+    plugins: Collection[Creator | Plugin | Use],
+) -> dict[Definition, Creator]:
+    """Each class that `plugins` names, once."""
+    definitions = group_uses(plugins)
+    creators = {definition_of(creator): creator for creator in map(_creator_of, plugins)}
+    return {definition: creators[definition] for definition in definitions}
+
+
+def _creator_of(item: Creator | Plugin | Use) -> Creator:
+    if isinstance(item, Use):
+        return item.plugin.creator
+    return item.creator if isinstance(item, Plugin) else item
 
 
 def _select(
@@ -200,78 +206,20 @@ def _select(
     return selected
 
 
-def _compile(
-    selected: Mapping[Definition, Sequence[tuple[Arch, VariantKey]]],
-    adapter: Adapter,
-    platform: Platform,
-    flags: Sequence[str],
-    progress: Progress,
-) -> tuple[list[Member], list[Path]]:
-    """Python generates each variant's code while other threads compile that of earlier ones."""
-    members = [Member(definition) for definition in selected]
-    work = deque((member, *pair) for member in members for pair in selected[member.definition])
-    own_flags = (*adapter.flags, *("-DFERRULE_STAY_LOADED",) * adapter.stays_loaded)
-    fixed = dict.fromkeys((*adapter.sources, on_demand.NATIVE / "exported.cpp"), own_flags)
-    fixed |= dict.fromkeys((*on_demand.SOURCES, *bridge.CORE_SOURCES), ())
-    # Each job has a place in the progress bar: a variant, or a fixed file.
-    steps: list[tuple[str, list[Future[Path]]]] = []
-    jobs: dict[object, Future[Path]] = {}
-    done, total = 0, len(fixed) + len(work)
-
-    def build_fixed(source: Path) -> Path:
-        return build_objects([source], flags=(*fixed[source], *flags), compiler=platform.compiler)[
-            0
-        ]
-
-    def report(*, wait: bool) -> None:
-        nonlocal done
-        while done < len(steps) and (wait or all(job.done() for job in steps[done][1])):
-            progress(done, total, steps[done][0])
-            for job in steps[done][1]:
-                job.result()
-            done += 1
-
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        for path in fixed:
-            jobs[path] = pool.submit(build_fixed, path)
-            steps.append(("the runtime", [jobs[path]]))
-        while work:
-            member, arch, key = work.popleft()
-            types = ", ".join(TYPE_NAMES.get(code, "absent") for code in key.input_types)
-            title = f"{member.definition.name}({types}) for {arch}"
-            try:
-                variant = member.definition.compile(key, arch.target)
-            except KernelError as error:
-                raise KernelError(error.span, f"{error.problem} (in {title})", error.hint) from None
-            if key.tactic == 0:
-                work += ((member, arch, replace(key, tactic=id)) for id in variant.configured)
-                total += len(variant.configured)
-            sources = list(map(without_folders, variant.sources))
-            symbols = tuple(_symbol(source, arch) for source in sources)
-            for symbol, source in zip(symbols, sources, strict=True):
-                if symbol not in jobs:
-                    jobs[symbol] = pool.submit(_build_program, source, symbol, arch, platform)
-            is_specific = any(x.is_arch_specific for s in variant.sources for x, _ in s.binaries)
-            member.entries.append(Entry(arch, key, variant.words, symbols, is_specific))
-            steps.append((title, [jobs[symbol] for symbol in symbols]))
-            report(wait=False)
-        report(wait=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return members, [job.result() for job in jobs.values()]
-
-
-def _symbol(source: Source, arch: Arch) -> str:
-    return f"program_{cache.digest((source.prelude, source.host, source.cuda, str(arch)))}"
-
-
-def _build_program(source: Source, symbol: str, arch: Arch, platform: Platform) -> Path:
-    images = programs.build_images(source, ptx=arch.is_ptx, compiler=platform.nvrtc)
-    # With a namespace for each CPU level, the linker cannot take an inline function that was
-    # compiled for one level and use it in another.
-    apart = (f"-Dfr=fr_{str(arch).replace('-', '_')}",) if arch.target.device == "cpu" else ()
-    return programs.build_object(source, symbol, images, compiler=platform.compiler, flags=apart)
+def _gaps(members: Sequence[Member], platform: Platform) -> Iterator[str]:
+    """The GPUs that the library's archs seem to cover, and do not."""
+    for member in members:
+        served = {entry.arch for entry in member.entries if entry.has_gpu_kernels}
+        held = dict.fromkeys(x.arch for x in member.entries if x.arch.target.device == "cuda")
+        if served and (idle := [str(arch) for arch in held if arch not in served]):
+            yield f"{member.definition.name} has no kernels for {', '.join(idle)}"
+    exact = narrowed(members)
+    if not any(arch.is_ptx and arch not in exact for arch in platform.archs):
+        yield from (
+            f"the code for {arch} runs only on compute capability {arch.capabilities[0] / 10}, as "
+            "Triton compiles it. Name the arch of any later GPU, or add compute_80 for all of them"
+            for arch in exact
+        )
 
 
 def _link(

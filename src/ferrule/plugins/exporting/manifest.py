@@ -10,6 +10,9 @@ from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
 from ferrule.runtime import abi
 
+# Jetsons share no cubins with the desktop GPUs of their major version. `exported.cpp` knows it too.
+_JETSONS = (87, 101)
+
 
 @dataclass(frozen=True, slots=True)
 class Arch:
@@ -27,7 +30,7 @@ class Arch:
         own = self.target.compute_capability
         if self.target.device == "cpu":
             return 0, -1
-        if self.target.arch.endswith("a"):
+        if self.target.arch.endswith("a") or (own in _JETSONS and not self.is_ptx):
             return own, own
         is_portable = self.is_ptx and not self.target.arch.endswith("f")
         return own, 1 << 16 if is_portable else own // 10 * 10 + 9
@@ -46,7 +49,8 @@ class Entry:
     key: VariantKey
     words: bytes
     symbols: tuple[str, ...]  # Of its programs.
-    is_arch_specific: bool = False  # Some of its code runs on no later GPU.
+    is_arch_specific: bool  # Some of its code runs on no later GPU.
+    has_gpu_kernels: bool
 
 
 @dataclass(frozen=True, slots=True)

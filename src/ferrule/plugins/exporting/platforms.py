@@ -6,7 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ferrule.compiler import toolchain
@@ -20,6 +20,7 @@ _MACHINES = ("x86_64", "aarch64")
 _CROSS_GLIBC = "2.28"
 _OLDEST_DRIVERS = {12: "525", 13: "580"}
 _JETSON_ORIN = "sm_87"
+_OPTIONAL = ("sm_75", _JETSON_ORIN, "sm_101", "sm_110")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,9 @@ class Platform:
     archs: tuple[Arch, ...]  # The best first.
     compiler: toolchain.HostCompiler
     nvrtc: Nvrtc | None
+    # Default archs that a plugin may lack, since few are written with them in mind.
+    optional: frozenset[Arch] = frozenset()
+    notes: tuple[str, ...] = ()
 
     def cuda_needs(self) -> dict[str, str]:
         """A cubin runs on any driver of its major version. PTX needs the minor version too."""
@@ -41,12 +45,23 @@ class Platform:
 
 
 def choose_platform(
-    devices: Sequence[str],
+    devices: Sequence[str] | None,
     archs: Sequence[str] = (),
     machine: str | None = None,
     cuda: int | None = None,
 ) -> Platform:
-    """A device with none of its own among `archs` gets its default ones."""
+    """A device with none of its own among `archs` gets its default ones.
+
+    None stands for the CPU, and for CUDA too where NVRTC is installed or a GPU is asked for.
+    """
+    if devices is None:
+        if cuda is None and not any(arch.startswith(("sm_", "compute_")) for arch in archs):
+            try:
+                nvrtc()
+            except ToolchainError:
+                note = "the library has no CUDA code, since NVRTC is not installed"
+                return replace(choose_platform(["cpu"], archs, machine), notes=(note,))
+        devices = ["cpu", "cuda"]
     for name, given in (("devices", devices), ("archs", archs)):
         if isinstance(given, str):
             raise ArgumentError(f"`{name}` is a list: write {name}=[{given!r}]")
@@ -71,20 +86,26 @@ def choose_platform(
             raise ArgumentError(f"the arch {arch} does not run on the machine {machine}")
     compiler = _find_nvrtc(cuda) if "cuda" in devices else None
     named = {arch.target.device for arch in chosen}
-    if compiler and "cuda" not in named:
-        # A cubin also runs on the later GPUs of its major version.
-        newest = (
-            ("sm_100", "sm_120", "compute_120")
-            if compiler.version() >= (12, 8)
-            else ("compute_90",)
-        )
-        chosen += map(_read_arch, ("sm_80", "sm_90a", *newest))
+    defaults = _default_gpus(machine, compiler) if compiler and "cuda" not in named else ()
+    chosen += map(_read_arch, defaults)
     if "cpu" in devices and "cpu" not in named:
         chosen += map(_read_arch, levels)
     if not chosen:
         raise ArgumentError("a library needs at least one device: 'cuda' or 'cpu'")
     ordered = tuple(sorted(dict.fromkeys(chosen), key=lambda arch: arch.preference))
-    return Platform(machine, ordered, _find_compiler(machine), compiler)
+    optional = frozenset(_read_arch(name) for name in defaults if name in _OPTIONAL)
+    return Platform(machine, ordered, _find_compiler(machine), compiler, optional)
+
+
+def _default_gpus(machine: str, compiler: Nvrtc) -> list[str]:
+    """A cubin also serves the later desktop GPUs of its major version, and the PTX all the rest."""
+    version = compiler.version()
+    names = ["sm_75", "sm_80", "sm_90a", "compute_80"]
+    names += ["sm_100", "sm_120"] * (version >= (12, 8))
+    if machine == "aarch64":  # Jetsons. CUDA 13 gave Thor a new number.
+        names += [_JETSON_ORIN]
+        names += ["sm_110" if version >= (13, 0) else "sm_101"] * (version >= (12, 8))
+    return names
 
 
 def _read_arch(name: str) -> Arch:

@@ -37,6 +37,13 @@ int best_cpu_target() {
   return -1;
 }
 
+bool runs_on_gpu(const ExportedTarget& target, int capability) {
+  // Orin and Thor share no cubins with the desktop GPUs of their major version.
+  if ((capability == 87 || capability == 101) && !strncmp(target.name, "sm_", 3))
+    return target.lowest_capability == capability;
+  return target.lowest_capability <= capability && capability <= target.highest_capability;
+}
+
 int find_target(FerruleDevice device, int* found) {
   std::string wanted = "this CPU", held;
   if (device.kind == FERRULE_CPU) {
@@ -48,12 +55,8 @@ int find_target(FerruleDevice device, int* found) {
   } else {
     const Gpu* gpu;
     FR_TRY(find_gpu(device.index, &gpu));
-    for (*found = 0; *found < manifest.target_count; ++*found) {
-      const ExportedTarget& target = manifest.targets[*found];
-      if (target.lowest_capability <= gpu->compute_capability &&
-          gpu->compute_capability <= target.highest_capability)
-        return FERRULE_OK;
-    }
+    for (*found = 0; *found < manifest.target_count; ++*found)
+      if (runs_on_gpu(manifest.targets[*found], gpu->compute_capability)) return FERRULE_OK;
     wanted =
         device_text(device).text + (", which is sm_" + std::to_string(gpu->compute_capability));
   }
@@ -76,6 +79,12 @@ class ExportedVariants : public Variants {
     for (int64_t tactic : {key[0], int64_t{0}})
       for (const ExportedVariant* variant : of_any_tactic(key, target))
         if (variant->key[0] == tactic) return variant->compiled;
+    for (int other = 0; other < manifest.target_count; ++other)
+      if (!of_any_tactic(key, other).empty())
+        check(fail(FERRULE_UNSUPPORTED,
+                   "it does not compile for %s, and so its library has it only for other archs. "
+                   "Exporting it with --arch %s gives the reason",
+                   manifest.targets[target].name, manifest.targets[target].name));
     throw Failure{
         fail(FERRULE_UNSUPPORTED,
              "its library holds no code for this combination of types and compile-time fields. "
