@@ -29,6 +29,7 @@ def test_pythons_numbers_are_the_headers():
     ours = {member.name: member.value for member in (*abi.Status, *abi.Operation)}
     ours |= {name.upper(): code for name, code in TYPE_CODES.items()}
     ours |= {member.name: member.value for member in Op if member <= Op.SIZE}
+    ours |= {f"EXTENSION_{kind.name}": kind.value for kind in abi.ExtensionKind}
     assert ours.items() <= declared.items()
 
 

@@ -54,6 +54,14 @@ class Phase(IntEnum):
     DATA = 2
 
 
+class ExtensionKind(IntEnum):
+    INTERRUPT = 1
+    CREATE = 2
+    IN_PLACE = 3
+    VARIADIC = 4
+    FAULT_WATCH = 5
+
+
 class Operation(IntEnum):
     SUM = 0
     PRODUCT = 1
@@ -222,3 +230,22 @@ class Library(Structure):
         ("take_fault", CFUNCTYPE(_I, _P)),
         ("extensions", c_void_p),
     )
+
+
+class Extension(Structure):
+    _fields_ = (("kind", c_uint32), ("next", c_void_p))
+
+
+class InPlace(Structure):
+    _fields_ = (("extension", Extension), ("inputs", POINTER(c_int32)))
+
+
+class Create(Structure):
+    _fields_ = (("extension", Extension), ("create", CFUNCTYPE(_I, _P, c_uint64, _P, _I, _P)))
+
+
+def find_extension(first: int | None, kind: ExtensionKind) -> int | None:
+    """Its address, in the list that starts at `first`."""
+    while first and (extension := Extension.from_address(first)).kind != kind:
+        first = extension.next
+    return first

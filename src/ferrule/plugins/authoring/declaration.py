@@ -31,19 +31,28 @@ class Input:
     """The types that an input accepts: those listed, those of the input it is `like`, or else all.
 
     With `ndim`, only that rank is accepted. An input is optional when its parameter in `outputs`
-    defaults to None.
+    defaults to None. `enqueue` may write an `inplace` input, which `outputs` must return.
     """
 
     shape_length = 0
 
-    def __init__(self, *dtypes: object, like: str | None = None, ndim: int | None = None) -> None:
+    def __init__(
+        self,
+        *dtypes: object,
+        like: str | None = None,
+        ndim: int | None = None,
+        inplace: bool = False,
+    ) -> None:
         if dtypes and like:
             raise ArgumentError("an Input lists its types or is `like` another, but not both")
         if ndim is not None and not _is_integer(ndim, 0, MAX_RANK):
             raise ArgumentError(f"an Input's ndim is from 0 to {MAX_RANK}, not {ndim!r}")
+        if not isinstance(inplace, bool):
+            raise ArgumentError(f"an Input's inplace is True or False, not {inplace!r:.80}")
         self.dtypes = tuple(dict.fromkeys(map(dtype_name, dtypes or SCALARS)))
         self.like = like
         self.ndim = ndim
+        self.inplace = inplace
 
 
 class ShapeInput(Input):

@@ -33,12 +33,15 @@ class InputInfo:
     ndim: int | None
     optional: bool
     shape_length: int  # 0 unless it is a shape input.
+    inplace: bool = False
+    variadic: bool = False  # Only the last input can be.
 
 
 @dataclass(frozen=True)
 class OutputInfo:
     name: str
     is_size_tensor: bool
+    same_as: int | None = None  # The position of the in-place input that it is.
 
 
 def span_of(function: Callable[..., Any]) -> Span:
@@ -46,7 +49,10 @@ def span_of(function: Callable[..., Any]) -> Span:
 
 
 class Interface:
-    """Slots are numbered in the order of inputs, outputs and fields."""
+    """Slots are numbered in the order of inputs, outputs and fields.
+
+    A variadic input has a slot for every part that a call could have.
+    """
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
@@ -66,8 +72,13 @@ class Interface:
         self.outputs_method = self._method("outputs")
         self.inputs = self._read_inputs()
         self.tactics = self._read_tactics()
+        self.in_place_slots = tuple(slot for slot, info in enumerate(self.inputs) if info.inplace)
+        self.is_variadic = self.inputs[-1].variadic
+        # The parameters of `enqueue`. Only tracing tells where in-place outputs lie among them.
         self.output_names = self._outputs_of(self.tactics[0].method)
-        self.first_field_slot = len(self.inputs) + len(self.output_names)
+        self.output_count = len(self.output_names) + len(self.in_place_slots)
+        self.first_output_slot = abi.MAX_TENSORS if self.is_variadic else len(self.inputs)
+        self.first_field_slot = self.first_output_slot + self.output_count
         fields = self._read_fields()
         self.field_attributes = tuple(fields)
         self.fields = tuple(fields.values())
@@ -133,8 +144,11 @@ class Interface:
                     spec.ndim,
                     parameter.default is None,
                     spec.shape_length,
+                    spec.inplace,
                 )
             )
+            if spec.inplace and parameter.default is None:
+                raise self._error(f"`{parameter.name}` is in place, so it cannot be optional")
         if not 0 < len(inputs) <= abi.MAX_TENSORS:
             raise KernelError(
                 span_of(self.outputs_method), f"a plugin has from 1 to {abi.MAX_TENSORS} inputs"
@@ -144,12 +158,14 @@ class Interface:
     def _outputs_of(self, method: Method) -> tuple[str, ...]:
         names = tuple(parameter.name for parameter in self._parameters(method))
         passed = tuple(info.name for info in self.inputs if not info.shape_length)
-        if names[: len(passed)] != passed or not 0 < len(names) - len(passed) <= abi.MAX_TENSORS:
+        count = len(names) - len(passed) + len(self.in_place_slots)
+        if names[: len(passed)] != passed or not 0 < count <= abi.MAX_TENSORS:
             raise KernelError(
                 span_of(method),
                 f"`{method.__name__}` takes the inputs and then from 1 to {abi.MAX_TENSORS} "
-                "outputs",
-                f"def {method.__name__}(self, {', '.join(passed)}, y):",
+                f"outputs{', except those that are in place' * bool(self.in_place_slots)}",
+                f"def {method.__name__}(self, {', '.join(passed)}"
+                f"{'' if self.in_place_slots else ', y'}):",
             )
         return names[len(passed) :]
 

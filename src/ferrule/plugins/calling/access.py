@@ -7,9 +7,11 @@ Outside this package, nothing else reaches into either.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ferrule.plugins.authoring.interface import InputInfo
 from ferrule.plugins.calling.library import Creator, Library
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.calling.watched import is_intercepted, use_operators
@@ -24,6 +26,8 @@ __all__ = [
     "direct",
     "dtype_name",
     "host_call",
+    "in_place_outputs",
+    "inputs_for",
     "is_intercepted",
     "library_of",
     "native_creator",
@@ -47,6 +51,20 @@ def class_of(creator: Creator) -> type | None:
 def instance_of(plugin: Plugin) -> Any:
     """An object of that class with the plugin's fields, on which its methods are plain Python."""
     return plugin._instance(plugin.fields)
+
+
+def in_place_outputs(creator: Creator) -> dict[int, int]:
+    """The position of each output that is an in-place input, with the position of that input."""
+    return {j: info.same_as for j, info in enumerate(creator.outputs) if info.same_as is not None}
+
+
+def inputs_for(creator: Creator, count: int) -> tuple[InputInfo, ...]:
+    """The declared inputs, with a variadic one repeated to make `count`, and at least once."""
+    inputs = creator.inputs
+    if not inputs or not (last := inputs[-1]).variadic:
+        return inputs
+    parts = range(max(count - len(inputs), 0) + 1)
+    return *inputs[:-1], *(replace(last, name=f"{last.name}[{part}]") for part in parts)
 
 
 def native_library(creator: Creator) -> Library:

@@ -47,7 +47,7 @@ class _Emulated(Definition):
             function = replace(function, body=visit.rewrite_expressions(function.body, _as_on_gpu))
         if not self._check:
             return super().generate(function, cpu_target())
-        outputs = range(len(self.interface.inputs), self.interface.first_field_slot)
+        outputs = range(self.interface.first_output_slot, self.interface.first_field_slot)
         source = checking.generate(function, cpu_target(), outputs)
         self.kernels[source] = [f"{x.name} ({x.span})" for x in checking.launches(function)]
         return source

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ferrule.errors import ArgumentError, PluginError, did_you_mean
 from ferrule.forks import cached_property
@@ -17,6 +17,11 @@ from ferrule.plugins.calling import on_demand
 from ferrule.plugins.calling.plugin import Plugin, Shared
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.runtime import abi, bridge
+
+if TYPE_CHECKING:
+    from _ctypes import _CArgObject
+
+_KNOWN_EXTENSIONS = 1 << abi.ExtensionKind.IN_PLACE | 1 << abi.ExtensionKind.VARIADIC
 
 
 class Library:
@@ -45,6 +50,13 @@ class Library:
     @property
     def build_info(self) -> Any:
         return json.loads(self.entries.build_info or "{}")
+
+    def create(self, creator: int, fields: PackedFields, made: _CArgObject) -> int:
+        """As `ferrule_create` in abi.h."""
+        if found := abi.find_extension(self.entries.extensions, abi.ExtensionKind.CREATE):
+            create = abi.Create.from_address(found).create
+            return int(create(creator, _KNOWN_EXTENSIONS, fields.array, fields.count, made))
+        return int(self.entries.create(creator, fields.array, fields.count, made))
 
     def check(self, status: int) -> None:
         if status:
@@ -98,6 +110,8 @@ class Creator(Shared):
 
     @cached_property
     def inputs(self) -> tuple[InputInfo, ...]:
+        infos, in_place = self._info.inputs[: self._info.input_count], self._in_place_inputs()
+        variadic = abi.find_extension(self._info.extensions, abi.ExtensionKind.VARIADIC)
         return tuple(
             InputInfo(
                 info.name.decode(errors="replace"),
@@ -106,17 +120,26 @@ class Creator(Shared):
                 None if info.rank < 0 else info.rank,
                 bool(info.optional),
                 info.shape_length,
+                position in in_place,
+                bool(variadic) and position == len(infos) - 1,
             )
-            for info in self._info.inputs[: self._info.input_count]
+            for position, info in enumerate(infos)
         )
 
     @cached_property
     def outputs(self) -> tuple[OutputInfo, ...]:
         infos = self._info.outputs[: self._info.output_count]
         return tuple(
-            OutputInfo(info.name.decode(errors="replace"), bool(info.is_size_tensor))
-            for info in infos
+            OutputInfo(info.name.decode(errors="replace"), bool(info.is_size_tensor), same_as)
+            for info, same_as in zip(infos, self._in_place_inputs(), strict=True)
         )
+
+    def _in_place_inputs(self) -> list[int | None]:
+        """For each output, the input that it is."""
+        count = self._info.output_count
+        found = abi.find_extension(self._info.extensions, abi.ExtensionKind.IN_PLACE)
+        inputs = abi.InPlace.from_address(found).inputs[:count] if found else [-1] * count
+        return [None if position < 0 else position for position in inputs]
 
     def create(self, fields: Mapping[str, object] | None = None, *, borrow: bool = False) -> Plugin:
         """A plugin from a field collection, such as `plugin.fields` or a node's attributes.
@@ -126,13 +149,7 @@ class Creator(Shared):
         if not isinstance(fields, Mapping | None):
             raise ArgumentError(f"{self.name}: fields are a dict by name, not {fields!r:.80}")
         packed = PackedFields(self._known(fields or {}), owner=self.name, borrow=borrow)
-        return Plugin(
-            self,
-            lambda made: self._library.entries.create(
-                self._address, packed.array, packed.count, made
-            ),
-            [packed] * borrow,
-        )
+        return Plugin(self, partial(self._library.create, self._address, packed), [packed] * borrow)
 
     def __call__(self, /, *unnamed: NoReturn, **fields: object) -> Plugin:
         if unnamed:

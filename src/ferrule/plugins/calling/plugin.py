@@ -109,7 +109,8 @@ class Plugin(Shared):
     def __call__(self, *inputs: object, tactic: int = 0, **named: NoReturn) -> Any:
         """Run on the inputs' device and stream. The results are tensors of the inputs' library.
 
-        None leaves an optional input out. Constant inputs come last.
+        None leaves an optional input out. Constant inputs come last. An in-place input is changed,
+        and is itself among the results.
         """
         if named:
             order = ", ".join(info.name for info in self.creator.inputs)
@@ -156,7 +157,7 @@ class Plugin(Shared):
         )
 
     def reference(self, *inputs: object) -> Any:
-        """What the class's `reference` method gives for NumPy inputs."""
+        """What the class's `reference` method gives for NumPy inputs. In-place ones are copied."""
         interface = self.creator._definition and self.creator._definition.interface
         if not interface or not hasattr(interface.cls, "reference"):
             raise PluginError(f"{self.creator.name} has no `reference` method in this process")
@@ -164,7 +165,10 @@ class Plugin(Shared):
         if count:
             constants = (np.ravel(value) for value in inputs[-count:])  # type: ignore[call-overload]
             values |= dict(zip(self._constants, constants, strict=True))
-        return self._instance(values).reference(*inputs[: len(inputs) - count])
+        changed = {info.same_as for info in self.creator.outputs}
+        declared = enumerate(inputs[: len(inputs) - count])
+        copied = (np.array(value) if i in changed else value for i, value in declared)
+        return self._instance(values).reference(*copied)
 
     def _instance(self, fields: Mapping[str, object]) -> Any:
         assert self.creator._definition

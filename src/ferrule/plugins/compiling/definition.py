@@ -21,7 +21,7 @@ from ferrule.ir.types import TYPE_CODES
 from ferrule.lang.tuning.configurations import SURVEY
 from ferrule.plugins.authoring.declaration import Tactic
 from ferrule.plugins.authoring.fields import KINDS, FieldInfo
-from ferrule.plugins.authoring.interface import InputInfo, Interface, span_of
+from ferrule.plugins.authoring.interface import InputInfo, Interface, OutputInfo, span_of
 from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.variant_cache import remembered
 from ferrule.plugins.compiling.variants import Variant, VariantKey, compile_variant, output_forms
@@ -41,6 +41,19 @@ class Definition:
     @cached_property
     def _shapes(self) -> Decision:
         return Tracer(self.interface).outputs()
+
+    @cached_property
+    def outputs(self) -> tuple[OutputInfo, ...]:
+        infos, names = [], iter(self.interface.output_names)
+        for forms in zip(*self._shapes.results(), strict=True):
+            if len({form.same_as for form in forms}) > 1:
+                raise KernelError(self.span, "an in-place input must always be the same output")
+            same_as = forms[0].same_as
+            name = next(names) if same_as is None else self.interface.inputs[same_as].name
+            if len({form.upper is None for form in forms}) > 1:
+                raise KernelError(self.span, f"`{name}` must be a size tensor always or never")
+            infos.append(OutputInfo(name, forms[0].upper is not None, same_as))
+        return tuple(infos)
 
     @cached_property
     def _conditions(self) -> dict[int, Decision]:
@@ -68,15 +81,9 @@ class Definition:
             types = sum(1 << TYPE_CODES[name] for name in info.dtypes)
             words.numbers(types, like, ndim, info.optional, info.shape_length)
 
-        def output(position: int) -> None:
-            kinds = {results[position].upper is not None for results in self._shapes.results()}
-            if len(kinds) > 1:
-                raise KernelError(
-                    self.span,
-                    f"`{interface.output_names[position]}` must be a size tensor always or never",
-                )
-            words.text(interface.output_names[position])
-            words.numbers(kinds.pop())
+        def output(info: OutputInfo) -> None:
+            words.text(info.name)
+            words.numbers(info.is_size_tensor)
 
         def tactic(tactic: Tactic) -> None:
             words.numbers(
@@ -86,7 +93,10 @@ class Definition:
 
         words.each(interface.fields, field)
         words.each(interface.inputs, input)
-        words.each(range(len(interface.output_names)), output)
+        words.each(self.outputs, output)
+        words.numbers(interface.is_variadic)
+        same_as = [-1 if info.same_as is None else info.same_as for info in self.outputs]
+        words.each(same_as if interface.in_place_slots else (), words.numbers)
         words.decision(Tracer(interface).validation())
         words.decision(self._shapes)
         words.each(interface.tactics, tactic)
@@ -146,9 +156,11 @@ class Definition:
             if all(other.words[i] == key.words[i] for i in variant.consulted):
                 return variant
         generate = partial(self.generate, target=target)
-        make = partial(compile_variant, self.interface, key, target, possible, generate)
+        make = partial(
+            compile_variant, self.interface, self.outputs, key, target, possible, generate
+        )
         is_plain = type(self).generate is Definition.generate
-        forms = output_forms(possible), [output.upper is None for output in possible[0]]
+        forms = output_forms(possible), self.outputs
         variant = remembered(self.interface, (key, forms), target, make) if is_plain else make()
         earlier.append((key, variant))
         return variant

@@ -23,7 +23,7 @@ from ferrule.lang.core.context import error
 from ferrule.lang.parser import host as language
 from ferrule.lang.tuning.configurations import SURVEY, selecting
 from ferrule.plugins.authoring.declaration import Method, PrepareStep
-from ferrule.plugins.authoring.interface import Interface, SelfView, span_of
+from ferrule.plugins.authoring.interface import Interface, OutputInfo, SelfView, span_of
 from ferrule.plugins.compiling import host_values
 from ferrule.plugins.compiling.alignment import require_alignment
 from ferrule.plugins.compiling.dependent_outputs import OutputSlot, protect_and_split
@@ -48,7 +48,8 @@ class VariantKey:
 
     @staticmethod
     def from_words(words: Sequence[int], interface: Interface) -> VariantKey:
-        outputs, choices = 1 + len(interface.inputs), 1 + interface.first_field_slot
+        outputs = 1 + len(interface.inputs)
+        choices = outputs + interface.output_count
         return VariantKey(
             words[0], tuple(words[1:outputs]), tuple(words[outputs:choices]), tuple(words[choices:])
         )
@@ -84,6 +85,7 @@ class _Routine:
 
 def compile_variant(
     interface: Interface,
+    outputs: Sequence[OutputInfo],
     key: VariantKey,
     target: Target,
     possible_outputs: Sequence[tuple[Output, ...]],
@@ -91,7 +93,7 @@ def compile_variant(
 ) -> Variant:
     """`possible_outputs` is what the shape rules can give for this key."""
     with targets.compiling_for(target):
-        return _Compilation(interface, key, generate).run(possible_outputs)
+        return _Compilation(interface, key, generate).run(outputs, possible_outputs)
 
 
 class _Compilation:
@@ -106,7 +108,9 @@ class _Compilation:
         self._sources: list[Source] = []
         self._consulted = {0}
 
-    def run(self, possible_outputs: Sequence[tuple[Output, ...]]) -> Variant:
+    def run(
+        self, infos: Sequence[OutputInfo], possible_outputs: Sequence[tuple[Output, ...]]
+    ) -> Variant:
         interface, outputs = self._interface, {}
         tensors: list[PluginTensor | None] = [
             PluginTensor(info.name, slot, SCALARS[TYPE_NAMES[code]], info.ndim) if code else None
@@ -115,17 +119,16 @@ class _Compilation:
             )
             if not info.shape_length
         ]
-        for position, name in enumerate(interface.output_names):
-            slot, dtype = (
-                len(interface.inputs) + position,
-                SCALARS[TYPE_NAMES[self._key.output_types[position]]],
-            )
+        for position, info in enumerate(infos):
+            if info.same_as is not None:  # The code knows it only as its input.
+                continue
+            slot, is_size = interface.first_output_slot + position, info.is_size_tensor
+            dtype = SCALARS[TYPE_NAMES[self._key.output_types[position]]]
             rank, is_dependent = output_forms(possible_outputs)[position]
-            tensors.append(PluginTensor(name, slot, dtype, rank))
-            is_size = possible_outputs[0][position].upper is not None
-            outputs[slot] = OutputSlot(name, position, dtype, is_size, is_dependent)
+            tensors.append(PluginTensor(info.name, slot, dtype, rank))
+            outputs[slot] = OutputSlot(info.name, position, dtype, is_size, is_dependent)
             if is_size:  # Its guards are of its type.
-                self._consulted.add(1 + slot)
+                self._consult(slot)
         # A configuration's tactic is `enqueue` too.
         declared = {tactic.id: tactic.method for tactic in interface.tactics}
         method = declared.get(self._key.tactic, declared[0])
@@ -140,9 +143,7 @@ class _Compilation:
             words = Words()
             words.formula([_narrowest_tactic(routine.formulas.surveyed_launches)])
             return self._variant(words, tensors, configured)
-        self._refuse_writes(
-            routine, method, range(len(interface.inputs), interface.first_field_slot)
-        )
+        self._refuse_writes(routine, method, (*interface.in_place_slots, *outputs))
         if targets.target().device == "cuda":
             names = {tensor.slot: tensor.name for tensor in tensors if tensor is not None}
             routine.function = require_alignment(routine.function, names)
@@ -155,10 +156,17 @@ class _Compilation:
     def _variant(
         self, words: Words, tensors: Sequence[PluginTensor | None], configured: Mapping[int, str]
     ) -> Variant:
-        self._consulted.update(1 + t.slot for t in tensors if t is not None and t.is_type_consulted)
+        for tensor in tensors:
+            if tensor is not None and tensor.is_type_consulted:
+                self._consult(tensor.slot)
         return Variant(
             bytes(words.data), tuple(self._sources), frozenset(self._consulted), configured
         )
+
+    def _consult(self, slot: int) -> None:
+        """Note a word of the key, which has only one for all the parts of a variadic input."""
+        first_output, inputs = self._interface.first_output_slot, len(self._interface.inputs)
+        self._consulted.add(1 + (slot if slot < first_output else slot - first_output + inputs))
 
     def _parse(
         self,
@@ -188,7 +196,7 @@ class _Compilation:
         fields = self._interface.fields
         if fields[index].choices:
             position = sum(1 for info in fields[:index] if info.choices)
-            self._consulted.add(1 + self._interface.first_field_slot + position)
+            self._consult(self._interface.first_field_slot + position)
             return fields[index].choices[self._key.choices[position]]
         name, slot = (
             self._interface.field_attributes[index],
@@ -262,7 +270,7 @@ class _Compilation:
                         stmt.span,
                         "this writes to an input, a field or prepared data of "
                         f"`{method.__qualname__}`, which are read-only",
-                        "write to an output or to a ferrule.workspace",
+                        "write to an output, an Input(inplace=True) or a ferrule.workspace",
                     )
 
     def _fields_asked(self, routine: _Routine, *, only_data: bool) -> Iterator[int]:

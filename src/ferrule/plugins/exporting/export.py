@@ -165,7 +165,7 @@ def _select(
     notes: list[str],
 ) -> list[tuple[Arch, VariantKey]]:
     interface = definition.interface
-    names = (*(info.name for info in interface.inputs), *interface.output_names)
+    names = (*(info.name for info in interface.inputs), *(x.name for x in definition.outputs))
     selected, casts = [], {}
     for arch in platform.archs:
         for key in definition.variant_keys(arch.target):

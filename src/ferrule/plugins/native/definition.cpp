@@ -65,6 +65,8 @@ Definition::Definition(const int64_t* words, std::unique_ptr<const Variants> sou
                             number()};
   });
   outputs_ = in.list([&] { return FerruleOutputInfo{keep(in.text()), number()}; });
+  is_variadic = number();
+  in_place_inputs = in.numbers();
   validation = read_decision(in);
   shapes = read_decision(in);
   tactics =
@@ -72,6 +74,9 @@ Definition::Definition(const int64_t* words, std::unique_ptr<const Variants> sou
   fields = fields_.data(), field_count = int(fields_.size());
   inputs = inputs_.data(), input_count = int(inputs_.size());
   outputs = outputs_.data(), output_count = int(outputs_.size());
+  in_place_.inputs = in_place_inputs.data();
+  if (!in_place_inputs.empty()) extensions = &in_place_.extension;
+  if (is_variadic) variadic_.next = extensions, extensions = &variadic_;
 }
 
 Definition::~Definition() = default;

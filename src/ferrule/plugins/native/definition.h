@@ -44,6 +44,7 @@ class Words {
 };
 
 // These continue FerruleOperation. A slot is an input, an output or a field, counted in that order.
+// A variadic input has a slot for every part that a call could have.
 enum Operation {
   op_select = FERRULE_SIZE + 1,  // Node b if node a, else node c.
   op_unknown,                    // Anything from the number a to the number b.
@@ -58,7 +59,8 @@ enum Operation {
   op_compare_float,  // -1, 0 or 1 as slot a is below, at or above the float64 with bits b; else 2.
   op_equals_text,    // Whether slot a holds text b.
   op_multiprocessors,
-  op_require,  // Fails with message b unless node a holds.
+  op_require,     // Fails with message b unless node a holds.
+  op_part_count,  // Of the variadic input.
 };
 
 struct Node {
@@ -154,11 +156,15 @@ class Definition : public FerruleCreator {
   FR_API ~Definition();
   Definition(const Definition&) = delete;
 
-  int first_field_slot() const { return input_count + output_count; }
+  int first_output_slot() const { return is_variadic ? FERRULE_MAX_TENSORS : input_count; }
+  int first_field_slot() const { return first_output_slot() + output_count; }
+  const FerruleInputInfo& input_at(int slot) const { return inputs[min(slot, input_count - 1)]; }
   // Loaded on the device, and kept.
   const Variant& variant(const VariantKey& key, FerruleDevice) const;
   ConfiguredTactics configured_tactics(const VariantKey& key, FerruleDevice) const;
 
+  bool is_variadic;
+  std::vector<int32_t> in_place_inputs;  // As in FerruleInPlace. Empty if there are none.
   Decision validation, shapes;
   std::vector<Tactic> tactics;
 
@@ -170,6 +176,8 @@ class Definition : public FerruleCreator {
   std::vector<FerruleFieldInfo> fields_;
   std::vector<FerruleInputInfo> inputs_;
   std::vector<FerruleOutputInfo> outputs_;
+  FerruleInPlace in_place_{{FERRULE_EXTENSION_IN_PLACE}};
+  FerruleExtension variadic_{FERRULE_EXTENSION_VARIADIC};
   std::unique_ptr<const Variants> source_;
   mutable Mutex mutex_;
   mutable std::vector<std::unique_ptr<Variant>> variants_;

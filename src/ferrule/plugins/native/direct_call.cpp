@@ -53,6 +53,7 @@ struct Callee {
   PyObject* shrink;   // See `runtime/arrays.py`.
   bool* is_in_graph;  // Set once a CUDA graph has captured a call.
   PyObject* divert;   // Owned. It takes over a call that PyTorch may be watching, unless it is None.
+  uint32_t changed;   // The in-place inputs.
   LastCall last;
 };
 
@@ -88,6 +89,8 @@ class DirectCall {
       outputs_[index] = inferred_[index].tensor;
       if (inferred_[index].dependent_axes)
         has_dependent_output = true;
+      else if (int input = ferrule_in_place_input(&creator_, index); input >= 0)
+        outputs_[index] = inputs_[input], results_[index].reset(share(inputs[input]));
       else if (is_wanted(index))
         FR_TRY(allocate_output(index));
       else
@@ -102,6 +105,8 @@ class DirectCall {
   }
 
   bool may_be_watched() const { return reader_.has_stopped; }
+
+  int finish(int status) { return callee_.changed ? reader_.finish(status) : status; }
 
   PyObject* results() {
     if (call_.output_count == 1) return result(0);
@@ -122,18 +127,25 @@ class DirectCall {
 
   int read_inputs(PyObject* const* objects, int count, PyObject* versions) {
     const int declared = count - int(PyTuple_Size(versions));
-    if (count > FERRULE_MAX_TENSORS || declared > creator_.input_count)
-      return fail(FERRULE_BAD_ARGUMENT, "%s takes %d inputs, but got %d", creator_.name,
-                  creator_.input_count, declared);
+    const bool is_variadic = ferrule_is_variadic(&creator_);
+    if (count > FERRULE_MAX_TENSORS || (declared > creator_.input_count && !is_variadic))
+      return fail(FERRULE_BAD_ARGUMENT, "%s takes %s%d inputs, but got %d", creator_.name,
+                  is_variadic ? "at most " : "",
+                  is_variadic ? FERRULE_MAX_TENSORS - (count - declared) : creator_.input_count,
+                  declared);
     for (int index = 0; index < count; ++index) {
       PyObject* object = objects[index];
-      const FerruleInputInfo* info = index < declared ? &creator_.inputs[index] : nullptr;
+      const FerruleInputInfo* info =
+          index < declared ? &creator_.inputs[min(index, creator_.input_count - 1)] : nullptr;
       inputs_[index] = {};
       if (object == python_none) continue;
-      bool is_shape = info && info->shape_length;
-      if (int status = (is_shape ? shape_reader_ : reader_)
-                           .read(object, info ? info->name : "a constant input", &inputs_[index]))
-        return fail(status, "%s: %s", creator_.name, error_text());
+      const bool is_shape = info && info->shape_length;
+      const bool is_changed = info && callee_.changed >> index & 1;
+      const char* name = info ? info->name : "a constant input";
+      TensorReader& reader = is_shape ? shape_reader_ : reader_;
+      if (int status = reader.read(object, name, &inputs_[index], is_changed))
+        return fail(status, "%s: %s%s", creator_.name, error_text(),
+                    is_changed ? ". The plugin changes it in place, so keep what you pass" : "");
       if (!info)
         inputs_[index].version = PyLong_AsLongLong(PyTuple_GetItem(versions, index - declared));
       if (!is_shape && example_ == python_none) example_ = object;
@@ -282,8 +294,10 @@ PyObject* call_plugin(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
   Callee& callee = *(Callee*)PyCapsule_GetPointer(self, nullptr);
   DirectCall call(callee, arguments[3]);
   int status = call.run(arguments + 4, int(count - 4), tactic, arguments[1], host);
-  if (!status) return call.results();
-  if (!call.may_be_watched()) return raise(status);
+  if (!call.may_be_watched()) {
+    status = call.finish(status);
+    return status ? raise(status) : call.results();
+  }
   Reference all = PyTuple_New(count);
   if (!all) return nullptr;
   for (int index = 0; index < count; ++index) PyTuple_SetItem(all, index, share(arguments[index]));
@@ -298,7 +312,7 @@ void destroy(PyObject* capsule) {
 
 }  // namespace
 
-// `description` has the members of a Callee, up to `last`. They must outlive the result's calls.
+// `description` has the members of a Callee, up to `divert`. They must outlive the result's calls.
 extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* description) {
   auto* callee = (Callee*)calloc(1, sizeof(Callee));
   if (!callee) return PyErr_NoMemory();
@@ -309,6 +323,9 @@ extern "C" FR_API PyObject* fr_make_plugin_caller(PyObject* description) {
                         &callee->wanted, &callee->shrink, &callee->is_in_graph, &divert))
     return nullptr;
   callee->divert = share(divert);
+  for (int output = 0; output < callee->creator->output_count; ++output)
+    if (int input = ferrule_in_place_input(callee->creator, output); input >= 0)
+      callee->changed |= 1u << input;
   static PyMethodDef method{"call_plugin", call_plugin, METH_FASTCALL, nullptr};
   return PyCFunction_NewEx(&method, capsule, nullptr);
 }

@@ -141,7 +141,7 @@ void Rules::check_extents(InputRange inputs) const {
         (element_count(low) != length || element_count(high) != length || !low.data || !high.data))
       check(fail(FERRULE_BAD_ARGUMENT,
                  "the shape input `%s` must hold %d integers in host memory, but has shape %s",
-                 name_of(index), length, shape_text(high.shape, high.rank).text));
+                 name_of(index).c_str(), length, shape_text(high.shape, high.rank).text));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "constants.h"
+#include "in_place.h"
 
 namespace fr {
 namespace {
@@ -290,6 +291,11 @@ int64_t output_capacity(const FerruleCall& call, int index, const FerruleInferre
   return byte_count(given);
 }
 
+void tell_fault_watch(const FerruleCall& call, bool may_fault) {
+  if (FerruleExtension* watch = ferrule_extension(call.extensions, FERRULE_EXTENSION_FAULT_WATCH))
+    reinterpret_cast<FerruleFaultWatch*>(watch)->may_fault = may_fault;
+}
+
 void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   State& state = *plugin.state;
   const Definition& definition = state.definition;
@@ -323,12 +329,12 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   auto* slots = (FerruleTensor*)__builtin_alloca(constants.size() * sizeof(FerruleTensor));
   std::copy(constants.begin(), constants.end(), slots);
   int64_t capacities[2 * FERRULE_MAX_TENSORS], bounds[2 * FERRULE_MAX_TENSORS];
-  for (int slot = 0; slot < definition.input_count; ++slot)
+  const int first_output = definition.first_output_slot();
+  for (int slot = 0; slot < first_output; ++slot)
     if (rules.position_of(slot) >= 0)
       require_memory(slots[slot] = call.inputs[slot], "input", slot);
   uint32_t size_tensors = 0;
-  for (int index = 0, slot = definition.input_count; index < definition.output_count;
-       ++index, ++slot) {
+  for (int index = 0, slot = first_output; index < definition.output_count; ++index, ++slot) {
     capacities[slot] =
         output_capacity(call, index, inferred[index], definition.outputs[index].name);
     bounds[slot] = inferred[index].upper;
@@ -337,7 +343,9 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
     size_tensors |= uint32_t(definition.outputs[index].is_size_tensor) << index;
   }
   // Without a size tensor, everything belongs to the first half.
-  if (!size_tensors && call.phase == FERRULE_PHASE_DATA) return;
+  if (!size_tensors && call.phase == FERRULE_PHASE_DATA) return tell_fault_watch(call, false);
+  if (!definition.in_place_inputs.empty())
+    InPlace(definition, call, capacities + first_output).bind(slots);
 
   Frame frame{};
   frame.device = call.device;
@@ -347,6 +355,7 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   frame.slots = slots;
   frame.capacities = capacities;
   frame.bounds = bounds;
+  frame.part_count = rules.part_count();
   frame.workspace = (char*)call.workspace;
   frame.workspace_bytes = call.workspace_bytes;
   frame.phase = call.phase;
@@ -355,6 +364,7 @@ void enqueue(FerrulePlugin& plugin, FerruleCall& call) {
   check(run_program(ready->variant->enqueue.loaded, scope, frame));
   call.settled = size_tensors & ~frame.written[1];
   call.mirrored = frame.mirrored;
+  tell_fault_watch(call, scope.gpu && frame.may_fault);
 }
 
 int64_t workspace_size(State& state, FerruleDevice device, int wanted, InputRange inputs) {
@@ -367,6 +377,22 @@ int64_t workspace_size(State& state, FerruleDevice device, int wanted, InputRang
   for (int tactic : usable_tactics(state, signature, device)) most = max(most, bytes(tactic));
   return most;
 }
+
+int32_t create(const FerruleCreator* creator, uint64_t known, const FerruleField* fields,
+               int32_t count, FerrulePlugin** made) {
+  return guarded(*creator, [&] {
+    for (const FerruleExtension* needed = creator->extensions; needed; needed = needed->next)
+      if (!(known >> needed->kind & 1))
+        check(fail(FERRULE_UNSUPPORTED,
+                   "it has %s input, which this host does not know. Upgrade Ferrule, or in C say "
+                   "what the host knows through `ferrule_create`",
+                   needed->kind == FERRULE_EXTENSION_IN_PLACE ? "an in-place" : "a variadic"));
+    const auto& definition = *static_cast<const Definition*>(creator);
+    *made = new FerrulePlugin{std::make_shared<State>(definition, fields, count, nullptr)};
+  });
+}
+
+FerruleCreate create_extension{{FERRULE_EXTENSION_CREATE}, create};
 
 FerrulePlugin* clone(const FerrulePlugin& source, const FerruleField* changes, int count) {
   auto plugin = std::make_unique<FerrulePlugin>();
@@ -401,12 +427,8 @@ FerruleLibrary make_library(const FerruleCreator* const* creators, int count,
   FerruleLibrary library{FERRULE_ABI_VERSION, count, creators, build_info};
   library.error_text = []() -> const char* { return error_text(); };
   library.create = [](const FerruleCreator* creator, const FerruleField* fields, int32_t count,
-                      FerrulePlugin** made) {
-    return guarded(*creator, [&] {
-      *made = new FerrulePlugin{std::make_shared<State>(*static_cast<const Definition*>(creator),
-                                                        fields, count, nullptr)};
-    });
-  };
+                      FerrulePlugin** made) { return create(creator, 0, fields, count, made); };
+  library.extensions = &create_extension.extension;
   library.clone = [](const FerrulePlugin* source, const FerruleField* changes, int32_t count,
                      FerrulePlugin** made) {
     return guarded(source->state->definition, [&] { *made = clone(*source, changes, count); });

@@ -16,9 +16,7 @@ struct Narrowing {
   int (*narrow_tactic)(FerrulePlugin*, FerruleCall*);
 
   static const Narrowing* of(const FerruleLibrary& library) {
-    for (const FerruleExtension* each = library.extensions; each; each = each->next)
-      if (each->kind == kind) return reinterpret_cast<const Narrowing*>(each);
-    return nullptr;
+    return reinterpret_cast<const Narrowing*>(ferrule_extension(library.extensions, kind));
   }
 };
 

@@ -41,6 +41,7 @@ static fr::Narrowing narrowing{{fr::Narrowing::kind}, fr::narrow_tactic};
 
 static const FerruleLibrary library = [] {
   FerruleLibrary made = fr::make_library(nullptr, 0, "{}");
+  narrowing.extension.next = made.extensions;
   made.extensions = &narrowing.extension;
   return made;
 }();

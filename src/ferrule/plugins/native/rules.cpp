@@ -48,30 +48,47 @@ void Rules::validate(const Definition& definition, const Fields& fields) {
   }
 }
 
-void Rules::check_inputs(const FerruleTensor* inputs, int count) const {
+void Rules::check_count(const FerruleTensor* inputs, int count) const {
   const int declared = count - int(fields_.constant_inputs.size());
-  if (declared < 0 || declared > definition_.input_count || (count && !inputs))
+  if (definition_.is_variadic && (inputs || !count)) {
+    const int others = definition_.input_count - 1 + int(fields_.constant_inputs.size());
+    if (count <= others || count > FERRULE_MAX_TENSORS)
+      check(fail(FERRULE_BAD_ARGUMENT, "it takes from 1 to %d tensors for `*%s`, but got %d",
+                 FERRULE_MAX_TENSORS - others, definition_.input_at(FERRULE_MAX_TENSORS).name,
+                 max(count - others, 0)));
+  } else if (declared < 0 || declared > definition_.input_count || (count && !inputs)) {
     check(fail(FERRULE_BAD_ARGUMENT,
                "it takes %d inputs and %zu constant inputs, but got %d in all",
                definition_.input_count, fields_.constant_inputs.size(), count));
-  for (int index = 0; index < definition_.input_count; ++index) {
-    const FerruleInputInfo& info = definition_.inputs[index];
+  }
+}
+
+void Rules::check_inputs(const FerruleTensor* inputs, int count) const {
+  check_count(inputs, count);
+  const int declared = count - int(fields_.constant_inputs.size());
+  const int last = definition_.input_count - 1;
+  for (int index = 0; index <= last || index < declared; ++index) {
+    const FerruleInputInfo& info = definition_.input_at(index);
+    const std::string name = name_of(index);
     if (index >= declared || inputs[index].type == FERRULE_ABSENT) {
-      if (!info.optional) check(fail(FERRULE_BAD_ARGUMENT, "the input `%s` is missing", info.name));
-      continue;
+      if (info.optional) continue;
+      check(fail(FERRULE_BAD_ARGUMENT, "the input `%s` is missing", name.c_str()));
     }
     const FerruleTensor& input = inputs[index];
     if (uint32_t(input.type) > 63 || !(info.types >> input.type & 1))
-      check(fail(FERRULE_BAD_ARGUMENT, "`%s` must be %s, but is %s. Convert it first", info.name,
+      check(fail(FERRULE_BAD_ARGUMENT, "`%s` must be %s, but is %s. Convert it first", name.c_str(),
                  type_list(info.types).c_str(), type_name(input.type)));
-    if (info.like >= 0 && inputs[info.like].type != input.type)
+    if (int like = index > last ? last : info.like; like >= 0 && inputs[like].type != input.type)
       check(fail(FERRULE_BAD_ARGUMENT, "`%s` must be %s like `%s`, but is %s. Convert it first",
-                 info.name, type_name(inputs[info.like].type), definition_.inputs[info.like].name,
+                 name.c_str(), type_name(inputs[like].type), name_of(like).c_str(),
                  type_name(input.type)));
     if (uint32_t(input.rank) > FERRULE_MAX_RANK || (info.rank >= 0 && input.rank != info.rank))
-      check(fail(FERRULE_BAD_ARGUMENT, "`%s` must have %s%d axes, but has %d", info.name,
+      check(fail(FERRULE_BAD_ARGUMENT, "`%s` must have %s%d axes, but has %d", name.c_str(),
                  info.rank < 0 ? "at most " : "", info.rank < 0 ? FERRULE_MAX_RANK : info.rank,
                  input.rank));
+    if (index > last && input.rank != inputs[last].rank)
+      check(fail(FERRULE_BAD_ARGUMENT, "`%s` must have %d axes like `%s`, but has %d", name.c_str(),
+                 inputs[last].rank, name_of(last).c_str(), input.rank));
   }
   for (int index = declared; index < count; ++index) {
     const FerruleFieldInfo& info = definition_.fields[fields_.constant_inputs[index - declared]];
@@ -92,16 +109,20 @@ bool Rules::matches(const FerruleTensor* inputs, int count) const {
 }
 
 int Rules::position_of(int slot) const {
-  const int declared = int(inputs_.size() - fields_.constant_inputs.size());
-  if (slot < definition_.input_count) return slot < declared && inputs_[slot].type ? slot : -1;
+  const int declared = declared_count();
+  if (slot < definition_.first_output_slot())
+    return slot < declared && inputs_[slot].type ? slot : -1;
   int constant = fields_.constant_position(slot - definition_.first_field_slot());
   return constant < 0 ? -1 : declared + constant;
 }
 
-const char* Rules::name_of(int slot) const {
-  if (slot < definition_.input_count) return definition_.inputs[slot].name;
+std::string Rules::name_of(int slot) const {
+  if (slot < definition_.first_output_slot()) {
+    const int part = definition_.is_variadic ? slot - (definition_.input_count - 1) : -1;
+    return definition_.input_at(slot).name + (part < 0 ? "" : "[" + std::to_string(part) + "]");
+  }
   int field = slot - definition_.first_field_slot();
-  return field < 0 ? definition_.outputs[slot - definition_.input_count].name
+  return field < 0 ? definition_.outputs[slot - definition_.first_output_slot()].name
                    : definition_.fields[field].name;
 }
 
@@ -156,9 +177,9 @@ std::vector<int> Rules::shape_of(int slot) {
   if (int position = position_of(slot); position >= 0)
     for (int axis = 0; axis < inputs_[position].rank; ++axis)
       shape.push_back(add({FERRULE_INPUT_EXTENT, position, axis}));
-  if (slot < definition_.input_count) return shape;
+  if (slot < definition_.first_output_slot()) return shape;
   if (slot < definition_.first_field_slot()) {
-    const FerruleOutputRule& output = outputs_[slot - definition_.input_count];
+    const FerruleOutputRule& output = outputs_[slot - definition_.first_output_slot()];
     for (int axis = 0; axis < output.rank; ++axis)
       shape.push_back(depends_on_size_[output.shape[axis]] ? add({op_bound, output.shape[axis]})
                                                            : output.shape[axis]);
@@ -231,7 +252,7 @@ int Rules::expand_node(const Node& node, const Formula& formula, const std::vect
       if (axis >= 0 && axis < int64_t(shape.size())) return shape[axis];
       if (node.c) return constant(1);
       throw Failure{fail(FERRULE_BAD_ARGUMENT, "`%s` needs an axis %lld, but has only %zu axes",
-                         name_of(slot), (long long)known(node.b), shape.size())};
+                         name_of(slot).c_str(), (long long)known(node.b), shape.size())};
     }
     case op_product: {
       if (!is_constant(done[node.b]) || !is_constant(done[node.c])) return any_extent();
@@ -243,8 +264,8 @@ int Rules::expand_node(const Node& node, const Formula& formula, const std::vect
     case op_rank:
       return constant(shape_of(slot).size());
     case op_type:
-      if (slot >= definition_.input_count)
-        return constant(outputs_[slot - definition_.input_count].type);
+      if (slot >= definition_.first_output_slot())
+        return constant(outputs_[slot - definition_.first_output_slot()].type);
       return constant(position_of(slot) < 0 ? FERRULE_ABSENT : inputs_[slot].type);
     case op_field: {
       const FieldValue& value = field_at(slot);
@@ -252,6 +273,8 @@ int Rules::expand_node(const Node& node, const Formula& formula, const std::vect
         return constant(int64_t(min<long double>(value.number(known(node.b)), highest<int64_t>)));
       return add({op_unknown, lowest<int64_t>, highest<int64_t>});
     }
+    case op_part_count:
+      return constant(part_count());
     case op_choice:
       return constant(field_at(slot).choice);
     case op_compare_float: {

@@ -28,6 +28,7 @@ class Rules {
   bool matches(const FerruleTensor* inputs, int count) const;
   // The position among the inputs of a declared input or an array field; -1 when it is not there.
   int position_of(int slot) const;
+  int part_count() const { return declared_count() - (definition_.input_count - 1); }
   const std::vector<const Tactic*>& tactics() const { return tactics_; }
   std::vector<int64_t> variant_key(int tactic) const;
   FerruleShapeRules shape_rules() const {
@@ -53,6 +54,8 @@ class Rules {
   };
 
   // rules.cpp
+  int declared_count() const { return int(inputs_.size() - fields_.constant_inputs.size()); }
+  void check_count(const FerruleTensor* inputs, int count) const;
   void check_inputs(const FerruleTensor* inputs, int count) const;
   const Decision& decide(const Decision& root, std::vector<int>& nodes);
   std::vector<int> expand(const Formula&);
@@ -63,7 +66,7 @@ class Rules {
   const FieldValue& field_at(int slot) const {
     return fields_.values[slot - definition_.first_field_slot()];
   }
-  const char* name_of(int slot) const;
+  std::string name_of(int slot) const;
   int add(Node);
   int constant(int64_t value) { return add({FERRULE_CONSTANT, value}); }
   bool is_constant(int node) const { return nodes_[node].operation == FERRULE_CONSTANT; }

@@ -39,6 +39,7 @@ class Op(IntEnum):
     EQUALS_TEXT = 23
     MULTIPROCESSORS = 24
     REQUIRE = 25
+    PART_COUNT = 26
 
 
 class Slot(NamedTuple):
@@ -127,6 +128,7 @@ class Output:
     shape: tuple[Term | ShapeSlice, ...]
     upper: Term | None = None  # These two are set for a size tensor.
     optimum: Term | None = None
+    same_as: int | None = None  # The in-place input that it is.
 
 
 @dataclass(frozen=True, slots=True)

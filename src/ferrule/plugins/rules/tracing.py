@@ -41,6 +41,7 @@ class _Input:
     def __init__(self, info: InputInfo, slot: int, type_slot: int) -> None:
         self._info = info
         self._type_slot = type_slot
+        self.in_place_slot = slot if info.inplace else None
         whole = Shape.of_input(slot)
         self.size = Dim(term(Op.EXTENT_PRODUCT, slot, constant(0), constant(MAX_RANK)))
         self.ndim: Any = Dim(term(Op.RANK, slot)) if info.ndim is None else info.ndim
@@ -288,11 +289,21 @@ class Tracer:
 
     def _read_outputs(self, result: object) -> tuple[Output, ...]:
         items, names = _as_items(result), self._interface.output_names
-        if len(items) != len(names):
+        returned = [item.in_place_slot for item in items if isinstance(item, _Input)]
+        in_place = self._interface.in_place_slots
+        for slot in in_place:
+            if returned.count(slot) != 1:
+                name = self._interface.inputs[slot].name
+                raise Misuse(
+                    f"`outputs` must return the in-place input `{name}` once",
+                    f"another output like it is ferrule.TensorSpec({name}.shape, {name}.dtype)",
+                )
+        if (count := len(items) - len(in_place)) != len(names):
+            which = " not in place" * bool(in_place)
             raise Misuse(
-                f"`outputs` returns {len(items)} outputs, but `enqueue` takes {len(names)} "
+                f"`outputs` returns {count} outputs{which}, but `enqueue` takes {len(names)} "
                 f"({', '.join(names)})",
-                "`enqueue` takes the inputs and then one parameter for each output",
+                f"`enqueue` takes the inputs and then one parameter for each output{which}",
             )
         if sorted(item.ordinal for item in items if isinstance(item, SizeTensor)) != list(
             range(path().size_count)
@@ -323,7 +334,8 @@ def _as_output(item: object) -> Output:
             f"{type(item).__name__}",
             "return ferrule.TensorSpec(shape, dtype)",
         )
-    return Output(str(item.dtype), item.shape.parts)
+    same_as = item.in_place_slot if isinstance(item, _Input) else None
+    return Output(str(item.dtype), item.shape.parts, same_as=same_as)
 
 
 def _refusal(message: tuple[Any, ...]) -> Term:

@@ -40,9 +40,7 @@ inline bool same_device(FerruleDevice a, FerruleDevice b) {
 }
 
 inline const FerruleInterrupt* interrupt_of(const FerruleCall& call) {
-  const FerruleExtension* each = call.extensions;
-  while (each && each->kind != FERRULE_EXTENSION_INTERRUPT) each = each->next;
-  return (const FerruleInterrupt*)each;
+  return (const FerruleInterrupt*)ferrule_extension(call.extensions, FERRULE_EXTENSION_INTERRUPT);
 }
 
 // A mutex that `fork` waits for, so that a child finds it free and what it guards whole. A thread

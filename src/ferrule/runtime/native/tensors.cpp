@@ -163,10 +163,10 @@ TensorReader::Hold* TensorReader::new_hold() {
 int TensorReader::read(PyObject* object, const char* name, FerruleTensor* tensor, bool will_write) {
   const TensorType type = type_of(object);
   if (!type.type) return FERRULE_BAD_ARGUMENT;
-  if (!type.is_torch || if_watched_ == IfWatched::read)
-    return read_memory(type, object, name, tensor, will_write);
-  if (may_be_watched(type, object)) FR_TRY(admit(object, name));
+  if (!type.is_torch) return read_memory(type, object, name, tensor, will_write);
+  if (if_watched_ != IfWatched::read && may_be_watched(type, object)) FR_TRY(admit(object, name));
   if (int status = read_memory(type, object, name, tensor, will_write)) {
+    if (if_watched_ == IfWatched::read) return status;
     // A tensor on `meta` shows only here, which spares all others a question.
     PyObject *kind, *error, *traceback;
     PyErr_Fetch(&kind, &error, &traceback);

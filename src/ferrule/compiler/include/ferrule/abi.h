@@ -6,6 +6,7 @@
  *
  * A host and a library may come from different releases. Within one FERRULE_ABI_VERSION no layout
  * changes: what a release adds is a FerruleExtension. A status that is not listed is a failure.
+ * A plugin that needs an extension is refused to a host that has not said that it knows that one.
  */
 #ifndef FERRULE_ABI_H
 #define FERRULE_ABI_H
@@ -53,7 +54,17 @@ typedef struct FerruleExtension {
   struct FerruleExtension* next;
 } FerruleExtension;
 
-typedef enum { FERRULE_EXTENSION_INTERRUPT = 1 } FerruleExtensionKind;
+typedef enum {
+  FERRULE_EXTENSION_INTERRUPT = 1,
+  FERRULE_EXTENSION_CREATE = 2,
+  FERRULE_EXTENSION_IN_PLACE = 3,
+  FERRULE_EXTENSION_VARIADIC = 4,
+  FERRULE_EXTENSION_FAULT_WATCH = 5
+} FerruleExtensionKind;
+
+/* What a host may tell `ferrule_create` that it knows. */
+#define FERRULE_KNOWS_IN_PLACE (UINT64_C(1) << FERRULE_EXTENSION_IN_PLACE)
+#define FERRULE_KNOWS_VARIADIC (UINT64_C(1) << FERRULE_EXTENSION_VARIADIC)
 
 /* In a FerruleCall's extensions, it lets the host stop work on the CPU. `must_stop` is called often,
  * and only on the calling thread. Once it returns other than 0, the call ends with
@@ -63,6 +74,14 @@ typedef struct {
   int32_t (*must_stop)(void* context);
   void* context;
 } FerruleInterrupt;
+
+/* In a FerruleCall's extensions, it tells the host whether there is a fault to wait for. The host
+ * sets `may_fault` to 1, which an older library leaves. An `enqueue` that succeeds sets it to whether
+ * it launched a GPU kernel that can report a failure. */
+typedef struct {
+  FerruleExtension extension;
+  int32_t may_fault;
+} FerruleFaultWatch;
 
 typedef enum { FERRULE_CPU = 1, FERRULE_CUDA = 2 } FerruleDeviceKind;
 
@@ -140,6 +159,20 @@ typedef struct {
   const FerruleOutputInfo* outputs;
   FerruleExtension* extensions;
 } FerruleCreator;
+
+/* In a FerruleCreator's extensions, it says that some outputs are inputs which the plugin changes.
+ * Such an output has its input's name, type and shape. Given the same `data` for the two, `enqueue`
+ * copies nothing. Given separate memory, it first copies the input there, on the call's stream, and
+ * leaves the input as it was. It fails, with nothing written, if the output's memory overlaps
+ * another tensor, the workspace, or only a part of its input. */
+typedef struct {
+  FerruleExtension extension;
+  const int32_t* inputs; /* For each output, the input that it is, or -1. */
+} FerruleInPlace;
+
+/* A bare FERRULE_EXTENSION_VARIADIC in a FerruleCreator's extensions says that its last input is
+ * given once or more. These parts have one type and one rank, and constant inputs follow them. An
+ * optional input that is left out before them is marked FERRULE_ABSENT. */
 
 /* The first nine are TensorRT's DimensionOperation, with the same numbers. */
 typedef enum {
@@ -237,6 +270,7 @@ typedef struct {
 
   const char* (*error_text)(void);
 
+  /* For a host that knows no extension of a creator. See `ferrule_create`. */
   int32_t (*create)(const FerruleCreator*, const FerruleField* fields, int32_t count,
                     FerrulePlugin** plugin);
   /* A clone has the given fields changed, shares arrays and prepared data, and may outlive its
@@ -279,7 +313,40 @@ typedef struct {
   FerruleExtension* extensions;
 } FerruleLibrary;
 
+/* In a FerruleLibrary's extensions. Bit k of `known` says that the host knows extensions of kind k.
+ * A creator that needs another gives FERRULE_UNSUPPORTED. */
+typedef struct {
+  FerruleExtension extension;
+  int32_t (*create)(const FerruleCreator*, uint64_t known, const FerruleField* fields,
+                    int32_t count, FerrulePlugin** plugin);
+} FerruleCreate;
+
 const FerruleLibrary* ferrule_library(void);
+
+/* What follows is for hosts, and works with a library of any release. */
+
+static inline FerruleExtension* ferrule_extension(FerruleExtension* list, uint32_t kind) {
+  while (list && list->kind != kind) list = list->next;
+  return list;
+}
+
+static inline int32_t ferrule_create(const FerruleLibrary* library, const FerruleCreator* creator,
+                                     uint64_t known, const FerruleField* fields, int32_t count,
+                                     FerrulePlugin** plugin) {
+  FerruleExtension* found = ferrule_extension(library->extensions, FERRULE_EXTENSION_CREATE);
+  return found ? ((FerruleCreate*)found)->create(creator, known, fields, count, plugin)
+               : library->create(creator, fields, count, plugin);
+}
+
+/* The input that an output is, or -1. */
+static inline int32_t ferrule_in_place_input(const FerruleCreator* creator, int32_t output) {
+  FerruleExtension* found = ferrule_extension(creator->extensions, FERRULE_EXTENSION_IN_PLACE);
+  return found ? ((FerruleInPlace*)found)->inputs[output] : -1;
+}
+
+static inline int32_t ferrule_is_variadic(const FerruleCreator* creator) {
+  return ferrule_extension(creator->extensions, FERRULE_EXTENSION_VARIADIC) != 0;
+}
 
 #ifdef __cplusplus
 }

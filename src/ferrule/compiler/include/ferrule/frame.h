@@ -11,6 +11,7 @@
 namespace fr {
 
 static_assert(sizeof(FerruleFault) == Faults::entry_bytes);
+static_assert(sizeof(PartTable) == FERRULE_MAX_TENSORS * sizeof(int64_t));
 constexpr int64_t workspace_alignment = 256;
 constexpr int64_t statements_between_looks = 1 << 20;
 
@@ -82,10 +83,12 @@ struct Frame {
   void* const* kernels;
   int multiprocessors;
   const FerruleFault* volatile* fault;
+  bool may_fault;  // Whether a kernel has been given that place.
 
   const FerruleTensor* slots;
   const int64_t* capacities;
   const int64_t* bounds;
+  int part_count;  // Of a variadic input, whose parts have consecutive slots.
 
   char* workspace;
   int64_t workspace_bytes, workspace_used;
@@ -126,6 +129,13 @@ struct Frame {
   }
   int64_t bytes(int slot) const {
     return services->type_bytes(slots[slot].type, product(slot, 0, FERRULE_MAX_RANK));
+  }
+  template <class Fact, class... Arguments>
+  PartTable of_parts(Fact fact, int first_slot, Arguments... arguments) const {
+    PartTable table{};
+    for (int part = 0; part < part_count; ++part)
+      table.of[part] = int64_t((this->*fact)(first_slot + part, arguments...));
+    return table;
   }
   bool equals(int slot, const void* text) const {
     return __builtin_strcmp(data<const char*>(slot), (const char*)text) == 0;
@@ -180,7 +190,8 @@ struct Frame {
     written[half] |= outputs;
     return phase == FERRULE_PHASE_ALL || half == (phase == FERRULE_PHASE_DATA);
   }
-  Faults faults(const FerruleFault* table) const {
+  Faults faults(const FerruleFault* table) {
+    may_fault = true;
     return {(volatile uint64_t*)fault, uint64_t(table)};
   }
   template <class... Arguments>

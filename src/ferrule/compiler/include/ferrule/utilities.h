@@ -17,6 +17,11 @@ template <class Void> struct AnyPointer {
   template <class T> FR_INLINE operator T*() const { return static_cast<T*>(address); }
 };
 
+// One fact of each part of a variadic input, as a kernel's parameter.
+struct PartTable {
+  int64_t of[32];
+};
+
 // Lets a host read a size tensor's value from its own memory, if it has given an address.
 FR_INLINE void mirror_size(uint64_t address, int64_t size) {
   if (address) *(volatile int64_t*)address = size;
