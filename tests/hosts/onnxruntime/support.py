@@ -12,6 +12,8 @@ from ferrule.hosts import onnxruntime as host
 from ferrule.plugins.exporting.export import Use
 from ferrule.runtime import devices
 
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
 
 @ferrule.plugin(name="Blend", version="2", namespace="samples")
 class NegatingBlend:
@@ -40,6 +42,13 @@ def export_samples(path, device):
     return host.export(plugins, path, devices=[device], archs=[arch]).path
 
 
+def node(name, inputs, outputs, domain="samples", **fields):
+    fields = {
+        k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()
+    }
+    return helper.make_node(name, inputs, outputs, "the node", domain=domain, **fields)
+
+
 def declare(name, dtype, shape):
     return helper.make_tensor_value_info(
         name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
@@ -60,14 +69,33 @@ def model_of(nodes, inputs, outputs, constants=None):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
 
-def open_session(model, library=None, threads=1, **entries):
+def open_session(model, library=None, threads=1, cuda=None, severity=4, **entries):
+    """On the CPU provider, or on the CUDA provider with the options `cuda`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, severity
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     if library:
         options.register_custom_ops_library(str(library))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    name = "CPUExecutionProvider" if cuda is None else CUDA_PROVIDER
+    session = onnxruntime.InferenceSession(
+        source, options, [(name, cuda or {})], enable_fallback=False
+    )
+    assert session.get_providers()[0] == name
+    return session
+
+
+def bind(session, device, **arrays):
+    """Binds each input and output to a copy of its array, which two names can share."""
+    from onnxruntime import OrtValue
+
+    copies = {id(x): OrtValue.ortvalue_from_numpy(x.copy(), device) for x in arrays.values()}
+    values, binding = {name: copies[id(x)] for name, x in arrays.items()}, session.io_binding()
+    for each in session.get_inputs():
+        binding.bind_ortvalue_input(each.name, values[each.name])
+    for each in session.get_outputs():
+        binding.bind_ortvalue_output(each.name, values[each.name])
+    return binding, values

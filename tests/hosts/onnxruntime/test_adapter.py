@@ -1,45 +1,38 @@
-"""The adapter in the real ONNX Runtime. `test_releases` runs this again in the oldest."""
+"""The adapter on both providers. `test_releases` runs this again in the oldest."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hosts.onnxruntime.support import declare, model_of, open_session
-from onnx import helper, numpy_helper
+from hosts.onnxruntime.support import declare, model_of, node, open_session
+from onnx import helper
 
 onnxruntime = pytest.importorskip("onnxruntime")
 X = np.float32([[-3, 0, 2], [0.5, -1, 4]])
 B = np.float32([1, 2, 3])
 
 
-def node(name, inputs, outputs, domain="samples", **fields):
-    fields = {
-        k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()
-    }
-    return helper.make_node(name, inputs, outputs, "the node", domain=domain, **fields)
-
-
 @pytest.fixture
-def run(library):
+def run(load):
     def run(node, constants=None, **inputs):
         declared = [declare(name, x.dtype, [None] * x.ndim) for name, x in inputs.items()]
         model = model_of([node], declared, filter(None, node.output), constants)
-        return [y.tolist() for y in open_session(model, library).run(None, inputs)]
+        return [y.tolist() for y in load(model).run(None, inputs)]
 
     return run
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("shape", [["batch", 3], None])
-def test_plugins_run_between_standard_operators(library, dtype, shape):
+def test_plugins_run_between_standard_operators(load, dtype, shape):
     nodes = [
         helper.make_node("Neg", ["x"], ["negated"]),
         node("Affine", ["negated"], ["moved"], a=2.0, b=B),
         helper.make_node("Shape", ["moved"], ["shape"]),
         helper.make_node("Abs", ["moved"], ["y"]),
     ]
-    session = open_session(model_of(nodes, [declare("x", dtype, shape)], ["y", "shape"]), library)
+    session = load(model_of(nodes, [declare("x", dtype, shape)], ["y", "shape"]))
     assert session.get_outputs()[0].shape == (shape or [])
     for rows in (2, 0, 1):
         y, extents = session.run(None, {"x": X[:rows].astype(dtype)})
@@ -49,14 +42,12 @@ def test_plugins_run_between_standard_operators(library, dtype, shape):
 
 @pytest.mark.parametrize("index_dtype", ["int32", "int64"])
 @pytest.mark.parametrize("shape", [[None, None], None])
-def test_a_field_sets_the_type_of_a_data_dependent_output(library, index_dtype, shape):
+def test_a_field_sets_the_type_of_a_data_dependent_output(load, index_dtype, shape):
     nodes = [
         node("NonZeroPlugin", ["x"], ["found", "count"], "ferrule", index_dtype=index_dtype),
         helper.make_node("Transpose", ["found"], ["columns"]),
     ]
-    session = open_session(
-        model_of(nodes, [declare("x", "float32", shape)], ["columns", "count"]), library
-    )
+    session = load(model_of(nodes, [declare("x", "float32", shape)], ["columns", "count"]))
     for x in (X, X * 0, X[:0], np.ones((300, 70), np.float32)):
         columns, count = session.run(None, {"x": x})
         assert columns.dtype == count.dtype == index_dtype
@@ -83,7 +74,8 @@ def test_an_input_in_the_middle_can_be_left_out(run):
 
 
 def test_an_output_that_is_written_with_its_size_is_cut_to_it(run):
-    assert run(node("Append", ["x"], ["values", "count"]), x=X) == [[2, 0.5, 4], 3]
+    values, count = run(node("Append", ["x"], ["values", "count"]), x=X)
+    assert (sorted(values), count) == ([0.5, 2, 4], 3)
     with pytest.raises(Exception, match="beyond the end of the output `values`"):
         run(node("Append", ["x"], ["values", "count"], most=2), x=X)
 
@@ -101,21 +93,21 @@ def test_versions_and_a_plugin_without_a_namespace(run):
     assert run(wide, x=B) == [[(1 << 40) + 200 + (1 << 50)]]
 
 
-def test_other_domains_are_opt_in(library):
+def test_other_domains_are_opt_in(load):
     model = model_of(
         [node("Blend", ["x"], ["y"], "", plugin_version="2")], [declare("x", "float32", [3])], ["y"]
     )
     with pytest.raises(Exception, match="Blend"):
-        open_session(model, library)
-    session = open_session(model, library, **{"ferrule.extra_domains": "ai.onnx,other"})
+        load(model)
+    session = load(model, **{"ferrule.extra_domains": "ai.onnx,other"})
     assert session.run(None, {"x": B})[0].tolist() == [-1, -2, -3]
 
 
-def test_a_constant_input_is_prepared_again_when_it_changes(library, run):
+def test_a_constant_input_is_prepared_again_when_it_changes(load, run):
     lookup, x = node("Lookup", ["x", "table"], ["y"], constant_inputs="table"), np.int32([2, 0])
     assert run(lookup, {"table": B}, x=x) == [[9, 1]]
     inputs = [declare("x", "int32", [2]), declare("table", "float32", [3])]
-    session = open_session(model_of([lookup], inputs, ["y"]), library)
+    session = load(model_of([lookup], inputs, ["y"]))
 
     def in_a_thread(scale):
         table = B.copy()
@@ -126,6 +118,28 @@ def test_a_constant_input_is_prepared_again_when_it_changes(library, run):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(in_a_thread, range(3)))
+
+
+def test_a_fault_fails_its_own_run_and_no_other(load):
+    nodes = [node("Lookup", ["x"], ["found"], table=B), helper.make_node("Neg", ["found"], ["y"])]
+    session = load(model_of(nodes, [declare("x", "int32", [None])], ["y"]))
+
+    def in_a_thread(seed):
+        for position in np.random.default_rng(seed).integers(4, size=100):
+            inputs = {"x": np.full(500, position, np.int32)}
+            if position < len(B):
+                assert (session.run(None, inputs)[0] == -(B[position] ** 2)).all()
+                continue
+            with pytest.raises(Exception, match=r"'the node'.*Lookup: .*outside the table"):
+                session.run(None, inputs)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(in_a_thread, range(6)))
+
+
+def test_a_misspelt_setting_is_refused(load):
+    with pytest.raises(Exception, match="wait_for_faults must be 0 or 1, not 'no'"):
+        load(model_of([], [], []), **{"ferrule.wait_for_faults": "no"})
 
 
 def test_the_sessions_threads_do_the_work(library):

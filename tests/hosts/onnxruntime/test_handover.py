@@ -20,9 +20,9 @@ def folder(tmp_path, monkeypatch):
     np.save("x.npy", np.float32([[-1, 5]]))
 
 
-def run(nodes, *options):
+def run(nodes, *options, device="cpu"):
     onnx.save(model_of(nodes, [declare("x", "float32", ["batch", 2])], ["y"]), "model.onnx")
-    return ferrule_command("run", "model.onnx", "--input", "x.npy", "--device", "cpu", *options)
+    return ferrule_command("run", "model.onnx", "--input", "x.npy", "--device", device, *options)
 
 
 def mixed(domain="samples", b=(1.0, 2.0)):
@@ -45,9 +45,9 @@ def test_run_hands_standard_operators_to_onnx_runtime_and_says_so(domain):
     assert np.load("out/y.npy").tolist() == [[1, 7]]
 
 
-def test_an_exported_library_serves_without_a_compiler(library, monkeypatch):
+def test_an_exported_library_serves_without_a_compiler(device, device_library, monkeypatch):
     monkeypatch.setenv("CXX", "/no/compiler")
-    assert "[[1. 7.]]" in run(mixed(), "--plugins", library).out
+    assert "[[1. 7.]]" in run(mixed(), "--plugins", device_library, device=device).out
 
 
 def test_a_model_without_plugins_runs_too():

@@ -23,6 +23,8 @@ def test_the_oldest_release_passes_the_same_tests(library):
         "-c",
         script,
         "-q",
+        "-m",
+        "not gpu",
         "-p",
         "no:cacheprovider",
         Path(__file__).with_name("test_adapter.py"),

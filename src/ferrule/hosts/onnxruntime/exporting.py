@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from ferrule.compiler.nvrtc import nvrtc
-from ferrule.errors import ToolchainError
 from ferrule.files import PathLike
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
@@ -38,15 +35,5 @@ def export(
     The options are those of `ferrule export`. By default the library has CPU code, and CUDA code
     too where NVRTC is installed.
     """
-    notes = []
-    if devices is None:
-        devices = ["cpu", "cuda"]
-        if cuda is None and not any(arch.startswith(("sm_", "compute_")) for arch in archs):
-            try:
-                nvrtc()
-            except ToolchainError:
-                devices = ["cpu"]
-                notes.append("the library has no CUDA code, since NVRTC is not installed")
     platform = choose_platform(devices, archs, machine, cuda)
-    written = export_library(plugins, path, ADAPTER, platform, progress=progress)
-    return replace(written, notes=(*written.notes, *notes))
+    return export_library(plugins, path, ADAPTER, platform, progress=progress)

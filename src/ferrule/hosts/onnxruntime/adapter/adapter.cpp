@@ -4,7 +4,7 @@
 #include <map>
 
 #include "inference.h"
-#include "kernel.h"
+#include "run.h"
 #include "signatures.h"
 
 namespace fr::ort {
@@ -12,18 +12,28 @@ namespace {
 
 constexpr const char* domain_without_namespace = "trt.plugins";
 constexpr const char* extra_domains_key = "ferrule.extra_domains";
+constexpr const char* wait_for_faults_key = "ferrule.wait_for_faults";
+
+// What operators must know of the session that they are registered with.
+struct Session {
+  bool can_infer_with_gaps, waits_for_faults;
+};
 
 // One operator's name, with one signature, on one kind of device.
 struct Operator : CustomOp {
   Creators creators;
   Signature signature;
   int device_kind;
+  bool waits_for_faults;
   size_t input_places = 0, output_places = 0;
   uint32_t host_inputs = 0;
 
-  Operator(const Creators& creators, const Signature& signature, int device_kind,
-           bool can_infer_with_gaps)
-      : CustomOp{api_version}, creators(creators), signature(signature), device_kind(device_kind) {
+  Operator(const Creators& creators, const Signature& signature, int device_kind, Session session)
+      : CustomOp{api_version},
+        creators(creators),
+        signature(signature),
+        device_kind(device_kind),
+        waits_for_faults(session.waits_for_faults) {
     bool has_optional_input = false;
     for (const FerruleCreator* creator : creators) {
       size_t places = creator->input_count;
@@ -44,7 +54,7 @@ struct Operator : CustomOp {
       return guarded([&] { Run(*static_cast<Kernel*>(kernel), context).compute(); });
     };
     destroy_kernel = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
-    if (has_optional_input && !can_infer_with_gaps) return;
+    if (has_optional_input && !session.can_infer_with_gaps) return;
     infer = [](const CustomOp* op, InferContext* context) -> Status* {
       // ONNX Runtime drops what fails here. Making the kernel meets the same fault, and reports it.
       succeeds(guarded([&] { ShapeInference(of(op).creators, context).run(); }));
@@ -77,10 +87,9 @@ struct Operator : CustomOp {
 
   Kernel* make_kernel(const KernelInfo* info) const {
     try {
-      return new Kernel(creators, device_kind, host_inputs, info);
+      return new Kernel(creators, device_kind, host_inputs, waits_for_faults, info);
     } catch (const Failure& failure) {
-      std::string node;
-      read_all(node, KernelInfo_GetNodeName, info);
+      const std::string node = node_name(info);
       throw Failure{fail(failure.status, "node '%.200s': %s", node.c_str(), error_text())};
     }
   }
@@ -91,9 +100,10 @@ struct Registration {
   Owned<Domain> domain;
 };
 
-// Sessions keep pointers into these. The key is a domain's name, and whether it has every plugin.
+// Sessions keep pointers into these. The key is a domain's name, whether it has every plugin, and
+// whether its operators wait for faults.
 LongMutex mutex;
-std::map<std::pair<std::string, bool>, Registration>* registrations;
+std::map<std::tuple<std::string, bool, bool>, Registration>* registrations;
 
 __attribute__((destructor)) void release_registrations() {
   if (is_unloading()) delete registrations;
@@ -110,7 +120,7 @@ bool holds_code_for(int device_kind) {
 }
 
 void fill(Registration& registration, const std::string& domain, bool has_every_plugin,
-          bool can_infer_with_gaps) {
+          Session session) {
   const FerruleLibrary& library = *ferrule_library();
   std::map<std::string, Creators> by_name;
   for (int index = 0; index < library.creator_count; ++index)
@@ -122,17 +132,26 @@ void fill(Registration& registration, const std::string& domain, bool has_every_
     for (const Signature& signature : signatures_of(creators))
       for (int device_kind : {FERRULE_CPU, FERRULE_CUDA})
         if (holds_code_for(device_kind))
-          require(CustomOpDomain_Add(
-              made.get(), &registration.operators.emplace_back(creators, signature, device_kind,
-                                                               can_infer_with_gaps)));
+          require(CustomOpDomain_Add(made.get(), &registration.operators.emplace_back(
+                                                     creators, signature, device_kind, session)));
   registration.domain = std::move(made);
+}
+
+bool waits_for_faults(const SessionOptions* options) {
+  std::string value;
+  if (!read_all(value, GetSessionConfigEntry, options, wait_for_faults_key)) return true;
+  value.pop_back();
+  if (value != "0" && value != "1")
+    check(fail(FERRULE_BAD_ARGUMENT, "%s must be 0 or 1, not '%.100s'", wait_for_faults_key,
+               value.c_str()));
+  return value == "1";
 }
 
 void register_domains(SessionOptions* options, const char* release) {
   // Before 1.24, ONNX Runtime crashes on the way to shape inference if an input is left out.
   int major = 0, minor = 0;
   sscanf(release, "%d.%d", &major, &minor);
-  const bool can_infer_with_gaps = major > 1 || minor >= 24;
+  const Session session{major > 1 || minor >= 24, waits_for_faults(options)};
 
   std::map<std::string, bool> domains;
   for (int index = 0; index < manifest.creator_count; ++index)
@@ -147,8 +166,9 @@ void register_domains(SessionOptions* options, const char* release) {
   if (mutex.take_abandoned() || !registrations)
     registrations = new std::remove_pointer_t<decltype(registrations)>;
   for (const auto& [name, has_every_plugin] : domains) {
-    Registration& registration = (*registrations)[{name, has_every_plugin}];
-    if (!registration.domain) fill(registration, name, has_every_plugin, can_infer_with_gaps);
+    Registration& registration =
+        (*registrations)[{name, has_every_plugin, session.waits_for_faults}];
+    if (!registration.domain) fill(registration, name, has_every_plugin, session);
     require(AddCustomOpDomain(options, registration.domain.get()));
   }
 }

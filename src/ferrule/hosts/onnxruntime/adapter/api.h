@@ -25,6 +25,7 @@ struct Value;
 struct TypeInfo;
 struct ShapeInfo;
 struct MemoryInfo;
+struct Logger;
 
 struct ApiBase {
   const Api* (*get_api)(uint32_t version);
@@ -39,6 +40,7 @@ struct Allocator {
 };
 
 enum ErrorCode { failed = 1, invalid_argument = 2 };
+enum Severity { warning = 2, error = 3 };
 enum MemoryType { host_input = -2, provider_memory = 0 };
 enum Characteristic { optional = 1 };
 enum AttributeType { one_int = 1, ints, one_float, floats, one_string };
@@ -117,6 +119,8 @@ constexpr Call<235, const KernelInfo*, size_t, TypeInfo**> KernelInfo_GetOutputT
 constexpr Call<236, const KernelInfo*, Name, Allocator*, Value**> KernelInfoGetAttribute_tensor;
 constexpr Call<238, const SessionOptions*, Name, char*, size_t*> GetSessionConfigEntry;
 constexpr Call<244, const KernelInfo*, char*, size_t*> KernelInfo_GetNodeName;
+constexpr Call<245, const KernelInfo*, const Logger**> KernelInfo_GetLogger;
+constexpr Call<247, const Logger*, Severity, Name, Name, int, Name> Logger_LogMessage;
 constexpr Call<249, const KernelInfo*, size_t, int*, const Value**>
     KernelInfoGetConstantInput_tensor;
 constexpr Call<267, const InferContext*, size_t*> ShapeInferContext_GetInputCount;
@@ -166,6 +170,12 @@ bool read_all(Items& items, Function function, Arguments... arguments) {
   if (!succeeds(function(arguments..., nullptr, &count))) return false;
   items.resize(count);
   return !count || succeeds(function(arguments..., items.data(), &count));
+}
+
+inline std::string node_name(const KernelInfo* info) {
+  std::string name;
+  read_all(name, KernelInfo_GetNodeName, info);
+  return name.c_str();
 }
 
 // No exception may leave the library.

@@ -1,10 +1,10 @@
-// One node of a session, and one run of it.
+// One node of a session.
 #pragma once
 
-#include <atomic>
+#include <optional>
 
 #include "attributes.h"
-#include "plugins/native/halves.h"
+#include "fault_log.h"
 
 namespace fr::ort {
 
@@ -27,16 +27,19 @@ inline FerruleHost lend_threads(KernelContext* context) {
 
 struct Kernel {
   // Bit i of `host_inputs` says that ONNX Runtime keeps input i in host memory.
-  Kernel(const Creators& creators, int device_kind, uint32_t host_inputs, const KernelInfo* info)
+  Kernel(const Creators& creators, int device_kind, uint32_t host_inputs, bool waits_for_faults,
+         const KernelInfo* info)
       : attributes(info),
         creator(attributes.choose(creators)),
         allocator(get<Allocator*>(KernelInfoGetAllocator, info, provider_memory)),
         device{device_kind, 0},
         tactic(attributes.tactic()),
-        input_count(int(get<size_t>(KernelInfo_GetInputCount, info))) {
+        input_count(int(get<size_t>(KernelInfo_GetInputCount, info))),
+        waits_for_faults(waits_for_faults) {
     if (device_kind == FERRULE_CUDA)
       device.index = get<int>(MemoryInfoGetId, allocator->info(allocator.get()));
     check(check_exported_for(device));
+    if (device_kind == FERRULE_CUDA) fault_log.emplace(info, creator, device);
     const std::string constants = attributes.text(FERRULE_CONSTANT_INPUTS, "");
     plugin = attributes.create(creator, constants);
     declared_inputs = max(input_count - count_names(constants), 0);
@@ -62,6 +65,8 @@ struct Kernel {
   Owned<FerrulePlugin> plugin;
   FerruleDevice device;
   int tactic, input_count, declared_inputs;
+  const bool waits_for_faults;
+  std::optional<FaultLog> fault_log;  // On a GPU.
   bool has_fixed_constants = true;
   int output_types[FERRULE_MAX_TENSORS] = {};  // As the graph has them; absent when left out.
 
@@ -104,175 +109,12 @@ struct Kernel {
     const FerruleHost host = lend_threads(nullptr);
     FerruleCall call{device};
     call.inputs = inputs, call.input_count = input_count, call.host = &host, call.tactic = tactic;
+    call.fault = fault_log ? fault_log->slot : nullptr;
     const int status = ferrule_library()->prepare(plugin.get(), &call);
     auto is_doubtful = [](const FerruleTensor& input) { return input.type && !input.rank; };
     if (status != FERRULE_BAD_ARGUMENT || std::none_of(inputs, inputs + input_count, is_doubtful))
       check(status);
   }
-};
-
-class Run {
- public:
-  Run(const Kernel& kernel, KernelContext* context)
-      : kernel_(kernel),
-        context_(context),
-        plugin_(kernel.plugin.get()),
-        host_(lend_threads(context)),
-        scope_(kernel.device) {}
-  ~Run() {
-    while (scratch_count_)
-      kernel_.allocator->release(kernel_.allocator.get(), scratch_[--scratch_count_]);
-  }
-
-  void compute() {
-    check(scope_.status);
-    call_.device = kernel_.device, call_.host = &host_, call_.tactic = kernel_.tactic;
-    call_.inputs = inputs_, call_.input_count = kernel_.input_count;
-    call_.outputs = outputs_, call_.output_count = kernel_.creator.output_count;
-    if (scope_.gpu) {
-      call_.stream = get<void*>(KernelContext_GetGPUComputeStream, context_);
-      check(library_.take_fault(plugin_));  // Of an earlier run.
-    }
-    read_inputs();
-    check(infer(nullptr));
-    check(library_.prepare(plugin_, &call_));
-    check(library_.workspace_size(plugin_, call_.device, call_.tactic, inputs_, inputs_,
-                                  call_.input_count, &call_.workspace_bytes));
-    call_.workspace = scratch(call_.workspace_bytes);
-    bool has_dependent_output = false;
-    for (int index = 0; index < call_.output_count; ++index) {
-      outputs_[index] = inferred_[index].tensor;
-      check_type(index);
-      if (inferred_[index].dependent_axes)
-        has_dependent_output = true;
-      else
-        outputs_[index].data = output_memory(index);
-    }
-    if (Halves host{*this}; has_dependent_output)
-      check(run_in_halves(host, kernel_.creator, call_, inferred_));
-    else
-      check(enqueue(FERRULE_PHASE_ALL));
-    // What a clone has prepared goes with it, so its kernels must have finished.
-    if (clone_) wait();
-  }
-
- private:
-  void read_inputs() {
-    for (int index = 0; index < call_.input_count; ++index) {
-      const Value* value = get<const Value*>(KernelContext_GetInput, context_, index);
-      inputs_[index] = value ? view(value) : FerruleTensor{};
-    }
-    if (kernel_.has_fixed_constants) return;
-    // Arrays that the graph computes may differ in each run, and runs may overlap.
-    static std::atomic<uint64_t> versions;
-    for (int index = kernel_.declared_inputs; index < call_.input_count; ++index)
-      inputs_[index].version = ++versions;
-    check(library_.clone(kernel_.plugin.get(), nullptr, 0, &plugin_));
-    clone_.reset(plugin_);
-  }
-
-  int infer(const int64_t* sizes) {
-    return library_.infer(plugin_, inputs_, inputs_, call_.input_count, sizes, inferred_, nullptr);
-  }
-
-  int enqueue(int phase) {
-    call_.phase = phase;
-    return library_.enqueue(plugin_, &call_);
-  }
-
-  void check_type(int index) const {
-    const int expected = kernel_.output_types[index], type = outputs_[index].type;
-    if (expected && expected != type)
-      check(fail(FERRULE_BAD_ARGUMENT,
-                 "%s: `%s` is %s, but ONNX Runtime could not infer that and took it for %s. Export "
-                 "the library with --model, or declare the ranks of the node's inputs",
-                 kernel_.creator.name, kernel_.creator.outputs[index].name, type_name(type),
-                 type_name(expected)));
-  }
-
-  // From the session's arena. On a GPU it is reused only in the stream's order.
-  void* scratch(int64_t bytes) {
-    if (!bytes) return nullptr;
-    constexpr uintptr_t alignment = 256;
-    Allocator* allocator = kernel_.allocator.get();
-    void* data = scope_.gpu ? get<void*>(KernelContext_GetScratchBuffer, context_,
-                                         allocator->info(allocator), bytes + alignment)
-                            : allocator->allocate(allocator, bytes + alignment);
-    if (!data) throw std::bad_alloc();
-    scratch_[scratch_count_++] = data;
-    return (void*)((uintptr_t(data) + alignment - 1) & -alignment);
-  }
-
-  // Of the inferred shape. An output that the node leaves out is written all the same.
-  void* output_memory(int index) {
-    const FerruleTensor& tensor = inferred_[index].tensor;
-    if (!kernel_.output_types[index]) return scratch(byte_count(tensor));
-    return get<void*>(GetTensorMutableData, get<Value*>(KernelContext_GetOutput, context_, index,
-                                                        tensor.shape, tensor.rank));
-  }
-
-  struct Halves {
-    Run& run;
-
-    int expect_sizes(uint32_t) { return FERRULE_OK; }
-    int enqueue(int phase) { return run.enqueue(phase); }
-    int infer(const int64_t* sizes) { return run.infer(sizes); }
-
-    template <class Function>
-    int blocking(Function function) {
-      return function();
-    }
-
-    int read_sizes(uint32_t which, int64_t* sizes) {
-      const FerruleTensor* outputs = run.outputs_;
-      for (uint32_t rest = which; rest; rest &= rest - 1)
-        run.copy(&sizes[ctz(rest)], outputs[ctz(rest)].data, type_bytes(outputs[ctz(rest)].type));
-      run.wait();
-      for (uint32_t rest = which; rest; rest &= rest - 1)
-        if (outputs[ctz(rest)].type == FERRULE_INT32) sizes[ctz(rest)] = int32_t(sizes[ctz(rest)]);
-      return FERRULE_OK;
-    }
-
-    // An output cannot shrink, so while any size is open the results go to scratch memory.
-    int allocate(int index, bool is_exact) {
-      FerruleTensor& output = run.outputs_[index] = run.inferred_[index].tensor;
-      output.data = is_exact ? run.output_memory(index) : run.scratch(byte_count(output));
-      return FERRULE_OK;
-    }
-
-    int trim(int index) {
-      if (run.kernel_.output_types[index])
-        run.copy(run.output_memory(index), run.outputs_[index].data,
-                 byte_count(run.inferred_[index].tensor));
-      return FERRULE_OK;
-    }
-  };
-
-  void copy(void* to, const void* from, int64_t bytes) const {
-    if (bytes && scope_.gpu)
-      check(checked(driver.copy(to, from, bytes, call_.stream), "copying a result"));
-    else if (bytes)
-      memcpy(to, from, bytes);
-  }
-
-  void wait() const {
-    if (!scope_.gpu) return;
-    check(checked(driver.synchronize_stream(call_.stream), "waiting for a plugin"));
-    check(library_.take_fault(plugin_));
-  }
-
-  const FerruleLibrary& library_ = *ferrule_library();
-  const Kernel& kernel_;
-  KernelContext* context_;
-  FerrulePlugin* plugin_;
-  const FerruleHost host_;
-  DeviceScope scope_;
-  Owned<FerrulePlugin> clone_;
-  FerruleCall call_{};
-  FerruleTensor inputs_[FERRULE_MAX_TENSORS], outputs_[FERRULE_MAX_TENSORS];
-  FerruleInferred inferred_[FERRULE_MAX_TENSORS];
-  void* scratch_[FERRULE_MAX_TENSORS + 1];
-  int scratch_count_ = 0;
 };
 
 }  // namespace fr::ort
