@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from arrays import to_device, to_numpy
 
-from ferrule.plugins.calling.emulation import _MULTIPROCESSORS, emulated
+from ferrule.lang.core.targets import EMULATED_MULTIPROCESSORS
+from ferrule.plugins.calling.emulation import emulated
 from ferrule.runtime import devices
 
 
@@ -20,7 +21,7 @@ class Backend:
     @property
     def multiprocessors(self):
         if self.name == "emulated":
-            return _MULTIPROCESSORS
+            return EMULATED_MULTIPROCESSORS
         return devices.describe(devices.resolve(self.device)).multiprocessors
 
     def creator(self, creator):

@@ -35,6 +35,7 @@ _HOMES = {
     "tactic": "plugins.authoring.declaration",
     "Config": "lang.tuning.configurations",
     "tune": "lang.tuning.kernels",
+    "on_demand": "lang.tuning.on_demand",
     "target": "lang.core.targets",
     "bucket": "foreign.choices",
     "emulated": "plugins.calling.emulation",
@@ -84,6 +85,7 @@ if TYPE_CHECKING:
     from ferrule.lang.parser.host import workspace as workspace
     from ferrule.lang.tuning.configurations import Config as Config
     from ferrule.lang.tuning.kernels import tune as tune
+    from ferrule.lang.tuning.on_demand import on_demand as on_demand
     from ferrule.loading import load as load
     from ferrule.plugins.authoring.declaration import Array as Array
     from ferrule.plugins.authoring.declaration import Input as Input

@@ -12,6 +12,7 @@ import ferrule
 from ferrule import lang as T
 from ferrule.compiler.resources import kernel_resources
 from ferrule.ir.target import Target
+from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
 from ferrule.ops import QuantizedMatmulPlugin
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.problem import GpuProblem
@@ -80,6 +81,35 @@ def test_a_short_last_wave_is_launched_apart(backend):
     check_product(
         run, np.float16, 8, 128, 128 * backend.multiprocessors + 24, 1536, None, False, None
     )
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "n", "kernels"),
+    [
+        ("sm_90a", 1, 4096, 1),
+        ("sm_90a", 16, 512, 1),
+        ("sm_90a", 100, 4096, 1),
+        ("sm_90a", 128, 128 * 132 + 24, 2),  # The last wave has a tiling of its own.
+        ("sm_80", 1, 512, 1),
+        ("sm_80", 100, 512, 1),
+    ],
+)
+def test_a_direct_call_compiles_only_the_kernels_that_it_launches(monkeypatch, arch, m, n, kernels):
+    twin = ferrule.emulated(QuantizedMatmulPlugin, arch)
+    survey = twin._definition.compile
+
+    def stop(key, target):
+        if key.tactic >= 0:
+            raise InterruptedError(key.tactic - FIRST_PARTIAL_TACTIC)
+        return survey(key, target)
+
+    monkeypatch.setattr(twin._definition, "compile", stop)
+    # No other test has these types, so nothing is compiled for them yet.
+    plugin = twin(weight=np.zeros(n * 1536, np.int8), scales=np.ones(n), output_dtype="bfloat16")
+    with pytest.raises(InterruptedError) as stopped:
+        plugin(np.zeros((m, 1536), np.float16))
+    assert stopped.value.args[0] > 0
+    assert stopped.value.args[0].bit_count() == kernels
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ class TargetUse:
 
 _innermost: ContextVar[TargetUse | None] = ContextVar("target_use", default=None)
 _is_emulated = ContextVar("is_emulated", default=False)
+# An H100's, so that launches are shaped as on a GPU, and alike on every machine.
+EMULATED_MULTIPROCESSORS = 132
 
 
 @contextmanager
@@ -56,6 +58,11 @@ def emulating() -> Iterator[None]:
         yield
     finally:
         _is_emulated.reset(token)
+
+
+def emulates_a_gpu() -> bool:
+    chosen = known_target()
+    return _is_emulated.get() and chosen is not None and chosen.device == "cuda"
 
 
 def runs_on_cpu() -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -85,18 +86,23 @@ def _text(value: object) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Selection:
+class Selection:
     tactic: int
     found: dict[int, str]
+    on_demand_positions: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
 
-_selection: ContextVar[_Selection | None] = ContextVar("selection", default=None)
+_selection: ContextVar[Selection | None] = ContextVar("selection", default=None)
+
+
+def current_selection() -> Selection:
+    return _selection.get() or Selection(0, {})
 
 
 @contextmanager
 def selecting(tactic: int) -> Iterator[dict[int, str]]:
     """Parse for this tactic. The result collects a title for each tactic that the code offers."""
-    selection = _Selection(tactic, {})
+    selection = Selection(tactic, {})
     token = _selection.set(selection)
     try:
         yield selection.found
@@ -138,7 +144,7 @@ class Configurations:
         """
         visible = {"target": targets.target(), **arguments}
         targets.depend_on_tactic()
-        selection = _selection.get() or _Selection(0, {})
+        selection = current_selection()
         tests: dict[int, tuple[Expr, Expr]] = {}
         for tactic, config in self._configs.items():
             known = {**visible, **config.constants}
@@ -171,13 +177,8 @@ class Configurations:
                 self._branch(cases, launch)
 
     def _leave_out(self, cases: Sequence[tuple[int, Expr]]) -> None:
-        builder = current()
         perform(SURVEYED_LAUNCH, build.integer(min(self._configs)), _first_that_holds(cases))
-        # A kernel that launches only this one must still have device code.
-        host = builder.frame
-        builder.frames.append(Kernel())
-        thread_id([1])
-        builder.end_kernel_above(host)
+        stand_in_for_a_kernel()
 
     def _branch(self, cases: Sequence[tuple[int, Expr]], launch: Callable[[Config], None]) -> None:
         """Each configuration is launched from one place, however many cases lead to it."""
@@ -198,6 +199,15 @@ class Configurations:
             builder.emit(If(is_this, this.body, later.body, builder.span))
 
         from_position(0)
+
+
+def stand_in_for_a_kernel() -> None:
+    """A kernel that launches only one which is left out must still have device code."""
+    builder = current()
+    host = builder.frame
+    builder.frames.append(Kernel())
+    thread_id([1])
+    builder.end_kernel_above(host)
 
 
 def _test(

@@ -154,7 +154,7 @@ class QuantizedMatmulPlugin:
             cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.int8_activations)
             return
         is_readable = x.dtype == "float32" or T.is_aligned(x, 16)
-        if target.compute_capability >= 80 and fragments.span_shift(stored) >= 4 and is_readable:
+        if target.compute_capability >= 80 and stored.has_spans_of(16) and is_readable:
             problem = GpuProblem(self, rows, epilogue, row_multiple)
             if target.arch != "sm_90a":
                 multiply_streaming(problem)

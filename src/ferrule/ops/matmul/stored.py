@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, cast
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
+from ferrule.ops.annotations import Condition, Index
 
 if TYPE_CHECKING:
     from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
@@ -25,6 +25,10 @@ class StoredWeights:
         self.weight, self._scales, self._zero_points = (
             cast(T.Buffer, array) for array in (plugin.weight, plugin.scales, plugin.zero_points)
         )
+
+    def has_spans_of(self, length: int) -> Condition:
+        """Whether each aligned run of so many weights along K lies within one group."""
+        return (self.groups <= 1) | (self.group_size % length == 0)
 
     @T.inline
     def code(self, channel: Index, k: Index) -> T.Value:

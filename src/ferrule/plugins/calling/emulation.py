@@ -21,9 +21,6 @@ from ferrule.plugins.compiling.definition import Definition, runs_on
 from ferrule.plugins.compiling.variants import Variant, VariantKey
 from ferrule.runtime import bridge, checker
 
-# An H100's, so that launches are shaped as on a GPU, and alike on every machine.
-_MULTIPROCESSORS = 132
-
 
 class _Emulated(Definition):
     def __init__(self, original: Definition, pretended: Target, check: bool) -> None:
@@ -55,7 +52,7 @@ class _Emulated(Definition):
 
 def _as_on_gpu(expr: Expr) -> Expr:
     if isinstance(expr, Call) and expr.op is host.MULTIPROCESSORS:
-        return build.const(_MULTIPROCESSORS, build.dtype_of(expr))
+        return build.const(targets.EMULATED_MULTIPROCESSORS, build.dtype_of(expr))
     return expr
 
 

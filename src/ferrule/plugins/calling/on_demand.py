@@ -65,10 +65,11 @@ def define(definition: Definition) -> int:
         try:
             survey = definition.survey(key, target)
         except KernelError:  # A call of tactic 0 raises it, and other tactics may work.
-            words.numbers(0)
+            words.numbers(0, False)
         else:
             words.each(survey.configured, words.numbers)
-            words.data += survey.words if survey.configured else b""
+            words.numbers(not survey.sources)
+            words.data += b"" if survey.sources else survey.words
         return (_aligned(bytes(words.data)),)
 
     callbacks = _callback(definition, compiled), _callback(definition, configured)

@@ -142,7 +142,7 @@ class Definition:
     def compile(self, key: VariantKey, target: Target) -> Variant:
         if key.tactic == 0:
             survey = self._compile(replace(key, tactic=SURVEY), target)
-            if not survey.configured:
+            if survey.sources:
                 return survey
         return self._compile(key, target)
 

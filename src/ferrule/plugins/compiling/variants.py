@@ -22,6 +22,7 @@ from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
 from ferrule.lang.parser import host as language
 from ferrule.lang.tuning.configurations import SURVEY, selecting
+from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
 from ferrule.plugins.authoring.declaration import Method, PrepareStep
 from ferrule.plugins.authoring.interface import Interface, OutputInfo, SelfView, span_of
 from ferrule.plugins.compiling import host_values
@@ -30,7 +31,7 @@ from ferrule.plugins.compiling.dependent_outputs import OutputSlot, protect_and_
 from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.host_values import PluginTensor
 from ferrule.plugins.compiling.workspace import HostFormulas
-from ferrule.plugins.rules.formulas import Output, Term, constant
+from ferrule.plugins.rules.formulas import Op, Output, Term, constant, term
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +60,8 @@ class VariantKey:
 class Variant:
     """The words of an `fr::CompiledVariant`, and the source of each of its programs.
 
-    A survey that meets no tuned kernel is tactic 0. Any other has no programs, and its words are
-    the formula of the tactic that a direct call takes in place of 0.
+    A survey that leaves no launch out is tactic 0. Any other has no programs, and its words are the
+    formula of the tactic that a direct call takes in place of 0.
     """
 
     words: bytes
@@ -139,9 +140,9 @@ class _Compilation:
             raise KernelError(
                 span_of(declared[taken]), f"the tactic id {taken} is that of {configured[taken]}"
             )
-        if self._key.tactic == SURVEY and configured:
+        if self._key.tactic == SURVEY and (configured or routine.formulas.deferred_launches):
             words = Words()
-            words.formula([_narrowest_tactic(routine.formulas.surveyed_launches)])
+            words.formula([_narrowest_tactic(routine.formulas, max(declared))])
             return self._variant(words, tensors, configured)
         self._refuse_writes(routine, method, (*interface.in_place_slots, *outputs))
         if targets.target().device == "cuda":
@@ -303,12 +304,19 @@ class _Compilation:
         return key
 
 
-def _narrowest_tactic(launches: Sequence[tuple[Term, ...]]) -> Term:
+def _narrowest_tactic(formulas: HostFormulas, last_declared: int) -> Term:
     """One that does what tactic 0 would with a call's shapes, and has fewer kernels to compile."""
+    launches = formulas.surveyed_launches
     counts = Counter(kernel for kernel, _ in launches)
     # A tactic sets every launch of its kernel, which the rule might set differently.
     open_choices = (x for kernel, x in launches if counts[kernel] == 1 and x.value is None)
-    return next(open_choices, constant(0))
+    partial = constant(0)
+    if formulas.deferred_launches and last_declared < FIRST_PARTIAL_TACTIC:
+        partial = constant(FIRST_PARTIAL_TACTIC)
+        for bit, is_reached in formulas.deferred_launches.items():
+            may_be_reached = term(Op.BOUND, is_reached)
+            partial = term(Op.SUM, partial, term(Op.PRODUCT, may_be_reached, constant(bit)))
+    return next(open_choices, partial)
 
 
 def output_forms(possible: Sequence[tuple[Output, ...]]) -> tuple[tuple[int | None, bool], ...]:

@@ -29,10 +29,12 @@ from ferrule.ir.nodes import (
     While,
 )
 from ferrule.ir.types import INT64, MAX_ELEMENTS, MAX_RANK, SCALARS, TYPE_CODES, DType
-from ferrule.lang.tuning import configurations
+from ferrule.lang.core import targets
+from ferrule.lang.tuning import configurations, on_demand
 from ferrule.plugins.rules.formulas import Op, Term, constant, negated, remainder, term, unknown
 
 ALIGNMENT = 256
+_MOST_TURNS = 16
 _ZERO, _ONE = constant(0), constant(1)
 
 
@@ -70,7 +72,11 @@ _OPERATIONS: dict[Intrinsic, Callable[..., Term]] = {
         term(Op.MIN, bound, extent),
     ),
     host.CHECKED_EXTENT: lambda a: a,
-    host.MULTIPROCESSORS: lambda: term(Op.MULTIPROCESSORS),
+    host.MULTIPROCESSORS: lambda: (
+        constant(targets.EMULATED_MULTIPROCESSORS)
+        if targets.emulates_a_gpu()
+        else term(Op.MULTIPROCESSORS)
+    ),
 }
 
 
@@ -83,11 +89,13 @@ class HostFormulas:
     def __init__(self, body: Body, prepared_shapes: dict[int, list[Term]]) -> None:
         self._prepared_shapes = prepared_shapes
         self._values: dict[Var, Term] = {}
+        self._declared_if: dict[Var, Term] = {}
         self._reached = _ONE
         self._exits: dict[Label, Term] = {}
         self._used = self._peak = _ZERO
         self.result_shapes: list[list[Term]] = []
         self.surveyed_launches: list[tuple[Term, ...]] = []
+        self.deferred_launches: dict[int, Term] = {}  # By its bit, whether each is reached.
         self._follow(body)
         self.workspace_bytes = term(Op.MAX, self._peak, self._used)
 
@@ -100,6 +108,8 @@ class HostFormulas:
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
             case Let(var, value) if value is not None:
+                self._values[var], self._declared_if[var] = self._term(value), self._reached
+            case Assign(Var() as var, value) if self._declared_if.get(var) is self._reached:
                 self._values[var] = self._term(value)
             case Assign(Var() as var, value):
                 new = self._term(value)
@@ -117,10 +127,17 @@ class HostFormulas:
                 self.result_shapes.append([self._term(extent) for extent in stmt.args[2:]])
             case Effect(op=configurations.SURVEYED_LAUNCH):
                 self.surveyed_launches.append(tuple(map(self._term, stmt.args)))
+            case Effect(op=on_demand.DEFERRED_LAUNCH, args=(Const(value=int(bit)),)):
+                earlier = self.deferred_launches.get(bit, _ZERO)
+                self.deferred_launches[bit] = _either(self._reached, earlier)
             case Effect():
                 self._forget((stmt,))
             case If():
                 self._branch(stmt)
+            case For() if turns := _few_turns(stmt):
+                for index in turns:
+                    self._values[stmt.var] = constant(index)
+                    self._follow(stmt.body)
             case For() | While():
                 self._loop(stmt)
             case Block(label, body):
@@ -216,6 +233,16 @@ class HostFormulas:
             case host.SLOT_ELEMENT:
                 return term(Op.FIELD, slot, args[0])
         return _anything(call)
+
+
+def _few_turns(loop: For) -> range:
+    """Those of a short loop that only computes, which can be followed exactly. Otherwise none."""
+    start, stop, step = map(build.known_int, (loop.start, loop.stop, loop.step))
+    only_computes = all(isinstance(stmt, Let | Assign) for stmt in loop.body)
+    if start is None or stop is None or not step or not only_computes:
+        return range(0)
+    turns = range(start, stop, step)
+    return range(0) if turns[_MOST_TURNS:] else turns
 
 
 def _masked(value: Term, mask: int) -> Term:

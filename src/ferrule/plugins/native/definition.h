@@ -125,10 +125,12 @@ using VariantKey = std::vector<int64_t>;
 // The tactics that come from tuned kernels have ids from this one up. They are not among a
 // definition's `tactics`, since it takes parsing `enqueue` to find them.
 constexpr int first_configured_tactic = 1'000'000'000;
+// From this one up, an id is tactic 0 with only some of its `ferrule.on_demand` launches.
+constexpr int first_partial_tactic = 2'000'000'000;
 
 struct ConfiguredTactics {
   std::vector<int> ids;
-  // Empty, or it gives one of them that launches what tactic 0 would for the inputs, or 0.
+  // Empty, or it gives one of them, a partial tactic or 0, which launches what 0 would for the inputs.
   Formula narrowest;
 };
 Formula read_formula(Words&);

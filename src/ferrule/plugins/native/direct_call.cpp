@@ -162,18 +162,20 @@ class DirectCall {
 
   // Prepares, and finds the outputs' shapes and the workspace's size.
   int plan() {
-    const bool needs_only_shapes = !has_constant_inputs_ && !shape_reader_.device.kind;
-    if (needs_only_shapes && callee_.last.recall(call_, inferred_)) return FERRULE_OK;
+    const bool has_shape_inputs = shape_reader_.device.kind;
     const int asked = call_.tactic;
+    const bool repeats = !has_shape_inputs && callee_.last.recall(call_, inferred_);
+    // Constant inputs may have changed, but only their shapes bear on the tactic.
+    if (repeats && !has_constant_inputs_) return FERRULE_OK;
     FR_TRY(without_gil([&] {
       FR_TRY(infer(nullptr));
-      if (const Narrowing* narrowing = asked ? nullptr : Narrowing::of(library_))
+      if (const Narrowing* narrowing = asked || repeats ? nullptr : Narrowing::of(library_))
         FR_TRY(passed(narrowing->narrow_tactic(callee_.plugin, &call_)));
       FR_TRY(passed(library_.prepare(callee_.plugin, &call_)));
       return passed(library_.workspace_size(callee_.plugin, call_.device, call_.tactic, inputs_,
                                             inputs_, call_.input_count, &call_.workspace_bytes));
     }));
-    if (needs_only_shapes) callee_.last.remember(asked, call_, inferred_);
+    if (!has_shape_inputs) callee_.last.remember(asked, call_, inferred_);
     return FERRULE_OK;
   }
 

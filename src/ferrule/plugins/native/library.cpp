@@ -123,7 +123,8 @@ int usable_tactic(State& state, Signature& signature, FerruleDevice device, int 
   for (const Tactic* tactic : signature.rules.tactics())
     if (tactic->id == wanted && applies(*tactic, device)) return wanted;
   if (wanted < first_configured_tactic) return 0;
-  const std::vector<int>& ids = state.configured_tactics(signature, device).ids;
+  const auto& [_, ids, narrowest] = state.configured_tactics(signature, device);
+  if (wanted >= first_partial_tactic && narrowest) return wanted;
   return std::count(ids.begin(), ids.end(), wanted) ? wanted : 0;
 }
 

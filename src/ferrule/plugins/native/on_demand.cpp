@@ -26,7 +26,7 @@ struct VariantsInPython : fr::Variants {
     require_answer(words);
     fr::Words in(words);
     fr::ConfiguredTactics found{in.numbers()};
-    if (!found.ids.empty()) found.narrowest = fr::read_formula(in);
+    if (in.number()) found.narrowest = fr::read_formula(in);
     return found;
   }
 

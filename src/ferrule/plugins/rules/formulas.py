@@ -29,6 +29,7 @@ class Op(IntEnum):
     SIZE = Operation.SIZE
     SELECT = 13
     UNKNOWN = 14
+    BOUND = 15
     EXTENT = 16
     EXTENT_PRODUCT = 17
     RANK = 18

@@ -56,7 +56,8 @@ class GpuProblem:
         self.has_offsets = on_host(stored.has_zero_points) != 0
         # The fast path: no zero points, and groups so coarse that a weight tile has one scale for
         # each channel.
-        self.is_coarse_symmetric = on_host((planes == 1) & (self.span_shift >= 6)) != 0
+        self.is_coarse = stored.has_spans_of(fragments.TILE_K)
+        self.is_coarse_symmetric = on_host((planes == 1) & self.is_coarse) != 0
         # With one scale for each channel and no zero points, the main loop reads no tables.
         self.has_tables = on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue

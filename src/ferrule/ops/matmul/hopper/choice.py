@@ -1,9 +1,15 @@
-"""Chooses Hopper's kernel, its tiling and its split-K factor, from an estimate of the time."""
+"""Chooses Hopper's kernel, its tiling and its split-K factor, from an estimate of the time.
+
+The choice is a formula in integers, whose loops have constant bounds. A direct call can therefore
+work it out before anything is compiled, and compile only what it launches.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
+import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.gpu.float32_parts import PARTS
@@ -39,10 +45,15 @@ CHOICES = (
 )
 _NARROW_ROUND = {8: 200, 16: 300}  # By tokens: the narrow kernel's time for one step in each warp.
 _LAUNCH, _EACH_SPLIT = 3000, 300  # Nanoseconds, as in a Choice.
-_ALONE = 1.2  # How much slower a CTA is without a second one on its SM to hide its stalls.
+# In fifths of a wave. A CTA is slower without a second one on its SM to hide its stalls.
+_WAVE, _ALONE = 5, 6
 _MOST_SPLITS = 8
 _COLUMN = 128  # A multiple of every tiling's channels.
 _MOST_TILES = 1 << 30
+_NEVER = 1 << 61
+# A *plan* for a launch is one number, so that the quickest is the least. From the highest digit
+# down it holds the time, the position among the choices, and the number of splits less one.
+_TIME_DIGIT = len(CHOICES) * _MOST_SPLITS
 
 
 def is_possible(problem: GpuProblem) -> Condition:
@@ -53,67 +64,54 @@ def is_possible(problem: GpuProblem) -> Condition:
 
 @T.inline
 def _quickest(
-    problem: GpuProblem, choices: tuple[Choice, ...], channels: Index
-) -> tuple[T.Value, int, int]:
-    """For one launch: the time, the position in `choices` and the number of splits."""
-    least, chosen, chosen_splits = T.max_value("float32"), 0, 1
+    problem: GpuProblem, choices: tuple[Choice, ...], channels: Index, most_splits: int
+) -> T.Value:
+    """The plan for one launch."""
+    least, multiprocessors = T.int64(_NEVER), T.multiprocessors()
     for position, choice in enumerate(choices):
-        if problem.tokens > choice.most_tokens:
-            continue
-        tiling, multiprocessors = choice.tiling, T.multiprocessors()
-        tiles = T.int32(
-            T.ceildiv(problem.tokens, tiling.tokens) * T.ceildiv(channels, tiling.channels)
-        )
-        iterations = T.int32(T.ceildiv(problem.depth, tiling.depth))
-        for splits in range(1, T.min(_MOST_SPLITS if tiling.can_split_k else 1, iterations) + 1):
+        tiling = choice.tiling
+        tiles = T.ceildiv(problem.tokens, tiling.tokens) * T.ceildiv(channels, tiling.channels)
+        iterations = T.ceildiv(problem.depth, tiling.depth)
+        for splits in T.serial(1, 1 + (most_splits if tiling.can_split_k else 1), unroll=False):
             # A cluster lies within one GPC, so large clusters leave some SMs idle.
-            usable = multiprocessors if splits <= 2 else multiprocessors * 9 // 11
-            if splits > 1 and tiles > usable * tiling.ctas_per_sm // splits:
-                break
-            waves = T.float32(T.ceildiv(tiles * splits, usable))
-            waves = T.max(waves, _ALONE if tiling.ctas_per_sm > 1 else 1.0)
-            time = _LAUNCH + waves * T.ceildiv(iterations, splits) * tiling.steps * choice.step
-            time += choice.reduction + splits * _EACH_SPLIT if splits > 1 else 0
-            if time < least:
-                least, chosen, chosen_splits = time, position, splits
-    return least, chosen, chosen_splits
+            usable = T.Select(splits <= 2, multiprocessors, multiprocessors * 9 // 11)
+            waves = T.ceildiv(tiles * splits, usable)
+            fits = (splits == 1) | (splits <= iterations) & (waves <= tiling.ctas_per_sm)
+            fifths = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
+            fixed = _LAUNCH + (splits > 1) * (choice.reduction + splits * _EACH_SPLIT)
+            turn = T.ceildiv(iterations, splits) * (tiling.steps * choice.step)
+            plan = (fifths * turn + fixed * _WAVE) * _TIME_DIGIT + (
+                position * _MOST_SPLITS + splits - 1
+            )
+            is_allowed = fits & (problem.tokens <= choice.most_tokens)
+            least = T.min(least, T.Select(is_allowed, plan, _NEVER))
+    return least
 
 
-@T.inline
-def _first_launch_channels(problem: GpuProblem, choices: tuple[Choice, ...]) -> T.Value:
-    """A last wave that would leave most of the GPU idle gets a launch and a tiling of its own."""
-    channels = T.int32(problem.channels)
-    best, (least, _, _) = channels, _quickest(problem, choices, channels)
-    for choice in choices:
-        if choice.tiling.channels == _COLUMN:
-            rows = T.ceildiv(problem.tokens, choice.tiling.tokens)
-            waves = rows * T.ceildiv(channels, _COLUMN) // T.multiprocessors()
-            first = T.int32(waves * T.multiprocessors() // rows) * _COLUMN
-            if 0 < first < channels:
-                parts = [_quickest(problem, choices, n)[0] for n in (first, channels - first)]
-                if sum(parts) < least:
-                    best, least = first, sum(parts)
-    return best
+def _position(plan: T.Value) -> T.Value:
+    return plan % _TIME_DIGIT // _MOST_SPLITS
 
 
 @T.inline
 def multiply(problem: GpuProblem) -> None:
-    if problem.parts > 1 or _is_narrow_quicker(problem):
+    if problem.parts > 1:
+        multiply_in_narrow_tiles(problem)
+        return
+    whole = _quickest(problem, CHOICES, problem.channels, _MOST_SPLITS)
+    if _is_narrow_quicker(problem, whole):
         multiply_in_narrow_tiles(problem)
     else:
-        multiply_in_waves(problem, CHOICES)
+        _launch_waves(problem, CHOICES, whole)
 
 
 @T.inline
-def _is_narrow_quicker(problem: GpuProblem) -> Condition:
+def _is_narrow_quicker(problem: GpuProblem, plan: T.Value) -> Condition:
     """For a few tokens it is, unless there are so few channels that only split-K fills the GPU."""
-    if problem.tokens > 16 or problem.x.shape[1] % TILE_K != 0:
-        return False
-    channels, rounds = T.int32(problem.channels), T.ceildiv(problem.packed.shape[1], WARPS)
-    time = _LAUNCH + rounds * (_NARROW_ROUND[8] if problem.tokens <= 8 else _NARROW_ROUND[16])
-    return (
-        channels > TILE_N * T.multiprocessors() or time <= _quickest(problem, CHOICES, channels)[0]
-    )
+    is_allowed = (problem.tokens <= 16) & (problem.x.shape[1] % TILE_K == 0)
+    rounds = T.ceildiv(problem.packed.shape[1], WARPS)
+    time = _LAUNCH + rounds * T.Select(problem.tokens <= 8, _NARROW_ROUND[8], _NARROW_ROUND[16])
+    is_tall = problem.channels > TILE_N * T.multiprocessors()
+    return is_allowed & (is_tall | (time * _WAVE <= plan // _TIME_DIGIT))
 
 
 @T.inline
@@ -121,17 +119,49 @@ def multiply_in_narrow_tiles(problem: GpuProblem) -> None:
     # Two steps in a stage are quicker, but with 8 bits or float32 too few such stages would fit.
     steps, most = T.meta_var((1, 8 * PARTS) if problem.parts > 1 else (8 // problem.bits, 16))
     if problem.tokens <= 8:
-        multiply_narrow(problem, NarrowTiling(8, steps))
+        ferrule.on_demand(multiply_narrow, problem, NarrowTiling(8, steps))
     else:
-        multiply_narrow(problem, NarrowTiling(most, steps))
+        ferrule.on_demand(multiply_narrow, problem, NarrowTiling(most, steps))
 
 
 @T.inline
 def multiply_in_waves(problem: GpuProblem, choices: tuple[Choice, ...]) -> None:
-    start, stop = T.int32(0), _first_launch_channels(problem, choices)
-    for _launch in range(1 + (stop < problem.channels)):
-        _, chosen, splits = _quickest(problem, choices, stop - start)
+    _launch_waves(problem, choices, _quickest(problem, choices, problem.channels, _MOST_SPLITS))
+
+
+@T.inline
+def _with_last_wave_apart(
+    problem: GpuProblem, choices: tuple[Choice, ...], tiling: Tiling, best: tuple[T.Value, ...]
+) -> tuple[T.Value, ...]:
+    """A last wave that would leave most of the GPU idle gets a launch and a tiling of its own.
+
+    That replaces `best` if it is quicker. Each is a time, the channels of the first launch, and the
+    plans of the first launch and the last.
+    """
+    channels, rows = problem.channels, T.ceildiv(problem.tokens, tiling.tokens)
+    waves = rows * T.ceildiv(channels, _COLUMN) // T.multiprocessors()
+    cut = waves * T.multiprocessors() // rows * _COLUMN
+    first = _quickest(problem, choices, cut, 1)  # Whole waves leave no room for split-K.
+    last = _quickest(problem, choices, channels - cut, _MOST_SPLITS)
+    time = first // _TIME_DIGIT + last // _TIME_DIGIT
+    is_better = (cut > 0) & (cut < channels) & (time < best[0])
+    pairs = zip((time, cut, first, last), best, strict=True)
+    return tuple(T.Select(is_better, new, old) for new, old in pairs)
+
+
+@T.inline
+def _launch_waves(problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Value) -> None:
+    _, cut, first, last = reduce(
+        lambda best, tiling: _with_last_wave_apart(problem, choices, tiling, best),
+        [choice.tiling for choice in choices if choice.tiling.channels == _COLUMN],
+        (whole // _TIME_DIGIT, problem.channels, whole, whole),
+    )
+    for launch in range(1 + (cut < problem.channels)):
+        plan = T.Select(launch == 0, first, last)
+        channels = T.Select(launch == 0, 0, cut), T.Select(launch == 0, cut, problem.channels)
+        splits = T.int32(plan % _MOST_SPLITS + 1)
         for position, choice in enumerate(choices):
-            if chosen == position:
-                multiply_with_wgmma(problem, choice.tiling, (start, stop), splits)
-        start, stop = stop, T.int32(problem.channels)
+            # Unlike the test of `plan`, this one can be decided outside the loop.
+            is_used = (_position(first) == position) | (_position(last) == position)
+            if is_used & (_position(plan) == position):
+                ferrule.on_demand(multiply_with_wgmma, problem, choice.tiling, channels, splits)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu import fragments
@@ -55,19 +56,19 @@ def multiply_streaming(problem: GpuProblem) -> None:
     few = _FEW_TOKENS[problem.bits]
     if problem.parts > 1:
         if problem.tokens <= 8:
-            stream_weights(problem, _FINE_GROUPS)
+            ferrule.on_demand(stream_weights, problem, _FINE_GROUPS)
         else:
-            stream_weights(problem, _MANY_PARTS)
+            ferrule.on_demand(stream_weights, problem, _MANY_PARTS)
     elif problem.tokens <= 4 and problem.is_coarse_symmetric:
-        stream_weights(problem, replace(few, is_coarse_symmetric=True))
-    elif problem.bits == 4 and problem.tokens <= 4 and problem.span_shift >= 6:
-        stream_weights(problem, few)  # What AWQ and GPTQ make.
+        ferrule.on_demand(stream_weights, problem, replace(few, is_coarse_symmetric=True))
+    elif problem.bits == 4 and problem.tokens <= 4 and problem.is_coarse:
+        ferrule.on_demand(stream_weights, problem, few)  # What AWQ and GPTQ make.
     elif problem.tokens <= 8:
-        stream_weights(problem, _FINE_GROUPS)
+        ferrule.on_demand(stream_weights, problem, _FINE_GROUPS)
     elif problem.tokens <= 16 and problem.is_coarse_symmetric:
-        stream_weights(problem, _SOME_TOKENS)
+        ferrule.on_demand(stream_weights, problem, _SOME_TOKENS)
     else:
-        stream_weights(problem, _MANY_TOKENS)
+        ferrule.on_demand(stream_weights, problem, _MANY_TOKENS)
 
 
 @T.meta_class
