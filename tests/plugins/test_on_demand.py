@@ -8,7 +8,6 @@ from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
 from ferrule.plugins.calling.access import definition_of
 
 
-
 @T.inline
 def fill(y, mark):
     for i in T.parallel(1):

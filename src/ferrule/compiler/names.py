@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ferrule.ir.types import SCALARS
+from ferrule.ir.types import ELEMENTS
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
@@ -20,7 +20,7 @@ _OURS = """
     fr frame thread faults fault_table kernel_table run workspace_scope threadIdx blockIdx blockDim
     gridDim warpSize printf memcpy assert offsetof linux unix va_start va_end va_arg va_copy
 """
-_RESERVED = frozenset((*_KEYWORDS.split(), *_OURS.split(), *SCALARS))
+_RESERVED = frozenset((*_KEYWORDS.split(), *_OURS.split(), *ELEMENTS))
 # Type names, and what may be a macro of the compiler or of a system header.
 _RISKY = re.compile(r".*_t|(u?int|b?float|bool)\w*x\d+|[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}|cuda[A-Z]\w*")
 

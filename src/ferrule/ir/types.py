@@ -35,7 +35,12 @@ class DType:
 
     @property
     def element(self) -> DType:
-        return SCALARS[self.element_name]
+        return ELEMENTS[self.element_name]
+
+    @property
+    def is_storable(self) -> bool:
+        """Whether tensors and buffers can have this type, which otherwise only values do."""
+        return self.element_name in SCALARS
 
     @property
     def bytes(self) -> int:
@@ -83,6 +88,8 @@ class DType:
         """What a cast of `value` to this type gives at run time."""
         if self.is_bool:
             return bool(value)
+        if self.element == FLOAT8_E8M0:
+            return _nearest_power_of_two(value)
         if self.is_float:
             return self._round(value)
         if isinstance(value, float):
@@ -99,10 +106,20 @@ class DType:
             exponent = max(math.frexp(value)[1] - 1, 1 - self._exponent_bias) - self.mantissa_bits
             rounded = round(math.ldexp(value, -exponent)) * 2.0**exponent
             value = math.copysign(rounded, value)
+        if math.isnan(value) and self.element == FLOAT4_E2M1:
+            return self.largest_finite
         if abs(value) > self.largest_finite:
-            # The 8-bit floats saturate, as the hardware's conversion does.
+            # The floats of 8 and 4 bits saturate, as the hardware's conversion does.
             return math.copysign(self.largest_finite if self.bits <= 8 else math.inf, value)
         return value
+
+
+def _nearest_power_of_two(value: Number) -> float:
+    if not value >= 0:
+        return math.nan
+    value = min(max(value, 2.0**-127), 2.0**127)
+    below = 2.0 ** (math.frexp(value)[1] - 1)
+    return below * 2 if value >= below * 1.5 else below
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,17 +162,21 @@ UINT8, UINT16, UINT32, UINT64 = (SCALARS[f"uint{bits}"] for bits in (8, 16, 32, 
 FLOAT16, FLOAT32, FLOAT64 = (SCALARS[f"float{bits}"] for bits in (16, 32, 64))
 BFLOAT16 = SCALARS["bfloat16"]
 FLOAT8_E4M3, FLOAT8_E5M2 = SCALARS["float8_e4m3fn"], SCALARS["float8_e5m2"]
+# Libraries disagree on how a tensor holds these, so memory has their bits as integers.
+FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4, 1, largest_finite=6.0)
+FLOAT8_E8M0 = DType("float8_e8m0fnu", "float", 8, 0, largest_finite=2.0**127)
+ELEMENTS = SCALARS | {str(dtype): dtype for dtype in (FLOAT4_E2M1, FLOAT8_E8M0)}
 
 
 @cache
 def parse_dtype(name: str) -> DType | None:
     """The type spelled like `float32` or `float32x4`, if there is one."""
     element, _, lanes = name.partition("x")
-    if element not in SCALARS:
+    if element not in ELEMENTS:
         return None
     if name == element:
-        return SCALARS[name]
-    return SCALARS[element].with_lanes(int(lanes)) if lanes in map(str, LANE_COUNTS) else None
+        return ELEMENTS[name]
+    return ELEMENTS[element].with_lanes(int(lanes)) if lanes in map(str, LANE_COUNTS) else None
 
 
 def integer_type(bits: int, *, signed: bool) -> DType:
@@ -165,6 +186,9 @@ def integer_type(bits: int, *, signed: bool) -> DType:
 def promote(left: DType, right: DType) -> DType:
     """The element type in which arithmetic on two values is done."""
     left, right = left.element, right.element
+    if left != right and BOOL not in (left, right):
+        # Neither of these could hold what it makes with another type.
+        left, right = (FLOAT32 if x in (FLOAT4_E2M1, FLOAT8_E8M0) else x for x in (left, right))
     if left.is_float != right.is_float:
         return left if left.is_float else right
     if left.is_bool or right.is_bool:

@@ -150,6 +150,8 @@ if TYPE_CHECKING:  # To a type checker, these stand for what a kernel has under 
     float64 = Value
     float8_e4m3fn = Value
     float8_e5m2 = Value
+    float8_e8m0fnu = Value
+    float4_e2m1fn = Value
     i8 = Value
     i16 = Value
     i32 = Value
@@ -179,6 +181,8 @@ else:
     float64 = _TypeName("float64")
     float8_e4m3fn = _TypeName("float8_e4m3fn")
     float8_e5m2 = _TypeName("float8_e5m2")
+    float8_e8m0fnu = _TypeName("float8_e8m0fnu")
+    float4_e2m1fn = _TypeName("float4_e2m1fn")
     i8 = int8
     i16 = int16
     i32 = int32
@@ -254,8 +258,10 @@ __all__ = [
     "f32",
     "f64",
     "fabs",
+    "float4_e2m1fn",
     "float8_e4m3fn",
     "float8_e5m2",
+    "float8_e8m0fnu",
     "float16",
     "float32",
     "float64",

@@ -11,7 +11,17 @@ from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math as math_ops
 from ferrule.ir.nodes import Call, Expr, Jump
-from ferrule.ir.types import FLOAT32, FLOAT64, INT32, LANE_COUNTS, UINT64, DType, Pointer, promote
+from ferrule.ir.types import (
+    FLOAT8_E8M0,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    LANE_COUNTS,
+    UINT64,
+    DType,
+    Pointer,
+    promote,
+)
 from ferrule.lang.builtins.allocation import as_scope
 from ferrule.lang.core import promotion, values
 from ferrule.lang.core.annotations import HandleType
@@ -115,7 +125,7 @@ def reinterpret(dtype: Any, value: Any) -> Value:
     """The same bits as another type of the same size. `T.handle(dtype)` is a pointer's type."""
     expr = values.as_expr(value)
     if isinstance(dtype, HandleType):
-        pointee = as_dtype(dtype.dtype or "uint8")
+        pointee = values.storable(as_dtype(dtype.dtype or "uint8"))
         if isinstance(expr.type, Pointer):
             return computed(retype(expr, pointee))
         if expr.type != UINT64:
@@ -136,7 +146,8 @@ def reinterpret(dtype: Any, value: Any) -> Value:
 def min_value(dtype: TypeLike) -> Value:
     """The most negative finite value of a type."""
     kind = as_dtype(dtype)
-    return cast(-kind.largest_finite if kind.is_float else kind.lowest, dtype)
+    is_signed_float = kind.is_float and kind.element != FLOAT8_E8M0
+    return cast(-kind.largest_finite if is_signed_float else kind.lowest, dtype)
 
 
 def max_value(dtype: TypeLike) -> Value:
@@ -147,7 +158,7 @@ def max_value(dtype: TypeLike) -> Value:
 
 def infinity(dtype: TypeLike) -> Value:
     """Positive infinity."""
-    if not as_dtype(dtype).is_float or as_dtype(dtype).bits == 8:
+    if not as_dtype(dtype).is_float or as_dtype(dtype).bits <= 8:
         raise error(f"{dtype} has no infinity to convert to", "use T.max_value")
     return cast(math.inf, dtype)
 

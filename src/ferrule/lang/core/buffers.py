@@ -373,7 +373,7 @@ def _require(condition: Expr, *message: str | Expr) -> None:
 
 
 def retype(pointer: Expr, dtype: DType) -> Expr:
-    wanted = Pointer(dtype, build.pointer_of(pointer).scope)
+    wanted = Pointer(values.storable(dtype), build.pointer_of(pointer).scope)
     return pointer if pointer.type == wanted else Call(ops.POINTER_CAST, (pointer,), wanted)
 
 

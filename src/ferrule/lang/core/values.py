@@ -18,8 +18,8 @@ from ferrule.ir.intrinsics import math
 from ferrule.ir.nodes import Assign, Const, Expr, Let, Place, Var
 from ferrule.ir.types import (
     BOOL,
+    ELEMENTS,
     INT32,
-    SCALARS,
     UINT64,
     DType,
     Number,
@@ -335,8 +335,18 @@ def as_dtype(name: object) -> DType:
         return name
     if dtype := parse_dtype(str(name)) if not isinstance(name, Value) else None:
         return dtype
-    hint = did_you_mean(str(name), SCALARS) or 'write a name such as "float32" or "int8x4"'
+    hint = did_you_mean(str(name), ELEMENTS) or 'write a name such as "float32" or "int8x4"'
     raise error(f"{name!r} is not a type", hint)
+
+
+def storable(dtype: DType) -> DType:
+    """The type of some memory or of a parameter."""
+    if not dtype.is_storable:
+        raise error(
+            f"{dtype} is a type of values, not of memory or parameters",
+            f'keep the bits in integers, and use T.reinterpret("{dtype}", bits)',
+        )
+    return dtype
 
 
 def is_numeric(value: object) -> bool:

@@ -138,7 +138,7 @@ def _parse(
 
 def _declare(name: str, kind: Any, arrival: Any, interpreter: Interpreter) -> Handle | Var:
     if isinstance(kind, TypeName):
-        var = Var(name, kind.type)
+        var = Var(name, values.storable(kind.type))
         interpreter.scope.bind(name, Value(var), "parameter")
         return var
     if isinstance(kind, BufferType | HandleType):

@@ -16,7 +16,7 @@ from ferrule.lang.core import values
 from ferrule.lang.core.annotations import BufferType
 from ferrule.lang.core.buffers import BufferView, advance, as_sequence, make_view
 from ferrule.lang.core.context import current, error, require_host
-from ferrule.lang.core.values import Size, TypeName, Value, as_integer
+from ferrule.lang.core.values import Size, TypeName, Value, as_integer, storable
 from ferrule.lang.parser.inlining import Interpreter
 
 
@@ -54,7 +54,7 @@ class Handle:
         if wanted.align > 0 and wanted.align & wanted.align - 1:
             raise error(f"an alignment is a power of two, not {wanted.align}")
         extents = tuple(map(self._extent, shape))
-        data = Var(name, Pointer(dtype, "global"))
+        data = Var(name, Pointer(storable(dtype), "global"))
         buffer = nodes.Buffer(name, data, dtype, extents, build.dense_strides(extents))
         self.param = TensorParam(buffer, wanted.align if wanted.align > 0 else None, builder.span)
         return BufferView(buffer)

@@ -23,6 +23,8 @@ struct float16 { uint16_t bits; };
 struct bfloat16 { uint16_t bits; };
 struct float8_e4m3fn { uint8_t bits; };
 struct float8_e5m2 { uint8_t bits; };
+struct float8_e8m0fnu { uint8_t bits; };  // 2 ** (bits - 127), or NaN for 255.
+struct float4_e2m1fn { uint8_t bits; };   // In the low half.
 
 namespace fr {
 
@@ -43,12 +45,14 @@ template <> inline constexpr int mantissa_bits<float16> = 10;
 template <> inline constexpr int mantissa_bits<bfloat16> = 7;
 template <> inline constexpr int mantissa_bits<float8_e4m3fn> = 3;
 template <> inline constexpr int mantissa_bits<float8_e5m2> = 2;
-template <class T> constexpr bool is_narrow_float = mantissa_bits<T> > 0;
+template <> inline constexpr int mantissa_bits<float4_e2m1fn> = 1;
+template <class T>
+constexpr bool is_narrow_float = mantissa_bits<T> > 0 || is_same<T, float8_e8m0fnu>;
 template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, double>;
 template <class T>
 constexpr bool is_signed =
     is_same<T, int8_t> || is_same<T, int16_t> || is_same<T, int32_t> || is_same<T, int64_t>;
-template <class T> constexpr int width = 8 * sizeof(T);
+template <class T> constexpr int width = is_same<T, float4_e2m1fn> ? 4 : 8 * sizeof(T);
 template <class T> constexpr T highest = T(Bits<T>(~Bits<T>(0)) >> is_signed<T>);
 template <class T> constexpr T lowest = T(~highest<T>);
 
@@ -69,8 +73,9 @@ FR_INLINE float nan() { return bit_cast<float>(0x7fc00000u); }
 template <class T> constexpr int exponent_bias = (1 << (width<T> - mantissa_bits<T> - 2)) - 1;
 // The bits of the first magnitude that is not finite.
 template <class T>
-constexpr uint32_t first_special =
-    is_same<T, float8_e4m3fn> ? 0x7f : (2 * exponent_bias<T> + 1) << mantissa_bits<T>;
+constexpr uint32_t first_special = is_same<T, float8_e4m3fn>   ? 0x7f
+                                   : is_same<T, float4_e2m1fn> ? 8
+                                   : (2 * exponent_bias<T> + 1) << mantissa_bits<T>;
 
 template <class T> FR_INLINE float widen(T value) {
   if constexpr (is_same<T, bfloat16>) return bit_cast<float>(uint32_t(value.bits) << 16);
@@ -95,7 +100,13 @@ template <class T> FR_INLINE float widen(T value) {
   return bit_cast<float>(sign | bits);
 }
 
-// Rounds to nearest, ties to even. The 8-bit types saturate, as the hardware's conversion does.
+FR_INLINE float widen(float8_e8m0fnu value) {
+  const uint32_t is_special = value.bits == 0 || value.bits == 255;  // A subnormal, or NaN.
+  return bit_cast<float>(uint32_t(value.bits) << 23 | is_special << 22);
+}
+
+// Rounds to nearest, ties to even. The types of 8 and 4 bits saturate, as the hardware's conversion
+// does. Like it, this makes a NaN the largest code, which in 4 bits is a number.
 template <class T> FR_INLINE T narrow(float value) {
 #ifdef __CUDACC__
   if constexpr (is_same<T, float16>) {
@@ -127,6 +138,14 @@ template <class T> FR_INLINE T narrow(float value) {
   return T{Bits<T>(magnitude > 0x7f800000u ? (1u << (width<T> - 1)) - 1 : bits)};
 }
 
+// With no mantissa to be even, a tie goes up. What is negative becomes NaN.
+template <> FR_INLINE float8_e8m0fnu narrow<float8_e8m0fnu>(float value) {
+  if (!(value >= 0)) return {255};
+  if (value < 0x1.8p-127f) return {0};
+  const uint32_t exponent = (bit_cast<uint32_t>(value) + (1u << 22)) >> 23;
+  return {uint8_t(exponent < 254 ? exponent : 254)};
+}
+
 // A float that rounds to any narrower type as `value` does: an inexact result is made odd.
 template <class T> FR_INLINE float round_to_odd(T value) {
   if constexpr (is_same<T, float> || sizeof(T) <= 2) {
@@ -150,7 +169,7 @@ template <class To, class From> FR_INLINE To cast(From value) {
   if constexpr (is_same<To, From>) {
     return value;
   } else if constexpr (is_same<To, bool> && is_narrow_float<From>) {
-    return Bits<From>(value.bits << 1) != 0;
+    return is_same<From, float8_e8m0fnu> || (value.bits & ((1u << (width<From> - 1)) - 1)) != 0;
   } else if constexpr (is_narrow_float<From>) {
     return cast<To>(widen(value));
   } else if constexpr (is_narrow_float<To>) {

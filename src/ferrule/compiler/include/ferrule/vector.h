@@ -76,6 +76,28 @@ template <class T, int N> struct __attribute__((packed, may_alias)) vec {
 
 #endif
 
+// Two lanes share a byte, and the even one has its low half.
+template <int N> struct vec<float4_e2m1fn, N> {
+  using Element = float4_e2m1fn;
+  using Word = If<N == 2, uint8_t, If<N == 4, uint16_t, uint32_t>>;
+  Word words[(N + 7) / 8];
+
+  FR_INLINE Element get(int lane) const { return {uint8_t(words[lane / 8] >> lane % 8 * 4 & 15)}; }
+  template <class Function> static FR_INLINE vec generate(Function lane_value) {
+    vec result{};
+    for (int lane = 0; lane < N; ++lane)
+      result.words[lane / 8] |= (lane_value(lane).bits & 15u) << lane % 8 * 4;
+    return result;
+  }
+  template <class... Lanes> static FR_INLINE vec of(Lanes... values) {
+    const Element lanes[N] = {values...};
+    return generate([&](int lane) { return lanes[lane]; });
+  }
+  static FR_INLINE vec broadcast(Element value) {
+    return generate([&](int) { return value; });
+  }
+};
+
 FR_VECTOR_OPERATOR(+)
 FR_VECTOR_OPERATOR(-)
 FR_VECTOR_OPERATOR(*)
