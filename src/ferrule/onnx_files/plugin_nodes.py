@@ -17,6 +17,7 @@ import numpy as np
 
 from ferrule.errors import ArgumentError, FileError
 from ferrule.plugins.authoring.fields import FieldValue
+from ferrule.plugins.calling.access import inputs_for
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
@@ -158,7 +159,12 @@ def constant_count(plugin: Plugin) -> int:
 
 def wired(plugin: Plugin, inputs: Sequence[Any]) -> list[Any]:
     """The inputs, checked, with None for an absent one and without those at the end."""
-    infos, count = plugin.creator.inputs, len(inputs) - constant_count(plugin)
+    count = len(inputs) - constant_count(plugin)
+    infos = inputs_for(plugin.creator, count)
+    if len(infos) + constant_count(plugin) > abi.MAX_TENSORS:
+        raise ArgumentError(
+            f"{plugin.creator.name} takes up to {abi.MAX_TENSORS} inputs, but got {len(inputs)}"
+        )
     declared = [
         None if isinstance(each, str) and not each else each for each in inputs[: max(count, 0)]
     ]
@@ -169,7 +175,10 @@ def wired(plugin: Plugin, inputs: Sequence[Any]) -> list[Any]:
         for i, info in enumerate(infos)
     )
     if is_missing or count > len(infos) or isinstance(inputs, str):
-        names = ", ".join(info.name + " (optional)" * info.optional for info in infos)
+        names = ", ".join(
+            info.name + " (optional)" * info.optional + " (one or more)" * info.variadic
+            for info in plugin.creator.inputs
+        )
         constants = plugin.fields.get(abi.CONSTANT_INPUTS)
         raise ArgumentError(
             f"{plugin.creator.name} takes a list of the inputs "

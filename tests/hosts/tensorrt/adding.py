@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import sample_plugins
 import tensorrt_lean_bindings as trt
+from hosts.tensorrt.more_plugins import Accumulate
 
 import ferrule
 from ferrule.hosts import tensorrt
@@ -33,3 +34,9 @@ ids = {
 assert len(ids) == 2
 with pytest.raises(ferrule.ArgumentError, match="takes a list of the inputs x, extents"):
     tensorrt.add_plugin(network, sample_plugins.Fill(), ["x"], archs=archs)
+
+x, total = object(), object()
+tensors = tensorrt.add_plugin(network, Accumulate(), ["n", x, total], archs=archs).given[0]
+assert tensors == [x, total]
+with pytest.raises(ferrule.ArgumentError, match="changes `total` in place"):
+    tensorrt.add_plugin(network, Accumulate(), ["n", total, total], archs=archs)

@@ -39,7 +39,7 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
 
     def clone(self):
         calls.append("clone")
-        return Above(self.limit, self.phase, self.width)
+        return type(self)(self.limit, self.phase, self.width)
 
     def get_output_data_types(self, types):
         return [types[0], trt.int32, trt.int64]
@@ -103,7 +103,7 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
         memory = context.gpu_allocator.allocate(100, 256, 0)
         calls.append(("attach", self.phase.name, self.width, bool(memory)))
         context.gpu_allocator.deallocate(memory)
-        attached = Above(self.limit, self.phase, self.width)
+        attached = type(self)(self.limit, self.phase, self.width)
         attached.tactic = getattr(self, "tactic", None)
         return attached
 
@@ -124,6 +124,26 @@ class Above(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IP
         at(outputs[1], np.int32, 1)[0] = len(kept) if self.limit >= 0 else 4
 
 
+class Doubling(Above):
+    """Doubles its input where that lies, as NVIDIA's samples of aliasing do."""
+
+    def __init__(self, *state):
+        super().__init__(*state)
+        self.num_outputs = 1
+
+    def get_output_data_types(self, types):
+        return [types[0]]
+
+    def get_output_shapes(self, inputs, shape_inputs, builder):
+        return [trt.DimsExprs(inputs[0])]
+
+    def get_aliased_input(self, output):
+        return 0
+
+    def enqueue(self, input_descs, output_descs, inputs, outputs, workspace, stream):
+        at(inputs[0], np.float32, int(np.prod(tuple(input_descs[0].dims))))[:] *= 2
+
+
 class Creator(trt.IPluginCreatorV3One):
     def __init__(self):
         super().__init__()
@@ -136,7 +156,7 @@ class Creator(trt.IPluginCreatorV3One):
         assert field.name == ("limit" if phase == trt.TensorRTPhase.BUILD else "state")
         assert field.type == trt.PluginFieldType.FLOAT32
         limit, *width = field.data.tolist()
-        return Above(limit, phase, *width)
+        return (Doubling if limit == 2 else Above)(limit, phase, *width)
 
 
 major, creator = int(sys.argv[1]), Creator()
@@ -204,5 +224,8 @@ with pytest.raises(ferrule.ExecutionError, match="is 4, outside its bounds of 0 
     hosted(limit=-1)(x, [3])
 with pytest.raises(ferrule.ArgumentError, match="aliases input 0, but has another type or shape"):
     hosted(limit=99)(x, [3])
+before = x.copy()
+assert np.array_equal(hosted(limit=2)(x, [3]), 2 * before)
+assert np.array_equal(x, before)
 del clone, context, network
 gc.collect()

@@ -130,3 +130,34 @@ class Shares:
             flat[i] = 0
         for _ in T.parallel(1):
             count[()] = x.size
+
+
+@ferrule.plugin(namespace="samples")
+class Accumulate:
+    """total += x, in place. To TensorRT `total` is input 1, since shape inputs are apart."""
+
+    length = ferrule.ShapeInput(1)
+    x = ferrule.Input("float32", ndim=1)
+    total = ferrule.Input("float32", ndim=1, inplace=True)
+
+    def outputs(self, length, x, total):
+        ferrule.require(x.size == total.size, "x and total differ in length")
+        return TensorSpec((length[0],)), total
+
+    def enqueue(self, x, total, ones):
+        flat = ones.view(-1)
+        for i in T.parallel(ones.size):
+            flat[i] = 1
+        for i in T.parallel(x.size):
+            total[i] += x[i]
+
+    @ferrule.tactic(2)
+    def again(self, x, total, ones):
+        self.enqueue(x, total, ones)
+
+    def reference(self, length, x, total):
+        return np.ones(length[0], np.float32), total + x
+
+    @staticmethod
+    def examples(rng):
+        yield {}, (np.int64([2]), *rng.standard_normal((2, 3), np.float32))

@@ -175,12 +175,15 @@ class Plugin:
         status = call(self.build, 5, c_int32, outputs, count, given, len(given))
         return None if status else [TYPES[output] for output in outputs]
 
-    def output_shapes(self, *inputs):
+    def output_shapes(self, *inputs, values=()):
         """The largest shapes, and the outputs that were declared as size tensors."""
         builder, outputs = Calculator(), (Expressions * call(self.build, 8, c_int32))()
-        given = array(Expressions, [(len(s), tuple(map(builder.number, s))) for s in inputs])
-        arguments = given, len(given), None, 0, outputs, len(outputs), c_void_p(builder.handle)
-        assert call(self.build, 6, c_int32, *arguments) == 0
+        tensors, known = (
+            array(Expressions, [(len(s), tuple(map(builder.number, s))) for s in side])
+            for side in (inputs, values)
+        )
+        arguments = tensors, len(tensors), known, len(known), outputs, len(outputs)
+        assert call(self.build, 6, c_int32, *arguments, c_void_p(builder.handle)) == 0
         shapes = [tuple(builder.values[e] for e in each.extents[: each.rank]) for each in outputs]
         return shapes, builder.size_tensors
 
@@ -203,6 +206,9 @@ class Plugin:
         tactics = (c_int32 * call(self.build, 11, c_int32))()
         assert call(self.build, 10, c_int32, tactics, len(tactics)) == 0
         return call(self.build, 9, ctypes.c_size_t, *both), list(tactics)
+
+    def aliased_input(self, output):
+        return call(self.build, 15, c_int32, output)
 
     def timing_cache_id(self):
         return call(self.build, 12, c_char_p)

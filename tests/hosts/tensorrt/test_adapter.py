@@ -304,3 +304,22 @@ def test_weights_can_arrive_as_a_constant_input(library):
         table[1] = value
         assert plugin.run([np.int32([1]), table], [y]) == 0
         assert y[0] == value**2
+
+
+def test_an_in_place_input_is_aliased_by_its_index_among_the_tensors(library):
+    plugin = library.create("Accumulate")
+    assert plugin.output_shapes((3,), (3,), values=[(2,)])[0] == [(2,), (3,)]
+    assert [plugin.clone().aliased_input(output) for output in (0, 1, 2, -1)] == [-1, 1, -1, -1]
+    assert library.create("Affine", B).aliased_input(0) == -1
+
+
+def test_an_in_place_input_is_copied_only_into_another_buffer(library, capfd):
+    context = revived(library, "Accumulate", library.create("Accumulate"))
+    x, total, other, ones = np.float32([[1, 2], [10, 20], [0, 0], [0, 0]])
+    assert context.run([x, total], [ones, total]) == 0
+    assert total.tolist() == [11, 22]
+    assert context.run([x, total], [ones, other]) == 0
+    assert (total.tolist(), other.tolist()) == ([11, 22], [12, 24])
+    assert context.run([total, total], [ones, total]) != 0
+    assert "overlaps" in capfd.readouterr().err
+    assert total.tolist() == [11, 22]

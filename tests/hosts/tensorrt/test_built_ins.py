@@ -49,6 +49,24 @@ def test_matmul_with_every_tactic(built_ins, device, rows):
 
 
 @pytest.mark.gpu
+def test_the_matmul_is_timed_on_noise_for_zero_points_and_refuses_a_real_bad_one(tmp_path):
+    weight = ferrule.quantize(RANDOM.normal(size=(64, 256)), 4, 128, symmetric=False)
+    fields = weight.fields()
+    arrays = {name: fields.pop(name) for name in ("weight", "scales", "zero_points")}
+    fields["constant_inputs"] = ",".join(arrays)
+    use = Use(ferrule.ops.QuantizedMatmulPlugin(**fields), ("float16", "absent"))
+    (creator,) = tensorrt.open_library(export_for_this_machine([use], tmp_path / "lib.so")).creators
+    x = RANDOM.normal(size=(4, 256)).astype(np.float16)
+
+    def run(arrays):
+        return to_numpy(creator(**fields)(*(to_device(a, "cuda") for a in (x, *arrays.values()))))
+
+    np.testing.assert_allclose(run(arrays), x @ weight.dequantize().T, rtol=1e-2, atol=5e-2)
+    with pytest.raises(ferrule.FerruleError, match="a zero point of 4-bit weights is above 16"):
+        run(arrays | {"zero_points": np.full_like(arrays["zero_points"], 99)})
+
+
+@pytest.mark.gpu
 def test_nvidias_roi_align_matches_torchvision(major):
     (creator,) = ferrule.load(runtime_file(major, "tensorrt_lean_libs/libnvinfer_vc_plugin.so.*"))
     torchvision = pytest.importorskip("torchvision")

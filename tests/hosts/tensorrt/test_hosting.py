@@ -1,5 +1,6 @@
 """Our host, taking our own export through the build and run lifecycles."""
 
+import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from tuned_plugins import Magnitude, slow_and_quick
 import ferrule
 from ferrule.conformance import Request, check
 from ferrule.hosts import tensorrt
+from ferrule.plugins.calling.access import native_creator, native_library
 
 
 def run(plugin, device, *inputs, **options):
@@ -59,6 +61,19 @@ def test_a_count_that_is_no_size_tensor_in_an_engine(hosted, device):
     for columns, shape in [(3, (2, 3, 7)), (0, (0, 0, 0))]:
         results = context.run({"x": to_device(np.ones((7, columns), np.float32), device)})
         assert (to_numpy(results["y0"]).shape, to_numpy(results["y1"])) == (shape, 7 * columns)
+
+
+def test_an_in_place_input_is_changed_once_though_tactics_are_timed(hosted, device):
+    x, total = (to_device(np.float32(each), device) for each in ([1, 2], [10, 20]))
+    assert hosted["Accumulate"]()([1], x, total)[1] is total
+    assert to_numpy(total).tolist() == [11, 22]
+
+
+def test_our_host_refuses_an_extension_to_a_caller_that_does_not_know_it(hosted):
+    creator, made = hosted["Accumulate"], ctypes.c_void_p()
+    library = native_library(creator)
+    with pytest.raises(ferrule.PluginError, match="which this host does not know"):
+        library.check(library.entries.create(native_creator(creator), None, 0, ctypes.byref(made)))
 
 
 def test_a_tuned_kernels_configurations_are_tactics(tmp_path, device):
@@ -163,14 +178,15 @@ def test_fields_survive_a_plan_in_a_new_process(hosted, exported, device, tmp_pa
 
 
 def test_the_check_of_an_export_also_goes_through_its_v3_entries(exported, device):
+    names = ["RowSums", "TwoSides", "Accumulate"]
     request = Request(
         str(exported),
-        names=["RowSums", "TwoSides"],
-        sources=[str(HERE.parents[1] / "sample_plugins.py")],
+        names=names,
+        sources=[str(HERE.parents[1] / "sample_plugins.py"), str(HERE / "more_plugins.py")],
         device=device,
     )
     hosted = [result for result in check(request) if result.place.endswith("as V3")]
-    assert {result.plugin for result in hosted} == {"samples.RowSums", "samples.TwoSides"}
+    assert {result.plugin for result in hosted} == {f"samples.{name}" for name in names}
     assert {result.verdicts["reference"].status for result in hosted} == {"passed"}
     assert not any(result.has_failed for result in hosted)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import forks
-from ferrule.errors import PluginError, ToolchainError
+from ferrule.errors import ArgumentError, PluginError, ToolchainError
 from ferrule.hosts.tensorrt.exporting import ADAPTER, export
 from ferrule.onnx_files.plugin_nodes import (
     INPUT_TYPES,
@@ -44,11 +44,13 @@ def add_plugin(
     """Export the plugin's class, load it into TensorRT's registry, and return the new layer.
 
     A class that the registry has already is taken from there. `archs` defaults to those of this
-    machine's GPUs. The other arguments are as for `make_node`.
+    machine's GPUs. The other arguments are as for `make_node`. From TensorRT 10.3, a plugin with an
+    in-place input needs `PreviewFeature.ALIASED_PLUGIN_IO_10_03` in the builder's config.
     """
     trt = _tensorrt()
     creator = creator_of(plugin)
     given = wired(plugin, inputs)
+    _check_in_place(creator, given)
     infos = {field.name: field for field in creator.fields}
     values = {**plugin.fields, INPUT_TYPES: pinned_types(plugin, given, input_types)}
     # Plain bytes in the declared type, since the bindings cannot take every type as an array.
@@ -71,6 +73,15 @@ def add_plugin(
     if name:
         layer.name = name
     return layer
+
+
+def _check_in_place(creator: Creator, given: Sequence[object]) -> None:
+    for info, tensor in zip(creator.inputs, given, strict=False):
+        if info.inplace and sum(each is tensor for each in given) > 1:
+            raise ArgumentError(
+                f"{creator.name} changes `{info.name}` in place, so that tensor cannot also be "
+                "another of its inputs"
+            )
 
 
 def _tensorrt() -> Any:

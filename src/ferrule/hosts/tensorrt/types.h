@@ -21,6 +21,8 @@ constexpr const char* kOnCpu = "ferrule_on_cpu";
 // In an engine: the bytes of workspace that the plugin asked the builder for.
 constexpr const char* kWorkspace = "ferrule_workspace";
 
+constexpr uint64_t kKnownExtensions = FERRULE_KNOWS_IN_PLACE | FERRULE_KNOWS_VARIADIC;
+
 using Tensors = std::vector<FerruleTensor>;
 
 template <class T>

@@ -139,7 +139,17 @@ class BuildCapability final : public nv::IPluginV3OneBuildV2 {
   // Only declared combinations are accepted, and none of those should be cut off.
   int32_t getFormatCombinationLimit() noexcept override { return 4096; }
   const char* getMetadataString() noexcept override { return layer_.creator().summary; }
-  int32_t getAliasedInput(int32_t) noexcept override { return -1; }
+
+  // A TensorRT before 10.3 never asks. It gives two buffers, and the library copies the input.
+  int32_t getAliasedInput(int32_t output) noexcept override {
+    const FerruleCreator& creator = layer_.creator();
+    if (output < 0 || output >= creator.output_count) return -1;
+    int32_t input = ferrule_in_place_input(&creator, output);
+    if (input < 0) return -1;
+    // Shape inputs are numbered apart, and no optional input comes before one that is in place.
+    return std::count_if(creator.inputs, creator.inputs + input,
+                         [](const FerruleInputInfo& info) { return !info.shape_length; });
+  }
 
  private:
   Layer& layer_;

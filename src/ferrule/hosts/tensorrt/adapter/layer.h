@@ -68,7 +68,8 @@ struct Layer {
         nv::TensorRTPhase phase) {
     DeliveredFields given(creator, fields);
     FerrulePlugin* created;
-    check(library().create(&creator, given.fields.data(), given.fields.size(), &created));
+    check(ferrule_create(&library(), &creator, kKnownExtensions, given.fields.data(),
+                         given.fields.size(), &created));
     plugin.reset(created);
     const FerruleField* constants = field_of(created, FERRULE_CONSTANT_INPUTS);
     Signature signature(creator, given.input_types, constants ? text_of(*constants) : "");

@@ -4,6 +4,8 @@
 // output types without giving ranks, and for output shapes without giving types.
 #pragma once
 
+#include <utility>
+
 #include "hosts/tensorrt/adapter/log.h"
 
 namespace fr::tensorrt {
@@ -13,7 +15,8 @@ struct Port {
   enum Source { kAbsent, kTensor, kShape };
   FerruleInputInfo info;
   Source source;
-  int32_t index = -1;  // Among the layer's inputs of the same source.
+  int32_t index = -1;    // Among the layer's inputs of the same source.
+  bool repeats = false;  // A part of a variadic input, with the type and rank of the one before.
 
   bool accepts(int32_t type) const { return type != FERRULE_ABSENT && (info.types >> type & 1); }
 
@@ -35,7 +38,7 @@ class Signature {
  public:
   Signature(const FerruleCreator& creator, const std::string& pinned,
             const std::string& constant_inputs)
-      : declared_(creator.input_count) {
+      : declared_(creator.input_count), is_variadic_(ferrule_is_variadic(&creator)) {
     for (int32_t i = 0; i < declared_; ++i)
       ports_.push_back(
           {creator.inputs[i], creator.inputs[i].shape_length ? Port::kShape : Port::kTensor});
@@ -57,26 +60,37 @@ class Signature {
 
   int32_t constant_count() const { return length(ports_) - declared_; }
 
-  // Optional inputs are filled in order, as far as the layer has tensors.
+  // Optional inputs are filled in order, as far as the layer has tensors. Any more are parts of the
+  // variadic input.
   std::vector<Port> bind(int32_t tensor_count) const {
     std::vector<Port> ports = ports_;
     int32_t spare = tensor_count - fewest_tensors(), tensors = 0, shapes = 0;
     for (Port& port : ports) {
-      if (port.source == Port::kTensor && port.info.optional) {
-        if (spare > 0)
-          --spare;
-        else
-          port.source = Port::kAbsent;
-      }
+      if (port.source != Port::kTensor || !port.info.optional) continue;
+      if (spare > 0)
+        --spare;
+      else
+        port.source = Port::kAbsent;
+    }
+    if (is_variadic_ && spare > 0) {
+      Port part = ports[declared_ - 1];
+      part.info.like = declared_ - 1;
+      part.repeats = true;
+      ports.insert(ports.begin() + declared_, std::exchange(spare, 0), part);
+    }
+    if (length(ports) > FERRULE_MAX_TENSORS)
+      refuse("a plugin has at most ", FERRULE_MAX_TENSORS, " inputs, but the layer has ",
+             ports.size());
+    for (Port& port : ports)
       if (port.source != Port::kAbsent)
         port.index = port.source == Port::kShape ? shapes++ : tensors++;
-    }
     if (spare) {
       std::string names;
       for (const Port& port : ports_)
         if (port.source == Port::kTensor)
           names += join(names.empty() ? "" : ", ", port.info.name,
-                        port.info.optional ? " (optional)" : "");
+                        port.info.optional ? " (optional)" : "",
+                        is_variadic_ && &port == &ports_[declared_ - 1] ? " (one or more)" : "");
       refuse("expected the input tensors ", names, ", but the layer has ", tensor_count,
              shapes
                  ? "; pass shape inputs as such, with `tensorrt_plugin_shape_input_indices` in ONNX"
@@ -88,6 +102,7 @@ class Signature {
  private:
   std::vector<Port> ports_;
   int32_t declared_;
+  bool is_variadic_;
 
   static void pin(Port& port, const std::string& name) {
     if (name.empty() || name == "any") return;
@@ -178,6 +193,7 @@ class RuleSearch {
       return false;
     }
     if (input.rank != kUnknown) return guess(i + 1);
+    if (port.repeats) return with(input.rank, inputs[i - 1].rank);
     if (port.info.rank >= 0) return with(input.rank, port.info.rank);
     if (shared_rank_ != kUnknown) return with(input.rank, shared_rank_);
     for (int32_t rank : kLikelyRanks)

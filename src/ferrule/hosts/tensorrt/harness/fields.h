@@ -25,6 +25,8 @@ class GivenFields {
 
   const std::vector<FerruleField>& all() const { return fields_->serialized; }
 
+  int32_t constant_count() const { return fields_->constant_inputs.size(); }
+
   std::vector<nv::PluginField> for_tensorrt() const {
     std::vector<nv::PluginField> converted;
     for (FerruleField field : all()) {

@@ -46,9 +46,13 @@ int32_t attempt(const FerrulePlugin* plugin, Work work) noexcept {
   return attempt(own(plugin).hosted.description, [&] { work(own(plugin)); });
 }
 
-int32_t create(const FerruleCreator* creator, const FerruleField* fields, int32_t count,
-               FerrulePlugin** made) {
+int32_t create(const FerruleCreator* creator, uint64_t known, const FerruleField* fields,
+               int32_t count, FerrulePlugin** made) {
   return attempt(*creator, [&] {
+    for (const FerruleExtension* needed = creator->extensions; needed; needed = needed->next)
+      if (needed->kind >= 64 || !((known & kKnownExtensions) >> needed->kind & 1))
+        raise(FERRULE_UNSUPPORTED, "it needs extension ", needed->kind,
+              " of the ABI, which this host does not know. Upgrade Ferrule");
     const auto& hosted = *reinterpret_cast<const HostedCreator*>(creator);
     auto given =
         std::make_shared<GivenFields>(hosted.description, hosted.is_ours, nullptr, fields, count);
@@ -142,9 +146,25 @@ extern "C" FR_API void* ferrule_v3_logger_finder() { return logger_finder(); }
 extern "C" FR_API void ferrule_v3_functions(FerruleLibrary* library) {
   auto error_text = []() -> const char* { return fr::error_text(); };
   auto take_fault = [](FerrulePlugin*) -> int32_t { return FERRULE_OK; };  // V3 has no such report.
-  *library = {FERRULE_ABI_VERSION, 0,       nullptr,   "{}",        error_text, create,
-              fr::tensorrt::clone, destroy, serialize, shape_rules, infer,      tactics,
-              workspace_size,      prepare, enqueue,   take_fault};
+  auto create_plain = [](auto creator, auto... rest) { return create(creator, 0, rest...); };
+  static FerruleCreate create_extension = {{FERRULE_EXTENSION_CREATE, nullptr}, create};
+  *library = {FERRULE_ABI_VERSION,
+              0,
+              nullptr,
+              "{}",
+              error_text,
+              create_plain,
+              fr::tensorrt::clone,
+              destroy,
+              serialize,
+              shape_rules,
+              infer,
+              tactics,
+              workspace_size,
+              prepare,
+              enqueue,
+              take_fault,
+              &create_extension.extension};
 }
 
 // Gives a creator's kind. For a V3 creator, also its name, version and namespace, and its fields.

@@ -138,10 +138,20 @@ class HostedPlugin {
     if (output_count_ != hosted.description.output_count)
       refuse("it has ", output_count_, " outputs, but its creator was described with ",
              hosted.description.output_count);
+    if (ferrule_is_variadic(&hosted.description)) check_parts(inputs, count);
     Wiring wiring(hosted.description, inputs, count);
     if (!wiring.input_types.empty() && !hosted.is_ours)
       refuse("TensorRT can leave out only the last inputs of a plugin");
     return wiring;
+  }
+
+  // TensorRT would close the gap, and the plugin would take one input for another.
+  void check_parts(const FerruleTensor* inputs, int32_t count) const {
+    int32_t first = hosted.description.input_count - 1, end = count - fields->constant_count();
+    auto is_absent = [](const FerruleTensor& part) { return part.type == FERRULE_ABSENT; };
+    if (end <= first || std::any_of(inputs + first, inputs + end, is_absent))
+      refuse("`", hosted.description.inputs[first].name,
+             "` takes one or more tensors, and none can be left out");
   }
 
   // A foreign plugin has a description of its own, which could not tell these beforehand.
