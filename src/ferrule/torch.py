@@ -9,8 +9,8 @@ if importlib.util.find_spec("torch") is None:
     raise ToolchainError("`ferrule.torch` needs PyTorch. Run `pip install 'ferrule[torch]'`")
 
 from ferrule.engine.building.tuning import CallTimer, winner
+from ferrule.hosts.torch import direct_calls
 from ferrule.hosts.torch.checkpoints import load_quantized
-from ferrule.hosts.torch.direct_calls import bound_operator
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.models import quantize_model
 from ferrule.hosts.torch.modules import PluginModule
@@ -18,9 +18,9 @@ from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
 from ferrule.hosts.torch.operators import operator
 from ferrule.hosts.torch.sharding import ShardedLinear
 from ferrule.hosts.torch.tuning import pin_tactics
-from ferrule.plugins.calling.access import use_operators
+from ferrule.plugins.calling.watched import use_torch_host
 
-use_operators(bound_operator)
+use_torch_host(direct_calls)
 
 
 def tune(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, int]:

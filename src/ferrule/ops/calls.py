@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.plugins.calling.registry import find
+from ferrule.plugins.calling.access import always_repeats, built_in_creator, traceable
 
 _Made = Callable[..., Callable[..., Any]]
 
 
 def built_in(name: str, **fields: Any) -> ferrule.Plugin:
     """The plugin of that name, which a loaded library may provide, with these fields."""
-    return find(name, "1", "ferrule")(**fields)
+    return built_in_creator(name)(**fields)
 
 
 def reused(name: str) -> Callable[[_Made], _Made]:
     """Decorates `make(creator, *options)` into a function of the options that keeps its results.
 
     It runs in every call of an operator, where even keywords would take a noticeable time.
+    `torch.compile` does not trace `make`, which returns a `Plugin` or a `direct` call of one.
     """
 
     def decorate(make: _Made) -> _Made:
@@ -32,8 +33,9 @@ def reused(name: str) -> Callable[[_Made], _Made]:
                 raise TypeError  # A PyTorch tensor keeps its hash when its value changes.
             return make(creator, *options)
 
+        @traceable
         def call_for(*options: Any) -> Callable[..., Any]:
-            creator = find(name, "1", "ferrule")
+            creator = built_in_creator(name)
             try:
                 return cached(creator, *options)
             except ferrule.FerruleError:  # An ArgumentError is a TypeError too.
@@ -44,6 +46,24 @@ def reused(name: str) -> Callable[[_Made], _Made]:
         return call_for
 
     return decorate
+
+
+def unexpanded(tensor: Any) -> Any:
+    """A view in which each axis that repeats one element has extent 1, or else the tensor itself.
+
+    A PyTorch tensor stays whole if a graph is being recorded that might later get a dense one.
+    """
+    is_torch = hasattr(tensor, "untyped_storage")
+    strides = tensor.stride() if is_torch else getattr(tensor, "strides", None) or ()
+    if 0 not in strides:
+        return tensor
+    is_cut = [
+        stride == 0 and tensor.shape[axis] > 1 and (not is_torch or always_repeats(tensor, axis))
+        for axis, stride in enumerate(strides)
+    ]
+    if not any(is_cut):
+        return tensor
+    return tensor[tuple([slice(0, 1) if cut else slice(None) for cut in is_cut])]
 
 
 def checked_capacity(capacity: object) -> int:

@@ -70,9 +70,13 @@ def refuse_copy(tensor: object, name: str) -> None:
 
 def no_gradient(callee: str) -> PluginError:
     return PluginError(
-        f"{callee} has no gradient: Ferrule is for inference. Detach its inputs, or run it under "
-        "torch.no_grad()"
+        f"{callee} has no gradient. Detach its inputs, or run it under torch.no_grad(). To train "
+        "through a plugin, name another with ferrule.torch.operator(plugin, backward=...)"
     )
+
+
+def needs_gradient(values: Iterable[object]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in _tensors(values))
 
 
 def refuse_learned_field(callee: str, name: str) -> None:

@@ -1,12 +1,14 @@
 """Every use of PyTorch's private API, so that a new release has one file to be checked against.
 
-The exceptions are the members that a subclass of `nn.Module` uses or overrides, such as `_buffers`.
+The exceptions are the members that a subclass of `nn.Module` uses or overrides, such as `_buffers`,
+and the mark that `traceable` sets in `plugins/calling/watched.py`, which must not import PyTorch.
 """
 
 from __future__ import annotations
 
 import ctypes
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,9 @@ _INTERCEPTORS = {
     "Functionalize": "functionalization",
 }
 _KEYS = {torch._C._dispatch_key_parse(key): name for key, name in _INTERCEPTORS.items()}
+AUTOCAST_KEYS = "AutocastCPU", "AutocastCUDA"
+_AUTOCAST = [torch._C._dispatch_key_parse(key) for key in AUTOCAST_KEYS]
+_AUTOCAST_SET = torch._C.DispatchKeySet(_AUTOCAST[0]) | torch._C.DispatchKeySet(_AUTOCAST[1])
 _HOOKS = {
     "_forward_pre_hooks": "forward pre-hook",
     "_forward_hooks": "forward hook",
@@ -42,6 +47,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 # How often PyTorch has seen a tensor written. It raises RuntimeError for an inference tensor.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def symbol_address(name: str) -> int:
@@ -62,10 +68,12 @@ class QuickPaths(NamedTuple):
     count_writes: object
     level_owner: object  # Its attribute `level_name` is the level of forward-mode AD, or -1.
     level_name: str
-    # Two C++ functions read the thread's state in nanoseconds. Without them every call asks Python.
+    # C++ functions that read the thread's state in nanoseconds. Without them each call asks Python.
     is_key_included: int
     is_grad_enabled: int
     keys: bytes
+    is_key_excluded: int
+    autocast_keys: bytes
 
 
 def quick_paths() -> QuickPaths:
@@ -81,6 +89,8 @@ def quick_paths() -> QuickPaths:
         symbol_address("_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"),
         symbol_address("_ZN3c108GradMode10is_enabledEv"),
         bytes(map(int, _KEYS)),
+        symbol_address("_ZN3c104impl28tls_is_dispatch_key_excludedENS_11DispatchKeyE"),
+        bytes(map(int, _AUTOCAST)),
     )
 
 
@@ -109,6 +119,11 @@ def is_recording() -> bool:
         or torch._C._get_dispatch_mode(proxy)
         or torch._ops._get_dispatch_mode_pre_dispatch(proxy)
     )
+
+
+def without_autocast() -> Any:
+    """A context, several times as quick to enter as `torch.autocast(enabled=False)`."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_SET)
 
 
 def is_transforming() -> bool:
@@ -169,6 +184,41 @@ def as_constant(real: Tensor, inputs: Sequence[object]) -> Tensor:
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
         return mode.from_tensor(real, static_shapes=True)
     return torch.ops.aten.lift_fresh(real)
+
+
+def is_expanded_in_graph(tensor: Tensor, axis: int) -> bool:
+    """Whether the graph that is being recorded itself repeats one element along this axis."""
+    from torch.fx.experimental import proxy_tensor
+
+    mode = proxy_tensor.get_proxy_mode()
+    slot = mode and proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
+    aten = torch.ops.aten
+    expansions = aten.expand.default, aten.expand_as.default, aten.broadcast_to.default
+    if not slot or (node := slot.proxy.node).target not in expansions:
+        return False
+    extents = (1,) * tensor.ndim + tuple(node.args[0].meta["val"].shape)
+    return isinstance(extent := extents[axis - tensor.ndim], int) and extent == 1
+
+
+def break_graph(reason: str) -> None:
+    """For code that Dynamo traces. With `fullgraph`, it is an error that gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def offer_onnx_translation(overload: Any, translate: Callable[..., Any]) -> None:
+    """Adds to the table of the ONNX export that is running, unless its caller gave an entry.
+
+    The exporter makes its table before it traces, and so before an operator's first use defines it.
+    """
+    if not torch.onnx.is_in_onnx_export():
+        return
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._core" and (
+            table := frame.f_locals.get("registry")
+        ):
+            if not table.is_registered(overload):
+                table.register_op(overload, translate)
+            return
 
 
 def require_at_most(size: Any, bound: Any) -> None:

@@ -29,17 +29,18 @@ def test_the_engine_runs_the_exported_nodes(as_fields, tmp_path):
     network, path = Network().eval(), tmp_path / "model.onnx"
     options = {"dynamic_shapes": [{0: "rows"}], "verbose": False}
     if as_fields:
-        export_onnx(network, (torch.ones(2, 32),), path, **options)
+        export_onnx(network, (torch.ones(2, 32),), path, domain="trt.plugins", **options)
     else:
         options["custom_translation_table"] = onnx_translations()
         torch.onnx.export(network, (torch.ones(2, 32),), path, **options)
     onnx.checker.check_model(path)
     graph = onnx.load(path).graph
+    built_in, samples = ["trt.plugins"] * 2 if as_fields else ["ferrule", "samples"]
     assert [(node.domain, node.op_type, len(node.input)) for node in graph.node] == [
-        ("ferrule", "QuantizedMatmulPlugin", 2 if as_fields else 5),
-        ("ferrule", "QuantizedMatmulPlugin", 1 if as_fields else 3),
-        ("samples", "TwoSides", 1),
-        ("samples", "Fill", 2),
+        (built_in, "QuantizedMatmulPlugin", 2 if as_fields else 5),
+        (built_in, "QuantizedMatmulPlugin", 1 if as_fields else 3),
+        (samples, "TwoSides", 1),
+        (samples, "Fill", 2),
     ]
     assert len(graph.initializer) == (2 if as_fields else 7)
 

@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import ferrule
 from ferrule import lang as T
 from ferrule import ops
-from ferrule.plugins.calling import watched
 from ferrule.torch import QuantizedLinear, operator
 
 pytestmark = pytest.mark.filterwarnings(
@@ -155,9 +154,8 @@ def test_modes_and_subclasses_see_the_operator(kernel):
     assert y.tolist() == [2, 2, 2]
 
 
-def test_a_mode_that_only_watches_stops_no_call(write, monkeypatch):
+def test_a_mode_that_only_watches_stops_no_call(write):
     (call, wanted), x, y = write, torch.ones(3), torch.zeros(3)
-    monkeypatch.setattr(watched, "_find_operator", None)
     with FlopCounterMode(display=False):
         call(x, y)
         assert (y.tolist(), AFFINE(x).tolist()) == (wanted, [3, 4, 5])
@@ -167,13 +165,10 @@ def test_a_mode_that_only_watches_stops_no_call(write, monkeypatch):
             call(x, y)
 
 
-def test_a_plugin_without_an_operator_is_refused(monkeypatch):
+def test_a_plugin_without_an_operator_is_refused():
     twin = ferrule.emulated(Affine)(b=[1, 2, 3])
     with pytest.raises(ferrule.ArgumentError, match=r"jit\.trace.*the registry has"):
         torch.jit.trace(lambda x: twin(x), torch.ones(3))
-    monkeypatch.setattr(watched, "_find_operator", None)
-    with pytest.raises(ferrule.ArgumentError, match=r"Import ferrule\.torch first"):
-        torch.jit.trace(lambda x: AFFINE(x), torch.ones(3))
     with pytest.raises(ferrule.ArgumentError, match="Proxy"):
         torch.fx.symbolic_trace(lambda x: AFFINE(x))
 

@@ -1,81 +1,73 @@
-"""Turns a direct call of a plugin into a call of its operator, for PyTorch's tracers to see."""
+"""A direct call of a plugin on tensors that PyTorch is watching, or that are not dense.
+
+This module is the `TorchHost` of `plugins/calling/watched.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.operators import operator_for
+from ferrule.hosts.torch.autocast import autocast
+from ferrule.hosts.torch.bound import bound_operator
+from ferrule.hosts.torch.operators import registered
+from ferrule.hosts.torch.schema import key_of
 from ferrule.plugins.calling import registry
+from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.runtime import abi
-from ferrule.runtime.arrays import host_integers
-from ferrule.runtime.tensor import as_array
-from ferrule.runtime.torch_internals import as_constant
-
-_bound: WeakKeyDictionary[Plugin, BoundOperator] = WeakKeyDictionary()
+from ferrule.runtime import torch_calls, torch_internals
 
 
-def bound_operator(plugin: Plugin) -> BoundOperator | None:
-    """None if the operator of that name would run other code, as for an emulated plugin."""
-    creator = plugin.creator
-    if registry.exact(creator.name, creator.version, creator.namespace) is not creator:
-        return None
-    return _bound.get(plugin) or _bound.setdefault(plugin, BoundOperator(plugin))
+def watched_call(plugin: Plugin, arguments: Sequence[Any]) -> Any:
+    """The arguments are those of `call_plugin` in native/direct_call.cpp."""
+    creator, tactic, inputs = plugin.creator, arguments[0], arguments[4:]
+    operator = registered.get(key_of(creator))
+    is_preferred = torch_calls.is_operator_preferred(inputs) or (
+        operator and operator.gradients.backward and torch_calls.needs_gradient(inputs)
+    )
+    if torch_calls.why_operator_is_needed(inputs) or (is_preferred and _has_operator(plugin)):
+        return through_operator(plugin, inputs, tactic)
+    torch_calls.refuse_tangents(creator.name, inputs)
+    if torch_internals.is_autocasting():
+        inputs = autocast(plugin, inputs, operator.autocast if operator else "promote")
+    dense = [x.contiguous() if _is_strided(x) else x for x in inputs]
+    results = host_call(plugin)(*arguments[:4], *dense)
+    written = results if isinstance(results, tuple) else [results]
+    torch_calls.record_dependence(creator.name, inputs, written)
+    return results
 
 
-class BoundOperator:
-    """An operator with a plugin's fields. The arrays are copied, as a graph may outlive it."""
-
-    def __init__(self, plugin: Plugin) -> None:
-        creator, fields = plugin.creator, plugin.fields
-        self._name, self._inputs = creator.name, creator.inputs
-        self._operator = operator_for((creator.name, creator.version, creator.namespace))
-        schema = self._operator.schema
-        self._arguments = schema.bound(fields, tactic=0)
-        constants = [name for name in str(fields.get(abi.CONSTANT_INPUTS, "")).split(",") if name]
-        self._constant_positions = [schema.arrays[name] for name in constants]
-        defaults = {info.name: info.default for info in creator.fields}
-        self._arrays = {
-            position: _untraced(fields[name])
-            for name, position in schema.arrays.items()
-            if name not in constants and not np.array_equal(fields[name], defaults[name])  # type: ignore[arg-type]
-        }
-
-    def __call__(self, inputs: Sequence[Any], tactic: int) -> Any:
-        count = len(inputs) - len(self._constant_positions)
-        if not sum(not info.optional for info in self._inputs) <= count <= len(self._inputs):
-            raise ArgumentError(f"{self._name} takes {len(self._inputs)} inputs, but got {count}")
-        arguments = [*self._arguments[:-1], tactic or None]
-        for position, array in self._arrays.items():
-            arguments[position] = as_constant(array, inputs)
-        shapes = [info.shape_length for info in self._inputs[:count]]
-        positions = *self._operator.schema.inputs[:count], *self._constant_positions
-        for index, (position, value) in enumerate(zip(positions, inputs, strict=True)):
-            if value is not None and index < count and shapes[index]:
-                value = _integers(value)
-            elif not isinstance(value, torch.Tensor | None):
-                value = as_constant(_untraced(as_array(value, f"input {index}")), inputs)
-            arguments[position] = value
-        return self._operator.overload(*arguments)
+def _is_strided(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided
 
 
-def _untraced(array: Any) -> Any:
-    """A copy of a NumPy array, made by no operator, so that it is real under any tracer."""
-    dtype = getattr(torch, array.dtype.name)
-    with torch.inference_mode(False):
-        if not array.size:
-            return torch.empty(array.shape, dtype=dtype, device="cpu")
-        flat = torch.frombuffer(np.ravel(array).view(np.uint8).copy(), dtype=dtype)
-        return flat if array.ndim == 1 else flat.view(array.shape)
+def through_operator(plugin: Plugin, inputs: Sequence[Any], tactic: int) -> Any:
+    if not _has_operator(plugin):
+        raise ArgumentError(
+            f"PyTorch cannot see a direct call of {plugin.creator.name}, and "
+            f"{torch_calls.why_operator_is_needed(inputs)}. Only a plugin of the creator that the "
+            "registry has under its name can be an operator"
+        )
+    return bound_operator(plugin)(inputs, tactic)
 
 
-def _integers(shape: Any) -> list[Any]:
-    if not isinstance(shape, list | tuple):
-        return list(map(int, host_integers(shape).ravel()))
-    return [n if isinstance(n, torch.SymInt) else int(host_integers(n)) for n in shape]
+def _has_operator(plugin: Plugin) -> bool:
+    """Not if the operator of that name would run other code, as for an emulated plugin."""
+    return registry.exact(*key_of(plugin.creator)) is plugin.creator
+
+
+def in_graph(finder: int, options: tuple[Any, ...]) -> Any:
+    # Not at the top: it imports Dynamo, which takes seconds.
+    from ferrule.hosts.torch import graph_calls
+
+    return graph_calls.in_graph(finder, options)
+
+
+def always_repeats(tensor: torch.Tensor, axis: int) -> bool:
+    """For an axis of stride 0. Only `torch.compile` checks the strides of a graph's inputs."""
+    if torch.compiler.is_dynamo_compiling():
+        return not torch.compiler.is_exporting()
+    return not torch_internals.is_recording() or torch_internals.is_expanded_in_graph(tensor, axis)

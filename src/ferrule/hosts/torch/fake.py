@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
-from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.schema import DTYPES, Schema, type_code
+from ferrule.errors import ArgumentError, FerruleError
+from ferrule.hosts.torch.dtypes import CODES, DTYPES, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.plugins.calling.library import Creator
@@ -44,14 +44,17 @@ _OPERATIONS: dict[int, Callable[[Any, Any], Any]] = {
 }
 
 
-def fake_outputs(creator: Creator, schema: Schema, arguments: Sequence[Any]) -> Any:
-    arrays = schema.given(schema.arrays, arguments)
-    declared = [arguments[i] for i in schema.inputs]
-    device = _device(creator, declared, list(arrays.values()))
-    settings = schema.given(schema.settings, arguments)
+def plugin_without_arrays(
+    creator: Creator, settings: Mapping[str, Any], arrays: Iterable[str]
+) -> Plugin:
+    """One that takes these arrays as constant inputs, and so never reads them to find a shape."""
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
-    plugin = _plugin(creator, *fields.items(), (abi.CONSTANT_INPUTS, ",".join(arrays)))
-    inputs = [*declared, *arrays.values()]
+    return _plugin(creator, *fields.items(), (abi.CONSTANT_INPUTS, ",".join(arrays)))
+
+
+def fake_outputs(plugin: Plugin, declared: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    creator, inputs = plugin.creator, [*declared, *arrays]
+    device = _device(creator, declared, arrays)
     rules = _checked_rules(plugin, inputs)
 
     @cache
@@ -109,26 +112,45 @@ def _device(creator: Creator, declared: Sequence[Any], arrays: Sequence[Any]) ->
 def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
     """The shape rules. A requirement on a size that is still symbolic waits for the real call."""
     described: list[Any] = []
-    tensors, is_concrete = (abi.Tensor * len(inputs))(), True
+    is_concrete = True
     for index, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
             code = type_code(value, f"{plugin.creator.name}: input {index}")
             sizes = tuple(value.shape)
             described.append((TYPE_NAMES[code], sizes))
-            tensors[index] = abi.tensor(code, [n if isinstance(n, int) else 1 for n in sizes])
         else:
             sizes = value or ()
             described.append(value)
-            if value is not None:
-                tensors[index] = abi.tensor(TYPE_CODES["int64"], [len(value)])
-                if len(value) != (wanted := plugin.creator.inputs[index]).shape_length:
-                    raise ArgumentError(
-                        f"{plugin.creator.name}: the shape input `{wanted.name}` must hold "
-                        f"{wanted.shape_length} integers, but has {len(value)}"
-                    )
+            wanted = plugin.creator.inputs[index]
+            if value is not None and len(value) != wanted.shape_length:
+                raise ArgumentError(
+                    f"{plugin.creator.name}: the shape input `{wanted.name}` must hold "
+                    f"{wanted.shape_length} integers, but has {len(value)}"
+                )
         is_concrete &= all(isinstance(n, int) for n in sizes)
     if is_concrete:
         plugin.infer(*described)
+    return _rules(plugin, inputs, [None] * len(inputs))
+
+
+def takes_types(plugin: Plugin, inputs: Sequence[Any], casts: Sequence[Any]) -> bool:
+    """Whether the plugin would accept the inputs' types and ranks after these casts."""
+    try:
+        _rules(plugin, inputs, casts)
+    except FerruleError:
+        return False
+    return True
+
+
+def _rules(plugin: Plugin, inputs: Sequence[Any], casts: Sequence[Any]) -> Any:
+    tensors = (abi.Tensor * len(inputs))()
+    for index, (value, cast) in enumerate(zip(inputs, casts, strict=True)):
+        if isinstance(value, torch.Tensor):
+            code = CODES[cast] if cast else type_code(value, f"input {index}")
+            sizes = [n if isinstance(n, int) else 1 for n in value.shape]
+            tensors[index] = abi.tensor(code, sizes)
+        elif value is not None:
+            tensors[index] = abi.tensor(TYPE_CODES["int64"], [len(value)])
     library, rules = native_library(plugin.creator), ctypes.POINTER(abi.ShapeRules)()
     library.check(
         library.entries.shape_rules(

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.schema import CODES, Schema
+from ferrule.hosts.torch.dtypes import CODES
+from ferrule.hosts.torch.schema import Schema
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.plugins.calling.access import remember
 from ferrule.plugins.calling.library import Creator
@@ -89,7 +90,7 @@ class Instances:
     ) -> Family:
         given = self._schema.given(self._schema.arrays, arguments)
         for name, array in given.items():
-            if array.dtype != (wanted := self._schema.array_types[name]):
+            if array.dtype != (wanted := getattr(torch, self._schema.array_types[name])):
                 raise ArgumentError(
                     f"{self.creator.name}: `{name}` must be {wanted}, but is {array.dtype}"
                 )

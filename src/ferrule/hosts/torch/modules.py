@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.operators import Key, operator_for, torch_name
+from ferrule.hosts.torch.operators import operator_for
+from ferrule.hosts.torch.schema import Key, key_of
 from ferrule.onnx_files.plugin_nodes import TACTIC
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
@@ -99,11 +100,9 @@ class PluginModule(ArrayModule):
                 "expected a plugin, made by calling its class with all its arrays and other "
                 f"fields, but got {plugin!r:.80}"
             )
-        creator, fields = plugin.creator, plugin.fields
-        self._key = creator.name, creator.version, creator.namespace
-        self._namespace, self._name = torch_name(self._key)
-        schema = operator_for(self._key).schema
-        self._input_positions = schema.inputs
+        self._key, fields = key_of(plugin.creator), plugin.fields
+        operator = operator_for(self._key)
+        schema, self._wiring = operator.schema, operator.wiring
         self._arguments = schema.bound(fields, tactic)
         self._array_positions = {}
         for name, position in schema.arrays.items():
@@ -115,20 +114,18 @@ class PluginModule(ArrayModule):
         self._description = repr(plugin)
 
     def forward(self, *inputs: Any) -> Any:
-        if len(inputs) > len(self._input_positions):
-            raise ArgumentError(
-                f"{self._key[0]} takes {len(self._input_positions)} inputs, but got {len(inputs)}"
-            )
-        arguments = list(self._arguments)
-        for position, value in zip(self._input_positions, inputs, strict=False):
-            arguments[position] = value
+        arguments = self._wiring.with_inputs(self._arguments, inputs)
         for name, position in self._array_positions.items():
             arguments[position] = getattr(self, name)
         if self._pinned_tactic is not None:
             arguments[-1] = self._pinned_tactic
-        if self._in_place_of_operator is not None:
-            return self._in_place_of_operator(*arguments)
-        return getattr(getattr(torch.ops, self._namespace), self._name).default(*arguments)
+        tuning = self._in_place_of_operator
+        call = self._wiring.overload() if tuning is None else tuning
+        return self._wiring.outputs(arguments, call(*arguments))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._wiring = operator_for(self._key).wiring  # The first release did not store it.
 
     def extra_repr(self) -> str:
         return self._description

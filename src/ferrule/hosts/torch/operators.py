@@ -10,18 +10,21 @@ import torch
 
 from ferrule import forks, registry
 from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
-from ferrule.hosts.torch.fake import fake_outputs
+from ferrule.hosts.torch.autocast import Rule, autocast, check_rule
+from ferrule.hosts.torch.dtypes import DTYPES
+from ferrule.hosts.torch.fake import fake_outputs, plugin_without_arrays
+from ferrule.hosts.torch.gradients import Backward, Gradients
 from ferrule.hosts.torch.instances import Instances
-from ferrule.hosts.torch.schema import DTYPES, Schema, identifier
+from ferrule.hosts.torch.onnx_nodes import translation
+from ferrule.hosts.torch.schema import Key, Schema, key_of
 from ferrule.hosts.torch.threads import host_address
+from ferrule.hosts.torch.wiring import wiring_of
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import torch_internals
-from ferrule.runtime.torch_calls import no_gradient, refuse_tangents
+from ferrule.runtime.torch_calls import needs_gradient, no_gradient, refuse_tangents
 
-Key = tuple[str, str, str]  # A plugin's name, version and namespace.
-_DEFAULT_NAMESPACE = "ferrule_plugins"
 # With any other rule for strides, Inductor passes the arguments by name to functions of its own,
 # where a field called `kernel` or `cls` clashes.
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides
@@ -29,19 +32,40 @@ _lock = forks.Lock()
 registered: dict[Key, Operator] = {}
 
 
-def operator(plugin: Creator | str, version: str = "1", namespace: str | None = None) -> Any:
+def operator(
+    plugin: Creator | str,
+    version: str = "1",
+    namespace: str | None = None,
+    *,
+    backward: Creator | None = None,
+    autocast: Rule | None = None,
+) -> Any:
     """The `torch.library` operator of a plugin class, or of the registered plugin with this name.
 
     It takes the plugin's inputs and fields, with constant arrays as tensors, and then `tactic`.
+    `backward` names the plugin that computes its gradients, and `autocast` is its rule under
+    `torch.autocast`. Each holds for all later calls of the plugin, until it is given again.
     """
-    if isinstance(plugin, Creator):
-        return operator_for((plugin.name, plugin.version, plugin.namespace)).overload
-    if not isinstance(plugin, str):
+    creator = registry.find(plugin, version, namespace) if isinstance(plugin, str) else plugin
+    if not isinstance(creator, Creator):
         raise ArgumentError(
             f"expected a plugin's class or name, but got {plugin!r:.80}. A plugin whose fields are "
             "set goes in a PluginModule"
         )
-    return operator(registry.find(plugin, version, namespace))
+    if not isinstance(backward, Creator | None):
+        raise ArgumentError(f"`backward` must be a plugin's class, but is {backward!r:.80}")
+    if autocast is not None:
+        check_rule(autocast)
+    found = operator_for(key_of(creator))
+    if backward is not None:
+        second_order = operator_for(key_of(backward)).gradients
+        found.gradients.backward = Backward(creator, backward, second_order)
+    found.autocast = autocast or found.autocast
+    if backward or autocast:
+        # PyTorch finds compiled graphs on disk by their operators' names alone.
+        derivative = found.gradients.backward and found.gradients.backward.identity
+        torch.compiler.config.cache_key_tag += f" {found.key} {found.autocast} {derivative}"
+    return found.overload
 
 
 def operator_for(key: Key) -> Operator:
@@ -55,13 +79,6 @@ def operator_for(key: Key) -> Operator:
         return registered[key]
 
 
-def torch_name(key: Key) -> tuple[str, str]:
-    """Where the operator is in `torch.ops`."""
-    name, version, namespace = key
-    versioned = name if version == "1" else f"{name}_v{version}"
-    return identifier(namespace or _DEFAULT_NAMESPACE), identifier(versioned)
-
-
 def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
     if example is None:
         return torch.empty(shape, dtype=DTYPES[type_code], device="cpu")
@@ -70,9 +87,11 @@ def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
 
 class Operator:
     def __init__(self, key: Key, schema: Schema) -> None:
-        self.key, self.schema = key, schema
+        self.key, self.schema, self.wiring = key, schema, wiring_of(key, schema)
+        self.autocast: Rule = "promote"
+        self.gradients = Gradients(key[0])
         self._instances = Instances(registry.find(*key), schema)
-        namespace, name = torch_name(key)
+        namespace, name = self.wiring[:2]
         qualified = f"{namespace}::{name}"
         try:
             self.library = torch.library.Library(namespace, "FRAGMENT")
@@ -84,11 +103,13 @@ class Operator:
             ) from error
         self.library.impl(name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._run_fake, lib=self.library)
-        self.overload = getattr(getattr(torch.ops, namespace), name).default
+        self.overload = self.wiring.overload()
         self._backward_mode = torch_internals.autograd_kernel(
-            self.overload, self._refuse_gradient, _note_inputs
+            self.overload, self.gradients.compute, self.gradients.save
         )
         self.library.impl(name, self._differentiate, "Autograd", with_keyset=True)
+        for dispatch_key in torch_internals.AUTOCAST_KEYS:
+            self.library.impl(name, self._cast, dispatch_key)
 
     def _current_instances(self) -> Instances:
         """Follows the registry, so that a library serves from the moment that it is loaded."""
@@ -136,8 +157,22 @@ class Operator:
     def _run_fake(self, *given: Any) -> Any:
         if self.schema.arrays:
             torch_internals.keep_inductor_from_reusing(self.overload, self._arrays_of)
-        creator = self._current_instances().creator
-        return fake_outputs(creator, self.schema, self.schema.complete(given))
+        torch_internals.offer_onnx_translation(self.overload, translation(self.key, self.schema))
+        return fake_outputs(*self._call_without_data(self.schema.complete(given)))
+
+    def _call_without_data(self, arguments: Sequence[Any]) -> tuple[Plugin, list[Any], list[Any]]:
+        """A plugin that answers for the call's types and shapes, its inputs, and its arrays."""
+        schema, creator = self.schema, self._current_instances().creator
+        arrays = schema.given(schema.arrays, arguments)
+        plugin = plugin_without_arrays(creator, schema.given(schema.settings, arguments), arrays)
+        return plugin, self.wiring.inputs_of(arguments), list(arrays.values())
+
+    def _cast(self, *given: Any) -> Any:
+        arguments = self.schema.complete(given)
+        plugin, inputs, arrays = self._call_without_data(arguments)
+        cast = autocast(plugin, [*inputs, *arrays], self.autocast)[: len(inputs)]
+        with torch_internals.without_autocast():
+            return self.overload(*self.wiring.with_inputs(arguments, cast))
 
     def _arrays_of(self, node: Any) -> Iterable[Any]:
         arguments = self.schema.complete(node.args, node.kwargs)
@@ -146,42 +181,10 @@ class Operator:
     def _differentiate(self, keys: Any, *given: Any) -> Any:
         """PyTorch's own kernel would drop a tangent, and fail obscurely under `torch.func.grad`."""
         refuse_tangents(self.key[0], given)
-        if (
-            torch_internals.is_transforming()
-            and torch.is_grad_enabled()
-            and any(isinstance(each, torch.Tensor) and each.requires_grad for each in given)
-        ):
+        if torch_internals.is_transforming() and needs_gradient(given):
+            if self.gradients.backward:
+                raise PluginError(
+                    f"torch.func cannot differentiate {self.key[0]}. Use torch.autograd instead"
+                )
             raise no_gradient(self.key[0])
         return self._backward_mode(keys, *given)
-
-    def _refuse_gradient(self, context: Any, *gradients: Any) -> tuple[Any, ...]:
-        """Fails when it runs, not when it is traced: `torch.compile` traces it for any model."""
-        flowing = [each for each in gradients if each is not None]
-        return tuple(
-            torch.ops.ferrule.no_gradient(flowing, *described, self.key[0]) if is_needed else None
-            for described, is_needed in zip(context.inputs, context.needs_input_grad, strict=False)
-        )
-
-
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.inputs = [
-        (each.shape, each.dtype, each.device) if isinstance(each, torch.Tensor) else None
-        for each in inputs
-    ]
-
-
-def _no_gradient(*arguments: Any) -> Any:
-    raise no_gradient(arguments[-1])
-
-
-_library = torch.library.Library("ferrule", "FRAGMENT")
-_library.define(
-    "no_gradient(Tensor[] gradients, SymInt[] shape, ScalarType dtype, Device device, str plugin)"
-    " -> Tensor"
-)
-_library.impl("no_gradient", _no_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "ferrule::no_gradient",
-    lambda _, shape, dtype, device, plugin: torch.empty(shape, dtype=dtype, device=device),
-    lib=_library,
-)

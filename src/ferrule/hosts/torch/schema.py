@@ -8,15 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
-from ferrule.errors import ArgumentError
-from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.authoring.fields import FieldInfo
 from ferrule.plugins.calling.library import Creator
 
-DTYPES = {code: getattr(torch, name) for name, code in TYPE_CODES.items()}
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+Key = tuple[str, str, str]  # A plugin's name, version and namespace.
+_DEFAULT_NAMESPACE = "ferrule_plugins"
 # Beyond Python's keywords: what PyTorch renames, what its parser takes for keywords, and what no
 # Python function can have as a parameter.
 _RESERVED = "self", "Ellipsis", "NoneType", "__debug__"
@@ -33,6 +30,17 @@ class Parameter(NamedTuple):
 def identifier(text: str) -> str:
     name = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
     return f"{name}_" if keyword.iskeyword(name) or not name else name
+
+
+def key_of(creator: Creator) -> Key:
+    return creator.name, creator.version, creator.namespace
+
+
+def torch_name(key: Key) -> tuple[str, str]:
+    """Where the operator is in `torch.ops`."""
+    name, version, namespace = key
+    versioned = name if version == "1" else f"{name}_v{version}"
+    return identifier(namespace or _DEFAULT_NAMESPACE), identifier(versioned)
 
 
 def _field_type(info: FieldInfo) -> str:
@@ -68,9 +76,11 @@ class Schema:
             {each.name: self.parameters.index(each) for each in fields if each.role == role}
             for role in ("array", "setting")
         )
-        self.array_types = {
-            info.name: getattr(torch, info.dtype) for info in creator.fields if info.kind == "array"
-        }
+        self.array_types = {f.name: f.dtype for f in creator.fields if f.kind == "array"}
+        self.is_variadic = False
+        # For each of the plugin's outputs, the argument that it is, or None if it is returned.
+        self.in_place: tuple[int | None, ...] = (None,) * len(creator.outputs)
+        self.mutated = [position for position in self.in_place if position is not None]
         self.names: list[str] = []
         for each in self.parameters:
             name = identifier(each.name)
@@ -103,9 +113,3 @@ class Schema:
     def given(self, positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Any]:
         """Those of `arrays` or `settings` that are not left to their defaults."""
         return {name: arguments[i] for name, i in positions.items() if arguments[i] is not None}
-
-
-def type_code(tensor: Any, subject: str) -> int:
-    if tensor.dtype not in CODES:
-        raise ArgumentError(f"{subject} is {tensor.dtype}, which no plugin takes. Convert it first")
-    return CODES[tensor.dtype]

@@ -11,8 +11,14 @@ import numpy as np
 
 import ferrule
 from ferrule import QuantizedWeight
-from ferrule.plugins.calling.access import dtype_name, is_intercepted, library_of, remember
-from ferrule.plugins.calling.registry import find
+from ferrule.plugins.calling.access import (
+    built_in_creator,
+    dtype_name,
+    is_intercepted,
+    library_of,
+    remember,
+    traceable,
+)
 
 _MOST_SETTINGS = 16
 # For each weight, the plugins that have used it. Clones share its prepared form.
@@ -38,9 +44,11 @@ def quantized_matmul(
     packs the weights there, and they stay until `w` is dropped.
     """
     plugin = _plugin_for(w, alpha, beta, c is not None, output_dtype)
-    return plugin(x if w.input_order is None else _gathered(x, w), c)
+    order = _input_order(w)
+    return plugin(x if order is None else _gathered(x, w, order), c)
 
 
+@traceable
 def _plugin_for(
     w: QuantizedWeight, alpha: float, beta: float | None, has_c: bool, output_dtype: object
 ) -> ferrule.Plugin:
@@ -53,7 +61,7 @@ def _plugin_for(
     for factor in (alpha, beta):
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
-    creator = find("QuantizedMatmulPlugin", "1", "ferrule")
+    creator = built_in_creator("QuantizedMatmulPlugin")
     output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
     key, known = (creator, alpha, beta, output_dtype), _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:
@@ -68,14 +76,23 @@ def _plugin_for(
     return plugin
 
 
-def _gathered(x: Any, w: QuantizedWeight) -> Any:
+@traceable
+def _input_order(w: QuantizedWeight) -> Any:
+    """Its own array or None, except that `torch.compile` makes the array a tensor."""
+    return w.input_order
+
+
+def _gathered(x: Any, w: QuantizedWeight, order: Any) -> Any:
     """`x` with its last axis in the order of the weight's columns."""
-    library, order = library_of(x), w.input_order
+    is_compiled = not isinstance(order, np.ndarray)
+    library = "torch" if is_compiled else library_of(x)
     if library not in ("numpy", "cupy", "torch") or tuple(x.shape[-1:]) != w.shape[1:]:
         raise ferrule.ArgumentError(
             "a weight with an `input_order` takes a NumPy, CuPy or PyTorch array whose last axis "
             f"is {w.shape[1]}, but x is a {type(x).__name__} of shape {getattr(x, 'shape', '?')}"
         )
+    if is_compiled:
+        return x.index_select(-1, order.to(x.device))
     module = sys.modules[library]
     if is_intercepted([x]):  # A tracer's tensor must not outlive its trace.
         return x.index_select(-1, module.tensor(np.array(order), device=x.device))

@@ -12,15 +12,18 @@ from functools import partial
 from typing import Any
 
 from ferrule.plugins.authoring.interface import InputInfo
+from ferrule.plugins.calling import registry
 from ferrule.plugins.calling.library import Creator, Library
 from ferrule.plugins.calling.plugin import Plugin
-from ferrule.plugins.calling.watched import is_intercepted, use_operators
+from ferrule.plugins.calling.watched import always_repeats, is_intercepted, traceable
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.runtime.arrays import empty_like_library
 from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
 
 __all__ = [
+    "always_repeats",
+    "built_in_creator",
     "class_of",
     "definition_of",
     "direct",
@@ -34,8 +37,13 @@ __all__ = [
     "native_library",
     "native_plugin",
     "remember",
-    "use_operators",
+    "traceable",
 ]
+
+
+def built_in_creator(name: str) -> Creator:
+    """A built-in plugin's, which a loaded library may provide. Every call of `ops` asks for it."""
+    return registry.exact(name, "1", "ferrule") or registry.find(name, "1", "ferrule")
 
 
 def definition_of(creator: Creator) -> Definition | None:
@@ -94,7 +102,8 @@ def direct(plugin: Plugin, *is_used: bool) -> Callable[..., Any]:
     """
     unused = sum(1 << position for position, flag in enumerate(is_used) if not flag)
     call = partial(plugin._caller(wanted=~unused), 0, (), 0, empty_like_library)
-    vars(call)["plugin"] = plugin  # It must outlive the native function.
+    # The plugin must outlive the native function. `torch.compile` reads both.
+    vars(call).update(plugin=plugin, is_used=is_used)
     return call
 
 

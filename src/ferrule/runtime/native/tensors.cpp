@@ -180,7 +180,9 @@ int TensorReader::read(PyObject* object, const char* name, FerruleTensor* tensor
 }
 
 bool TensorReader::may_be_watched(const TensorType& type, PyObject* object) {
-  is_thread_unwatched_ = is_thread_unwatched_ || !torch.thread_may_be_watched();
+  if (!is_thread_unwatched_)  // Only a plugin, which stops, has a rule for autocast.
+    is_thread_unwatched_ = !torch.thread_may_be_watched() &&
+                           !(if_watched_ == IfWatched::stop && torch.thread_may_autocast());
   return !is_thread_unwatched_ || !type.is_plain || torch.may_need_gradient(object);
 }
 

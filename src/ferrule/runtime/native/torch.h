@@ -12,13 +12,16 @@ struct Torch {
   bool (*is_key_included)(uint16_t);
   bool (*is_grad_enabled)();
   const char* keys;
+  bool (*is_key_excluded)(uint16_t);
+  const char* autocast_keys;
   PyObject *make_watch, *requires_grad;
 
   bool read(PyObject* description) {
     if (requires_grad) return true;
-    return PyArg_ParseTuple(description, "OOOOOOOKKyO", &is_negated, &empty_on_cpu, &empty_on_cuda,
+    return PyArg_ParseTuple(description, "OOOOOOOKKyKyO", &is_negated, &empty_on_cpu, &empty_on_cuda,
                             &dtypes, &count_writes, &level_owner, &level_name, &is_key_included,
-                            &is_grad_enabled, &keys, &make_watch) &&
+                            &is_grad_enabled, &keys, &is_key_excluded, &autocast_keys,
+                            &make_watch) &&
            (requires_grad = PyUnicode_InternFromString("requires_grad"));
   }
 
@@ -35,6 +38,13 @@ struct Torch {
     Reference level = PyObject_GetAttr(level_owner, level_name);
     if (!level) PyErr_Clear();
     return !level || PyLong_AsLongLong(level) >= 0;
+  }
+
+  bool thread_may_autocast() const {
+    if (!is_key_excluded) return true;
+    for (const char* key = autocast_keys; *key; ++key)
+      if (!is_key_excluded(uint8_t(*key))) return true;
+    return false;
   }
 
   // Only for a thread that is not watched.
