@@ -96,18 +96,44 @@ def refuse_tangents(callee: str, inputs: Iterable[object]) -> None:
         )
 
 
+def _refuse(*arguments: Any) -> NoReturn:
+    raise PluginError(arguments[-1])
+
+
+# It fails when it runs, not when it is traced: `torch.compile` traces any model's backward pass.
+_library = torch.library.Library("ferrule", "FRAGMENT")
+_library.define(
+    "no_gradient(Tensor[] gradients, SymInt[] shape, ScalarType dtype, Device device, str problem)"
+    " -> Tensor"
+)
+_library.impl("no_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "ferrule::no_gradient",
+    lambda _, shape, dtype, device, problem: torch.empty(shape, dtype=dtype, device=device),
+    lib=_library,
+)
+refusal = torch.ops.ferrule.no_gradient.default
+
+
+def form_of(tensor: Tensor) -> tuple[Sequence[int], torch.dtype, torch.device]:
+    """What `refusal` takes of the tensor whose gradient it stands for."""
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 class _Underivable(torch.autograd.Function):  # type: ignore[misc]
     """Says that a tensor was computed from others, in a way that cannot be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, written: Tensor, callee: str, *sources: Tensor) -> Tensor:
         ctx.mark_dirty(written)
-        ctx.ferrule_callee = callee
+        ctx.ferrule_callee, ctx.forms = callee, [*map(form_of, (written, *sources))]
         return written
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise no_gradient(ctx.ferrule_callee)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        problem = str(no_gradient(ctx.ferrule_callee))
+        written, *sources = (refusal([gradient], *form, problem) for form in ctx.forms)
+        return written, None, *sources
 
 
 def record_dependence(callee: str, inputs: Iterable[object], written: Iterable[object]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
 from ferrule.errors import ToolchainError
@@ -221,6 +222,36 @@ def offer_onnx_translation(overload: Any, translate: Callable[..., Any]) -> None
             return
 
 
+def functionalize_for_onnx(
+    overload: Any, replacement: Callable[..., Any], library: torch.library.Library
+) -> None:
+    """ONNX export has no translation for what PyTorch itself makes of a mutating operator."""
+
+    def rule(mode: Any, function: Any, types: Any, given: Any, named: Any) -> Any:
+        if not torch.onnx.is_in_onnx_export():
+            return mode.__torch_dispatch__(function, types, given, named)
+        with mode:
+            return replacement(*given, **named)
+
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+
+
+def count_writes(overload: Any, positions: Sequence[int], library: torch.library.Library) -> None:
+    """Makes each call of an operator advance the versions of these arguments."""
+
+    def kernel(keys: Any, *given: Any) -> Any:
+        torch._C._increment_version([given[position] for position in positions])
+        return overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *given)
+
+    library.impl(overload, kernel, "ADInplaceOrView", with_keyset=True)
+
+
+def is_defined(name: str, signature: str) -> bool:
+    """Whether PyTorch has an operator of this qualified name, with just these parameters."""
+    wanted = torch._C.parse_schema(name + signature)
+    return wanted in torch._C._jit_get_schemas_for_operator(name)
+
+
 def require_at_most(size: Any, bound: Any) -> None:
     torch._check(size <= bound)
 
@@ -239,6 +270,12 @@ def autograd_kernel(
         overload, autograd.Info(backward, setup_context)
     )
     return kernel
+
+
+def call_below_autograd(overload: Any, keys: Any, given: Sequence[object]) -> Any:
+    """Under `torch.no_grad()` instead, `torch.compile` would hide its writes from autograd."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & torch._C._after_autograd_keyset, *given)
 
 
 def keep_inductor_from_reusing(overload: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch._inductor.config
 from sample_plugins import Affine, Append, Fill, Lookup, RowSums, TwoSides
+from torch_support import QUICK_INDUCTOR
 
 import ferrule
 from ferrule import TensorSpec
@@ -16,13 +17,6 @@ from ferrule import lang as T
 from ferrule.hosts.torch import operators
 from ferrule.runtime import abi
 from ferrule.torch import PluginModule, operator
-
-# These spare Inductor most of its start-up on the CPU.
-QUICK_INDUCTOR = {
-    "cpp.vec_isa_ok": False,
-    "cpp_cache_precompile_headers": False,
-    "force_disable_caches": True,
-}
 
 
 @ferrule.plugin(namespace="torch-tests", version="2.1")

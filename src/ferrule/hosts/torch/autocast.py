@@ -15,6 +15,7 @@ from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.fake import takes_types
 from ferrule.ir.types import MAX_RANK
 from ferrule.onnx_files.plugin_nodes import constant_count
+from ferrule.plugins.calling.access import inputs_for
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 
@@ -69,9 +70,9 @@ def _group_types(
     plugin: Plugin, inputs: Sequence[Any], wanted: torch.dtype | None, lower: torch.dtype
 ) -> Types:
     """Inputs that are `like` each other get one type: `wanted`, or else the widest among them."""
-    infos = declared_inputs(plugin, len(inputs))
+    infos = inputs_for(plugin.creator, count := len(inputs) - constant_count(plugin))
     groups: dict[int, list[int]] = defaultdict(list)
-    for index, (info, x) in enumerate(zip(infos, inputs, strict=False)):
+    for index, (info, x) in enumerate(zip(infos, inputs[:count], strict=False)):
         if isinstance(x, torch.Tensor) and x.dtype in _CASTABLE:
             own = min(index, len(plugin.creator.inputs) - 1)
             groups[own if info.like is None else info.like].append(index)
@@ -79,12 +80,11 @@ def _group_types(
     for leader, members in groups.items():
         accepted = [getattr(torch, name) for name in infos[leader].dtypes]
         widest = reduce(torch.promote_types, (inputs[index].dtype for index in members))
-        choices = [wanted, widest, torch.float32, lower]
+        written = [inputs[index].dtype for index in members if infos[index].inplace]
+        if len(set(written)) > 1:  # A cast would leave the caller's tensor unwritten.
+            continue
+        choices = written or [wanted, widest, torch.float32, lower]
         if chosen := next((dtype for dtype in choices if dtype in accepted), None):
             for index in members:
                 types[index] = None if inputs[index].dtype == chosen else chosen
     return tuple(types)
-
-
-def declared_inputs(plugin: Plugin, count: int) -> Any:
-    return plugin.creator.inputs[: count - constant_count(plugin)]

@@ -12,6 +12,7 @@ import torch
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.operators import operator_for
 from ferrule.hosts.torch.schema import key_of
+from ferrule.plugins.calling.access import in_place_outputs
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.arrays import host_integers
@@ -31,6 +32,7 @@ class BoundOperator:
     def __init__(self, plugin: Plugin) -> None:
         creator, fields = plugin.creator, plugin.fields
         self._name, self._inputs = creator.name, creator.inputs
+        self._in_place = set(in_place_outputs(creator).values())
         operator = operator_for(key_of(creator))
         schema, self.wiring = operator.schema, operator.wiring
         self.arguments = schema.bound(fields, tactic=0)
@@ -53,6 +55,11 @@ class BoundOperator:
             if value is not None and index in shapes:
                 value = _integers(value)
             elif not isinstance(value, torch.Tensor | None):
+                if index in self._in_place:
+                    raise ArgumentError(
+                        f"{self._name}: `{self._inputs[index].name}` is changed in place, so while "
+                        "PyTorch watches the call it must be a PyTorch tensor"
+                    )
                 value = as_constant(untraced(as_array(value, f"input {index}")), inputs)
             values.append(value)
         arguments = wiring.with_inputs([*self.arguments[:-1], tactic or None], values[:count])

@@ -16,7 +16,7 @@ from ferrule.hosts.torch.bound import bound_operator
 from ferrule.hosts.torch.operators import registered
 from ferrule.hosts.torch.schema import key_of
 from ferrule.plugins.calling import registry
-from ferrule.plugins.calling.access import host_call
+from ferrule.plugins.calling.access import host_call, in_place_outputs
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import torch_calls, torch_internals
 
@@ -33,7 +33,11 @@ def watched_call(plugin: Plugin, arguments: Sequence[Any]) -> Any:
     torch_calls.refuse_tangents(creator.name, inputs)
     if torch_internals.is_autocasting():
         inputs = autocast(plugin, inputs, operator.autocast if operator else "promote")
-    dense = [x.contiguous() if _is_strided(x) else x for x in inputs]
+    in_place = in_place_outputs(creator).values()
+    dense = [
+        x.contiguous() if _is_strided(x) and index not in in_place else x
+        for index, x in enumerate(inputs)
+    ]
     results = host_call(plugin)(*arguments[:4], *dense)
     written = results if isinstance(results, tuple) else [results]
     torch_calls.record_dependence(creator.name, inputs, written)

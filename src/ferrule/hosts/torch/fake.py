@@ -12,7 +12,7 @@ import torch
 from ferrule.errors import ArgumentError, FerruleError
 from ferrule.hosts.torch.dtypes import CODES, DTYPES, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling.access import native_library, native_plugin
+from ferrule.plugins.calling.access import inputs_for, native_library, native_plugin
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
@@ -56,6 +56,11 @@ def fake_outputs(plugin: Plugin, declared: Sequence[Any], arrays: Sequence[Any])
     creator, inputs = plugin.creator, [*declared, *arrays]
     device = _device(creator, declared, arrays)
     rules = _checked_rules(plugin, inputs)
+    for info, x in zip(creator.inputs, declared, strict=False):
+        if info.inplace and not x.is_contiguous():  # Inductor would copy it there and back.
+            raise ArgumentError(
+                f"{creator.name}: `{info.name}` is changed in place, so it must be contiguous"
+            )
 
     @cache
     def depends_on_data(index: int) -> bool:
@@ -121,7 +126,7 @@ def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
         else:
             sizes = value or ()
             described.append(value)
-            wanted = plugin.creator.inputs[index]
+            wanted = inputs_for(plugin.creator, len(inputs))[index]
             if value is not None and len(value) != wanted.shape_length:
                 raise ArgumentError(
                     f"{plugin.creator.name}: the shape input `{wanted.name}` must hold "

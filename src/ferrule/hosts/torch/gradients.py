@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from ferrule.errors import PluginError
 from ferrule.hosts.torch.schema import Schema, key_of
 from ferrule.hosts.torch.wiring import wiring_of
 from ferrule.plugins.calling.library import Creator
-from ferrule.runtime.torch_calls import no_gradient
+from ferrule.runtime.torch_calls import form_of, no_gradient, refusal
 
 _PREFIX = "grad_"
 
@@ -122,22 +121,17 @@ class Gradients:
             if not is_needed or not flowing:
                 return None
             if position not in found:
-                return torch.ops.ferrule.no_gradient(list(flowing.values()), *form, problem)
-            return found[position].reshape(form.shape).to(form.device)  # An array's comes flat.
+                return refusal(list(flowing.values()), *form, problem)
+            shape, _, device = form
+            return found[position].reshape(shape).to(device)  # An array's comes flat.
 
         return tuple(map(gradient, range(len(ctx.inputs)), ctx.inputs, ctx.needs_input_grad))
-
-
-class _Form(NamedTuple):
-    shape: Sequence[int]
-    dtype: torch.dtype
-    device: torch.device
 
 
 def _form(value: Any) -> Any:
     if isinstance(value, list):
         return [_form(each) for each in value]
-    return _Form(value.shape, value.dtype, value.device) if torch.is_tensor(value) else None
+    return form_of(value) if torch.is_tensor(value) else None
 
 
 def _run(backward: Backward, ctx: Any, flowing: dict[int, Any]) -> dict[int | None, Any]:
@@ -165,21 +159,3 @@ def _run(backward: Backward, ctx: Any, flowing: dict[int, Any]) -> dict[int | No
     results = backward.wiring.overload()(*arguments)
     results = results if isinstance(results, tuple) else [results]
     return dict(zip(backward.targets, results, strict=True))
-
-
-def _refuse(*arguments: Any) -> NoReturn:
-    raise PluginError(arguments[-1])
-
-
-# It fails when it runs, not when it is traced: `torch.compile` traces any model's backward pass.
-_library = torch.library.Library("ferrule", "FRAGMENT")
-_library.define(
-    "no_gradient(Tensor[] gradients, SymInt[] shape, ScalarType dtype, Device device, str problem)"
-    " -> Tensor"
-)
-_library.impl("no_gradient", _refuse, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "ferrule::no_gradient",
-    lambda _, shape, dtype, device, problem: torch.empty(shape, dtype=dtype, device=device),
-    lib=_library,
-)

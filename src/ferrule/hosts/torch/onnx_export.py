@@ -30,7 +30,7 @@ def onnx_translations(*, domain: str | None = None) -> dict[Any, Callable[..., A
         if creator.namespace == "ferrule":
             operator_for(key_of(creator))
     return {
-        each.overload: translation(key, each.schema, domain) for key, each in registered.items()
+        each.functional: translation(key, each.schema, domain) for key, each in registered.items()
     }
 
 

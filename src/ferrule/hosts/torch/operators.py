@@ -13,17 +13,23 @@ from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
 from ferrule.hosts.torch.autocast import Rule, autocast, check_rule
 from ferrule.hosts.torch.dtypes import DTYPES
 from ferrule.hosts.torch.fake import fake_outputs, plugin_without_arrays
+from ferrule.hosts.torch.functional import define_functional
 from ferrule.hosts.torch.gradients import Backward, Gradients
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.onnx_nodes import translation
 from ferrule.hosts.torch.schema import Key, Schema, key_of
 from ferrule.hosts.torch.threads import host_address
-from ferrule.hosts.torch.wiring import wiring_of
+from ferrule.hosts.torch.wiring import Wiring, wiring_of
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import torch_internals
-from ferrule.runtime.torch_calls import needs_gradient, no_gradient, refuse_tangents
+from ferrule.runtime.torch_calls import (
+    needs_gradient,
+    no_gradient,
+    record_dependence,
+    refuse_tangents,
+)
 
 # With any other rule for strides, Inductor passes the arguments by name to functions of its own,
 # where a field called `kernel` or `cls` clashes.
@@ -85,25 +91,42 @@ def _empty(example: Any, shape: tuple[int, ...], type_code: int) -> Any:
     return example.new_empty(shape, dtype=DTYPES[type_code])
 
 
+def _is_in_a_loaded_library(wiring: Wiring, schema: Schema) -> bool:
+    """Whether `torch.ops.load_library` has given PyTorch this operator, with only its kernel."""
+    if any(each.wiring[:2] == wiring[:2] for each in registered.values()):
+        return False
+    return torch_internals.is_defined(f"{wiring.namespace}::{wiring.name}", schema.text)
+
+
 class Operator:
     def __init__(self, key: Key, schema: Schema) -> None:
         self.key, self.schema, self.wiring = key, schema, wiring_of(key, schema)
         self.autocast: Rule = "promote"
         self.gradients = Gradients(key[0])
         self._instances = Instances(registry.find(*key), schema)
+        self._in_place_inputs = set(map(schema.inputs.index, schema.mutated))
         namespace, name = self.wiring[:2]
         qualified = f"{namespace}::{name}"
+        is_loaded = _is_in_a_loaded_library(self.wiring, schema)
         try:
             self.library = torch.library.Library(namespace, "FRAGMENT")
-            self.library.define(name + schema.text, tags=_TAGS)
+            if not is_loaded:
+                self.library.define(name + schema.text, tags=_TAGS)
+                self.library.impl(name, self.run, "CompositeExplicitAutograd")
         except (RuntimeError, ValueError) as error:
             raise PluginError(
                 f"{self._instances.creator} cannot become the PyTorch operator {qualified}. Give "
                 f"it another name or namespace. PyTorch says: {error}"
             ) from error
-        self.library.impl(name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, self._run_fake, lib=self.library)
         self.overload = self.wiring.overload()
+        self.functional = self.overload
+        if schema.mutated:
+            self.functional = define_functional(
+                self.library, self.wiring, schema, self._fake_outputs
+            )
+        if schema.mutated and is_loaded:  # PyTorch's stable ABI cannot count a write.
+            torch_internals.count_writes(self.overload, schema.mutated, self.library)
         self._backward_mode = torch_internals.autograd_kernel(
             self.overload, self.gradients.compute, self.gradients.save
         )
@@ -126,14 +149,12 @@ class Operator:
     def call_of(self, arguments: Sequence[Any]) -> tuple[Plugin, list[Any], int]:
         """The plugin, its inputs, and how many of those are constant inputs."""
         plugin, constants = self._current_instances().find(arguments)
-        inputs = []
-        for position in self.schema.inputs:
-            value = arguments[position]
+        inputs = self.wiring.inputs_of(arguments)
+        for index, value in enumerate(inputs):
             if isinstance(value, list):
-                value = np.array(value, np.int64)
-            elif value is not None:
-                value = value.contiguous()
-            inputs.append(value)
+                inputs[index] = np.array(value, np.int64)
+            elif value is not None and index not in self._in_place_inputs:
+                inputs[index] = value.contiguous()
         for position in constants:
             inputs.append(arguments[position])
         return plugin, inputs, len(constants)
@@ -144,20 +165,24 @@ class Operator:
         # A changed array has a new plugin, so its version is always 0.
         tactic, versions = arguments[-1] or 0, (0,) * constant_count
         try:
-            return host_call(plugin)(
+            outputs = host_call(plugin)(
                 tactic, versions, host_address(torch.get_num_threads()), _empty, *inputs
             )
         except OutOfMemoryError:
             if not torch.cuda.is_initialized():
                 raise
-        # Prepared data comes from the driver, which cannot see what PyTorch's allocator has spare.
-        torch.cuda.empty_cache()
-        return host_call(plugin)(tactic, versions, 0, _empty, *inputs)
+            # Prepared data comes from the driver, which cannot use what PyTorch has spare.
+            torch.cuda.empty_cache()
+            outputs = host_call(plugin)(tactic, versions, 0, _empty, *inputs)
+        return self.wiring.returned(outputs) if self._in_place_inputs else outputs
 
     def _run_fake(self, *given: Any) -> Any:
         if self.schema.arrays:
             torch_internals.keep_inductor_from_reusing(self.overload, self._arrays_of)
-        torch_internals.offer_onnx_translation(self.overload, translation(self.key, self.schema))
+        return self.wiring.returned(self._fake_outputs(*given))
+
+    def _fake_outputs(self, *given: Any) -> Any:
+        torch_internals.offer_onnx_translation(self.functional, translation(self.key, self.schema))
         return fake_outputs(*self._call_without_data(self.schema.complete(given)))
 
     def _call_without_data(self, arguments: Sequence[Any]) -> tuple[Plugin, list[Any], list[Any]]:
@@ -180,11 +205,19 @@ class Operator:
 
     def _differentiate(self, keys: Any, *given: Any) -> Any:
         """PyTorch's own kernel would drop a tangent, and fail obscurely under `torch.func.grad`."""
-        refuse_tangents(self.key[0], given)
-        if torch_internals.is_transforming() and needs_gradient(given):
+        tensors = [*given, *given[self.schema.inputs[-1]]] if self.schema.is_variadic else given
+        refuse_tangents(self.key[0], tensors)
+        if torch_internals.is_transforming() and needs_gradient(tensors):
             if self.gradients.backward:
                 raise PluginError(
                     f"torch.func cannot differentiate {self.key[0]}. Use torch.autograd instead"
                 )
             raise no_gradient(self.key[0])
-        return self._backward_mode(keys, *given)
+        if not self.schema.mutated:
+            return self._backward_mode(keys, *given)
+        returned = torch_internals.call_below_autograd(self.overload, keys, given)
+        outputs = self.wiring.outputs(given, returned)
+        record_dependence(
+            self.key[0], tensors, outputs if isinstance(outputs, tuple) else [outputs]
+        )
+        return returned

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ferrule.plugins.authoring.fields import FieldInfo
+from ferrule.plugins.authoring.interface import InputInfo
 from ferrule.plugins.calling.library import Creator
 
 Key = tuple[str, str, str]  # A plugin's name, version and namespace.
@@ -43,6 +44,12 @@ def torch_name(key: Key) -> tuple[str, str]:
     return identifier(namespace or _DEFAULT_NAMESPACE), identifier(versioned)
 
 
+def _input_type(info: InputInfo, position: int) -> str:
+    if info.inplace:
+        return f"Tensor(a{position}!)"
+    return "SymInt[]" if info.shape_length else "Tensor[]" if info.variadic else "Tensor"
+
+
 def _field_type(info: FieldInfo) -> str:
     if info.kind == "array":
         return "Tensor"
@@ -50,15 +57,17 @@ def _field_type(info: FieldInfo) -> str:
     return {"text": "str", "bool": "bool"}.get(info.dtype, number) + "[]" * (info.kind == "list")
 
 
+def _results(count: int) -> str:
+    return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+
+
 class Schema:
     """Inputs, constant arrays and other fields: the required ones first, and the tactic last."""
 
     def __init__(self, creator: Creator) -> None:
         inputs = [
-            Parameter(
-                info.name, "input", "SymInt[]" if info.shape_length else "Tensor", not info.optional
-            )
-            for info in creator.inputs
+            Parameter(info.name, "input", _input_type(info, position), not info.optional)
+            for position, info in enumerate(creator.inputs)
         ]
         fields = [
             Parameter(
@@ -77,9 +86,12 @@ class Schema:
             for role in ("array", "setting")
         )
         self.array_types = {f.name: f.dtype for f in creator.fields if f.kind == "array"}
-        self.is_variadic = False
+        self.is_variadic = any(info.variadic for info in creator.inputs)
         # For each of the plugin's outputs, the argument that it is, or None if it is returned.
-        self.in_place: tuple[int | None, ...] = (None,) * len(creator.outputs)
+        # `torch.compile` refuses an operator that returns an argument.
+        self.in_place = tuple(
+            None if info.same_as is None else self.inputs[info.same_as] for info in creator.outputs
+        )
         self.mutated = [position for position in self.in_place if position is not None]
         self.names: list[str] = []
         for each in self.parameters:
@@ -91,8 +103,10 @@ class Schema:
             f"{each.type} {name}" if each.required else f"{each.type}? {name}=None"
             for each, name in zip(self.parameters, self.names, strict=True)
         )
-        results = ", ".join(["Tensor"] * len(creator.outputs))
-        self.text = f"({arguments}) -> {results if len(creator.outputs) == 1 else f'({results})'}"
+        self.text = f"({arguments}) -> {_results(self.in_place.count(None))}"
+        # Of an operator that changes nothing, and returns every output.
+        unmarked = re.sub(r"\(a\d+!\)", "", arguments)
+        self.functional_text = f"({unmarked}) -> {_results(len(creator.outputs))}"
 
     def complete(self, given: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Any]:
         """All the arguments, in order. PyTorch leaves off the last ones when they are None."""

@@ -36,9 +36,13 @@ def pin_tactics(
 
     def time_and_run(name: str, /, *given: Any, **named: Any) -> Any:
         operator = registered[modules[name]._key]
+        arguments = operator.schema.complete(given, named)
+        for position in operator.schema.mutated:  # Timing must not change the model's state.
+            arguments[position] = arguments[position].clone()
         results = operator.run(*given, **named)
-        plugin, inputs, _ = operator.call_of(operator.schema.complete(given, named))
-        device = devices.resolve((results[0] if isinstance(results, tuple) else results).device)
+        plugin, inputs, _ = operator.call_of(arguments)
+        outputs = operator.wiring.outputs(arguments, results)
+        device = devices.resolve((outputs[0] if isinstance(outputs, tuple) else outputs).device)
         arrays = [x if x is None else to_numpy(_detached(x)) for x in inputs]
         if seconds := time_call(plugin, arrays, device):
             calls[name].append(seconds)

@@ -41,6 +41,8 @@ class Wiring(NamedTuple):
     def inputs_of(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [arguments[position] for position in self.inputs]
         if self.is_variadic:
+            if not inputs[-1]:
+                raise ArgumentError(f"{self.name} needs at least one tensor in its list")
             inputs += inputs.pop()
         return inputs
 
