@@ -13,7 +13,7 @@ from ferrule.plugins.calling.emulation import emulated
 from ferrule.runtime import abi
 
 
-@ferrule.plugin(namespace="test")
+@ferrule.plugin(namespace="in_place")
 class Accumulate:
     """Adds x to a total, and lists the totals that are then positive."""
 
@@ -176,4 +176,4 @@ def test_mistakes_in_the_declaration(outputs, problem):
 
     Mistaken.outputs = outputs
     with pytest.raises(ferrule.FerruleError, match=problem):
-        ferrule.plugin(Mistaken)()
+        ferrule.plugin(namespace="in_place")(Mistaken)()

@@ -12,7 +12,7 @@ from ferrule.ir import build
 from ferrule.ir.intrinsic import Intrinsic, render
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import Address, Call, Const, Expr, Load, Text, Var
-from ferrule.ir.types import FLOAT32, FLOAT64, DType, Pointer, TensorMapType, Type
+from ferrule.ir.types import FLOAT32, FLOAT64, DType, PartTableType, Pointer, TensorMapType, Type
 
 _PREFIX, _ATOM = 15, 16
 _TYPE_NAMES = {"float32": "float", "float64": "double", "int32": "int"}
@@ -39,6 +39,8 @@ class ExpressionPrinter:
     def type(self, value_type: Type) -> str:
         if isinstance(value_type, TensorMapType):
             return "fr::TensorMap"
+        if isinstance(value_type, PartTableType):
+            return "fr::PartTable"
         if isinstance(value_type, Pointer):
             return f"{self.type(value_type.pointee)}*"
         name = str(value_type)

@@ -13,7 +13,7 @@ from ferrule.ir.intrinsics import threads
 from ferrule.ir.intrinsics.ptx.dependent_launch import GRID_WAIT
 from ferrule.ir.nodes import Allocate, Body, Effect, Fail, For, Launch, Text, Var, While
 from ferrule.ir.target import Target
-from ferrule.ir.types import Pointer, TensorMapType
+from ferrule.ir.types import PartTableType, Pointer, TensorMapType
 
 _DYNAMIC_SHARED_ALIGNMENT = 1024
 _UNKNOWN_TURNS = 1 << 12
@@ -69,9 +69,9 @@ class KernelPrinter(StatementPrinter):
 
     def _parameter(self, var: Var, *, is_unaliased: bool) -> str:
         kind, name = self.expression.type(var.type), self.expression.declare(var)
-        if not isinstance(var.type, TensorMapType):
+        if not isinstance(var.type, TensorMapType | PartTableType):
             return f"{kind}{' __restrict__' * is_unaliased} {name}"
-        # TMA reads a map where the launch has put it.
+        # TMA reads a map where the launch has put it, and indexing a table then copies nothing.
         for_cuda = self.expression.for_cuda
         return f"const __grid_constant__ {kind} {name}" if for_cuda else f"const {kind}& {name}"
 

@@ -114,6 +114,10 @@ class Origins:
                 return self.of(pointer.args[1]) | self.of(pointer.args[2])
             case Call(op=host.SLOT_DATA | arithmetic.ADDRESS_OF):
                 return frozenset(pointer.args)
+            case Call(op=host.TABLE_POINTER):
+                return self.of(pointer.args[0])
+            case Call() if pointer.op in host.PART_POINTERS:
+                return frozenset(pointer.args[:1])
             case _:
                 return frozenset((pointer,))
 

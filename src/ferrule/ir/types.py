@@ -138,6 +138,11 @@ class TensorMapType(Pointer):
     """A tensor map, which to every analysis is a pointer to its tensor."""
 
 
+@dataclass(frozen=True, slots=True)
+class PartTableType(Pointer):
+    """One fact of each part of a variadic input, which a kernel takes by value."""
+
+
 Type: TypeAlias = DType | Pointer
 
 

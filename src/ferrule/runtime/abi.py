@@ -17,10 +17,11 @@ from ctypes import (
 from enum import IntEnum
 
 from ferrule import errors
+from ferrule.ir.intrinsics import host
 from ferrule.ir.types import MAX_RANK
 
 VERSION = 1
-MAX_TENSORS = 32
+MAX_TENSORS = host.MAX_TENSORS
 UNKNOWN = -(1 << 63)
 ABSENT, TEXT = 0, 63
 CONSTANT_INPUTS = "constant_inputs"

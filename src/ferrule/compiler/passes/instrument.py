@@ -95,6 +95,9 @@ def instrument(function: Function, outputs: range) -> tuple[Function, list[Site]
     body, span = state.body(marked), function.span
     calls = [expr for expr in visit.all_expressions(function.body) if isinstance(expr, Call)]
     slots = {x.args[0]: state.number(x.args[0]) for x in calls if x.op is host.SLOT_DATA}
+    for first in state.variadic_slots:
+        parts = map(build.integer, range(build.known_int(first) or 0, host.MAX_TENSORS))
+        slots |= {slot: state.number(slot) for slot in parts}
     # Writes are guarded by a capacity exactly where an output's shape depends on data.
     dependent = {x.args[0] for x in calls if x.op is host.SLOT_CAPACITY}
     # No name that comes from a user ends with an underscore.
@@ -136,6 +139,12 @@ class _Instrumenter:
         self._exposed = analysis.exposed_variables(body)
         # For each scalar that is declared without a value, a variable that says if it has one.
         self._is_set: dict[Var, Var] = {}
+        # Only its address tells which part of a variadic input an access is in.
+        self.variadic_slots = {
+            expr.args[0]
+            for expr in visit.all_expressions(body)
+            if isinstance(expr, Call) and expr.op in host.PART_POINTERS
+        }
         # In program order, since a set's would give other code in each process, and miss the cache.
         for expr in visit.all_expressions(body):
             if isinstance(expr, Call) and expr.op is host.SLOT_DATA:
@@ -152,6 +161,7 @@ class _Instrumenter:
 
     def _known_number(self, origin: Expr) -> int:
         is_known = isinstance(origin, Const) or origin in self._allocated or origin in self._exposed
+        is_known = is_known and origin not in self.variadic_slots
         return self.number(origin) if is_known else _UNKNOWN_ORIGIN
 
     def _origin(self, pointer: Expr) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.types import MAX_ELEMENTS, MAX_RANK
 
+MAX_TENSORS = 32  # A plugin's inputs, or its outputs.
+
 
 def _host(name: str, text: str, **traits: Any) -> Intrinsic:
     return Intrinsic(name, text, text, where="host", **traits)
@@ -33,6 +35,26 @@ SLOT_CAPACITY = _host("slot_capacity", "frame.capacities[$0]")
 # The address, or 0, at which the host wants a copy of output number `$0`, a size tensor.
 OUTPUT_MIRROR = _host("output_mirror", "frame.mirror($0)")
 MULTIPROCESSORS = _host("multiprocessors", "frame.multiprocessors", bounds=lambda: (1, 1 << 16))
+
+# A variadic input has a slot for each part. To every analysis, all its pointers are the first's.
+PART_COUNT = _host("part_count", "frame.part_count", bounds=lambda: (1, MAX_TENSORS))
+PART_DATA = _host("part_data", "frame.data<$T>($0 + $1)")
+# For each question about a slot, the same about every part from that slot on.
+PART_TABLES = {
+    question: _host(name, f"frame.of_parts(&fr::Frame::{member}, $*)")
+    for question, name, member in (
+        (SLOT_DATA, "part_addresses", "data<void*>"),
+        (SLOT_EXTENT, "part_extents", "extent"),
+        (SLOT_PRODUCT, "part_sizes", "product"),
+        (SLOT_BYTES, "part_bytes", "bytes"),
+    )
+}
+PART_POINTERS = (PART_DATA, PART_TABLES[SLOT_DATA])
+TABLE_NUMBER = Intrinsic("table_number", "$0.of[$1]", "$0.of[$1]")
+# Told that the memory is global, the compiler picks the loads that need not find that out.
+TABLE_POINTER = Intrinsic(
+    "table_pointer", "(($T)__cvta_global_to_generic($0.of[$1]))", "(($T)$0.of[$1])"
+)
 
 # An extent that has been checked to fit the result's type.
 CHECKED_EXTENT = Intrinsic("checked_extent", "$T($0)", "$T($0)")

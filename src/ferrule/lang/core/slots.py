@@ -10,7 +10,7 @@ from ferrule.errors import FerruleError
 from ferrule.ir import build
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import host
-from ferrule.ir.nodes import Call, Expr
+from ferrule.ir.nodes import Call, Expr, Var
 from ferrule.ir.types import BOOL, INT32, INT64, MAX_RANK, DType, Pointer, Type
 from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, make_view
@@ -34,6 +34,9 @@ class SlotTensor:
     def pointer(self, dtype: DType | None = None) -> Expr:
         return self.ask(host.SLOT_DATA, result=Pointer(dtype or self.element, "global"))
 
+    def variable(self, name: str, fact: Expr) -> Var:
+        return current().let_on_entry(name, fact)
+
     def extents(self, rank: int) -> list[Expr]:
         """The shape with `rank` axes: further leading ones are folded, and missing ones are 1."""
         if rank in (0, self.rank):
@@ -45,8 +48,7 @@ class SlotTensor:
         """The tensor as a buffer, which is flat when the rank is only known at run time."""
         if rank is None:
             rank = 1 if self.rank is None else self.rank
-        builder = current()
-        shape = [builder.let_on_entry(f"{self.name}_extent", x) for x in self.extents(rank)]
+        shape = [self.variable(f"{self.name}_extent", x) for x in self.extents(rank)]
         return make_view(self.name, self.data.expr, self.element, shape)
 
     @property
@@ -76,7 +78,7 @@ class SlotTensor:
 
     @property
     def data(self) -> Any:
-        return Value(current().let_on_entry(self.name, self.pointer()))
+        return Value(self.variable(self.name, self.pointer()))
 
     def view(self, *shape: Any) -> Any:
         """The tensor as a buffer of another shape (one extent may be -1), or of another dtype."""

@@ -12,6 +12,7 @@ from ferrule.errors import FerruleError, KernelError, Span, did_you_mean
 from ferrule.lang.core.authorship import is_users_file
 from ferrule.lang.core.context import error
 from ferrule.lang.core.extensions import Aggregate, stand_ins
+from ferrule.lang.core.sequences import Spread
 from ferrule.lang.core.values import Value
 
 _CONSTRUCTS = {
@@ -131,4 +132,13 @@ def bind_arguments(
         names = ", ".join(name for name in signature.parameters if not name.startswith("_"))
         raise error(f"wrong arguments for `{name}`: {failure}", f"it takes ({names})") from None
     bound.apply_defaults()
-    return dict(bound.arguments)
+    arguments = dict(bound.arguments)
+    for spread in (arg for arg in args if isinstance(arg, Spread)):
+        starred = [p.name for p in signature.parameters.values() if p.kind is p.VAR_POSITIONAL]
+        if not starred or [id(arg) for arg in arguments[starred[0]]] != [id(spread)]:
+            raise error(
+                f"`*{spread.items.name}` must be all of a `*` parameter of `{name}`",
+                "pass it without the star",
+            )
+        arguments[starred[0]] = spread.items
+    return arguments

@@ -22,6 +22,7 @@ from ferrule.lang.core import expansion, promotion, snapshots, values
 from ferrule.lang.core.authorship import is_own_file
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.extensions import AggregateVariable, adopted
+from ferrule.lang.core.sequences import RunTimeSequence, Spread
 from ferrule.lang.core.values import Value, as_condition, computed
 from ferrule.lang.parser.diagnostics import (
     explain_numpy_function,
@@ -109,11 +110,13 @@ class Evaluator:
                 raise unsupported(node)
             return method(node)
 
-    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+    def _items(self, nodes: Sequence[ast.expr], *, may_spread: bool = False) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                items += self.evaluate(node.value)
+                value = self.evaluate(node.value)
+                is_spread = may_spread and isinstance(value, RunTimeSequence)
+                items += [Spread(value)] if is_spread else value
             else:
                 items.append(self.evaluate(node))
         return items
@@ -312,7 +315,11 @@ class Evaluator:
         if function is print:
             return self._print(node)
         is_length = function is len and [*map(type, node.args)] == [ast.Name]
-        args = [self._owner(node.args[0])] if is_length else self._items(node.args)
+        if is_length:
+            args = [self._owner(node.args[0])]
+        else:
+            helper = function.func if isinstance(function, partial) else function
+            args = self._items(node.args, may_spread=hasattr(type(helper), "_takes_spread"))
         options = self._options(node)
         if function is len and len(args) == 1 and hasattr(args[0], "misuse_as_value"):
             return args[0].shape[0]
@@ -377,7 +384,7 @@ class Evaluator:
             ]
         )
 
-    def _generatorexp(self, node: ast.GeneratorExp) -> Iterator[Any]:
+    def _generatorexp(self, node: ast.GeneratorExp) -> Iterable[Any]:
         return self._comprehension(node.generators, node.elt)
 
     def _listcomp(self, node: ast.ListComp) -> list[Any]:
@@ -390,7 +397,7 @@ class Evaluator:
         pair = ast.copy_location(ast.Tuple([node.key, node.value], ast.Load()), node)
         return dict(self._comprehension(node.generators, pair))
 
-    def _comprehension(self, clauses: list[ast.comprehension], element: ast.expr) -> Iterator[Any]:
+    def _comprehension(self, clauses: list[ast.comprehension], element: ast.expr) -> Iterable[Any]:
         """As in Python, the first iterable is evaluated now, and each element when it is wanted."""
         clause, around = clauses[0], self.scope
 
@@ -405,13 +412,21 @@ class Evaluator:
                     if not all(map(inner.evaluate, clause.ifs)):
                         continue
                     if len(clauses) == 1:
-                        found = iter((inner.evaluate(element),))
+                        found: Iterable[Any] = (inner.evaluate(element),)
                     else:
                         found = inner._comprehension(clauses[1:], element)
                 yield from found
 
         with self.at(clause.iter):
-            items = iter(self.evaluate(clause.iter))
+            source = self.evaluate(clause.iter)
+            if isinstance(source, RunTimeSequence):
+                if clause.ifs or len(clauses) > 1:
+                    raise error(
+                        f"a generator over `{source.name}` has one `for`, and no `if` after it",
+                        "write a loop, or `a if condition else b` as its element",
+                    )
+                return source.mapped(lambda item: next(elements((item,), self.builder.copies)))
+            items = iter(source)
         return elements(items, self.builder.copies)
 
     def unpack_names(self, target: ast.expr, value: Any) -> list[tuple[str, Any]]:

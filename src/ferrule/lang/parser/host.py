@@ -15,7 +15,6 @@ from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.slots import SlotTensor
 from ferrule.lang.parser import binding
-from ferrule.lang.parser.diagnostics import bind_arguments
 from ferrule.lang.parser.functions import checked, parsing
 from ferrule.lang.parser.inlining import Inline, Interpreter
 from ferrule.lang.parser.source import Source
@@ -50,7 +49,7 @@ def parse_host(
     name: str,
     on_return: Callable[[object], None] | None = None,
 ) -> Function:
-    """Parse a plain function as host code whose parameters are what `make_arguments` gives.
+    """Parse a plain function as host code to whose parameters `make_arguments` gives one each.
 
     Both callbacks run in the parsing context. `on_return` gets the value of a `return` that is
     outside any run-time block.
@@ -69,8 +68,7 @@ def parse_host(
 
     with parsing(name, source.span) as frame:
         interpreter = Interpreter(source.file, source.scope(), leave)
-        arguments = bind_arguments(source.node.name, source.signature, make_arguments(), {})
-        for parameter, value in arguments.items():
+        for parameter, value in zip(source.signature.parameters, make_arguments(), strict=True):
             interpreter.scope.bind(parameter, value)
         interpreter.run(source.node.body)
         if current().frame is frame and current().has_left:

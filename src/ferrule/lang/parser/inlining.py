@@ -181,6 +181,8 @@ def _always_leaves(body: Body) -> bool:
 class Inline:
     """A helper whose body is parsed into each place that calls it."""
 
+    _takes_spread = True
+
     def __init__(self, function: Callable[..., Any], *, by_value: bool = False) -> None:
         self._source = Source(function)
         self._by_value = by_value

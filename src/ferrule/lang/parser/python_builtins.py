@@ -12,7 +12,7 @@ from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import math
 from ferrule.ir.nodes import Assign, Block, Body, Const, Expr, If, Jump, Label
 from ferrule.lang.builtins import operations
-from ferrule.lang.core import expansion, values
+from ferrule.lang.core import expansion, sequences, values
 from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.extensions import Aggregate
@@ -99,8 +99,22 @@ _ON_VALUES: dict[int, Callable[..., Any]] = {
 }
 
 
+_ON_SEQUENCES: dict[int, Callable[..., Any]] = {
+    id(builtins.len): lambda items: items.length,
+    id(builtins.enumerate): sequences.enumerated,
+    id(builtins.zip): sequences.zipped,
+    id(builtins.sum): sequences.summed,
+    id(builtins.min): partial(sequences.extreme, operations.min),
+    id(builtins.max): partial(sequences.extreme, operations.max),
+    id(builtins.any): partial(sequences.any_or_all, True),
+    id(builtins.all): partial(sequences.any_or_all, False),
+}
+
+
 def meaning_of(function: Any, args: list[Any], options: dict[str, Any]) -> Any:
     """The function to call in place of one of Python's. An iterator in `args` may be listed."""
+    if id(function) in _ON_SEQUENCES and sequences.has_sequence(args):
+        return _ON_SEQUENCES[id(function)]
     if function is any or function is all:
         return _any if function is any else _all
     if id(function) not in _ON_VALUES:

@@ -30,6 +30,7 @@ from ferrule.lang.core import expansion, values
 from ferrule.lang.core.buffers import slice_readers
 from ferrule.lang.core.context import Frame, error
 from ferrule.lang.core.extensions import LaunchLoop
+from ferrule.lang.core.sequences import RunTimeSequence
 from ferrule.lang.core.values import Value
 from ferrule.lang.parser.assignments import Assigner
 from ferrule.lang.parser.diagnostics import unsupported
@@ -207,7 +208,7 @@ class StatementRunner(Assigner):
         side_effects = self.builder.side_effects
         side_effects.begin_statement()
         items = self._iterable(node.iter)
-        if isinstance(items, list | tuple | dict | Range):  # Looping over these changes nothing.
+        if isinstance(items, list | tuple | dict | Range | RunTimeSequence):  # These never change.
             side_effects.end_statement()
             side_effects.begin_statement()
         self._loop_over(items, node, on_break)
@@ -220,6 +221,8 @@ class StatementRunner(Assigner):
             items.launch(functools.partial(self._launched_body, node))
         elif isinstance(items, ThreadBinding):
             self._bound_to_threads(node, items)
+        elif isinstance(items, RunTimeSequence):
+            self._over_sequence(node, items, on_break)
         elif not isinstance(items, Range):
             self._unrolled(node, items, on_break)
         elif items.kind == "unroll":
@@ -287,6 +290,14 @@ class StatementRunner(Assigner):
             for bound, role in zip(bounds, ("start", "stop", "step"), strict=True)
         )
         builder.emit(For(index, start, stop, step, items.unroll, frame.body, builder.span))
+
+    def _over_sequence(self, node: ast.For, items: RunTimeSequence, on_break: Label | None) -> None:
+        builder, index = self.builder, Var("index", INT32)
+        with builder.nested("loop") as frame, self._iteration():
+            for name, part in self.unpack_names(node.target, items.item(Value(index))):
+                self.bind_loop_variable(name, part)
+            self._loop_body(node.body, on_break or "break", "continue")
+        builder.emit(items.loop(index, frame.body))
 
     def _grid(self, node: ast.For, grid: Grid, on_break: Label | None) -> None:
         targets = node.target.elts if isinstance(node.target, ast.Tuple) else [node.target]

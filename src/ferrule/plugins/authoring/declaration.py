@@ -31,7 +31,8 @@ class Input:
     """The types that an input accepts: those listed, those of the input it is `like`, or else all.
 
     With `ndim`, only that rank is accepted. An input is optional when its parameter in `outputs`
-    defaults to None. `enqueue` may write an `inplace` input, which `outputs` must return.
+    defaults to None. `enqueue` may write an `inplace` input, which `outputs` must return. For a
+    parameter like `*parts`, it describes each part.
     """
 
     shape_length = 0

@@ -103,17 +103,21 @@ class Interface:
     def _parameters(self, method: Method) -> list[inspect.Parameter]:
         parameters = list(inspect.signature(method).parameters.values())[1:]
         if (
-            any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters)
+            any(p.kind is p.VAR_KEYWORD for p in parameters)
             or len(parameters) > 2 * abi.MAX_TENSORS
         ):
-            raise KernelError(
-                span_of(method), "each tensor needs a positional parameter of its own"
-            )
+            raise KernelError(span_of(method), "each tensor needs a parameter of its own")
         return parameters
 
     def _read_inputs(self) -> tuple[InputInfo, ...]:
         parameters = self._parameters(self.outputs_method)
         names = [parameter.name for parameter in parameters]
+        if any(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters):
+            raise KernelError(
+                span_of(self.outputs_method),
+                "each input needs a positional parameter of its own",
+                "a variadic input, as in `*parts`, comes last",
+            )
         for name in names:
             if isinstance(kind := self.members.get(name), type) and issubclass(kind, Input):
                 raise self._error(f"`{name}` needs an Input with its arguments, as in Input()")
@@ -145,8 +149,11 @@ class Interface:
                     parameter.default is None,
                     spec.shape_length,
                     spec.inplace,
+                    parameter.kind is parameter.VAR_POSITIONAL,
                 )
             )
+            if inputs[-1].variadic and (spec.inplace or spec.shape_length):
+                raise self._error(f"`*{parameter.name}` can be neither in place nor a ShapeInput")
             if spec.inplace and parameter.default is None:
                 raise self._error(f"`{parameter.name}` is in place, so it cannot be optional")
         if not 0 < len(inputs) <= abi.MAX_TENSORS:
@@ -156,16 +163,23 @@ class Interface:
         return tuple(inputs)
 
     def _outputs_of(self, method: Method) -> tuple[str, ...]:
-        names = tuple(parameter.name for parameter in self._parameters(method))
-        passed = tuple(info.name for info in self.inputs if not info.shape_length)
+        parameters = self._parameters(method)
+        names = tuple("*" * (p.kind is p.VAR_POSITIONAL) + p.name for p in parameters)
+        passed = tuple("*" * x.variadic + x.name for x in self.inputs if not x.shape_length)
+        if not self.is_variadic and any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
+            raise KernelError(
+                span_of(method),
+                "each tensor needs a positional parameter of its own",
+                "only `outputs` can declare a variadic input",
+            )
         count = len(names) - len(passed) + len(self.in_place_slots)
         if names[: len(passed)] != passed or not 0 < count <= abi.MAX_TENSORS:
+            shown = ", ".join(passed if self.in_place_slots else (*passed, "y"))
             raise KernelError(
                 span_of(method),
                 f"`{method.__name__}` takes the inputs and then from 1 to {abi.MAX_TENSORS} "
                 f"outputs{', except those that are in place' * bool(self.in_place_slots)}",
-                f"def {method.__name__}(self, {', '.join(passed)}"
-                f"{'' if self.in_place_slots else ', y'}):",
+                f"def {method.__name__}(self, {shown}):",
             )
         return names[len(passed) :]
 

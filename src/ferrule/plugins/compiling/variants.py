@@ -30,6 +30,7 @@ from ferrule.plugins.compiling.alignment import require_alignment
 from ferrule.plugins.compiling.dependent_outputs import OutputSlot, protect_and_split
 from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.host_values import PluginTensor
+from ferrule.plugins.compiling.parts import Parts
 from ferrule.plugins.compiling.workspace import HostFormulas
 from ferrule.plugins.rules.formulas import Op, Output, Term, constant, term
 
@@ -105,6 +106,7 @@ class _Compilation:
         self._key = key
         self._generate = generate
         self._first_result_slot = interface.first_field_slot + len(interface.fields)
+        self._first_part = len(interface.inputs) - 1 if interface.is_variadic else None
         self._steps: dict[str, _Routine | None] = {}
         self._sources: list[Source] = []
         self._consulted = {0}
@@ -147,7 +149,7 @@ class _Compilation:
         self._refuse_writes(routine, method, (*interface.in_place_slots, *outputs))
         if targets.target().device == "cuda":
             names = {tensor.slot: tensor.name for tensor in tensors if tensor is not None}
-            routine.function = require_alignment(routine.function, names)
+            routine.function = require_alignment(routine.function, names, self._first_part)
         routine.function = protect_and_split(routine.function, outputs)
         words = Words()
         words.formula([routine.formulas.workspace_bytes])
@@ -173,7 +175,7 @@ class _Compilation:
         self,
         routine: _Routine,
         method: Method,
-        tensors: Sequence[object],
+        tensors: Sequence[PluginTensor | None],
         on_return: Callable[[object], None] | None,
     ) -> _Routine:
         view: SelfView = SelfView(
@@ -182,8 +184,15 @@ class _Compilation:
             lambda function: language.inline_method(function, view),
             lambda name, step: self._use_step(routine, name, step),
         )
+
+        def arguments() -> list[object]:
+            given = (
+                Parts(x) if x is not None and x.slot == self._first_part else x for x in tensors
+            )
+            return [view, *given]
+
         routine.function = language.parse_host(
-            method, lambda: (view, *tensors), name=routine.name, on_return=on_return
+            method, arguments, name=routine.name, on_return=on_return
         )
         shapes = {
             first + index: shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsic import Intrinsic
@@ -35,6 +36,7 @@ from ferrule.plugins.rules.formulas import Op, Term, constant, negated, remainde
 
 ALIGNMENT = 256
 _MOST_TURNS = 16
+_MOST_PART_TURNS = 4096  # In all, of the loops over parts that are followed turn by turn.
 _ZERO, _ONE = constant(0), constant(1)
 
 
@@ -77,6 +79,7 @@ _OPERATIONS: dict[Intrinsic, Callable[..., Term]] = {
         if targets.emulates_a_gpu()
         else term(Op.MULTIPROCESSORS)
     ),
+    host.PART_COUNT: lambda: term(Op.PART_COUNT),
 }
 
 
@@ -93,6 +96,7 @@ class HostFormulas:
         self._reached = _ONE
         self._exits: dict[Label, Term] = {}
         self._used = self._peak = _ZERO
+        self._turns_left = _MOST_PART_TURNS
         self.result_shapes: list[list[Term]] = []
         self.surveyed_launches: list[tuple[Term, ...]] = []
         self.deferred_launches: dict[int, Term] = {}  # By its bit, whether each is reached.
@@ -138,6 +142,8 @@ class HostFormulas:
                 for index in turns:
                     self._values[stmt.var] = constant(index)
                     self._follow(stmt.body)
+            case For() if turns := self._turns_over_parts(stmt):
+                self._each_turn(stmt, turns)
             case For() | While():
                 self._loop(stmt)
             case Block(label, body):
@@ -160,6 +166,33 @@ class HostFormulas:
             ends.append((self._reached, self._used))
         self._reached = _either(ends[0][0], ends[1][0]) if _jumps((stmt,)) else before
         self._used = term(Op.SELECT, condition, ends[0][1], ends[1][1])
+
+    def _turns_over_parts(self, loop: For) -> int:
+        """The most that a loop has, if only the number of parts decides that. Otherwise 0."""
+        bounds = [self._term(bound) for bound in (loop.start, loop.stop, loop.step)]
+        if not bounds[2].value or all(bound.value is not None for bound in bounds):
+            return 0
+        most = 0
+        for count in range(1, host.MAX_TENSORS + 1):
+            start, stop, step = (_with_part_count(bound, count).value for bound in bounds)
+            if start is None or stop is None or step is None:
+                return 0
+            most = max(most, -((start - stop) // step))
+        return most if most <= min(host.MAX_TENSORS, self._turns_left) else 0
+
+    def _each_turn(self, loop: For, turns: int) -> None:
+        """Keeps a sum over the parts exact, where `_loop` would forget it."""
+        self._turns_left -= turns
+        start, step, used = self._term(loop.start), self._term(loop.step), self._used
+        end, after = Label("loop"), Label("turn")
+        body = Block(after, _jumping_to(loop.body, {"break": end, "continue": after}), loop.span)
+        comparison = ops.LESS if (step.value or 0) > 0 else ops.GREATER
+        guarded = If(build.binary(comparison, loop.var, loop.stop), (body,), (), loop.span)
+        for turn in range(turns):
+            self._values[loop.var] = term(Op.SUM, start, term(Op.PRODUCT, step, constant(turn)))
+            self._branch(guarded)
+            self._peak, self._used = term(Op.MAX, self._peak, self._used), used
+        self._reached = _either(self._reached, self._exits.pop(end, _ZERO))
 
     def _loop(self, loop: For | While) -> None:
         before, used = self._reached, self._used
@@ -209,8 +242,20 @@ class HostFormulas:
         return _OPERATIONS[op](*args) if op in _OPERATIONS else _anything(expr)
 
     def _slot_query(self, call: Call) -> Term:
-        slot, rest = build.known_int(call.args[0]), call.args[1:]
-        assert slot is not None
+        if (slot := build.known_int(call.args[0])) is not None:
+            return self._query_of(slot, call)
+        # It is a part. A turn that no call reaches may name one beyond the last.
+        chosen, last = self._term(call.args[0]), host.MAX_TENSORS - 1
+        if chosen.value is not None:
+            return self._query_of(max(0, min(chosen.value, last)), call)
+        answer = self._query_of(last, call)
+        for slot in range(last):
+            is_that = term(Op.EQUAL, chosen, constant(slot))
+            answer = term(Op.SELECT, is_that, self._query_of(slot, call), answer)
+        return answer
+
+    def _query_of(self, slot: int, call: Call) -> Term:
+        rest = call.args[1:]
         if isinstance(text := rest[0] if rest else None, Text):
             return term(Op.EQUALS_TEXT, slot, (text.value,))
         args = [self._term(arg) for arg in rest]
@@ -243,6 +288,29 @@ def _few_turns(loop: For) -> range:
         return range(0)
     turns = range(start, stop, step)
     return range(0) if turns[_MOST_TURNS:] else turns
+
+
+@cache
+def _with_part_count(value: Term, count: int) -> Term:
+    if value.op is Op.PART_COUNT:
+        return constant(count)
+    if value.known_from != "fields":
+        return value
+    parts = (_with_part_count(x, count) if isinstance(x, Term) else x for x in value.operands)
+    return term(value.op, *parts)
+
+
+def _jumping_to(body: Body, labels: dict[object, Label]) -> Body:
+    """A loop's body, with these labels in place of its own `break` and `continue`."""
+
+    def changed(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Jump) and stmt.to in labels:
+            return Jump(labels[stmt.to], stmt.span)
+        if isinstance(stmt, If | Block):
+            return visit.map_bodies(stmt, lambda inner: _jumping_to(inner, labels))
+        return stmt
+
+    return tuple(map(changed, body))
 
 
 def _masked(value: Term, mask: int) -> Term:

@@ -59,8 +59,9 @@ enum Operation {
   op_compare_float,  // -1, 0 or 1 as slot a is below, at or above the float64 with bits b; else 2.
   op_equals_text,    // Whether slot a holds text b.
   op_multiprocessors,
-  op_require,     // Fails with message b unless node a holds.
-  op_part_count,  // Of the variadic input.
+  op_require,          // Fails with message b unless node a holds.
+  op_part_count,       // Of the variadic input.
+  op_like_first_part,  // Whether slot a has that part's extents, over the axes of op_product.
 };
 
 struct Node {

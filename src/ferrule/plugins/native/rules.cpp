@@ -275,6 +275,15 @@ int Rules::expand_node(const Node& node, const Formula& formula, const std::vect
     }
     case op_part_count:
       return constant(part_count());
+    case op_like_first_part: {
+      const int64_t start = known(node.b), stop = known(node.c);
+      const std::vector<int> own = slice_of(slot, start, stop);
+      const std::vector<int> first = slice_of(definition_.input_count - 1, start, stop);
+      int all = constant(1);
+      for (size_t axis = 0; axis < own.size(); ++axis)
+        all = add({FERRULE_PRODUCT, all, add({FERRULE_EQUAL, own[axis], first[axis]})});
+      return all;
+    }
     case op_choice:
       return constant(field_at(slot).choice);
     case op_compare_float: {

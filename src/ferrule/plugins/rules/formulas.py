@@ -41,6 +41,7 @@ class Op(IntEnum):
     MULTIPROCESSORS = 24
     REQUIRE = 25
     PART_COUNT = 26
+    LIKE_FIRST_PART = 27
 
 
 class Slot(NamedTuple):
@@ -79,7 +80,7 @@ _FOLD: dict[Op, Callable[[int, int], int]] = {
     Op.FLOOR_DIVIDE: lambda a, b: a // b if b else 0,
     Op.CEIL_DIVIDE: lambda a, b: -(-a // b) if b else 0,
 }
-_SHAPE_OPS = (Op.EXTENT, Op.EXTENT_PRODUCT, Op.INPUT_VALUE)
+_SHAPE_OPS = (Op.EXTENT, Op.EXTENT_PRODUCT, Op.INPUT_VALUE, Op.LIKE_FIRST_PART)
 _LARGEST = (1 << 63) - 1
 
 

@@ -25,6 +25,7 @@ from ferrule.plugins.rules.formulas import (
 )
 from ferrule.runtime.tensor import dtype_name
 
+_COMPARISONS = (Op.EQUAL, Op.LESS, Op.EQUALS_TEXT, Op.LIKE_FIRST_PART)
 _NINE = "a shape rule can use + - * // %, comparisons, min, max and T.ceildiv, on integers"
 
 
@@ -54,6 +55,8 @@ class Path:
 
     answers: dict[Term, int | None]
     field_names: dict[int, str]  # By slot.
+    last_input: int  # Any later slot of an input is a part of that one, and has its rank.
+    is_variadic: bool
     requirements: list[Term] = field(default_factory=list)
     size_count: int = 0
     shown: list[Term | Slot] = field(default_factory=list)
@@ -213,7 +216,7 @@ class Dim:
                 "Python cannot branch on an extent or count up to it, because hosts know it only "
                 "symbolically",
                 "use min and max, or state a condition with ferrule.require, joining its parts "
-                "with & and |",
+                "with & and |, or with all and any",
             )
         return _with_ranks_fixed(self.term)
 
@@ -238,7 +241,7 @@ class Dim:
 def _is_condition(value: Term) -> bool:
     if value.op in (Op.MIN, Op.MAX):
         return all(isinstance(part, Term) and _is_condition(part) for part in value.operands)
-    return value.op in (Op.EQUAL, Op.LESS, Op.EQUALS_TEXT) or value.value in (0, 1)
+    return value.op in _COMPARISONS or value.value in (0, 1)
 
 
 def _with_ranks_fixed(value: Term) -> Term:
@@ -246,6 +249,20 @@ def _with_ranks_fixed(value: Term) -> Term:
         return constant(path().choose_among(value, range(MAX_RANK + 1)))
     parts = (_with_ranks_fixed(part) if isinstance(part, Term) else part for part in value.operands)
     return term(value.op, *parts)
+
+
+def rank_of(slot: int) -> Dim:
+    return Dim(term(Op.RANK, min(slot, path().last_input)))
+
+
+def _comparison_of_parts(a: Shape, b: object) -> Term | None:
+    """For the same axes of the first part and a later one. It saves a path for each rank."""
+    match (*a.parts, *b.parts) if isinstance(b, Shape) and len(a.parts) == 1 else ():
+        case (ShapeSlice() as x, ShapeSlice() as y) if x[1:] == y[1:]:
+            first, later = sorted((x.slot, y.slot))
+            if first == path().last_input:
+                return term(Op.LIKE_FIRST_PART, later, x.start, x.stop)
+    return None
 
 
 class Shape(Sequence[Any]):
@@ -270,7 +287,7 @@ class Shape(Sequence[Any]):
             if isinstance(part, Term):
                 yield Dim(part)
                 continue
-            axes = range(Dim(term(Op.RANK, part.slot)))[Dim(part.start) : Dim(part.stop)]
+            axes = range(rank_of(part.slot))[Dim(part.start) : Dim(part.stop)]
             yield from (Dim(term(Op.EXTENT, part.slot, constant(axis), 0)) for axis in axes)
 
     def __len__(self) -> int:
@@ -293,6 +310,8 @@ class Shape(Sequence[Any]):
         return Shape.of(other) + self
 
     def __eq__(self, other: Any) -> Any:
+        if path().is_variadic and (found := _comparison_of_parts(self, other)):
+            return Dim(found)
         mine, theirs = list(iter(self)), list(iter(other))
         return len(mine) == len(theirs) and reduce(
             operator.and_, map(operator.eq, mine, theirs), True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import struct
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from pathlib import Path as FilePath
 from types import FunctionType, MethodType
@@ -29,6 +29,7 @@ from ferrule.plugins.rules.shapes import (
     TensorSpec,
     path,
 )
+from ferrule.runtime import abi
 
 _MOST_PATHS = 50_000
 _LONGEST_LIST = 2 * MAX_RANK
@@ -44,7 +45,7 @@ class _Input:
         self.in_place_slot = slot if info.inplace else None
         whole = Shape.of_input(slot)
         self.size = Dim(term(Op.EXTENT_PRODUCT, slot, constant(0), constant(MAX_RANK)))
-        self.ndim: Any = Dim(term(Op.RANK, slot)) if info.ndim is None else info.ndim
+        self.ndim: Any = shapes.rank_of(slot) if info.ndim is None else info.ndim
         self.shape = (
             whole if info.ndim is None else Shape.of([whole[axis] for axis in range(info.ndim)])
         )
@@ -155,7 +156,24 @@ def _extreme(name: str) -> Callable[..., Any]:
     return pick
 
 
+def _any_or_all(is_any: bool) -> Callable[[Iterable[object]], object]:
+    def join(items: Iterable[object]) -> object:
+        open_tests = []
+        for item in items:
+            if isinstance(item, Dim) and item.term.known_from != "fields":
+                open_tests.append(item != 0)
+            elif bool(item) == is_any:
+                return is_any
+        return (
+            reduce(Dim.__or__ if is_any else Dim.__and__, open_tests) if open_tests else not is_any
+        )
+
+    return join
+
+
 _BUILTINS = {
+    "any": _any_or_all(is_any=True),
+    "all": _any_or_all(is_any=False),
     "min": _extreme("min"),
     "max": _extreme("max"),
     "len": lambda item: item.size if type(item) is _Array else len(item),
@@ -198,6 +216,8 @@ class Tracer:
         make_arguments: Callable[[], list[Any]],
         read_result: Callable[[Any], tuple[Output, ...]],
     ) -> Decision:
+        interface = self._interface
+
         def explore(answers: dict[Term, int | None], settled: int) -> Decision:
             self._paths += 1
             if self._paths > _MOST_PATHS:
@@ -206,7 +226,7 @@ class Tracer:
                     "the shape rules branch in too many ways",
                     "declare each Input's ndim",
                 )
-            run = Path(answers, self._field_names)
+            run = Path(answers, self._field_names, len(interface.inputs) - 1, interface.is_variadic)
             token = shapes.active_path.set(run)
             try:
                 result = self._method(method)(*make_arguments())
@@ -252,7 +272,10 @@ class Tracer:
                     tuple(Dim(term(Op.INPUT_VALUE, slot, i)) for i in range(info.shape_length))
                 )
             else:
-                arguments.append(_Input(info, slot, slot if info.like is None else info.like))
+                counts = range(1, abi.MAX_TENSORS - slot + 1)
+                count = path().choose_among(term(Op.PART_COUNT), counts) if info.variadic else 1
+                type_slot = slot if info.like is None else info.like
+                arguments += (_Input(info, slot + part, type_slot) for part in range(count))
         return arguments
 
     def _field(self, index: int) -> object:
@@ -272,7 +295,7 @@ class Tracer:
         )
 
     def _method(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The method, with versions of `min`, `max` and `len` that understand extents."""
+        """The method, with versions of Python's functions that understand extents."""
         if function not in self._methods:
             scope = {**_BUILTINS, **function.__globals__}
             copy = FunctionType(
