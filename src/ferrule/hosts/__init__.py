@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 # The hosts that load an exported library. Each is a package with a function `export`.
-__all__ = ["onnxruntime", "tensorrt"]
+__all__ = ["onnxruntime", "tensorrt", "torch"]
 
 if TYPE_CHECKING:
-    from ferrule.hosts import onnxruntime, tensorrt
+    from ferrule.hosts import onnxruntime, tensorrt, torch
 else:
 
     def __getattr__(name: str) -> object:

@@ -14,6 +14,7 @@ from ferrule.files import refuse_overwriting
 
 EXAMPLE = "ferrule export plugins.py --host tensorrt -o libplugins.so"
 _HOSTS = hosts.__all__
+_CHOICES = f"{', '.join(_HOSTS[:-1])} or {_HOSTS[-1]}"
 
 
 def _option(name: str, metavar: str, help: str, *short: str) -> Any:
@@ -21,7 +22,7 @@ def _option(name: str, metavar: str, help: str, *short: str) -> Any:
 
 
 def command(
-    host: Annotated[str, _option("--host", "HOST", f"{' or '.join(_HOSTS)}.")],
+    host: Annotated[str, _option("--host", "HOST", f"{_CHOICES}.")],
     output: Annotated[Path, _option("--output", "FILE.so", "The library to write.", "-o")],
     files: Annotated[
         list[Path] | None,
@@ -43,7 +44,7 @@ def command(
         _option(
             "--arch",
             "ARCH",
-            "sm_90a, compute_90 for PTX, x86-64-v3 and so on. Repeatable. By default Ampere and "
+            "sm_90a, compute_90 for PTX, x86-64-v3 and so on. Repeatable. By default Turing and "
             "later, and every CPU level.",
         ),
     ] = None,
@@ -74,7 +75,7 @@ def command(
 
     if host not in _HOSTS:
         raise ArgumentError(
-            f"--host is {' or '.join(_HOSTS)}, not {host!r}. {did_you_mean(host, _HOSTS)}".strip()
+            f"--host is {_CHOICES}, not {host!r}. {did_you_mean(host, _HOSTS)}".strip()
         )
     if self_register and host != "tensorrt":
         raise ArgumentError("--self-register is for --host tensorrt alone")

@@ -1,1 +1,5 @@
-"""The PyTorch adapter. Users import it as `ferrule.torch`."""
+"""Plugins as PyTorch operators: from Python, which `ferrule.torch` offers, or from a library."""
+
+from ferrule.hosts.torch.exporting import export
+
+__all__ = ["export"]
