@@ -7,11 +7,14 @@ import sys
 
 import numpy as np
 import pytest
+from sample_plugins import Lookup
 
 import ferrule
 from ferrule import loading
+from ferrule.compiler import cache
 from ferrule.ir.target import runnable_cpu_archs
 
+HERE = os.path.dirname(__file__)
 PLUGINS = """\
 import triton
 import triton.language as tl
@@ -69,6 +72,19 @@ def write_sources(folder, time):
     return folder
 
 
+def names_a_folder(library, *more):
+    folders = (*more, sys.prefix, os.path.dirname(ferrule.__file__), cache.directory())
+    return re.search(b"|".join(re.escape(os.fsencode(folder)) for folder in folders), library)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ferrule.hosts.__all__)
+def test_no_adapter_names_a_folder(tmp_path, host):
+    options = {"devices": ["cpu"], "archs": runnable_cpu_archs()[-1:]}
+    export = getattr(ferrule.hosts, host).export([Lookup], tmp_path / "lib.so", **options)
+    assert not names_a_folder(export.path.read_bytes(), tmp_path, os.path.dirname(HERE))
+
+
 @pytest.mark.slow
 def test_two_authors_export_the_same_bytes(tmp_path):
     libraries = []
@@ -80,8 +96,7 @@ def test_two_authors_export_the_same_bytes(tmp_path):
         subprocess.run(command, cwd=folder, env=os.environ | own, check=True)
         libraries.append((folder / "lib.so").read_bytes())
     assert libraries[0] == libraries[1]
-    folders = (tmp_path, sys.prefix, os.path.dirname(ferrule.__file__))
-    assert not re.search("|".join(map(re.escape, map(str, folders))).encode(), libraries[0])
+    assert not names_a_folder(libraries[0], tmp_path)
 
     (shipped,) = loading.open_library(folder / "lib.so").creators
     assert shipped()(np.float32([0, 1, 2, 3])).tolist() == [0, 2, 4, 6]
