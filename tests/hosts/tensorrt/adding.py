@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import sample_plugins
 import tensorrt_lean_bindings as trt
-from hosts.tensorrt.more_plugins import Accumulate
+from hosts.tensorrt.more_plugins import Accumulate, Join
 
 import ferrule
 from ferrule.hosts import tensorrt
@@ -40,3 +40,6 @@ tensors = tensorrt.add_plugin(network, Accumulate(), ["n", x, total], archs=arch
 assert tensors == [x, total]
 with pytest.raises(ferrule.ArgumentError, match="changes `total` in place"):
     tensorrt.add_plugin(network, Accumulate(), ["n", total, total], archs=archs)
+
+layer = tensorrt.add_plugin(network, Join(), [None, "a", "b", "c"], archs=archs)
+assert layer.given[:2] == (["a", "b", "c"], [])

@@ -161,3 +161,32 @@ class Accumulate:
     @staticmethod
     def examples(rng):
         yield {}, (np.int64([2]), *rng.standard_normal((2, 3), np.float32))
+
+
+@ferrule.plugin(namespace="samples")
+class Join:
+    """Its parts end to end, plus `shift` and `plus`. Other inputs come before and after."""
+
+    parts = ferrule.Input("float32", "int32")
+    shift: ferrule.Array[np.float32] = (0,)
+
+    def outputs(self, plus=None, *parts):
+        if plus is not None:
+            ferrule.require(plus.size == 1, "plus holds one number")
+        return TensorSpec((sum(part.size for part in parts),))
+
+    def enqueue(self, plus, *parts, y):
+        start = T.int64(0)
+        for part in parts:
+            flat = part.view(-1)
+            for i in T.parallel(flat.size):
+                value = T.float32(flat[i]) + self.shift[0]
+                y[start + i] = value if plus is None else value + plus.view(-1)[0]
+            start += flat.size
+
+    def validate(self):
+        ferrule.require(self.shift.size == 1, "shift holds one number")
+
+    def reference(self, plus=None, *parts):
+        joined = np.concatenate([part.ravel() for part in parts]).astype(np.float32) + self.shift
+        return joined if plus is None else joined + plus.flat[0]

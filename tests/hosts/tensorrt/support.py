@@ -20,7 +20,7 @@ SAMPLES = (
     sample_plugins.Lookup(table=[1]),
     Use(sample_plugins.Fill(), ("float32",)),
     *(getattr(more_plugins, name) for name in ("Requantize", "Wide", "Blend", "FirstPositive")),
-    *(more_plugins.Reorder, more_plugins.Shares, more_plugins.Accumulate),
+    *(more_plugins.Reorder, more_plugins.Shares, more_plugins.Accumulate, more_plugins.Join),
 )
 # `make test` installs NVIDIA's lean runtimes there.
 RUNTIMES = Path(os.environ.get("FERRULE_TEST_TENSORRT") or Path(sys.prefix, "tensorrt")).absolute()

@@ -323,3 +323,19 @@ def test_an_in_place_input_is_copied_only_into_another_buffer(library, capfd):
     assert context.run([total, total], [ones, total]) != 0
     assert "overlaps" in capfd.readouterr().err
     assert total.tolist() == [11, 22]
+
+
+def test_a_variadic_input_takes_what_tensors_are_left(library, capfd):
+    plugin = library.create("Join", field(PIN, "absent"), field("constant_inputs", "shift"))
+    assert plugin.output_types(*["int32"] * 30, "float32") == ["float32"]
+    assert plugin.output_shapes(*[(2, 1, 1)] * 30, (1,))[0] == [(60,)]
+    ints, floats = dynamic("int32", (2,)), dynamic("float32", (1,))
+    assert plugin.supports([ints, ints, floats], [floats])
+    assert not plugin.supports([ints, floats, floats], [floats])
+    for types, message in [
+        (["float32"], "parts (one or more), shift, but the layer has 1"),
+        (["float32"] * 32, "at most 32 inputs"),
+        (["int32", "float32", "float32"], "int32"),
+    ]:
+        assert plugin.output_types(*types) is None
+        assert message in capfd.readouterr().err

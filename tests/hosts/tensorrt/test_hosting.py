@@ -69,6 +69,17 @@ def test_an_in_place_input_is_changed_once_though_tactics_are_timed(hosted, devi
     assert to_numpy(total).tolist() == [11, 22]
 
 
+def test_a_variadic_input_between_an_optional_one_and_a_constant_one(hosted, device):
+    a, b, ten, hundred = map(np.float32, ([1, 2], [3], [10], [100]))
+    plugin = hosted["Join"](constant_inputs="shift")
+    assert run(plugin, device, None, a, hundred) == [101, 102]
+    assert run(plugin, device, None, b, a, b, hundred) == [103, 101, 102, 103]
+    assert run(plugin, device, ten, a, b, hundred) == [111, 112, 113]
+    for inputs in [(ten, hundred), (ten, a, None, b, hundred)]:
+        with pytest.raises(ferrule.ArgumentError, match="parts"):
+            run(plugin, device, *inputs)
+
+
 def test_our_host_refuses_an_extension_to_a_caller_that_does_not_know_it(hosted):
     creator, made = hosted["Accumulate"], ctypes.c_void_p()
     library = native_library(creator)
@@ -178,7 +189,7 @@ def test_fields_survive_a_plan_in_a_new_process(hosted, exported, device, tmp_pa
 
 
 def test_the_check_of_an_export_also_goes_through_its_v3_entries(exported, device):
-    names = ["RowSums", "TwoSides", "Accumulate"]
+    names = ["RowSums", "TwoSides", "Accumulate", "Join"]
     request = Request(
         str(exported),
         names=names,

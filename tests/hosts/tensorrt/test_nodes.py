@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from hosts.tensorrt import slots
-from hosts.tensorrt.more_plugins import Blend, Wide
+from hosts.tensorrt.more_plugins import Blend, Join, Wide
 from hosts.tensorrt.support import HERE
 from onnx import AttributeProto, TensorProto, helper
 from sample_plugins import Affine, Fill, Lookup
@@ -118,6 +118,9 @@ def test_shape_inputs_and_absent_inputs_are_marked():
         ["x", "", "times"],
         b"any,absent",
     )
+    node = tensorrt.make_node(Join(), [None, "a", "b", "c"], ["y"], input_types=[None, "int32"])
+    assert node.input == ["", "a", "b", "c"]
+    assert attributes(node)["tensorrt_input_types"] == b"absent,int32"
     node = tensorrt.make_node(Blend(), ["x", "", None], ["y"])
     assert node.input == ["x"]
     assert attributes(node)["tensorrt_input_types"] == b""
@@ -134,6 +137,9 @@ def test_shape_inputs_and_absent_inputs_are_marked():
         ((Blend(), [None, "plus"], ["y"]), {}, r"inputs x, plus \(optional\)"),
         ((Blend(), "abc", ["y"]), {}, "a list of the inputs"),
         ((Blend(), list("abcd"), ["y"]), {}, "a list of the inputs"),
+        ((Join(), ["plus"], ["y"]), {}, r"parts \(one or more\)"),
+        ((Join(), ["plus", "a", None, "b"], ["y"]), {}, "a list of the inputs"),
+        ((Join(), ["a"] * 33, ["y"]), {}, "up to 32 inputs, but got 33"),
         ((Blend(), ["x"], [None]), {}, "given by name"),
         ((Blend(), ["x"], ["y", "z"]), {}, "has the outputs y"),
         ((Blend(), ["x"], ["y"]), {"input_types": ["int8"]}, "takes float32, not int8"),
