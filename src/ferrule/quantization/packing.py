@@ -17,3 +17,13 @@ def unpack_codes(
         return stored.view(dtype)
     halves = np.stack([(stored << 4).view(dtype) >> 4, stored.view(dtype) >> 4], axis=-1)
     return halves.reshape(len(stored), 2 * stored.shape[1])[:, :columns]
+
+
+def pack_codes(codes: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """A new array, from integers or from floats of so many bits."""
+    stored = (codes if codes.dtype.kind in "iu" else codes.view(np.uint8)).astype(np.uint8, "C")
+    if bits == 4:
+        high = stored[:, 1::2] << 4
+        stored = stored[:, ::2] & np.uint8(15)
+        stored[:, : high.shape[1]] |= high
+    return stored

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
 from ferrule.quantization.checkpoints import Checkpoint
-from ferrule.quantization.packing import unpack_codes
+from ferrule.quantization.formats import E4M3, E8M0, SMALLEST_GROUP, Block, Scheme, scheme_of
+from ferrule.quantization.packing import pack_codes, unpack_codes
+from ferrule.quantization.rounding import Grid, covering_grid
 from ferrule.runtime.tensor import as_array
-
-SMALLEST_GROUP = 16
-_CHUNK_ELEMENTS = 1 << 22  # Rows are converted this many weights at a time, to bound the memory.
 
 
 def _as_array(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
@@ -28,16 +27,25 @@ def _as_array(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
     return array
 
 
-def check_format(bits: int, group_size: int | None) -> None:
-    if not isinstance(bits, int | np.integer) or bits not in (4, 8):
-        raise ArgumentError(f"bits is 8 or 4, not {bits!r}")
-    if group_size is not None and (
-        not isinstance(group_size, int | np.integer) or not SMALLEST_GROUP <= group_size < 1 << 63
-    ):
-        raise ArgumentError(
-            f"group_size is an integer from {SMALLEST_GROUP} up, or None for one scale per row; "
-            f"not {group_size!r}"
-        )
+def _as_matrix(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
+    array = _as_array(value, name, integers=integers)
+    if array.ndim != 2:
+        raise ArgumentError(f"`{name}` must be [N, K], but has shape {array.shape}")
+    return array
+
+
+def _as_float32(value: Any, name: str) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        array = _as_array(value, name, integers=False).astype(np.float32)
+    if not np.isfinite(array).all():
+        raise ArgumentError(f"`{name}` must be finite in float32, but some are NaN or infinite")
+    return array
+
+
+def _as_bits(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[np.uint8]:
+    if array.dtype not in (dtype, np.uint8, np.int8):
+        raise ArgumentError(f"`{name}` must be {dtype}, or its bits as uint8, but is {array.dtype}")
+    return array.view(np.uint8)
 
 
 def _check_range(array: NDArray[Any], name: str, low: int, high: int, reason: str) -> None:
@@ -59,25 +67,18 @@ def _frozen(array: NDArray[Any]) -> NDArray[Any]:
     return array
 
 
-def _row_chunks(rows: int, columns: int) -> Iterator[slice]:
-    step = max(_CHUNK_ELEMENTS // max(columns, 1), 1)
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
-def _spread(per_group: NDArray[Any], group_size: int | None, columns: int) -> NDArray[Any]:
-    """Values for each group, in a shape that broadcasts against the weights."""
-    if per_group.ndim < 2 or group_size is None:
-        return per_group.reshape(-1, 1)
-    return per_group[:, np.arange(columns) // group_size]
-
-
 class QuantizedWeight:
     """An [N, K] matrix whose weights are `(code - zero_point) * scale`. It never changes.
 
     `codes` are signed without zero points and unsigned with them. `scales` and `zero_points` are
     [N], or [N, ceil(K / group_size)], or one number for the whole matrix. With an `input_order`,
     as GPTQ's act-order needs, column k of `codes` meets `x[..., input_order[k]]`.
+    For FP8 and FP4 codes, see `from_packed`.
     """
+
+    _zero_points: NDArray[np.uint8] | None = None
+    _global_scale: NDArray[np.float32] | None = None
+    _input_order: NDArray[np.int64] | None = None
 
     def __init__(
         self,
@@ -89,45 +90,22 @@ class QuantizedWeight:
         *,
         input_order: Any = None,
     ) -> None:
-        check_format(bits, group_size)
-        given = _as_array(codes, "codes", integers=True)
-        if given.ndim != 2:
-            raise ArgumentError(f"`codes` must be [N, K], but has shape {given.shape}")
-        self._shape = given.shape[0], given.shape[1]
-        self._bits = bits = int(bits)
-        self._group_size = None if group_size is None else int(group_size)
-        with np.errstate(over="ignore"):
-            self._scales = self._per_group(
-                _as_array(scales, "scales", integers=False).astype(np.float32), "scales"
-            )
-        if not np.isfinite(self._scales).all():
-            raise ArgumentError("`scales` must be finite in float32, but some are NaN or infinite")
-        self._zero_points = None
+        scheme = scheme_of(bits, group_size, zero_points is None)
+        given, bits = _as_matrix(codes, "codes", integers=True), scheme.format.bits
+        self._hold(scheme, pack_codes(given, bits), given.shape[1], _as_float32(scales, "scales"))
         if zero_points is None:
-            _check_range(
-                given,
-                "codes",
-                -(1 << bits - 1),
-                (1 << bits - 1) - 1,
-                f"with {bits} bits and no zero points",
-            )
+            half = 1 << bits - 1
+            _check_range(given, "codes", -half, half - 1, f"with {bits} bits and no zero points")
         else:
             points = _as_array(zero_points, "zero_points", integers=True)
             _check_range(given, "codes", 0, (1 << bits) - 1, f"with {bits} bits and zero points")
             # GPTQ stores each zero point less one, so a 4-bit one can be 16.
             _check_range(points, "zero_points", 0, min(1 << bits, 255), f"with {bits} bits")
-            self._zero_points = self._per_group(points.astype(np.uint8), "zero_points")
+            self._zero_points = self._per_block(points.astype(np.uint8), "zero_points", scheme)
             if self._zero_points.shape != self._scales.shape:
                 raise ArgumentError(
                     f"`zero_points` has shape {points.shape}, but `scales` has {self._scales.shape}"
                 )
-        stored = given.astype(np.uint8, order="C")
-        if bits == 4:
-            high = stored[:, 1::2] << 4
-            stored = stored[:, ::2] & np.uint8(15)
-            stored[:, : high.shape[1]] |= high
-        self._stored = _frozen(stored)
-        self._input_order = None
         if input_order is not None:
             order = _as_array(input_order, "input_order", integers=True).astype(np.int64)
             if order.ndim != 1 or not np.array_equal(np.sort(order), np.arange(given.shape[1])):
@@ -137,22 +115,58 @@ class QuantizedWeight:
             self._input_order = _frozen(order)
 
     @staticmethod
+    def from_packed(
+        codes: Any,
+        scales: Any,
+        format: str,
+        *,
+        block: Block = None,
+        global_scale: Any = None,
+        in_features: int | None = None,
+    ) -> QuantizedWeight:
+        """FP8 or FP4 weights as a checkpoint has them: `code * (scale * global_scale)`.
+
+        `codes` are of the format's type, or are bytes. A byte has two FP4 codes, the first in its
+        low half, so an odd K needs `in_features`. 8-bit `scales` may be bytes too. Only NVFP4 has a
+        `global_scale`, which is one number, or one for each row.
+        """
+        scheme = scheme_of(format=format, block=block)
+        if scheme.format.float_type is None:
+            raise ArgumentError("from_packed is for FP8 and FP4; give integers to QuantizedWeight")
+        weight = object.__new__(QuantizedWeight)
+        stored, columns = _float_codes(codes, scheme, in_features)
+        weight._hold(scheme, stored, columns, _float_scales(scales, scheme))
+        if (global_scale is None) == (scheme.format.scale_type == E4M3):
+            problem = "needs a" if global_scale is None else "has no"
+            raise ArgumentError(f"{format} {problem} global_scale")
+        if global_scale is not None:
+            factors = _as_float32(global_scale, "global_scale")
+            weight._global_scale = weight._per_block(factors, "global_scale", Scheme(scheme.format))
+        return weight
+
+    @staticmethod
     def load(path: PathLike, layer: str) -> QuantizedWeight:
         """A layer of a GPTQ, AWQ or compressed-tensors checkpoint, given as its folder or file."""
         return Checkpoint(path).weight(layer, QuantizedWeight)
 
-    def _per_group(self, array: NDArray[Any], name: str) -> NDArray[Any]:
-        rows, columns = self._shape
-        groups = 1 if self._group_size is None else -(-columns // self._group_size)
-        accepted = [(rows, groups), *([(rows,)] if groups == 1 else [])]
-        if array.shape in accepted:
-            return _frozen(array.reshape(accepted[self._group_size is None]).copy())
-        if array.size == 1 and self._group_size is None:
-            return _frozen(array.reshape(()))
-        wanted = accepted[self._group_size is None]
+    def _hold(
+        self, scheme: Scheme, stored: NDArray[np.uint8], columns: int, scales: NDArray[Any]
+    ) -> None:
+        self._stored, self._shape = _frozen(stored), (len(stored), columns)
+        self._scales = self._per_block(scales, "scales", scheme)
+        self._scheme = scheme if self._scales.ndim else replace(scheme, group_rows=None)
+
+    def _per_block(self, array: NDArray[Any], name: str, scheme: Scheme) -> NDArray[Any]:
+        (down, across), wanted = scheme.blocks(self._shape), scheme.scales_shape(self._shape)
+        if array.shape == (down, across) or (across == 1 and array.shape == (down,)):
+            return _frozen(array.reshape(wanted).copy())
+        if array.size == 1 and scheme.group_size is None:
+            return _frozen(array.reshape(()).copy())
+        is_float = scheme.format.float_type is not None
+        division = f"block={scheme.block}" if is_float else f"group_size={scheme.group_size}"
         raise ArgumentError(
-            f"for codes of shape {self._shape} and group_size={self._group_size}, `{name}` must "
-            f"have shape {wanted}, but has {array.shape}"
+            f"for codes of shape {self._shape} and {division}, `{name}` must have shape {wanted}, "
+            f"but has {array.shape}"
         )
 
     @property
@@ -160,16 +174,30 @@ class QuantizedWeight:
         return self._shape
 
     @property
+    def format(self) -> str:
+        return self._scheme.format.name
+
+    @property
     def bits(self) -> int:
-        return self._bits
+        return self._scheme.format.bits
 
     @property
     def group_size(self) -> int | None:
-        return self._group_size
+        return self._scheme.group_size
 
     @property
-    def scales(self) -> NDArray[np.float32]:
+    def block(self) -> Block:
+        """Which weights share a scale: (rows, columns), None for each row's, or "tensor"."""
+        return self._scheme.block
+
+    @property
+    def scales(self) -> NDArray[Any]:
+        """float32, except that MXFP4's are E8M0 and NVFP4's are E4M3."""
         return self._scales
+
+    @property
+    def global_scale(self) -> NDArray[np.float32] | None:
+        return self._global_scale
 
     @property
     def zero_points(self) -> NDArray[np.uint8] | None:
@@ -180,115 +208,171 @@ class QuantizedWeight:
         return self._input_order
 
     @property
+    def plugin_name(self) -> str:
+        """The built-in plugin that takes `fields()`."""
+        is_float = self._scheme.format.float_type is not None
+        return "FloatQuantizedMatmulPlugin" if is_float else "QuantizedMatmulPlugin"
+
+    @property
     def codes(self) -> NDArray[Any]:
-        """One integer for each weight."""
-        return unpack_codes(
-            self._stored, self._shape[1], self._bits, signed=self._zero_points is None
-        )
+        """One integer, or one FP8 or FP4 number, for each weight."""
+        return self._codes_in(self._stored)
+
+    def _codes_in(self, stored: NDArray[np.uint8]) -> NDArray[Any]:
+        float_type = self._scheme.format.float_type
+        signed = float_type is None and self._zero_points is None
+        codes = unpack_codes(stored, self._shape[1], self.bits, signed=signed)
+        return codes if float_type is None else codes.view(float_type)
 
     def dequantize(self) -> NDArray[np.float32]:
         """The weights that the codes stand for."""
-        weights = self.codes.astype(np.float32)
+        weights, whole = self.codes.astype(np.float32), (range(self._shape[0]), self._shape[1])
         if self._zero_points is not None:
-            weights -= _spread(self._zero_points, self._group_size, self._shape[1])
-        weights *= _spread(self._scales, self._group_size, self._shape[1])
+            weights -= self._scheme.spread(self._zero_points, *whole)
+        steps = self._scheme.spread(self._scales.astype(np.float32), *whole)
+        if self._global_scale is not None:
+            steps *= self._global_scale.reshape(-1, 1)
+        weights *= steps
         return weights if self._input_order is None else weights[:, np.argsort(self._input_order)]
 
     def rows(self, start: int, stop: int) -> QuantizedWeight:
-        """These output features, without loss."""
+        """These output features, without loss. A start inside a block makes blocks shorter."""
         _check_span(start, stop, self._shape[0], "rows")
-        scales, points = (
-            array if array is None or not array.ndim else array[start:stop]
-            for array in (self._scales, self._zero_points)
-        )
-        stored, signed = self._stored[start:stop], points is None
-        codes = unpack_codes(stored, self._shape[1], self._bits, signed=signed)
-        return QuantizedWeight(
-            codes, scales, points, self._bits, self._group_size, input_order=self._input_order
-        )
+        scheme, scales, points = self._scheme, self._scales, self._zero_points
+        if scheme.group_rows:
+            height = math.gcd(start, scheme.group_rows)
+            blocks = np.arange(start, stop, height) // scheme.group_rows
+            scales, points = scales[blocks], None if points is None else points[blocks]
+            scheme = replace(scheme, group_rows=height)
+        factors = self._global_scale
+        factors = factors[start:stop] if factors is not None and factors.ndim else factors
+        codes = self._codes_in(self._stored[start:stop])
+        return weight_of(codes, Grid(scheme, scales, points, factors), self._input_order)
 
     def columns(self, start: int, stop: int) -> QuantizedWeight:
         """These columns of `codes`, without loss. A start inside a group makes groups smaller."""
         _check_span(start, stop, self._shape[1], "columns")
-        scales, points, size = self._scales, self._zero_points, self._group_size
-        if self._group_size and (size := math.gcd(start, self._group_size)):
-            if size < SMALLEST_GROUP:
+        scheme, scales, points = self._scheme, self._scales, self._zero_points
+        if scheme.group_size:
+            size, span = math.gcd(start, scheme.group_size), scheme.format.span
+            if size < SMALLEST_GROUP or size % span:
+                rule = f"the smallest has {SMALLEST_GROUP}"
                 raise ArgumentError(
-                    f"groups of {self._group_size} cannot be split at column {start}, which would "
-                    f"leave groups of {size}; the smallest has {SMALLEST_GROUP}. Split elsewhere"
+                    f"groups of {scheme.group_size} cannot be split at column {start}, which would "
+                    f"leave groups of {size}; "
+                    f"{f'each has a multiple of {span}' if size % span else rule}. Split elsewhere"
                 )
-            groups = np.arange(start, stop, size) // self._group_size
+            groups = np.arange(start, stop, size) // scheme.group_size
             scales, points = scales[:, groups], None if points is None else points[:, groups]
-        return QuantizedWeight(self.codes[:, start:stop], scales, points, self._bits, size)
+            scheme = replace(scheme, group_size=size)
+        grid = Grid(scheme, scales, points, self._global_scale)
+        return weight_of(self.codes[:, start:stop], grid)
 
     def fields(self) -> dict[str, Any]:
-        """The fields that give a `QuantizedMatmulPlugin` these weights.
+        """The fields that give the plugin called `plugin_name` these weights.
 
         The plugin knows nothing of `input_order`: gather `x` by it first.
         """
-        scales, points, group_size = self._scales, self._zero_points, self._group_size
-        if not self._shape[1]:  # With no weights, only the scales can say how many rows there are.
-            scales, points, group_size = np.ones(self._shape[0], np.float32), None, None
-        return {
+        (rows, columns), scheme = self._shape, self._scheme
+        scales, points, nothing = self._scales, self._zero_points, np.empty(0, np.int8)
+        if not columns:  # With no weights, only the scales can say how many rows there are.
+            scales, points, scheme = np.ones(rows, np.float32), None, Scheme(scheme.format)
+        if scheme.format.float_type is None:
+            others = {"zero_points": nothing if points is None else points.view(np.int8).ravel()}
+        else:
+            others = {
+                name: scales.view(np.int8).ravel() if scales.dtype == dtype else nothing
+                for name, dtype in (("e4m3_scales", E4M3), ("e8m0_scales", E8M0))
+            }
+            if scales.dtype != np.float32:
+                scales = (
+                    np.ones(1, np.float32) if self._global_scale is None else self._global_scale
+                )
+        fields = {
             "weight": self._stored.view(np.int8).reshape(-1),
             "scales": scales.reshape(-1),
-            "zero_points": np.empty(0, np.int8)
-            if points is None
-            else points.view(np.int8).reshape(-1),
-            "bits": self._bits,
-            "group_size": group_size or 0,
-            "in_features": self._shape[1],
+            **others,
+            "bits": self.bits,
+            "group_size": scheme.group_size or 0,
+            "in_features": columns,
         }
+        if scheme.format.float_type is not None:
+            fields |= {"out_features": rows, "group_rows": scheme.group_rows or 1}
+        return fields
 
     def __repr__(self) -> str:
+        if self._scheme.format.float_type is not None:
+            return f"<QuantizedWeight {self._shape}, {self.format}, block={self.block!r}>"
         kind = "symmetric" if self._zero_points is None else "with zero points"
-        form = f"{self._bits} bits, group_size={self._group_size}, {kind}"
+        form = f"{self.bits} bits, group_size={self.group_size}, {kind}"
         return f"<QuantizedWeight {self._shape}, {form}>"
 
 
-def quantize(
-    weight: Any, bits: int = 8, group_size: int | None = None, symmetric: bool = True
-) -> QuantizedWeight:
-    """Round an [N, K] matrix to the nearest codes, with a scale for each row or group along K."""
-    check_format(bits, group_size)
-    if not isinstance(symmetric, int | np.bool_) or symmetric not in (False, True):
-        raise ArgumentError(f"symmetric is True or False, not {symmetric!r:.60}")
-    bits = int(bits)  # A narrow NumPy integer would overflow below.
-    matrix = _as_array(weight, "weight", integers=False)
-    if matrix.ndim != 2:
-        raise ArgumentError(f"`weight` must be [N, K], but has shape {matrix.shape}")
-    rows, columns = matrix.shape
-    starts = np.arange(0, columns, group_size) if group_size else np.zeros(1, np.intp)
-    codes = np.zeros(matrix.shape, np.int8 if symmetric else np.uint8)
-    scales, points = (
-        np.ones((rows, len(starts)), np.float32),
-        np.zeros((rows, len(starts)), np.uint8),
-    )
-    for chunk in _row_chunks(rows if columns else 0, columns):
-        values = matrix[chunk].astype(np.float64)
-        low = np.minimum(np.minimum.reduceat(values, starts, axis=1), 0)
-        high = np.maximum(np.maximum.reduceat(values, starts, axis=1), 0)
-        if not (np.maximum(high, -low) <= np.finfo(np.float32).max).all():
-            row, column = np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[0]
-            raise ArgumentError(
-                f"`weight` must be finite in float32, but weight[{chunk.start + row}, {column}] is "
-                f"{values[row, column]}"
-            )
-        top = (1 << bits - symmetric) - 1
-        scales[chunk] = _as_scale((np.maximum(high, -low) if symmetric else high - low) / top)
-        points[chunk] = 0 if symmetric else np.clip(np.rint(-low / scales[chunk]), 0, top)
-        # A code stops short where the nearest one would stand for more than float32 can hold.
-        reach = np.floor(np.finfo(np.float32).max / scales[chunk].astype(np.float64))
-        scale, point, reach = (
-            _spread(x, group_size, columns) for x in (scales[chunk], points[chunk], reach)
+def _float_codes(
+    codes: Any, scheme: Scheme, in_features: int | None
+) -> tuple[NDArray[np.uint8], int]:
+    """A packed copy, and K."""
+    given, format = _as_matrix(codes, "codes", integers=False), scheme.format
+    assert format.float_type is not None
+    if given.dtype == format.float_type:
+        stored, widths = pack_codes(given, format.bits), [given.shape[1]]
+    else:
+        stored = _as_bits(given, format.float_type, "codes").copy()
+        most = stored.shape[1] * 8 // format.bits
+        widths = [most, most - 1] if format.bits == 4 and most else [most]
+    if in_features is not None and not (
+        isinstance(in_features, int | np.integer) and in_features in widths
+    ):
+        raise ArgumentError(f"in_features is {in_features!r:.60}, but a row has {widths[0]} codes")
+    # The two NaNs are the greatest bytes, read with and without a sign.
+    if format.bits == 8 and stored.size and (stored.max() == 255 or stored.view("i1").max() == 127):
+        row, column = np.argwhere(stored & 127 == 127)[0]
+        raise ArgumentError(f"`codes` must be finite, but codes[{row}, {column}] is NaN")
+    return stored, widths[0] if in_features is None else int(in_features)
+
+
+def _float_scales(scales: Any, scheme: Scheme) -> NDArray[Any]:
+    given, dtype = _as_array(scales, "scales", integers=False), scheme.format.scale_type
+    if dtype != np.float32:
+        given = _as_bits(given, dtype, "scales").view(dtype)
+    elif given.dtype in (np.uint8, np.int8):
+        raise ArgumentError(
+            f"the `scales` of {scheme.format.name} are floats, but these are {given.dtype}. If "
+            "they are exponents, view them as float8_e8m0fnu"
         )
-        steps = np.clip(np.rint(values / scale), -reach, reach)
-        codes[chunk] = np.clip(steps + point, -top if symmetric else 0, top)
-    return QuantizedWeight(codes, scales, None if symmetric else points, bits, group_size)
+    finite = _as_float32(given, "scales")
+    return finite if dtype == np.float32 else given
 
 
-def _as_scale(exact: NDArray[np.float64]) -> NDArray[np.float32]:
-    """Never zero. A subnormal is rounded up, or its coarse steps could clip a weight."""
-    scale = exact.astype(np.float32)
-    is_short = (scale < np.finfo(np.float32).tiny) & ((scale < exact) | (scale == 0))
-    return np.where(is_short, np.nextafter(scale, np.float32(1)), scale)
+def weight_of(
+    codes: NDArray[Any], grid: Grid, input_order: NDArray[np.int64] | None = None
+) -> QuantizedWeight:
+    scheme, scales, points = grid.scheme, grid.scales, grid.zero_points
+    if scheme.format.float_type is None:
+        return QuantizedWeight(
+            codes, scales, points, scheme.format.bits, scheme.group_size, input_order=input_order
+        )
+    return QuantizedWeight.from_packed(
+        codes, scales, scheme.format.name, block=scheme.block, global_scale=grid.global_scale
+    )
+
+
+def quantize(
+    weight: Any,
+    bits: int = 8,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    format: str | None = None,
+    block: Block = None,
+) -> QuantizedWeight:
+    """Round an [N, K] matrix to the nearest codes.
+
+    Integers have a scale for each row, or for each group along K. `format` may instead be "fp8",
+    "mxfp4" or "nvfp4". FP8 has a scale for each row, for each `block` of (rows, columns), or with
+    `block="tensor"` for the whole matrix.
+    """
+    scheme = scheme_of(bits, group_size, symmetric, format, block)
+    matrix = _as_matrix(weight, "weight", integers=False)
+    grid = covering_grid(matrix, scheme)
+    return weight_of(grid.codes_of(matrix), grid)

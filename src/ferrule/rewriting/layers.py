@@ -15,7 +15,8 @@ from ferrule.errors import FileError
 from ferrule.onnx_files import storage
 from ferrule.onnx_files.editing import EditedModel, input_at, name_of, rank_of
 from ferrule.onnx_files.models import MICROSOFT_DOMAIN, attribute, is_microsoft, is_standard
-from ferrule.quantization.weights import SMALLEST_GROUP, QuantizedWeight
+from ferrule.quantization.formats import SMALLEST_GROUP
+from ferrule.quantization.weights import QuantizedWeight
 from ferrule.rewriting.keeping import Unconvertible, check_rank, known_opset
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -12,8 +12,9 @@ from ferrule.hosts.torch.float_layers import added_behaviour, matrix_of
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import operator_for, registered
 from ferrule.hosts.torch.replaced_weight import ReplacedWeight, is_read_by_a_model
+from ferrule.quantization.formats import check_format
 from ferrule.quantization.packing import unpack_codes
-from ferrule.quantization.weights import QuantizedWeight, check_format, quantize
+from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.runtime.torch_internals import is_unobserved
 
 

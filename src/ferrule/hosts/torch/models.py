@@ -13,7 +13,7 @@ import torch
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.quantization.weights import check_format
+from ferrule.quantization.formats import check_format
 
 # A larger share of the weights, left in floats though not excluded, gets a warning.
 _USUAL_SHARE = 0.1
