@@ -15,3 +15,9 @@ def type_code(tensor: torch.Tensor, subject: str) -> int:
     if tensor.dtype not in CODES:
         raise ArgumentError(f"{subject} is {tensor.dtype}, which no plugin takes. Convert it first")
     return CODES[tensor.dtype]
+
+
+def is_widened(given: torch.dtype, declared: torch.dtype) -> bool:
+    """Whether an array field takes this narrower float, as it gets after `model.half()`."""
+    are_floats = given.is_floating_point and declared.is_floating_point
+    return bool(are_floats and 2 <= given.itemsize < declared.itemsize)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError, FerruleError
-from ferrule.hosts.torch.dtypes import CODES, DTYPES, type_code
+from ferrule.hosts.torch.dtypes import CODES, DTYPES, is_widened, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling.access import inputs_for, native_library, native_plugin
 from ferrule.plugins.calling.library import Creator
@@ -117,10 +117,11 @@ def _device(creator: Creator, declared: Sequence[Any], arrays: Sequence[Any]) ->
 def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
     """The shape rules. A requirement on a size that is still symbolic waits for the real call."""
     described: list[Any] = []
-    is_concrete = True
-    for index, value in enumerate(inputs):
+    is_concrete, casts = True, _widenings(plugin, inputs)
+    for index, (value, cast) in enumerate(zip(inputs, casts, strict=True)):
         if isinstance(value, torch.Tensor):
-            code = type_code(value, f"{plugin.creator.name}: input {index}")
+            subject = f"{plugin.creator.name}: input {index}"
+            code = CODES[cast] if cast else type_code(value, subject)
             sizes = tuple(value.shape)
             described.append((TYPE_NAMES[code], sizes))
         else:
@@ -135,13 +136,26 @@ def _checked_rules(plugin: Plugin, inputs: Sequence[Any]) -> Any:
         is_concrete &= all(isinstance(n, int) for n in sizes)
     if is_concrete:
         plugin.infer(*described)
-    return _rules(plugin, inputs, [None] * len(inputs))
+    return _rules(plugin, inputs, casts)
+
+
+def _widenings(plugin: Plugin, inputs: Sequence[Any]) -> list[torch.dtype | None]:
+    """For each input, the type that the operator widens it to, if it is an array and it does."""
+    names = [name for name in str(plugin.fields.get(abi.CONSTANT_INPUTS, "")).split(",") if name]
+    declared = {info.name: info.dtype for info in plugin.creator.fields}
+    casts: list[torch.dtype | None] = [None] * len(inputs)
+    for index, name in enumerate(names, len(inputs) - len(names)):
+        dtype = getattr(torch, declared[name])
+        if isinstance(inputs[index], torch.Tensor) and is_widened(inputs[index].dtype, dtype):
+            casts[index] = dtype
+    return casts
 
 
 def takes_types(plugin: Plugin, inputs: Sequence[Any], casts: Sequence[Any]) -> bool:
     """Whether the plugin would accept the inputs' types and ranks after these casts."""
     try:
-        _rules(plugin, inputs, casts)
+        widenings = _widenings(plugin, inputs)
+        _rules(plugin, inputs, [a or b for a, b in zip(casts, widenings, strict=True)])
     except FerruleError:
         return False
     return True

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.dtypes import CODES
+from ferrule.hosts.torch.dtypes import CODES, is_widened
 from ferrule.hosts.torch.schema import Schema
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.plugins.calling.access import remember
@@ -79,7 +80,7 @@ class Instances:
             f"{self.creator.name}: a constant array was made under torch.inference_mode(), where "
             "changes cannot be seen, so it is prepared again for each call. Make it outside"
         )
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _is_capturing():
             raise ArgumentError(f"{problem}, or a CUDA graph cannot hold the call")
         if array.numel() >= _LARGE_ARRAY:
             warnings.warn(problem, stacklevel=1)
@@ -89,8 +90,11 @@ class Instances:
         self, place: tuple[Any, ...], versions: list[Any], arguments: Sequence[Any]
     ) -> Family:
         given = self._schema.given(self._schema.arrays, arguments)
+        widened = {}
         for name, array in given.items():
-            if array.dtype != (wanted := getattr(torch, self._schema.array_types[name])):
+            if is_widened(array.dtype, wanted := getattr(torch, self._schema.array_types[name])):
+                widened[name] = self._widen(name, array, wanted)
+            elif array.dtype != wanted:
                 raise ArgumentError(
                     f"{self.creator.name}: `{name}` must be {wanted}, but is {array.dtype}"
                 )
@@ -104,8 +108,9 @@ class Instances:
                     f"{self.creator.name}: `{name}` is a negated view. Call .resolve_neg() once, "
                     "and keep the result"
                 )
-        on_device = [name for name, array in given.items() if not array.is_cpu]
         fields: dict[str, Any] = {n: _borrow(array) for n, array in given.items() if array.is_cpu}
+        fields |= widened
+        on_device = [name for name in given if name not in fields]
         fields[abi.CONSTANT_INPUTS] = ",".join(on_device)
         family = Family(versions, fields, [self._schema.arrays[name] for name in on_device])
         families = self._families
@@ -115,6 +120,16 @@ class Instances:
         ]
         families[place] = family
         return family
+
+    def _widen(self, name: str, array: torch.Tensor, dtype: torch.dtype) -> NDArray[Any]:
+        """On the host, since under `reduce-overhead` a call may not leave a GPU tensor behind."""
+        if array.is_cuda and _is_capturing():
+            raise ArgumentError(
+                f"{self.creator.name}: `{name}` must be widened to {dtype}, which a CUDA graph "
+                "cannot capture. Make the call once before capturing it"
+            )
+        widened: NDArray[Any] = array.detach().cpu().to(dtype).numpy()
+        return widened
 
     def _add_plugin(self, family: Family, settings: tuple[Any, ...]) -> Plugin:
         chosen = dict(zip(self._schema.settings, settings, strict=True))
@@ -128,6 +143,10 @@ class Instances:
             plugin = self.creator.create(family.arrays | fields, borrow=True)
         remember(family.plugins, settings, plugin, _MOST_SETTINGS)
         return plugin
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _borrow(array: Any) -> Any:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ferrule import registry
 from ferrule.errors import ToolchainError
@@ -56,6 +58,7 @@ def export_onnx(
         if domain and "ferrule" in node.meta:
             node.domain, graph.opset_imports[domain] = domain, 1
     _embed_arrays(graph)
+    RemoveUnusedNodesPass()(program.model)
     program.save(path, external_data=external_data)
     return program
 
@@ -69,17 +72,24 @@ def _embed_arrays(graph: Any) -> None:
             continue
         names = names.split(",")
         declared, arrays = node.inputs[: -len(names)], node.inputs[-len(names) :]
-        if any(array.const_value is None for array in arrays):
+        values = dict(zip(names, map(_constant, arrays), strict=True))
+        if any(value is None for value in values.values()):
             continue
-        if (size := sum(array.const_value.nbytes for array in arrays)) > room:
+        if (size := sum(value.nbytes for value in values.values())) > room:
             continue
         room -= size
-        values = {n: array.const_value.numpy() for n, array in zip(names, arrays, strict=True)}
         plugin = registry.find(*key).create(fields | values | {abi.CONSTANT_INPUTS: ""})
         _, wired, attributes = describe(plugin, list(declared), node.attributes.get_int(TACTIC))
         node.resize_inputs(len(wired))
         node.attributes.clear()
         node.attributes.update(attributes)
-        for array in arrays:
-            if array.is_initializer() and not (array.uses() or array.is_graph_output()):
-                array.graph.initializers.pop(array.name)
+
+
+def _constant(array: Any) -> Any:
+    """Its values, if they are known. The exporter folds only small casts."""
+    if array.const_value is not None:
+        return array.const_value.numpy()
+    node = array.producer()
+    if node is None or node.op_type != "Cast" or (narrow := _constant(node.inputs[0])) is None:
+        return None
+    return narrow.astype(onnx_ir.DataType(node.attributes.get_int("to")).numpy())

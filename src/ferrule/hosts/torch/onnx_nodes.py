@@ -12,6 +12,7 @@ from ferrule.hosts.torch.wiring import wiring_of
 from ferrule.onnx_files.plugin_nodes import make_node, pin_tactic
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
+from ferrule.runtime.tensor import numpy_dtype
 
 
 def translation(key: Key, schema: Schema, domain: str | None = None) -> Callable[..., Any]:
@@ -20,10 +21,20 @@ def translation(key: Key, schema: Schema, domain: str | None = None) -> Callable
         arrays = schema.given(schema.arrays, arguments)
         fields = schema.given(schema.settings, arguments) | {abi.CONSTANT_INPUTS: ",".join(arrays)}
         plugin = registry.find(*key).create(fields)
-        inputs = [*wiring_of(key, schema).inputs_of(arguments), *arrays.values()]
+        inputs = wiring_of(key, schema).inputs_of(arguments)
+        inputs += [_as_declared(array, schema.array_types[name]) for name, array in arrays.items()]
         return _record(plugin, inputs, arguments[-1], domain)
 
     return translate
+
+
+def _as_declared(array: Any, dtype: str) -> Any:
+    """Other hosts do not widen an array that was cast with its model."""
+    import onnx_ir
+    from onnxscript import opset18
+
+    declared = onnx_ir.DataType.from_numpy(numpy_dtype(dtype))
+    return array if array.dtype == declared else opset18.Cast(array, to=declared)
 
 
 def describe(
