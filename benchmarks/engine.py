@@ -1,6 +1,7 @@
-"""The embedded engine's costs: python benchmarks/engine.py [memory scaling loading digits chain]
+"""The embedded engine's costs: python benchmarks/engine.py [NAME ...]
 
-`digits` needs onnxruntime. `chain` needs a GPU and PyTorch, and is left out without a GPU.
+The names are memory, scaling, loading, digits, cache and chain.
+`digits` needs onnxruntime, and the last two PyTorch. `chain` is left out without a GPU.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +201,43 @@ def digits():
     )
 
 
+def cache():
+    """One row goes into caches of three sizes, by each way of running the example."""
+    import torch
+
+    (creator,) = ferrule.load(DIGITS.parent / "cache_append.py")
+    append, device, network = creator(), devices.resolve(), ferrule.Network()
+    kinds = {"cache": ("float32", ("length", 1024)), "rows": ("float32", (1, 1024))}
+    kinds["position"] = "int32", (1,)
+    values = [network.add_input(name, *kind) for name, kind in kinds.items()]
+    network.add_output("new", network.add_plugin(append, *values))
+    engine = ferrule.build(network, {"length": (16, 1024, 65536)})
+    waiting, queueing = engine.context(), engine.context(wait_for_faults=False)
+    wait = torch.cuda.synchronize if device.kind == "cuda" else lambda: None
+    for length in (16, 1024, 65536):
+        with torch.device(str(device)):
+            state, row, index = torch.zeros(length, 1024), torch.ones(1, 1024), torch.tensor([9])
+        inputs = {"cache": state, "rows": row, "position": index.int()}
+        ways = {
+            "a direct call": partial(append, *inputs.values()),
+            "the engine": partial(waiting.run, inputs, outputs={"new": state}),
+            "not waiting for faults": partial(queueing.run, inputs, outputs={"new": state}),
+            "index_copy_": partial(state.index_copy_, 0, index, row),
+        }
+        for way in ways.values():
+            state.zero_()
+            way()
+            assert state.sum() == state[9].sum() == 1024
+        times = medians(*ways.values(), calls=1000, wait=wait)
+        copying = partial(waiting.run, inputs, outputs={"new": torch.empty_like(state)})
+        times += medians(copying, calls=10, wait=wait)
+        shown = zip([*ways, "the engine, into another buffer"], times, strict=True)
+        print(
+            f"cache: us with {state.nbytes / MIB:g} MiB:",
+            "; ".join(f"{name} {seconds * 1e6:.1f}" for name, seconds in shown),
+        )
+
+
 def chain():
     """32 layers of 4096 x 4096 at M=1, against their kernels in one CUDA graph."""
     import torch
@@ -235,7 +274,7 @@ def chain():
 
 
 def main():
-    known = {function.__name__: function for function in (memory, scaling, loading, digits, chain)}
+    known = {each.__name__: each for each in (memory, scaling, loading, digits, cache, chain)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(known))
     device = devices.resolve()

@@ -58,6 +58,8 @@ extern "C" {
 int allocations[3], launches[3], live_allocations, live_libraries;
 int capabilities[] = {86, 80, 75}, other_attributes = 49152;
 void (*on_launch)(const void* config, const void* image, void** parameters);
+void (*on_wait)();
+int64_t copied_bytes;
 
 static int take(void** address) {
   Block* block = blocks;
@@ -120,6 +122,7 @@ int cuPointerGetAttributes(unsigned, int*, uint64_t** ids, void* address) {
   return **ids = block_at(address) ? block_at(address)->id : 0, 0;
 }
 int cuMemcpyAsync(void* to, const void* from, size_t bytes, void* stream) {
+  copied_bytes += bytes;
   return require_own(to), require_own(from), require_own(stream), memcpy(to, from, bytes), 0;
 }
 int cuStreamCreate(void** stream) { return take(stream); }
@@ -128,7 +131,11 @@ int cuStreamGetId(void* stream, uint64_t* id) { return *id = stream ? block_at(s
 int cuEventCreate(void** event) { return take(event); }
 int cuEventDestroy_v2(void* event) { return cuMemFree_v2(event); }
 int cuEventRecord(void* event, void* stream) { return require_own(event), require_own(stream); }
-int cuEventSynchronize(void* event) { return require_own(event); }
+int cuStreamSynchronize(void*) {
+  if (on_wait) on_wait();
+  return 0;
+}
+int cuEventSynchronize(void* event) { return require_own(event), cuStreamSynchronize(nullptr); }
 
 int cuGetExportTable() { return 1; }  // NVRTC asks, and then does without its cache.
 // The handle of a library, and of each kernel in it, is the address of its image.

@@ -117,13 +117,9 @@ def test_a_kernels_failure_names_its_layer(device):
     context = build(network, {"n": (1, 1, 4)}, device=device).context()
     one = np.ones(1, np.float32)
 
-    def fail():
-        run(context, device, x=one, y=one * -14)
-        context.synchronize()
-
     for _ in range(3):
         with pytest.raises(ExecutionError, match=r"layer 'only'.*unlucky"):
-            fail()
+            run(context, device, x=one, y=one * -14)
         assert run(context, device, x=one, y=one)["z"] == 2
     with pytest.raises(
         ArgumentError, match="`n` must have one extent, but is 1 in input `x` and 2"
@@ -271,11 +267,11 @@ def test_a_steady_run_replays_one_graph_and_never_waits(width):
 
 
 @pytest.mark.gpu
-def test_it_waits_only_for_sizes():
+def test_it_waits_only_for_sizes_and_for_kernels_that_can_fail():
     context = build(branching_network(), ROWS, device="cuda").context()
     for _ in range(5):
         run(context, "cuda", x=rows(4))
-    assert context.synchronize() == (2, 6, 5)
+    assert context.synchronize() == (2, 6, 10)
 
 
 @pytest.mark.gpu

@@ -28,7 +28,7 @@ class Slot(Structure):
         ("initial", abi.Tensor),
         ("host_values", c_void_p),
         *_of_type(c_int64, "offset capacity"),
-        ("is_size", c_int32),
+        *_of_type(c_int32, "is_size previous"),
     )
 
 
@@ -40,7 +40,7 @@ class Layer(Structure):
         *_of_type(c_int32, "tactic waits"),
         ("shape_inputs", c_uint32),
         *_of_type(c_int32, "input_count output_count"),
-        *_of_type(c_int32 * abi.MAX_TENSORS, "inputs outputs"),
+        *_of_type(c_int32 * abi.MAX_TENSORS, "inputs outputs overwrites"),
     )
 
 
@@ -55,7 +55,10 @@ class Input(Structure):
 
 
 class Output(Structure):
-    _fields_ = (("name", c_char_p), *_of_type(c_int32, "slot is_early is_dependent"))
+    _fields_ = (
+        ("name", c_char_p),
+        *_of_type(c_int32, "slot is_early is_direct is_dependent updates is_shared"),
+    )
 
 
 class Schedule(Structure):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -33,6 +34,10 @@ def _stream_handle(stream: Any) -> int:
     return handle
 
 
+def _log_fault(text: bytes) -> None:
+    logging.getLogger("ferrule").error("%s", text.decode(errors="replace"))
+
+
 def _refuse_names(kind: str, given: object, known: Collection[str]) -> NoReturn:
     listed = ", ".join(map(repr, known)) or "none"
     if not isinstance(given, Mapping):
@@ -53,7 +58,9 @@ class Context:
     Threads that do share a context take turns.
     """
 
-    def __init__(self, schedule: Schedule, *, cuda_graphs: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, *, cuda_graphs: bool, wait_for_faults: bool = True
+    ) -> None:
         graph, tensors = schedule.analysis.graph, schedule.analysis.tensors
         if schedule.arena_bytes > (total := devices.memory(schedule.device)[1]):
             raise DeviceError(
@@ -68,15 +75,16 @@ class Context:
             for index, name in enumerate(graph.inputs)
             if tensors[name].values
         ]
-        self._schedule, self._uses_graphs = schedule, cuda_graphs
+        self._schedule, self._options = schedule, (cuda_graphs, wait_for_faults)
         self._natives = devices.PerContext[bindings.NativeContext](schedule.device)
         self._run, self._synchronize = self._natives.get(self._open)
 
     def _open(self) -> bindings.NativeContext:
         native = self._schedule.native()
         owners = native, self._schedule
+        functions = empty_like_library, shrink, _log_fault
         return bindings.context_maker()(
-            (ctypes.addressof(native), self._uses_graphs, empty_like_library, shrink, owners)
+            (ctypes.addressof(native), *self._options, *functions, owners)
         )
 
     def _run_in_current_context(self, *arguments: object) -> tuple[Any, ...]:
@@ -96,8 +104,11 @@ class Context:
     ) -> dict[str, Any]:
         """Every output by name, as new tensors of the inputs' library and device.
 
-        `outputs` holds buffers to write instead. With inputs on the GPU the work is queued on
-        their library's current stream, or on `stream`, and may not have ended on return.
+        `outputs` holds buffers to write instead. For the new state of an in-place input, that may
+        be the input itself, which is otherwise left as it was.
+
+        With inputs on the GPU the work is queued on their library's current stream, or on
+        `stream`. It may not have ended on return, unless one of its kernels can fail.
         """
         buffers = None
         if outputs is not None:
@@ -111,7 +122,7 @@ class Context:
         return dict(zip(self._outputs, results))  # noqa: B905  Checking the lengths is slow.
 
     def synchronize(self) -> Counters:
-        """Waits for the last run to end, and raises the failure of any of its kernels."""
+        """Waits for the last run to end, and raises a failure in a graph that you captured."""
         return Counters(*self._synchronize())
 
     def time_layers(self, inputs: Mapping[str, Any], *, samples: int = 15) -> list[float]:

@@ -17,6 +17,7 @@ from ferrule.engine.networks.shapes import Analysis, Facts, analyse, shape_input
 from ferrule.engine.plans.plan import Plan, read_plan, write_plan
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike
+from ferrule.plugins.calling.access import in_place_outputs
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import devices, limits
 from ferrule.runtime.devices import Device
@@ -87,9 +88,16 @@ class Engine:
         tuned_on = device_model(self._device) if self._is_tuned else ""
         write_plan(Plan(self._graph, recipes, list(self.profiles), tactics, tuned_on), path)
 
-    def context(self, profile: int = 0, *, cuda_graphs: bool = True) -> Context:
-        """A new execution context for one of the profiles. All contexts share the weights."""
-        return Context(self._schedule(profile), cuda_graphs=cuda_graphs)
+    def context(
+        self, profile: int = 0, *, cuda_graphs: bool = True, wait_for_faults: bool = True
+    ) -> Context:
+        """A new execution context for one of the profiles. All contexts share the weights.
+
+        Without `wait_for_faults`, a run does not wait to learn whether a GPU kernel has failed,
+        and the failure is logged.
+        """
+        schedule = self._schedule(profile)
+        return Context(schedule, cuda_graphs=cuda_graphs, wait_for_faults=wait_for_faults)
 
     @property
     def device(self) -> Device:
@@ -129,6 +137,11 @@ class Engine:
                 "tactic": schedule.tactics[step],
                 "workspace_bytes": schedule.workspaces[step],
                 "waits_for_sizes": step in waits,
+                "copies": [
+                    site.layer.inputs[position]
+                    for output, position in in_place_outputs(site.plugin.creator).items()
+                    if site.layer.outputs[output] not in schedule.in_place.overwritten
+                ],
             }
             for step, site in enumerate(schedule.analysis.sites)
         ]
@@ -139,7 +152,8 @@ class Engine:
             "tactics_timed": self._is_tuned,
             "inputs": [_describe_tensor(name, tensors[name]) for name in graph.inputs],
             "outputs": [
-                _describe_tensor(name, tensors[each]) for name, each in graph.outputs.items()
+                _describe_tensor(name, tensors[each]) | _describe_update(schedule, each)
+                for name, each in graph.outputs.items()
             ],
             "layers": layers,
             "memory": {
@@ -235,6 +249,11 @@ def _create_plugins(plan: Plan, path: PathLike) -> list[Plugin]:
         except (ArgumentError, PluginError) as error:
             raise PluginError(f"{path}, layer {users.get(place)!r}: {error}") from None
     return plugins
+
+
+def _describe_update(schedule: Schedule, tensor: str) -> dict[str, str]:
+    update = schedule.updated_input(tensor)
+    return {"updates": update.origin} if update else {}
 
 
 def _describe_tensor(name: str, facts: Facts) -> dict[str, Any]:

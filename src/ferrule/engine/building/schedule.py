@@ -10,6 +10,7 @@ from typing import Any
 from ferrule.engine import bindings
 from ferrule.engine.bindings import ABSENT
 from ferrule.engine.building.arena import Lifetime, plan_arena
+from ferrule.engine.building.in_place import InPlace, Update
 from ferrule.engine.networks.shapes import Analysis
 from ferrule.ir.types import TYPE_CODES
 from ferrule.plugins.calling.access import native_library, native_plugin
@@ -75,7 +76,8 @@ class Schedule:
         }
         self._sizes = self._sizes_to_read()
         self.waits = self._find_waits()
-        self._early = self._early_outputs()
+        self.in_place = InPlace(analysis)
+        self._direct = self._direct_outputs()
         self._offsets, self._workspace_offsets, self.arena_bytes = self._place()
         self._described = PerContext[bindings.Schedule](self.device)
         self.native()  # Constants that do not fit on the device fail the build, and not a run.
@@ -111,14 +113,25 @@ class Schedule:
             waits.append(len(graph.layers))
         return waits
 
-    def _early_outputs(self) -> dict[str, str]:
-        """For each tensor that a layer can write straight into a result, that result's name."""
+    def updated_input(self, tensor: str) -> Update | None:
+        """The input of the network whose new state this tensor is."""
+        update = self.in_place.updates.get(tensor)
+        return update if update and update.origin in self.analysis.graph.inputs else None
+
+    def _is_early(self, tensor: str) -> bool:
+        """Whether its shape is known before any layer runs."""
         first_wait = self.waits[0] if self.waits else len(self.analysis.sites)
+        is_inferred = self._producers.get(tensor, -1) < first_wait
+        return is_inferred and not self.analysis.tensors[tensor].awaits_sizes
+
+    def _direct_outputs(self) -> dict[str, str]:
+        """For each tensor that a layer can write straight into a result, that result's name."""
         return {
             tensor: name
             for name, tensor in self.analysis.graph.outputs.items()
-            if self._producers.get(tensor, first_wait) < first_wait
-            and not self.analysis.tensors[tensor].awaits_sizes
+            if tensor in self._producers and self._is_early(tensor)
+            # The result's buffer may be the input, which other layers have yet to read.
+            if (update := self.updated_input(tensor)) is None or update.is_shared
         }
 
     def _place(self) -> tuple[dict[str, int], list[int], int]:
@@ -133,19 +146,28 @@ class Schedule:
         last_use.update(
             (name, len(graph.layers)) for name in graph.outputs.values() if name in last_use
         )
-        # The CPU always works in the caller's tensors. A GPU may go through the arena.
-        names = [
-            name
-            for name in last_use
-            if (self.device.kind == "cuda" or (name in self._producers and name not in self._early))
-            and not (name in graph.inputs and tensors[name].values)
+        states: dict[str, list[str]] = {}  # Tensors that take one place in turn.
+        for name in last_use:
+            # The CPU always works in the caller's tensors. A GPU may go through the arena.
+            if name in self._producers or (self.device.kind == "cuda" and not tensors[name].values):
+                states.setdefault(self.in_place.first(name), []).append(name)
+        placed = [
+            names
+            for names in states.values()
+            if self.device.kind == "cuda" or names[-1] not in self._direct
         ]
         buffers = [
-            Lifetime(tensors[n].capacity, self._producers.get(n, 0), last_use[n]) for n in names
+            Lifetime(
+                max(tensors[name].capacity for name in names),
+                self._producers.get(names[0], 0),
+                last_use[names[-1]],
+            )
+            for names in placed
         ]
         buffers += [Lifetime(size, step, step) for step, size in enumerate(self.workspaces)]
         offsets, size = plan_arena(buffers)
-        return dict(zip(names, offsets, strict=False)), offsets[len(names) :], size
+        homes = {name: at for names, at in zip(placed, offsets, strict=False) for name in names}
+        return homes, offsets[len(placed) :], size
 
     def _describe(self) -> bindings.Schedule:
         graph = self.analysis.graph
@@ -173,12 +195,17 @@ class Schedule:
                     constants[name].ctypes.data,
                 )
             offset = self._offsets.get(name, ABSENT)
-            yield bindings.Slot(initial, host_values, offset, facts.capacity, name in self._sizes)
+            old = self.in_place.overwritten.get(name, "")
+            previous = self._slots[old] if old in self._producers else ABSENT
+            yield bindings.Slot(
+                initial, host_values, offset, facts.capacity, name in self._sizes, previous
+            )
 
     def _describe_layers(self) -> Iterator[bindings.Layer]:
         waits = set(self.waits)
         for step, site in enumerate(self.analysis.sites):
             layer = site.layer
+            overwritten = map(self.in_place.overwritten.get, layer.outputs)
             yield bindings.Layer(
                 b"'%s'" % _for_message(layer.name),
                 native_library(site.plugin.creator).address,
@@ -192,6 +219,7 @@ class Schedule:
                 len(layer.outputs),
                 tuple(ABSENT if name is None else self._slots[name] for name in layer.inputs),
                 tuple(self._slots[name] for name in layer.outputs),
+                tuple(layer.inputs.index(name) if name else ABSENT for name in overwritten),
             )
 
     def _describe_inputs(self) -> Iterator[bindings.Input]:
@@ -215,7 +243,15 @@ class Schedule:
             yield described
 
     def _describe_outputs(self) -> Iterator[bindings.Output]:
+        inputs = {name: index for index, name in enumerate(self.analysis.graph.inputs)}
         for name, tensor in self.analysis.graph.outputs.items():
-            is_dependent = self.analysis.tensors[tensor].is_dependent
-            is_early = self._early.get(tensor) == name
-            yield bindings.Output(_for_message(name), self._slots[tensor], is_early, is_dependent)
+            update = self.updated_input(tensor)
+            yield bindings.Output(
+                _for_message(name),
+                self._slots[tensor],
+                self._is_early(tensor),
+                self._direct.get(tensor) == name,
+                self.analysis.tensors[tensor].is_dependent,
+                inputs[update.origin] if update else ABSENT,
+                bool(update and update.is_shared),
+            )

@@ -8,7 +8,8 @@ namespace {
 struct Bound {
   Context context;
   // allocate(like, shape, type) makes a result. trim(buffer, shape) views the start of a buffer.
-  PyObject *allocate, *trim;
+  // log(text) reports a failure that belongs to no run in progress.
+  PyObject *allocate, *trim, *log;
   FerruleTensor *inputs, *buffers;
   GpuContext* gpu_context;  // Null on the CPU.
   LongMutex mutex;
@@ -33,6 +34,13 @@ class Turn {
  private:
   LongMutex& mutex_;
 };
+
+// False if logging has raised.
+bool log_stray_faults(Bound& bound) {
+  while (bound.context.faults.take_stray())
+    if (!Reference(PyObject_CallFunction(bound.log, "y", error_text()))) return false;
+  return true;
+}
 
 bool overlap(const FerruleTensor& a, const FerruleTensor& b) {
   auto starts_inside = [](const FerruleTensor& one, const FerruleTensor& other) {
@@ -68,6 +76,10 @@ class Call {
     Handle chosen = stream == python_none ? reader_.stream : PyLong_AsVoidPtr(stream);
     if (PyErr_Occurred()) return FERRULE_BAD_ARGUMENT;
     FR_TRY(context_.start({bound_.inputs, is_from_host, chosen, reader_.stream, stopwatch}));
+    if (context_.must_settle()) FR_TRY(without_gil([&] { return context_.settle(); }));
+    if (!log_stray_faults(bound_)) return FERRULE_INTERRUPTED;
+    for (int index = 0; index < schedule_.output_count; ++index)
+      if (is_in_place(index)) context_.update_in_place(index);
     bool has_late_outputs = false;
     for (int index = 0; index < schedule_.output_count; ++index) {
       has_late_outputs |= !schedule_.outputs[index].is_early;
@@ -104,6 +116,15 @@ class Call {
     return buffers_ == python_none ? python_none : PyTuple_GetItem(buffers_, index);
   }
 
+  // Whether the output's buffer is the input whose new state it is.
+  bool is_in_place(int index) const {
+    int input = schedule_.outputs[index].updates;
+    if (input == absent || buffer(index) == python_none) return false;
+    const FerruleTensor &given = bound_.buffers[index], &old = bound_.inputs[input];
+    return byte_count(old) && given.data == old.data && given.type == old.type &&
+           same_shape(given, old);
+  }
+
   int read_buffers() {
     for (int index = 0; index < schedule_.output_count; ++index) {
       if (buffer(index) == python_none) continue;
@@ -112,11 +133,18 @@ class Call {
       FR_TRY(reader_.read(buffer(index), name, &tensor, true));
       if (like_ == python_none) like_ = buffer(index);
       const char* other = nullptr;
+      int updated = is_in_place(index) ? schedule_.outputs[index].updates : absent;
       for (int each = 0; each < schedule_.input_count; ++each)
-        if (overlap(tensor, bound_.inputs[each])) other = schedule_.inputs[each].name;
+        if (each != updated && overlap(tensor, bound_.inputs[each]))
+          other = schedule_.inputs[each].name;
       for (int each = 0; each < index; ++each)
         if (buffer(each) != python_none && overlap(tensor, bound_.buffers[each]))
           other = schedule_.outputs[each].name;
+      if (other && updated != absent)
+        return fail(FERRULE_BAD_ARGUMENT,
+                    "input `%s` is to be updated in place, but it overlaps `%s`. Give each memory "
+                    "of its own",
+                    schedule_.inputs[updated].name, other);
       if (other)
         return fail(FERRULE_BAD_ARGUMENT,
                     "the buffer for output `%s` overlaps `%s`. Give it memory of its own", name,
@@ -144,9 +172,9 @@ class Call {
                     type_name(wanted.type), shape_text(wanted.shape, wanted.rank).text,
                     output.is_dependent ? " or larger" : "", type_name(found.type),
                     shape_text(found.shape, found.rank).text);
-      result.reset(is_exact
-                       ? share(buffer(index))
-                       : PyObject_CallFunction(bound_.trim, "ON", buffer(index), shape_tuple(wanted)));
+      result.reset(
+          is_exact ? share(buffer(index))
+                   : PyObject_CallFunction(bound_.trim, "ON", buffer(index), shape_tuple(wanted)));
       if (!result) return FERRULE_BAD_ARGUMENT;
     }
     PyTuple_SetItem(results_, index, result.release());
@@ -189,8 +217,10 @@ PyObject* synchronize(PyObject* self, PyObject* const*, Py_ssize_t) {
   if (turn.status) return raise(turn.status);
   if (int status = bound.gpu_context ? start_driver() : FERRULE_OK) return raise(status);
   // A destroyed CUDA context has no work left.
-  if (DeviceScope scope(bound.gpu_context); !scope.status)
+  if (DeviceScope scope(bound.gpu_context); !scope.status) {
     if (int status = without_gil([&] { return context.synchronize(); })) return raise(status);
+    if (!log_stray_faults(bound)) return nullptr;
+  }
   return Py_BuildValue("LLL", context.graphs.captures, context.graphs.replays, context.waits);
 }
 
@@ -199,6 +229,11 @@ void destroy(PyObject* capsule) {
   // What is on the GPU may have died with its context, or belong to the parent of a fork.
   if (DeviceScope scope(bound->gpu_context); !scope.status) {
     OutsideCapture relaxed(scope);
+    bound->context.settle();
+    PyObject *kind, *error, *traceback;  // An exception may be on its way.
+    PyErr_Fetch(&kind, &error, &traceback);
+    log_stray_faults(*bound);
+    PyErr_Restore(kind, error, traceback);
     bound->context.close_device();
   }
   Reference description = (PyObject*)PyCapsule_GetContext(capsule);
@@ -208,22 +243,25 @@ void destroy(PyObject* capsule) {
 
 }  // namespace
 
-// `description` is (the Schedule's address, uses graphs, allocate, trim, all that it points to).
-// The result is the functions (run, synchronize), which own the context.
+// `description` is (the Schedule's address, the two Options, allocate, trim, log, all that the
+// Schedule points to). The result is the functions (run, synchronize), which own the context.
 extern "C" FR_API PyObject* fr_make_context(PyObject* description) {
   const Schedule* schedule;
-  int uses_graphs;
-  PyObject *allocate, *trim, *owner;
-  if (!PyArg_ParseTuple(description, "KpOOO", &schedule, &uses_graphs, &allocate, &trim, &owner))
+  int uses_graphs, waits_for_faults;
+  PyObject *allocate, *trim, *log, *owner;
+  if (!PyArg_ParseTuple(description, "KppOOOO", &schedule, &uses_graphs, &waits_for_faults,
+                        &allocate, &trim, &log, &owner))
     return nullptr;
   DeviceScope scope(schedule->device);
   GpuContext* gpu_context;
   if (int status = scope.context(&gpu_context)) return raise(status);
   auto* tensors =
       (FerruleTensor*)calloc(schedule->input_count + schedule->output_count, sizeof(FerruleTensor));
-  Bound* bound = tensors ? new Bound{{*schedule, bool(uses_graphs), &python_signals.extension},
+  Options options{bool(uses_graphs), bool(waits_for_faults)};
+  Bound* bound = tensors ? new Bound{{*schedule, options, &python_signals.extension},
                                      allocate,
                                      trim,
+                                     log,
                                      tensors,
                                      tensors + schedule->input_count,
                                      gpu_context}

@@ -25,7 +25,8 @@ int Context::open() {
   int words = schedule.input_count * FERRULE_MAX_RANK;
   for (int slot = 0; slot < schedule.slot_count; ++slot) words += schedule.slots[slot].is_size;
   if (!zeroed(&live_, schedule.slot_count) || !zeroed(&results_, schedule.output_count) ||
-      !zeroed(&shapes_, words) || !graphs.reserve(on_gpu_ ? words : 0))
+      !zeroed(&may_fault_, schedule.layer_count) || !zeroed(&shapes_, words) ||
+      !graphs.reserve(on_gpu_ ? words : 0))
     return fail(FERRULE_OUT_OF_MEMORY, "out of memory");
   FR_TRY(allocate(nullptr, schedule.device, schedule.arena_bytes, (void**)&arena_));
   if (on_gpu_) {
@@ -33,11 +34,10 @@ int Context::open() {
     FR_TRY(checked(driver.create_stream(&own_stream_, non_blocking_stream), doing));
     FR_TRY(checked(driver.create_event(&last_run_, untimed_event), doing));
     FR_TRY(checked(driver.create_event(&inputs_ready_, untimed_event), doing));
-    size_t bytes = size_t(schedule.layer_count + schedule.slot_count) * 8;
-    void* pinned;
-    FR_TRY(checked(driver.allocate_host(&pinned, bytes, portable_and_mapped), doing));
-    faults_ = (FaultSlot*)memset(pinned, 0, bytes);
-    pinned_sizes_ = (int64_t*)pinned + schedule.layer_count;
+    size_t bytes = size_t(schedule.slot_count) * sizeof(int64_t);
+    FR_TRY(
+        checked(driver.allocate_host((void**)&pinned_sizes_, bytes, portable_and_mapped), doing));
+    FR_TRY(faults.open());
   }
   for (int slot = 0; slot < schedule.slot_count; ++slot) {
     live_[slot].exact = schedule.slots[slot].initial;
@@ -50,22 +50,22 @@ int Context::open() {
     FerruleCall call{schedule.device, own_stream_, layer.tactic};
     call.input_count = layer.input_count;
     call.inputs = inputs;
-    call.fault = on_gpu_ ? &faults_[index] : nullptr;
+    call.fault = faults.slot(FaultSlots::run, index);
     call.extensions = extensions_;
     FR_TRY(in_layer(layer, layer.library->prepare(layer.plugin, &call)));
   }
   if (!on_gpu_) return FERRULE_OK;
   FR_TRY(checked(driver.synchronize_stream(own_stream_), "preparing layers"));
-  return take_faults("");
+  return faults.take(FaultSlots::run);
 }
 
 void Context::close_device() {
-  if (last_run_) driver.synchronize_event(last_run_);
   graphs.clear();
   if (last_run_) driver.destroy_event(last_run_);
   if (inputs_ready_) driver.destroy_event(inputs_ready_);
   if (own_stream_) driver.destroy_stream(own_stream_);
-  if (faults_) driver.release_host((void*)faults_);
+  if (pinned_sizes_) driver.release_host(pinned_sizes_);
+  faults.close();
   release(nullptr, schedule.device, arena_);
 }
 
@@ -73,11 +73,21 @@ Context::~Context() {
   free(live_);
   free(results_);
   free(shapes_);
+  free(may_fault_);
 }
 
 void* Context::home(int index) const {
   const Slot& slot = schedule.slots[index];
   return slot.offset == absent ? slot.initial.data : arena_ + slot.offset;
+}
+
+// Puts a layer's output, and the earlier states that it overwrites, in the caller's memory, or for
+// null in the arena.
+void Context::place(int slot, void* borrowed) {
+  for (; slot != absent; slot = schedule.slots[slot].previous) {
+    live_[slot].is_borrowed = borrowed;
+    live_[slot].exact.data = borrowed ? borrowed : home(slot);
+  }
 }
 
 bool Context::can_borrow(const FerruleTensor& tensor) const {
@@ -130,17 +140,21 @@ void Context::note_shape(int64_t word) {
   shapes_[shape_words_++] = word;
 }
 
+// Whether the run waits for the GPU, whatever its kernels are.
+bool Context::has_wait() const {
+  return run_.is_from_host || run_.stopwatch || schedule.ends_with_wait ||
+         segment_end(0) < schedule.layer_count;
+}
+
 int Context::start(const Run& run) {
   run_ = run;
   shape_words_ = next_layer_ = 0;
   if (on_gpu_) {
-    FR_TRY(take_faults(", in an earlier run"));
     int capture = 0;
     if (run.stream)
       FR_TRY(checked(driver.is_capturing(run.stream, &capture), "reading the stream"));
     is_captured_ = capture;
-    if (capture &&
-        (run.is_from_host || schedule.ends_with_wait || segment_end(0) < schedule.layer_count))
+    if (capture && has_wait())
       return fail(
           FERRULE_BAD_ARGUMENT,
           "the stream is being captured, but this run must wait for the GPU. Pass tensors on "
@@ -158,16 +172,30 @@ int Context::start(const Run& run) {
     live.is_borrowed = can_borrow(live.exact);
     if (!live.is_borrowed) live.exact.data = home(input.slot);
   }
+  for (int index = 0; index < schedule.output_count; ++index)
+    if (int slot = schedule.outputs[index].slot; live_[slot].is_updated) {
+      live_[slot].is_updated = false;
+      place(slot, nullptr);
+    }
   return infer_segment(0);
+}
+
+void Context::update_in_place(int index) {
+  const Output& output = schedule.outputs[index];
+  // Otherwise the new state is made in the arena, and `finish` copies it over the old.
+  if (!output.is_shared || (on_gpu_ && run_.is_from_host)) return;
+  void* data = run_.inputs[output.updates].data;
+  place(schedule.inputs[output.updates].slot, data);
+  place(output.slot, data);
+  live_[output.slot].is_updated = true;
 }
 
 void Context::bind_output(int index, void* data) {
   results_[index] = data;
   const Output& output = schedule.outputs[index];
-  if (!output.is_early) return;
-  Live& live = live_[output.slot];
-  live.is_borrowed = can_borrow(live.exact);
-  live.exact.data = live.is_borrowed ? data : home(output.slot);
+  const Live& live = live_[output.slot];
+  if (output.is_direct && !live.is_updated)
+    place(output.slot, can_borrow(live.exact) ? data : nullptr);
 }
 
 int Context::segment_end(int first) const {
@@ -268,9 +296,48 @@ int Context::enqueue(int index, Handle stream) {
   call.outputs = outputs;
   call.workspace = arena_ + layer.workspace_offset;
   call.workspace_bytes = layer.workspace_bytes;
-  call.fault = on_gpu_ ? &faults_[index] : nullptr;
-  call.extensions = extensions_;
-  return in_layer(layer, layer.library->enqueue(layer.plugin, &call));
+  call.fault = faults.slot(is_captured_ ? FaultSlots::callers_graph : FaultSlots::run, index);
+  // A library that does not know this extension leaves it at 1.
+  FerruleFaultWatch watch{{FERRULE_EXTENSION_FAULT_WATCH, extensions_}, 1};
+  call.extensions = on_gpu_ ? &watch.extension : extensions_;
+  int status = layer.library->enqueue(layer.plugin, &call);
+  may_fault_[index] |= on_gpu_ && watch.may_fault;
+  return in_layer(layer, status);
+}
+
+// A layer that can overwrite an input is timed doing so, and each sample starts from the same
+// state.
+int Context::time_layer(int index) {
+  const Layer& layer = schedule.layers[index];
+  struct State {
+    Live* input;
+    void* address;
+    FerruleTensor saved;
+    void* place;
+  } states[FERRULE_MAX_TENSORS];
+  int count = 0, status = FERRULE_OK;
+  for (int each = 0; !status && each < layer.output_count; ++each) {
+    if (layer.overwrites[each] == absent) continue;
+    Live& input = live_[layer.inputs[layer.overwrites[each]]];
+    if (!byte_count(input.exact)) continue;
+    State state{&input, input.exact.data, input.exact, live_[layer.outputs[each]].exact.data};
+    if ((status = allocate(nullptr, schedule.device, byte_count(input.exact), &state.saved.data)))
+      break;
+    states[count++] = state;
+    status = copy(state.saved.data, input.exact);
+    input.exact.data = state.place;
+  }
+  auto restore = [&] {
+    for (int each = 0; each < count; ++each) FR_TRY(copy(states[each].place, states[each].saved));
+    return int(FERRULE_OK);
+  };
+  auto work = [&] { return enqueue(index, run_.stream); };
+  if (!status) status = run_.stopwatch->measure(index, run_.stream, restore, work);
+  for (int each = 0; each < count; ++each) {
+    states[each].input->exact.data = states[each].address;
+    release(nullptr, schedule.device, states[each].saved.data);
+  }
+  return status;
 }
 
 bool Context::touches_borrowed(const Layer& layer) const {
@@ -286,8 +353,7 @@ int Context::launch(int first, int end) {
   for (int stop; first < end; first = stop) {
     stop = first + 1;
     if (run_.stopwatch) {
-      FR_TRY(
-          run_.stopwatch->measure(first, run_.stream, [&] { return enqueue(first, run_.stream); }));
+      FR_TRY(time_layer(first));
     } else if (!may_replay || touches_borrowed(schedule.layers[first])) {
       FR_TRY(enqueue(first, run_.stream));
     } else {
@@ -330,7 +396,10 @@ int Context::run_segments() {
     int first = next_layer_;
     FR_TRY(infer_segment(first));
     next_layer_ = segment_end(first);
-    FR_TRY(launch(first, next_layer_));
+    int status = launch(first, next_layer_);
+    for (int index = first; !is_captured_ && index < next_layer_; ++index)
+      is_unwatched_ |= may_fault_[index];
+    FR_TRY(status);
     if (next_layer_ < schedule.layer_count || schedule.ends_with_wait)
       FR_TRY(read_sizes(first, next_layer_));
   }
@@ -347,39 +416,43 @@ int Context::execute() {
 
 int Context::finish() {
   int status = FERRULE_OK;
-  for (int index = 0; !status && index < schedule.output_count; ++index)
-    status = copy(results_[index], output(index));
-  FR_TRY(mark_end(status));
-  return run_.is_from_host ? wait() : FERRULE_OK;
+  // New states go last, since another output may be the very input that one of them replaces.
+  for (int is_state = 0; is_state < 2; ++is_state)
+    for (int index = 0; !status && index < schedule.output_count; ++index)
+      if ((schedule.outputs[index].updates != absent) == is_state)
+        status = copy(results_[index], output(index));
+  return mark_end(status);
 }
 
 int Context::mark_end(int status) {
   if (!on_gpu_ || is_captured_) return status;
   int result = driver.record_event(last_run_, run_.stream);
-  return status ? status : checked(result, "ending a run");
+  if (!status) status = checked(result, "ending a run");
+  bool answers_for_faults = is_unwatched_ && (waits_for_faults_ || has_wait());
+  if (!answers_for_faults && (status || !run_.is_from_host)) return status;
+  // A kernel's failure comes first, since it may be the cause of the other.
+  int fault = wait();
+  return fault ? fault : status;
 }
 
 int Context::wait() {
   if (!on_gpu_) return FERRULE_OK;
   ++waits;
   FR_TRY(checked(driver.synchronize_stream(run_.stream), "waiting for the GPU"));
-  return take_faults("");
+  is_unwatched_ = false;
+  return faults.take(FaultSlots::run);
+}
+
+int Context::settle() {
+  if (!last_run_) return FERRULE_OK;
+  FR_TRY(checked(driver.synchronize_event(last_run_), "waiting for the GPU"));
+  is_unwatched_ = false;
+  return FERRULE_OK;
 }
 
 int Context::synchronize() {
-  if (!on_gpu_) return FERRULE_OK;
-  FR_TRY(checked(driver.synchronize_event(last_run_), "waiting for the GPU"));
-  return take_faults("");
-}
-
-// The first layer's failure is the one reported, since those after it may only follow from it.
-int Context::take_faults(const char* when) {
-  int status = FERRULE_OK;
-  for (int index = schedule.layer_count - 1; index >= 0; --index)
-    if (faults_[index])
-      if (int found = take_fault(&faults_[index]))
-        status = fail(found, "layer %s%s: %s", schedule.layers[index].name, when, error_text());
-  return status;
+  FR_TRY(settle());
+  return waits_for_faults_ ? faults.take(FaultSlots::callers_graph) : FERRULE_OK;
 }
 
 }  // namespace fr::engine

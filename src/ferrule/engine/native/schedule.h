@@ -13,6 +13,7 @@ struct Slot {
   int64_t offset;           // In the arena, or `absent`.
   int64_t capacity;         // In bytes.
   int32_t is_size;
+  int32_t previous;  // The output of an earlier layer that this one overwrites, or `absent`.
 };
 
 struct Layer {
@@ -25,6 +26,7 @@ struct Layer {
   uint32_t shape_inputs;
   int32_t input_count, output_count;
   int32_t inputs[FERRULE_MAX_TENSORS], outputs[FERRULE_MAX_TENSORS];  // Slots.
+  int32_t overwrites[FERRULE_MAX_TENSORS];  // For each output, an input's position or `absent`.
 };
 
 struct Input {
@@ -41,8 +43,11 @@ struct Input {
 struct Output {
   const char* name;
   int32_t slot;
-  int32_t is_early;      // Its shape is known before any layer runs, so it can be written in place.
+  int32_t is_early;      // Its shape is known before any layer runs.
+  int32_t is_direct;     // Its layer can write it straight into the caller's memory.
   int32_t is_dependent;  // Its shape depends on data.
+  int32_t updates;       // The input whose new state it is, or `absent`.
+  int32_t is_shared;     // Its layers can update that input where it lies.
 };
 
 struct Schedule {

@@ -19,9 +19,11 @@ class Stopwatch {
     release(nullptr, device_, filler_);
   }
 
-  template <class Enqueue>
-  int measure(int layer, Handle stream, Enqueue enqueue) {
+  // `restore` comes before each sample, and is not timed.
+  template <class Restore, class Enqueue>
+  int measure(int layer, Handle stream, Restore restore, Enqueue enqueue) {
     for (int sample = 0; sample < samples_; ++sample) {
+      FR_TRY(restore());
       double& seconds = seconds_[int64_t(layer) * samples_ + sample];
       if (device_.kind == FERRULE_CUDA) {
         FR_TRY(on_gpu(stream, enqueue, &seconds));

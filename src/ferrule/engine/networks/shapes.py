@@ -13,6 +13,7 @@ from ferrule.engine.networks.graph import Graph, Layer
 from ferrule.engine.networks.profiles import Profile, Range
 from ferrule.errors import ArgumentError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
+from ferrule.onnx_files.plugin_nodes import constant_count
 from ferrule.plugins.calling.access import native_library, native_plugin
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi, host_arrays
@@ -211,7 +212,7 @@ def analyse(graph: Graph, plugins: Sequence[Plugin], profile: Profile) -> Analys
     for layer in graph.layers:
         plugin = plugins[layer.plugin]
         _check_wiring(graph, layer, plugin)
-        if len(layer.inputs) > len(plugin.creator.inputs):
+        if constant_count(plugin):
             # A plugin is prepared for one set of constant inputs at a time.
             plugin = plugin.clone()
         values, depends = {}, False
@@ -234,8 +235,8 @@ def _check_wiring(graph: Graph, layer: Layer, plugin: Plugin) -> None:
             f"layer {layer.name!r} has {len(layer.outputs)} outputs, but {creator.name} has "
             f"{len(creator.outputs)}. Build the engine again with this version of the plugin"
         )
-    if len(layer.inputs) > len(creator.inputs) and plugin.fields.get(abi.CONSTANT_INPUTS):
-        for name in layer.inputs[len(creator.inputs) :]:
+    if (count := constant_count(plugin)) and len(layer.inputs) > len(creator.inputs):
+        for name in layer.inputs[-count:]:
             if name not in graph.constants:
                 raise ArgumentError(
                     f"layer {layer.name!r} prepares {name!r} in advance, so it must be a constant"
