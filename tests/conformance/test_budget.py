@@ -46,6 +46,7 @@ def test_a_slow_plugin_keeps_to_its_time_and_gets_cases_of_every_kind(monkeypatc
     assert 6 < spent < 8
     assert set(dealer.left_out) == set(cases) - ran != set()
     assert ran >= {case for case in cases if case.is_wanted}
+    assert all(any(case.inputs[0].shape[axis] == 0 for case in ran) for axis in range(3))
     for trait in (lambda case: case.variant(ATTENTION), lambda case: case.style):
         assert set(map(trait, ran)) == set(map(trait, cases))
     assert {case.inputs[1].shape[2] for case in ran} >= {0, 1, 31, 64, 1031}
@@ -54,5 +55,5 @@ def test_a_slow_plugin_keeps_to_its_time_and_gets_cases_of_every_kind(monkeypatc
 def test_the_report_says_what_there_was_no_time_for():
     (result,) = judge(wrong_plugins.CutsAFieldTo32Bits, seconds=0)
     assert result.cases == 1
-    assert "of the cases are left out, as they would take too long" in result.notes[0]
+    assert f"{len(result.left_out)} cases were left out, such as x int64[0, 6]" in result.notes[0]
     assert "offset is always 7" in result.not_varied

@@ -17,6 +17,7 @@ from ferrule.plugins.calling.library import Creator
 _SHARE = 1 / 4
 _LEAST_TACTIC_SHARE = 1 / 8  # Of a place's time, however many tactics it has.
 _WORTH_OF_A_REPEAT = 0.1  # What a trait is still worth, each time that a case has had it.
+_WORTH_OF_AN_EMPTY_CASE = 10  # It is foreseen to cost far more than it does.
 _SUPERLINEAR = 1.7  # Times the cost for each element, at four times the length.
 
 
@@ -52,6 +53,7 @@ class Budget:
         self._worth = np.ones(self._traits.shape[1])
         # So that the tactics of a plugin do not all leave the same cases out.
         self._taste = np.random.default_rng(abs(seed)).uniform(0.5, 1, len(cases))
+        self._taste[list(map(_is_empty, cases))] *= _WORTH_OF_AN_EMPTY_CASE
         roots = (x for x in cases if not (x.parent or x.baseline or x.is_doubtful))
         self._leaders = set({x.variant(creator): x for x in reversed(list(roots))}.values())
         self._waiting = dict.fromkeys(range(len(cases)))
@@ -90,7 +92,7 @@ class Budget:
             return
         if not with_repeats:
             self._hurried[index] = None
-        if all(x.size for x in case.tensors):  # An empty call says nothing of the others.
+        if not _is_empty(case):  # An empty call says nothing of the others.
             longer = np.maximum(self._log_extents - self._log_extents[index], 0)
             growth = np.exp(longer.sum(axis=2).max(axis=1))
             self._foreseen = np.minimum(self._foreseen, self._measured[case] * growth)
@@ -119,6 +121,10 @@ class Budget:
         growth = self._measured[last] / self._measured[first] * first.size / max(last.size, 1)
         power = 2 if growth > _SUPERLINEAR else 1
         return room >= self._measured[last] * (case.size / max(last.size, 1)) ** power
+
+
+def _is_empty(case: Case) -> bool:
+    return not all(x.size for x in case.tensors)
 
 
 def _log_extents(cases: Sequence[Case]) -> np.ndarray:

@@ -13,7 +13,12 @@ from ferrule.conformance.budget import Stopwatch
 from ferrule.conformance.cases import Array
 from ferrule.errors import FerruleError
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
-from ferrule.plugins.calling.access import native_library, native_plugin
+from ferrule.plugins.calling.access import (
+    in_place_outputs,
+    inputs_for,
+    native_library,
+    native_plugin,
+)
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi, bridge, devices
 from ferrule.runtime.devices import Device
@@ -24,14 +29,12 @@ from ferrule.runtime.tensor import Tensor, numpy_dtype
 _GUARD_BYTES = 4096
 _GUARD = np.random.default_rng(0).integers(1, 255, _GUARD_BYTES, np.uint8)
 _ENDLESS_SECONDS, _ENDLESS_BYTES = 0.5, 1 << 28
-_INTERRUPT_KIND = 1
 _MustStop = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 
 
 class _Interrupt(ctypes.Structure):
     _fields_ = (
-        ("kind", ctypes.c_uint32),
-        ("next", ctypes.c_void_p),
+        ("extension", abi.Extension),
         ("must_stop", _MustStop),
         ("context", ctypes.c_void_p),
     )
@@ -83,6 +86,7 @@ class Fills:
 
     outputs: int = 0xFF
     workspace: int = 0xFF
+    is_in_place: bool = True  # Otherwise an in-place input and its output have memory apart.
 
 
 class Call:
@@ -101,7 +105,9 @@ class Call:
         self._entries = native_library(plugin.creator).entries
         self._inputs = (abi.Tensor * len(inputs))()
         self._input_memory: dict[int, Guarded] = {}
-        for index, (info, x) in enumerate(zip(plugin.creator.inputs, inputs, strict=False)):
+        self._input_infos = inputs_for(plugin.creator, len(inputs))
+        self._in_place = in_place_outputs(plugin.creator)
+        for index, (info, x) in enumerate(zip(self._input_infos, inputs, strict=False)):
             if x is not None:
                 memory = Guarded(x, devices.CPU if info.shape_length else device)
                 self._inputs[index] = abi.tensor(TYPE_CODES[x.dtype.name], x.shape, memory.address)
@@ -129,12 +135,16 @@ class Call:
             raise StatusError(abi.Status.OUT_OF_MEMORY, FerruleError("its workspace is too large"))
         stopwatch = Stopwatch()
         must_stop = _MustStop(lambda _: stopwatch.seconds > _ENDLESS_SECONDS)
-        self._interrupt = _Interrupt(_INTERRUPT_KIND, None, must_stop)
+        self._interrupt = _Interrupt(abi.Extension(abi.ExtensionKind.INTERRUPT), must_stop)
         self._call.extensions = ctypes.addressof(self._interrupt)
 
     @property
     def has_size_tensors(self) -> bool:
         return any(info.is_size_tensor for info in self._infos)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._in_place)
 
     def _require(self, status: int) -> None:
         try:
@@ -160,9 +170,23 @@ class Call:
     def allocate(self, fills: Fills) -> None:
         for index in range(len(self._infos)):
             self._allocate_output(index, self._bounds[index].tensor, fills.outputs)
+        for output, index in self._in_place.items():
+            memory = self._output_memory[output] if fills.is_in_place else self._input_memory[index]
+            self._inputs[index].data = memory.address
+        if fills.is_in_place:
+            self.restore()
         scratch = np.full(self.workspace_bytes, fills.workspace, np.uint8)
         self._workspace = Guarded(scratch, self._device)
         self._call.workspace, self._call.workspace_bytes = self._workspace.address, scratch.size
+
+    def states(self) -> list[tuple[int, int, int]]:
+        """The copies that undo a call in place: to where, from where, and how many bytes."""
+        pairs = ((self._output_memory[a], self._input_memory[b]) for a, b in self._in_place.items())
+        return [(state.address, first.address, first.size) for state, first in pairs]
+
+    def restore(self) -> None:
+        for copy in self.states():
+            bridge.check(bridge.native("copy")(self._device.native, *copy, None))
 
     def refill(self, fills: Fills) -> None:
         for memory in self._output_memory.values():
@@ -208,10 +232,7 @@ class Call:
         self._wait()
         self._workspace.read("workspace", "the workspace")
         for index, memory in self._input_memory.items():
-            name, given = (
-                f"the input `{self._plugin.creator.inputs[index].name}`",
-                self._given[index],
-            )
+            name, given = f"the input `{self._input_infos[index].name}`", self._given[index]
             if given is not None and not np.array_equal(
                 memory.read("outputs", name), raw_bytes(given)
             ):

@@ -29,6 +29,7 @@ from ferrule.runtime.host_arrays import raw_bytes
 
 _OTHER_OUTPUTS = Fills(outputs=0x5A)
 _OTHER_WORKSPACES = (Fills(workspace=0), Fills(workspace=0x3C))
+_APART = Fills(is_in_place=False)
 _REPEATS = 8
 _REFUSALS = (Status.BAD_ARGUMENT, Status.ASSERT_FAILED)
 # Whatever goes wrong in one of these, the fault lies in what it did differently.
@@ -37,8 +38,6 @@ _REPEATS_OF_A_GOOD_RUN = ("graph", "serialization", "clone")
 _REFUSED = "the plugin refuses {} of the cases"
 _OUTSIDE_REFERENCE = "`reference` fails on {} of the cases"
 _GPU_ONLY = "only a GPU can run {} of its variants"
-_TOO_SLOW = "{} of the cases are left out, as they would take too long (see --seconds)"
-_HURRIED = "{} of the cases ran only once, for lack of time (see --seconds)"
 _DOUBTFUL = "it does not pass {} cases that it need not be meant for"
 
 
@@ -103,13 +102,6 @@ class Trial:
                 if self._try(case, with_repeats) and not case.is_doubtful:
                     passed.add(case)
         accepted = [case for case in cases if case in passed]
-        for what, group in ((_TOO_SLOW, self._budget.left_out), (_HURRIED, self._budget.hurried)):
-            for case in group:
-                self._title = case.describe(creator)
-                # One that follows a refused case would be refused too.
-                is_refused = not self._refused.isdisjoint(case.steps)
-                if case.variant(creator) not in self._uncompiled:
-                    self._remark(_REFUSED if is_refused else what)
         self._is_doubtful, self._hint = False, ""
         self._check_ranges([case for case in accepted if case.baseline is None])
         is_vacuous = all(map(_is_trivial, accepted)) and not all(map(_is_trivial, cases))
@@ -127,8 +119,28 @@ class Trial:
             result.record("reference", "unchecked", "its `tolerance` would let zeros pass")
         for what, titles in sorted(self._remarks.items(), key=lambda item: item[0] == _DOUBTFUL):
             result.notes.append(f"{what.format(len(titles))}, such as {titles[0]}")
+        self._note_lack_of_time()
         if not result.has_failed:
             result.not_varied = not_varied(creator, accepted)
+
+    def _note_lack_of_time(self) -> None:
+        result, creator = self._result, self._place.creator
+        result.left_out = [
+            case.describe(creator)
+            for case in self._budget.left_out
+            # These would have been refused.
+            if case.variant(creator) not in self._uncompiled
+            if self._refused.isdisjoint(case.steps)
+        ]
+        facts = []
+        if hurried := self._budget.hurried:
+            facts.append(f"{len(hurried)} cases ran only once")
+        if result.left_out:
+            facts.append(
+                f"{len(result.left_out)} cases were left out, such as {result.left_out[0]}"
+            )
+        if facts:
+            result.notes.append(f"for lack of time (see --seconds), {' and '.join(facts)}")
 
     def _remark(self, what: str, reason: object = "") -> None:
         first_line = str(reason).partition("\n")[0]
@@ -236,6 +248,9 @@ class Trial:
                 require_agreement(plugin.creator, results, expected, declared)
         if not is_repeated:
             return
+        if call.has_state:
+            with self._checking("outputs"):
+                same("outputs", "when it is not run in place", call.run(_APART))
         with self._checking("workspace"):
             for fills in _OTHER_WORKSPACES if call.workspace_bytes else ():
                 same("workspace", "when the workspace held other bytes", call.run(fills))

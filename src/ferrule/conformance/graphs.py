@@ -45,14 +45,21 @@ class Graph:
     executable: c_void_p
     stream: c_void_p
     events: tuple[c_void_p, c_void_p]
+    states: Sequence[tuple[int, int, int]]  # See `Call.states`.
 
     def replay(self) -> None:
         _require("cuGraphLaunch", self.executable, self.stream)
 
+    def _restore(self) -> None:
+        for to, source, size in self.states:
+            _require("cuMemcpyAsync", c_void_p(to), c_void_p(source), c_uint64(size), self.stream)
+
     def seconds(self) -> float:
         """Of one replay. Another runs before it, so that the GPU does not wait for the host."""
         start, end = self.events
+        self._restore()
         self.replay()
+        self._restore()
         _require("cuEventRecord", start, self.stream)
         self.replay()
         _require("cuEventRecord", end, self.stream)
@@ -90,11 +97,11 @@ def captured(calls: Sequence[Call], device: Device) -> Iterator[Graph]:
         # Work that escaped the capture has run by now, and must not count.
         _require("cuCtxSynchronize")
         undo.callback(cuda.cuStreamSynchronize, stream)
-        yield Graph(executable, stream, (start, end))
+        yield Graph(executable, stream, (start, end), [x for call in calls for x in call.states()])
 
 
 def run_as_graph(call: Call, device: Device) -> list[Array]:
-    call.allocate(Fills())
+    call.allocate(Fills(is_in_place=False))  # So that each replay starts from the same state.
     with captured([call], device) as graph:
         call.refill(Fills())
         for _ in range(2):  # The second replay meets what the first has left.

@@ -75,6 +75,7 @@ class Result:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     not_varied: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # The cases that there was no time for.
     is_only_compiled: bool = False  # It has code that only a GPU can run, and there is none.
 
     @property

@@ -19,6 +19,7 @@ from ferrule import loading, registry
 from ferrule.compiler import programs
 from ferrule.conformance.budget import seconds_for_each
 from ferrule.conformance.cases import CannotCheck, Case, generate
+from ferrule.conformance.cases.case import input_names
 from ferrule.conformance.checks import DeviceLost, Place, Trial, cases_by_tactic
 from ferrule.conformance.references import Oracle
 from ferrule.conformance.results import Request, Result, Verdict
@@ -69,7 +70,7 @@ class Worker:
             "field": (request.fields, [x.name for creator in creators for x in creator.fields]),
             "input": (
                 {*request.shapes, *request.inputs},
-                [x.name for creator in creators for x in creator.inputs],
+                [name for creator in creators for name in input_names(creator)],
             ),
         }
         for kind, (wanted, names) in known.items():

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.ir.types import SCALARS, DType
-from ferrule.plugins.calling.access import class_of
+from ferrule.plugins.authoring.interface import InputInfo
+from ferrule.plugins.calling.access import class_of, inputs_for
 from ferrule.plugins.calling.library import Creator
+from ferrule.runtime.abi import MAX_TENSORS
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -63,6 +65,10 @@ class Case:
     def input(self, index: int) -> Array | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
+    def infos(self, creator: Creator) -> tuple[InputInfo, ...]:
+        """The declared inputs, with a variadic one as often as it is given."""
+        return inputs_for(creator, max(len(self.inputs), len(creator.inputs)))
+
     def all_fields(self, creator: Creator) -> dict[str, Any]:
         return {info.name: self.fields.get(info.name, info.default) for info in creator.fields}
 
@@ -78,7 +84,7 @@ class Case:
     def describe(self, creator: Creator) -> str:
         tensors = (
             f"{info.name} {x.tolist() if info.shape_length else f'{x.dtype}{list(x.shape)}'}"
-            for info, x in zip(creator.inputs, self.inputs, strict=False)
+            for info, x in zip(self.infos(creator), self.inputs, strict=False)
             if x is not None
         )
         fields = (
@@ -88,6 +94,17 @@ class Case:
         )
         style = [f"{self.style} values"] * (self.style != "usual")
         return ", ".join((*tensors, *fields, *style))
+
+
+def declared_name(info: InputInfo) -> str:
+    """`parts`, for `parts[1]` too."""
+    return info.name.partition("[")[0]
+
+
+def input_names(creator: Creator) -> list[str]:
+    """What the command line may call its inputs."""
+    every = (*creator.inputs, *inputs_for(creator, MAX_TENSORS))
+    return list(dict.fromkeys(info.name for info in every))
 
 
 def type_of(values: Array) -> DType:

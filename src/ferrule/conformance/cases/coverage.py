@@ -35,6 +35,8 @@ def _of_input(info: InputInfo, index: int, cases: Sequence[Case]) -> Iterator[st
         yield f"{info.name} is {'always' if tensors else 'never'} given"
     if not tensors:
         return
+    if info.variadic and len(counts := {len(case.inputs) - index for case in cases}) == 1:
+        yield f"the number of {info.name} is always {counts.pop()}"
     types = {x.dtype.name for x in tensors}
     if info.like is None and (missing := [name for name in info.dtypes if name not in types]):
         yield f"{info.name} is never {' or '.join(missing)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ferrule.conformance.cases import fields, seeds, shapes, values, variants
+from ferrule.conformance.cases import counts, fields, seeds, shapes, values, variants
 from ferrule.conformance.cases.case import Array, Case, Subject
 from ferrule.conformance.cases.seeds import CannotCheck, Profile
 from ferrule.plugins.calling.access import native_library
@@ -14,6 +14,7 @@ from ferrule.plugins.calling.library import Creator
 _MIXED_CASES = 24
 _SMALL = 4096  # Elements. Such cases go first, so that a failure is shown on one of them.
 _MOST_MIXED_ELEMENTS = 1 << 14
+_MOST_RAGGED_INPUTS = 8  # Finding the axes that are tied takes long among more.
 
 
 def generate(
@@ -60,6 +61,10 @@ def _variations(subject: Subject, first: Sequence[Case]) -> Iterator[Case]:
         if leaders[seed.variant(creator)] is seed:
             yield from values.other_values(subject, roomy[-1])
         yield from shapes.other_shape_inputs(subject, seed)
+    for case in counts.other_counts(subject, first):
+        yield case
+        if len(case.inputs) <= _MOST_RAGGED_INPUTS:
+            yield from shapes.ragged(subject, case, 2)
     ranks = list(shapes.other_ranks(subject, (*first, *others)))
     yield from ranks
     with_fields = list(fields.other_fields(subject, roomy))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule.conformance.cases import values
 from ferrule.conformance.cases.case import MOST_ELEMENTS, Case, Shape, Subject
-from ferrule.conformance.cases.seeds import Profile
+from ferrule.conformance.cases.seeds import Profile, entry_for, with_named_parts
 from ferrule.errors import FerruleError
 from ferrule.ir.types import MAX_RANK, SCALARS
 
@@ -39,14 +39,18 @@ class Dimension(NamedTuple):
 def dimensions(subject: Subject, seed: Case) -> list[Dimension]:
     """The smallest sets of axes that can change together, and then all the axes that are equal."""
     by_extent: dict[int, list[tuple[int, int]]] = {}
-    for index, (info, x) in enumerate(zip(subject.creator.inputs, seed.inputs, strict=False)):
+    infos = seed.infos(subject.creator)
+    for index, (info, x) in enumerate(zip(infos, seed.inputs, strict=False)):
         for axis, extent in enumerate(() if x is None or info.shape_length else x.shape):
             by_extent.setdefault(extent, []).append((index, axis))
     smallest, whole = [], []
     for extent, axes in by_extent.items():
         sizes = range(1, _MOST_TIED_AXES + 1)
         every = itertools.chain(*(itertools.combinations(axes, size) for size in sizes))
-        subsets = [*itertools.islice(every, _MOST_SUBSETS), tuple(axes)]
+        # One axis of all the parts may be tied, however many they are.
+        numbers = dict.fromkeys(axis for index, axis in axes if infos[index].variadic)
+        columns = (tuple(each for each in axes if each[1] == number) for number in numbers)
+        subsets = [*itertools.islice(every, _MOST_SUBSETS), *columns, tuple(axes)]
         taken: set[tuple[int, int]] = set()
         for fields in dict.fromkeys(((), _fields_of_extent(subject, seed, extent))):
             for subset in subsets:
@@ -121,11 +125,18 @@ def _resized(
     return case if subject.accepts(case) else None
 
 
+def _at(ends: Sequence[Sequence[int]] | None, point: int) -> Shape | None:
+    return None if ends is None else tuple(ends[point])
+
+
 def profile_ends(subject: Subject, seeds: Sequence[Case], profile: Profile) -> Iterator[Case]:
-    names = [info.name for info in subject.creator.inputs]
-    for point in range(3 * bool(profile.keys() & names)):
-        shapes = [tuple(profile[name][point]) if name in profile else None for name in names]
-        cases = [_reshaped(subject, seed, shapes[: len(seed.inputs)]) for seed in seeds]
+    seeds = [with_named_parts(subject, seed, profile) for seed in seeds]
+    ranges = [[entry_for(info, profile) for info in seed.infos(subject.creator)] for seed in seeds]
+    for point in range(3 * any(map(any, ranges))):
+        cases = [
+            _reshaped(subject, seed, [_at(x, point) for x in wanted[: len(seed.inputs)]])
+            for seed, wanted in zip(seeds, ranges, strict=True)
+        ]
         # If none fits, running the first reports the refusal.
         yield replace((subject.first_accepted(cases) or cases)[0], is_wanted=True)
 
@@ -197,7 +208,7 @@ def ragged(subject: Subject, seed: Case, count: int = len(_RAGGED)) -> list[Case
 
 def other_ranks(subject: Subject, seeds: Sequence[Case]) -> Iterator[Case]:
     """For each input, each rank that no seed has, by adding or dropping axes near the front."""
-    infos = subject.creator.inputs
+    infos = max((seed.infos(subject.creator) for seed in seeds), key=len)
     free = [i for i, info in enumerate(infos) if info.ndim is None and not info.shape_length]
     seen = {(i, x.ndim) for seed in seeds for i, x in enumerate(seed.inputs) if x is not None}
     for index, rank in itertools.product(free, (*range(6), MAX_RANK)):

@@ -50,9 +50,11 @@ def usual(rng: np.random.Generator, dtype: str, shape: Shape) -> Array:
 
 
 def like(subject: Subject, old: Array, shape: Shape) -> Array:
+    return old if shape == old.shape else drawn(subject, old, shape)
+
+
+def drawn(subject: Subject, old: Array, shape: Shape) -> Array:
     """Drawing from an example's own values keeps them within the plugin's domain."""
-    if shape == old.shape:
-        return old
     if old.size and subject.has_examples:
         return np.asarray(subject.rng.choice(old.ravel(), shape))
     return usual(subject.rng, old.dtype.name, shape)
@@ -124,7 +126,7 @@ def _at(case: Case, index: int) -> Array:
 def _is_free(subject: Subject, case: Case, index: int) -> bool:
     """Whether any value of its type may stand in this input."""
     x = case.inputs[index]
-    if x is None or subject.creator.inputs[index].shape_length or type_of(x).is_bool:
+    if x is None or case.infos(subject.creator)[index].shape_length or type_of(x).is_bool:
         return False
     return is_float(x) or not (subject.has_examples or _is_index(subject, case, index))
 

@@ -80,10 +80,11 @@ def _changed(subject: Subject, seed: Case, changes: dict[int, object]) -> Iterat
     )
 
     def candidates(index: int) -> list[Array | None]:
-        info, old = infos[index], seed.input(index)
-        if wanted[index] is None:
+        declared = min(index, len(infos) - 1)  # All the parts of a variadic input have one type.
+        info, old = infos[declared], seed.input(index)
+        if wanted[declared] is None:
             return [None]
-        dtype = str(wanted[index if info.like is None else info.like])
+        dtype = str(wanted[declared if info.like is None else info.like])
         if info.shape_length:
             lengths = (x.shape[-info.shape_length :] for x in seed.tensors)
             given = lengths if old is None else [old]
@@ -92,5 +93,6 @@ def _changed(subject: Subject, seed: Case, changes: dict[int, object]) -> Iterat
             return [values.converted(subject, old, dtype)]
         return [values.usual(subject.rng, dtype, shape) for shape in shapes]
 
-    for inputs in itertools.islice(itertools.product(*map(candidates, range(len(infos)))), 200):
+    positions = range(len(seed.infos(subject.creator)))
+    for inputs in itertools.islice(itertools.product(*map(candidates, positions)), 200):
         yield Case({**seed.fields, **fields}, inputs)
