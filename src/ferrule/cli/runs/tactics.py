@@ -15,11 +15,11 @@ from ferrule.cli import environment, terminal
 from ferrule.conformance import comparing, graphs
 from ferrule.conformance.calls import Call, Failure, Fills, StatusError
 from ferrule.conformance.cases import Array, CannotCheck, Case, seeds, values
-from ferrule.conformance.cases.case import Subject, is_float
+from ferrule.conformance.cases.case import Subject, input_names, is_float
 from ferrule.conformance.checks import require_agreement
 from ferrule.conformance.references import Oracle
 from ferrule.errors import ArgumentError, KernelError, PluginError
-from ferrule.plugins.calling.access import definition_of
+from ferrule.plugins.calling.access import definition_of, in_place_outputs
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.exporting.export import Use
@@ -46,10 +46,11 @@ class Request:
 
 
 def measure(creators: Sequence[Creator], request: Request) -> dict[str, Any]:
+    inputs = {name for creator in creators for name in input_names(creator)}
     for option, given, known in (
         ("--field", request.fields, {x.name for c in creators for x in c.fields}),
-        ("--input", request.inputs, {x.name for c in creators for x in c.inputs}),
-        ("--shape", request.shapes, {x.name for c in creators for x in c.inputs}),
+        ("--input", request.inputs, inputs),
+        ("--shape", request.shapes, inputs),
     ):
         for name in sorted(given.keys() - known):
             listed = ", ".join(sorted(known)) or "none"
@@ -76,6 +77,7 @@ def _cases(creator: Creator, request: Request) -> list[Case]:
         first = first or [seeds.guess(subject, request.shapes)]
     except CannotCheck as error:
         raise PluginError(f"{creator.name} cannot be timed: {error}") from None
+    first = [seeds.with_named_parts(subject, seed, request.shapes) for seed in first]
     cases: dict[object, Case] = {}
     refusals = []
     shapes = request.shapes
@@ -100,15 +102,16 @@ def _adapted(
     subject: Subject, seed: Case, shapes: Mapping[str, tuple[int, ...]], dtype: str | None
 ) -> Case:
     inputs: list[Array | None] = []
-    for position, info in enumerate(subject.creator.inputs):
-        x, shape = seed.input(position), shapes.get(info.name)
+    for position, info in enumerate(seed.infos(subject.creator)):
+        x, shape = seed.input(position), seeds.entry_for(info, shapes)
         if shape is not None and x is None:
             like = None if info.like is None else inputs[info.like]
             kind = seeds.usual_type(info) if like is None else like.dtype.name
             x = values.usual(subject.rng, kind, shape)
         if x is not None:
             x = x if shape is None else values.like(subject, x, shape)
-            if dtype and (position == 0 or (is_float(x) and dtype in info.dtypes)):
+            is_first = position == 0 or (info.variadic and len(subject.creator.inputs) == 1)
+            if dtype and (is_first or (is_float(x) and dtype in info.dtypes)):
                 x = values.converted(subject, x, dtype)
         inputs.append(x)
     while inputs[-1] is None:
@@ -146,6 +149,8 @@ def _measure_case(creator: Creator, case: Case, request: Request) -> dict[str, A
                 first = results if first is None else first
                 _require_likeness(creator, results, first, case, oracle.tolerance(case))
             moved = sum(getattr(x, "nbytes", 0) for x in (*held, *results))
+            state = sum(results[output].nbytes for output in in_place_outputs(creator))
+            moved -= state  # An input and its output are the same memory.
             count = min(-(-_CACHE_FILLS * cache_bytes // max(moved, 1)), _MOST_COPIES)
             with _rotation(plugin, case, device, tactic, count) as sample:
                 seconds = _median(sample, request.seconds / len(tactics)) / count
@@ -154,7 +159,8 @@ def _measure_case(creator: Creator, case: Case, request: Request) -> dict[str, A
         else:
             record |= {
                 "seconds": seconds,
-                "bytes": moved,
+                # How much of an in-place input a call touches is not known.
+                "bytes": None if state else moved,
                 "fits_cache": count * moved < cache_bytes,
             }
     titles = _titles(plugin, case, device)
@@ -191,11 +197,16 @@ def _rotation(
         for call in calls:
             call.enqueue()
 
+    def sample() -> float:
+        for call in calls:
+            call.restore()
+        return _wall_time(run_all)
+
     if device.kind == "cuda":
         with graphs.captured(calls, device) as graph:
             yield graph.seconds
     else:
-        yield lambda: _wall_time(run_all)
+        yield sample
 
 
 def _wall_time(run: Callable[[], object]) -> float:
@@ -206,7 +217,7 @@ def _wall_time(run: Callable[[], object]) -> float:
 
 def _median(sample: Callable[[], float], budget: float) -> float:
     """The first sample only warms up."""
-    count = min(max(int(budget / max(sample(), 1e-9)), _LEAST_SAMPLES), _MOST_SAMPLES)
+    count = min(max(int(budget / max(_wall_time(sample), 1e-9)), _LEAST_SAMPLES), _MOST_SAMPLES)
     return statistics.median(sample() for _ in range(count))
 
 
@@ -247,6 +258,7 @@ def show(record: dict[str, Any]) -> None:
 def _row(tactic: dict[str, Any], is_best: bool) -> tuple[object, ...]:
     if (seconds := tactic["seconds"]) is None:
         return tactic["tactic"], tactic["title"], "FAIL", "", ""
-    speed = f"{tactic['bytes'] / max(seconds, 1e-12) / 1e9:,.1f} GB/s"
+    moved = tactic["bytes"]
+    speed = "" if moved is None else f"{moved / max(seconds, 1e-12) / 1e9:,.1f} GB/s"
     shown = terminal.format_seconds(seconds)
     return tactic["tactic"], tactic["title"], shown, speed, "fastest" * is_best

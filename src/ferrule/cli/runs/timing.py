@@ -14,6 +14,7 @@ from ferrule.cli.runs import models
 from ferrule.engine.engine import Engine
 from ferrule.engine.networks.network import Network
 from ferrule.errors import ArgumentError
+from ferrule.runtime import bridge
 from ferrule.runtime.host_arrays import Array, format_shape
 from ferrule.runtime.tensor import Tensor
 
@@ -49,27 +50,39 @@ def measure(
 ) -> dict[str, Any]:
     context, facts = engine.context(profile), engine.describe(profile)
     inputs: dict[str, Any] = dict(arrays)
-    buffers = None
-    if engine.device.kind == "cuda":
-        # As in a server, the tensors are on the GPU already, and results have a place to go.
-        for name in arrays.keys() - engine.shape_inputs.keys():
-            inputs[name] = Tensor.from_numpy(arrays[name], engine.device)
-        buffers = context.run(inputs)
+    # An input can hold only one of its new states, so it gets the last.
+    states = {each["updates"]: each["name"] for each in facts["outputs"] if "updates" in each}
+    is_on_gpu = engine.device.kind == "cuda"
+    # As in a server, the tensors are on the GPU already, and results have a place to go.
+    for name in arrays.keys() - engine.shape_inputs.keys() if is_on_gpu else states:
+        inputs[name] = Tensor.from_numpy(arrays[name].copy(), engine.device)
+    buffers = context.run(inputs) if is_on_gpu else {}
+    buffers |= {output: inputs[name] for name, output in states.items()}
+
+    def restore() -> None:
+        for name in states:
+            first = np.ascontiguousarray(arrays[name])
+            copy = inputs[name].address, first.ctypes.data, first.nbytes
+            bridge.check(bridge.native("copy")(engine.device.native, *copy, None))
 
     latencies: list[float] = []
     deadline = time.perf_counter() + seconds / 2
     while len(latencies) < _WARM_UP_RUNS + _LEAST_RUNS or time.perf_counter() < deadline:
         start = time.perf_counter()
-        context.run(inputs, outputs=buffers)
+        context.run(inputs, outputs=buffers or None)
         context.synchronize()
         latencies.append(time.perf_counter() - start)
+        restore()
     del latencies[:_WARM_UP_RUNS]
 
-    start = time.perf_counter()
-    for _ in latencies:
-        context.run(inputs, outputs=buffers)
-    context.synchronize()
-    runs_per_second = len(latencies) / (time.perf_counter() - start)
+    if states:  # Each run starts from the same state, so none can be queued behind another.
+        runs_per_second = len(latencies) / sum(latencies)
+    else:
+        start = time.perf_counter()
+        for _ in latencies:
+            context.run(inputs, outputs=buffers or None)
+        context.synchronize()
+        runs_per_second = len(latencies) / (time.perf_counter() - start)
 
     layer_seconds = context.time_layers(inputs, samples=min(len(latencies), 25))
     total = sum(layer_seconds) or 1.0

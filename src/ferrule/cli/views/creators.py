@@ -44,6 +44,8 @@ def _describe_creator(creator: Creator) -> dict[str, Any]:
                 "ndim": each.ndim,
                 "optional": each.optional,
                 "shape_length": each.shape_length,
+                "inplace": each.inplace,
+                "variadic": each.variadic,
             }
             for each in creator.inputs
         ],
@@ -114,6 +116,8 @@ def _input_text(record: dict[str, Any]) -> str:
         record["ndim"] is not None and f"rank {record['ndim']}",
         record["shape_length"] and f"a shape of {record['shape_length']}",
         record["optional"] and "optional",
+        record["inplace"] and "updated in place",
+        record["variadic"] and "one or more",
     )
     return ", ".join(part for part in parts if part)
 

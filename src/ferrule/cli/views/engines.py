@@ -69,6 +69,17 @@ def _tensor(tensor: dict[str, Any]) -> str:
     return f"{tensor['dtype']} {format_range(tensor['min'], tensor['max'])}"
 
 
+def _output_remark(output: dict[str, Any]) -> str:
+    if "updates" in output:
+        return f"the new state of {output['updates']}"
+    return "depends on data" if output["depends_on_data"] else ""
+
+
+def _layer_remark(layer: dict[str, Any]) -> str:
+    waits = ["waits for sizes"] * layer["waits_for_sizes"]
+    return ", ".join([*waits, *(f"copies {name}" for name in layer["copies"])])
+
+
 def show_profile(profile: dict[str, Any]) -> None:
     rows = [
         (
@@ -80,8 +91,7 @@ def show_profile(profile: dict[str, Any]) -> None:
         for each in profile["inputs"]
     ]
     rows += [
-        ("output", each["name"], _tensor(each), "depends on data" * each["depends_on_data"])
-        for each in profile["outputs"]
+        ("output", each["name"], _tensor(each), _output_remark(each)) for each in profile["outputs"]
     ]
     terminal.show_table(rows)
     terminal.show()
@@ -93,7 +103,7 @@ def show_profile(profile: dict[str, Any]) -> None:
                 layer["tactic"],
                 terminal.format_bytes(layer["workspace_bytes"]),
                 ", ".join(map(_tensor, layer["outputs"])),
-                "waits for sizes" * layer["waits_for_sizes"],
+                _layer_remark(layer),
             )
             for layer in profile["layers"]
         ),
