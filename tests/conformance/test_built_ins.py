@@ -11,7 +11,8 @@ from ferrule.runtime.devices import CPU, Device
 
 BUILT_INS = [creator for creator in ferrule.registry.creators() if creator.namespace == "ferrule"]
 ON_TILES = (ferrule.ops.AttentionPlugin, ferrule.ops.DeformConv2dPlugin)
-WITH_PRODUCTS = (*ON_TILES, ferrule.ops.QuantizedMatmulPlugin)
+MATMULS = (ferrule.ops.QuantizedMatmulPlugin, ferrule.ops.FloatQuantizedMatmulPlugin)
+WITH_PRODUCTS = (*ON_TILES, *MATMULS)
 each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 
 

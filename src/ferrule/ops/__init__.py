@@ -9,13 +9,15 @@ from ferrule.ops._nonzero import NonZeroPlugin, nonzero, nonzero_padded
 from ferrule.ops._scatter_reduce import ScatterReducePlugin, scatter_reduce
 from ferrule.ops._unique import UniquePlugin, unique, unique_padded
 from ferrule.ops.matmul.call import quantized_matmul
-from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
+from ferrule.ops.matmul.floats import FloatQuantizedMatmulPlugin
+from ferrule.ops.matmul.integers import QuantizedMatmulPlugin
 
 __all__ = [
     "AttentionPlugin",
     "DeformConv2dPlugin",
     "DeformableAttentionPlugin",
     "DynamicNmsPlugin",
+    "FloatQuantizedMatmulPlugin",
     "GridSamplePlugin",
     "NmsPlugin",
     "NonZeroPlugin",

@@ -61,7 +61,7 @@ def _plugin_for(
     for factor in (alpha, beta):
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
-    creator = built_in_creator("QuantizedMatmulPlugin")
+    creator = built_in_creator(w.plugin_name)
     output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
     key, known = (creator, alpha, beta, output_dtype), _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:

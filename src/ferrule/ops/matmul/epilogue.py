@@ -13,7 +13,7 @@ from ferrule.ops.annotations import Index, Numeric
 from ferrule.ops.limits import MAX_RANK
 
 if TYPE_CHECKING:
-    from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
+    from ferrule.ops.matmul.plugin import Matmul
 
 DTYPES = ("float32", "float16", "bfloat16")
 _THREADS = 256
@@ -66,9 +66,7 @@ def _any_floats(tensor: FloatTensor) -> _AnyFloats:
 class Epilogue:
     """Scales a sum, adds its element of c, and stores it. Made in host code for the kernels."""
 
-    def __init__(
-        self, plugin: QuantizedMatmulPlugin, c: FloatTensor | None, y: FloatTensor
-    ) -> None:
+    def __init__(self, plugin: Matmul, c: FloatTensor | None, y: FloatTensor) -> None:
         self.alpha, self.beta = plugin.alpha, plugin.beta
         self.channels = y.shape[-1]
         self.y = _any_floats(y)

@@ -1,21 +1,21 @@
-"""The quantized matmul's fields, shapes and choice of kernel."""
+"""What the quantized matmul's plugins share: their shapes, and the choice of a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Examples, InputSpec
+from ferrule.ops.annotations import InputSpec
 from ferrule.ops.matmul.cpu import kernel as cpu
 from ferrule.ops.matmul.cpu import panels as cpu_panels
-from ferrule.ops.matmul.epilogue import DTYPES, Epilogue, FloatTensor
-from ferrule.ops.matmul.gpu import fragments
+from ferrule.ops.matmul.epilogue import Epilogue, FloatTensor
+from ferrule.ops.matmul.gpu import fragments, tables
 from ferrule.ops.matmul.gpu.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.hopper import choice as hopper
@@ -23,70 +23,47 @@ from ferrule.ops.matmul.mma.streaming import multiply_streaming
 from ferrule.ops.matmul.stored import StoredWeights
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
-_SMALLEST_GROUP = 16
 
 
-def _has_16_bit_activations(
-    plugin: QuantizedMatmulPlugin, x: InputSpec, c: InputSpec | None = None
-) -> bool:
+def _has_16_bit_activations(plugin: Matmul, x: InputSpec, c: InputSpec | None = None) -> bool:
     return x.dtype != "float32"
 
 
-@ferrule.plugin(namespace="ferrule")
-class QuantizedMatmulPlugin:
-    """alpha * x @ W^T + beta * c, for int8 or int4 weights W of shape [N, K]."""
+class Matmul:
+    """A plugin adds its inputs and fields, and says how its weights are read and packed."""
 
-    x = ferrule.Input(*DTYPES)
-    c = ferrule.Input(*DTYPES)
-    weight: ferrule.Array[np.int8]  # Row by row. With 4 bits, each row starts on a byte.
-    scales: ferrule.Array[np.float32]  # [N, groups], or one for all.
-    # Unsigned, and so are the codes then.
-    zero_points: ferrule.Array[np.int8] = ferrule.field(default=())
-    bits: Literal[8, 4] = 8
-    group_size: int = 0  # 0 makes a whole row one group.
-    in_features: int = 0  # K. With 0 it follows from N = len(scales).
-    alpha: float = 1.0
-    beta: float = 0.0
-    output_dtype: Literal["", "float32", "float16", "bfloat16"] = ""  # By default, that of x.
-    int8_activations: bool = False  # Lets a CPU round x to int8, in runs of up to 128 along K.
+    if TYPE_CHECKING:  # Annotations that ran would become the plugins' first fields.
+        weight: ferrule.Array[np.int8]
+        bits: int
+        alpha: float
+        beta: float
+        output_dtype: str
 
-    # Shape rules use these two as well as host code does, so they select by multiplying, not `if`.
-    @property
-    def depth(self) -> int:
-        implied = self.weight.size // T.max(self.scales.size, 1) * (8 // self.bits)
-        return self.in_features + (self.in_features == 0) * implied
+        @property
+        def channels(self) -> int: ...
+        @property
+        def depth(self) -> int: ...
+        def stored(self) -> StoredWeights: ...
+        def packed_for(self, dtype: str) -> T.Buffer: ...
+        def _dequantized(self) -> np.ndarray: ...
 
-    @property
-    def channels(self) -> int:
-        row_bytes = T.max(T.ceildiv(self.in_features * self.bits, 8), 1)
-        return (self.in_features == 0) * self.scales.size + (self.in_features > 0) * (
-            self.weight.size // row_bytes
-        )
+    def rounds_x(self) -> bool:
+        """Whether a CPU may round x to int8."""
+        return False
 
-    def validate(self) -> None:
-        n, k, group_size, scales = self.channels, self.depth, self.group_size, self.scales.size
+    def _require_sizes(self) -> None:
+        n, k = self.channels, self.depth
         ferrule.require(
-            (k >= 0) & (k <= _MOST_FEATURES) & (n <= _MOST_FEATURES),
+            (k >= 0) & (k <= _MOST_FEATURES) & (n >= 0) & (n <= _MOST_FEATURES),
             f"N and K are from 0 to 2**26, not {n} and {k}",
         )
-        ferrule.require(
-            (group_size == 0) | ((group_size >= _SMALLEST_GROUP) & (self.in_features > 0)),
-            f"group_size is 0, or from {_SMALLEST_GROUP} up together with in_features; not "
-            f"{group_size}",
-        )
+
+    def _require_whole_rows(self) -> None:
+        n, k = self.channels, self.depth
         ferrule.require(
             self.weight.size == n * T.ceildiv(k * self.bits, 8),
             f"weight has {self.weight.size} bytes, which is not {n} rows of {k} {self.bits}-bit "
             "weights",
-        )
-        groups = (group_size == 0) + (group_size > 0) * T.ceildiv(k, T.max(group_size, 1))
-        ferrule.require(
-            (scales == n * groups) | (scales == 1),
-            f"expected {n} x {groups} scales or one, but got {scales}",
-        )
-        ferrule.require(
-            (self.zero_points.size == 0) | (self.zero_points.size == scales),
-            f"there are {scales} scales, but {self.zero_points.size} zero points",
         )
 
     def outputs(self, x: InputSpec, c: InputSpec | None = None) -> ferrule.TensorSpec:
@@ -105,24 +82,20 @@ class QuantizedMatmulPlugin:
         return ferrule.TensorSpec(x.shape[:-1] + (self.channels,), self.output_dtype or x.dtype)  # noqa: RUF005
 
     @ferrule.prepare
-    def panels(self) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
-        return cpu_panels.pack_panels(StoredWeights(self))
-
-    @ferrule.prepare
-    def packed_weights(self) -> T.Buffer:
-        return fragments.pack_weights(StoredWeights(self))
+    def panels(self) -> tuple[T.Buffer, ...]:
+        return cpu_panels.pack_panels(self.stored())
 
     @ferrule.prepare
     def float16_scales(self) -> tuple[T.Buffer, T.Buffer]:
-        return fragments.split_scales(StoredWeights(self), "float16")
+        return tables.split_scales(self.stored(), "float16")
 
     @ferrule.prepare
     def bfloat16_scales(self) -> tuple[T.Buffer, T.Buffer]:
-        return fragments.split_scales(StoredWeights(self), "bfloat16")
+        return tables.split_scales(self.stored(), "bfloat16")
 
     @ferrule.prepare
     def float32_tables(self) -> T.Buffer:
-        return fragments.group_tables(StoredWeights(self), None, "float32")
+        return tables.group_tables(self.stored(), None, "float32")
 
     def enqueue(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
         self._multiply(x, c, y, hopper.multiply)
@@ -147,14 +120,18 @@ class QuantizedMatmulPlugin:
         on_hopper: Callable[[GpuProblem], None],
         row_multiple: int = 8,
     ) -> None:
-        stored, epilogue = StoredWeights(self), Epilogue(self, c, y)
+        stored, epilogue = self.stored(), Epilogue(self, c, y)
         rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
         target = ferrule.target()
         if target.device == "cpu":
-            cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.int8_activations)
+            cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.rounds_x())
             return
         is_readable = x.dtype == "float32" or T.is_aligned(x, 16)
-        if target.compute_capability >= 80 and stored.has_spans_of(16) and is_readable:
+        if (
+            target.compute_capability >= 80
+            and stored.has_spans_of(stored.least_span)
+            and is_readable
+        ):
             problem = GpuProblem(self, rows, epilogue, row_multiple)
             if target.arch != "sm_90a":
                 multiply_streaming(problem)
@@ -162,55 +139,30 @@ class QuantizedMatmulPlugin:
             if hopper.is_possible(problem):
                 on_hopper(problem)
                 return
-        multiply_in_float32(rows, self.packed_weights, stored, epilogue)
-
-    @staticmethod
-    def examples(rng: np.random.Generator) -> Examples:
-        """Ragged sizes in each format. Other numbers of rows are generated from these."""
-        for dtype, bits, group_size, symmetric, n, x_shape, c_shape in (
-            ("float16", 8, None, True, 40, (13, 272), None),
-            ("float16", 8, 64, True, 8, (20, 128), None),
-            ("float16", 8, 32, True, 20, (3, 64), None),
-            ("float16", 8, 32, False, 8, (40, 128), None),
-            ("float16", 8, 16, False, 7, (2, 77), None),
-            ("float16", 8, 24, False, 7, (2, 77), None),
-            ("bfloat16", 4, 128, False, 72, (13, 400), (72,)),
-            ("bfloat16", 4, None, True, 17, (2, 3, 512), (2, 1, 17)),
-            ("bfloat16", 4, 32, True, 24, (9, 64), (24,)),
-            ("float32", 4, 32, True, 40, (3, 272), None),
-            ("float32", 4, 24, False, 9, (3, 33), None),
-        ):
-            fields = ferrule.quantize(
-                rng.standard_normal((n, x_shape[-1])), bits, group_size, symmetric
-            ).fields()
-            shapes = (x_shape, c_shape) if c_shape else (x_shape,)
-            element = getattr(ml_dtypes, dtype, dtype)
-            inputs = tuple(rng.standard_normal(shape).astype(element) for shape in shapes)
-            yield fields | ({"alpha": 0.5, "beta": 2.0} if c_shape else {}), inputs
-
-    @property
-    def tolerance(self) -> float:
-        """For `ferrule check`. The reference keeps x exact, as a device is free to."""
-        return 0.05 if self.int8_activations else 0.0
+        multiply_in_float32(rows, self.packed_for(x.dtype), stored, epilogue)
 
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
-        n, k, has_points = self.channels, self.depth, self.zero_points.size > 0
-        stored = self.weight.view(np.uint8).reshape(n, -(-k * self.bits // 8))
-        bit = np.arange(k) * self.bits
-        weights = (stored[:, bit // 8] >> (bit % 8).astype(np.uint8) & 2**self.bits - 1).astype(
-            np.float64
-        )
-        if not has_points:  # The codes are in two's complement.
-            weights -= (weights >= 2 ** (self.bits - 1)) * 2**self.bits
-        groups = np.arange(k) // (self.group_size or max(k, 1))
-        positions = (np.arange(n)[:, None] * (groups.max(initial=0) + 1) + groups) % max(
-            self.scales.size, 1
-        )
-        if has_points:
-            weights -= self.zero_points.view(np.uint8)[positions]
-        result: np.ndarray = self.alpha * (
-            x.astype(np.float64) @ (weights * self.scales[positions]).T
-        )
+        result: np.ndarray = self.alpha * (x.astype(np.float64) @ self._dequantized().T)
         if c is not None and self.beta:
             result += self.beta * c.astype(np.float64)
         return result.astype(self.output_dtype or x.dtype)
+
+
+def unpacked(weight: np.ndarray, shape: tuple[int, int], bits: int) -> np.ndarray:
+    """For references: the bits of each code."""
+    rows = weight.view(np.uint8).reshape(shape[0], -(-shape[1] * bits // 8))
+    bit = np.arange(shape[1]) * bits
+    return np.asarray(rows[:, bit // 8] >> (bit % 8).astype(np.uint8) & 2**bits - 1)
+
+
+def example(
+    rng: np.random.Generator,
+    weight: ferrule.QuantizedWeight,
+    dtype: str,
+    x_shape: tuple[int, ...],
+    c_shape: tuple[int, ...] | None,
+) -> tuple[Mapping[str, object], tuple[np.ndarray, ...]]:
+    shapes = (x_shape, c_shape) if c_shape else (x_shape,)
+    element = getattr(ml_dtypes, dtype, dtype)
+    inputs = tuple(rng.standard_normal(shape).astype(element) for shape in shapes)
+    return weight.fields() | ({"alpha": 0.5, "beta": 2.0} if c_shape else {}), inputs

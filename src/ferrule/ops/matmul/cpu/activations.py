@@ -9,7 +9,7 @@ from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans
 
 _TOKENS_PER_TASK = 16
 _LEAST_RANGE = 8 << 23  # The bits of 2 ** -119, which keeps 127 / range finite.
-# A span's codes add up to under 2 ** 15, and meet their scale only after the sum. So an x from
+# A span's codes add up to under 2 ** 16, and meet their scale only after the sum. So an x from
 # 2 ** 112, whose bits are these, is made smaller until then.
 _HUGE, _HEADROOM = 127 + 112 << 23, 2.0**16
 _ROUNDER = 1.5 * 2**23  # Added to a small float, it leaves the nearest integer in the low bits.

@@ -10,13 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+import ml_dtypes
+
 import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.cpu.activations import Activations
 from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans, panel_shape
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
-from ferrule.ops.matmul.stored import StoredWeights
+from ferrule.ops.matmul.stored import FLOAT_CODES, StoredWeights
 
 _TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
 _MOST_TOKENS_PER_TASK = 132
@@ -33,7 +35,7 @@ _WORDS_IN_16_BITS = 4  # A word adds up to 4 * 15 * 128 to a lane.
 @T.inline
 def multiply_on_cpu(
     x: T.Buffer,
-    panels: tuple[T.Buffer, T.Buffer, T.Buffer],
+    panels: tuple[T.Buffer, ...],
     stored: StoredWeights,
     epilogue: Epilogue,
     rounds_x: Condition,
@@ -54,9 +56,8 @@ def multiply_on_cpu(
             results.view(-1)[i] = 0.0
         for index in range(spans.count):
             factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
-            span = _Span(
-                panels, panel, index, codes_ahead, stored.bits, activations, first, results
-            )
+            kind = _FloatSpan if stored.is_float else _Span
+            span = kind(panels, panel, index, codes_ahead, stored.bits, activations, first, results)
             for factors in panels[1:]:
                 _prefetch_row(factors, factors_ahead)
             if rounds_x:
@@ -113,13 +114,18 @@ def _multiply_add(a: T.Value, b: T.Value, c: T.Value) -> T.Value:
     return a * b + c if ferrule.target().arch == "x86-64" else T.fma(a, b, c)
 
 
+def _shift_of(position: Index) -> T.Value:
+    """Where in its word a code starts."""
+    return T.uint32(position % 4 * 8 + position // 4 * 4)
+
+
 @T.meta_class
 class _Span:
     """One span of one panel. Its products are added to `results`, which start at token `first`."""
 
     def __init__(
         self,
-        panels: tuple[T.Buffer, T.Buffer, T.Buffer],
+        panels: tuple[T.Buffer, ...],
         panel: Index,
         index: Index,
         row_ahead: Index,
@@ -131,7 +137,7 @@ class _Span:
         self.vectors, self.lanes = panel_shape()
         self.floats, self.per_word = f"float32x{self.lanes}", 32 // bits
         self.bits, self.index, self.x, self.first, self.results = bits, index, x, first, results
-        self.codes, self.scales, self.points = (each[panel, index, :] for each in panels)
+        self.codes, self.scales, *self.points = (each[panel, index, :] for each in panels)
         self.words = self.codes.shape[0]
         self.all_codes, self.row_ahead = panels[0], row_ahead
 
@@ -142,19 +148,19 @@ class _Span:
         return self.scales.vload([i * self.lanes], self.floats)
 
     def point(self, i: Index) -> T.Value:
-        return T.cast(self.points.vload([i * self.lanes], f"uint8x{self.lanes}"), self.floats)
+        return T.cast(self.points[0].vload([i * self.lanes], f"uint8x{self.lanes}"), self.floats)
 
     @T.inline
-    def offsets(self) -> T.Buffer:
+    def offsets(self) -> T.Buffer | None:
         offsets = T.alloc_local((self.vectors,), self.floats)
         for i in _each(self.vectors):
             offsets[i] = self.point(i) + _COUNTER
         return offsets
 
-    def weights(self, word: Index, position: Index, i: Index, offsets: T.Buffer) -> T.Value:
+    def weights(self, word: Index, position: Index, i: Index, offsets: T.Buffer | None) -> T.Value:
         """Codes less zero points, exactly."""
-        shift = T.uint32(position % 4 * 8 + position // 4 * 4)
-        codes = self.load(word, i) >> shift & (1 << self.bits) - 1
+        assert offsets is not None
+        codes = self.load(word, i) >> _shift_of(position) & (1 << self.bits) - 1
         return T.reinterpret(self.floats, codes | _COUNTER_BITS) - offsets[i]
 
     def prefetch(self, word: Index) -> None:
@@ -258,6 +264,26 @@ class _Span:
                 self.results[token + j, i] = _multiply_add(
                     product, scale * self.x.scales[self.index, row + j], self.results[token + j, i]
                 )
+
+
+class _FloatSpan(_Span):
+    """A span of FP8 or FP4 codes."""
+
+    def offsets(self) -> None:
+        return None
+
+    @T.inline
+    def weights(self, word: Index, position: Index, i: Index, offsets: T.Buffer | None) -> T.Value:
+        """No step makes a subnormal float32, which some CPUs take very long to multiply."""
+        integers, facts = f"int32x{self.lanes}", ml_dtypes.finfo(FLOAT_CODES[self.bits])
+        exponent_bits, least_exponent = T.meta_var((facts.nexp, facts.minexp))
+        raised = self.load(word, i) << T.uint32(32 - self.bits) - _shift_of(position)
+        magnitude = raised >> 8 - exponent_bits & (1 << self.bits - 1) - 1 << 23 - facts.nmant
+        normal = magnitude + (126 + least_exponent << 23)
+        # This is right for a subnormal code, and for any other it is no less than `normal`.
+        subnormal = T.reinterpret(self.floats, normal + (1 << 23)) - 2.0**least_exponent
+        least = T.min(T.reinterpret(integers, normal), T.reinterpret(integers, subnormal))
+        return T.reinterpret(self.floats, T.reinterpret(raised.dtype, least) | raised & 1 << 31)
 
 
 @T.inline

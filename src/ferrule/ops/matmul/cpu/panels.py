@@ -51,17 +51,16 @@ def _cut(stored: StoredWeights) -> tuple[Index, Index, Index]:
 
 
 @T.inline
-def pack_panels(stored: StoredWeights) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
-    """The codes, scales and zero points of each span of each panel."""
+def pack_panels(stored: StoredWeights) -> tuple[T.Buffer, ...]:
+    """The codes and scales of each span of each panel, and for integer codes the zero points."""
+    stored.check_codes()
     vectors, lanes = panel_shape()
     width, bits, per_word, spans = vectors * lanes, stored.bits, 32 // stored.bits, Spans(stored)
     panels, row_bytes = T.ceildiv(stored.channels, width), T.ceildiv(stored.depth * bits, 8)
     codes = ferrule.workspace((panels, spans.count, spans.words, width), "uint32")
     scales = ferrule.workspace((panels, spans.count, width), "float32")
-    points = ferrule.workspace((panels, spans.count, width), "uint8")
-    signs = (
-        T.uint32(0) if stored.has_zero_points else T.uint32(0x80808080 if bits == 8 else 0x88888888)
-    )
+    points = None if stored.is_float else ferrule.workspace(scales.shape, "uint8")
+    signs = stored.sign_bits
     for panel in T.parallel(panels):
         for span in range(spans.count):
             (start, length), group = spans.extent(span), span // spans.per_group
@@ -71,7 +70,8 @@ def pack_panels(stored: StoredWeights) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
                 channel = T.min(panel * width + column, stored.channels - 1)
                 point = stored.zero_point(channel, group)
                 scales[panel, span, column] = stored.scale(channel, group)
-                points[panel, span, column] = point
+                if points is not None:
+                    points[panel, span, column] = point
                 first_byte = channel * row_bytes + start * bits // 8
                 for index in T.serial(spans.words, unroll=False):
                     word = T.uint32(0)
@@ -94,7 +94,7 @@ def pack_panels(stored: StoredWeights) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
                     codes[panel, span, index, column] = (
                         word if bits == 8 else _spread(word & 0xFFFF) | _spread(word >> 16) << 4
                     )
-    return codes, scales, points
+    return (codes, scales) if points is None else (codes, scales, points)
 
 
 def _spread(nibbles: T.Value) -> T.Value:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+
 from ferrule import lang as T
 from ferrule.ops.matmul.epilogue import Epilogue
-from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N, load_weight_tile, position_in_tile
+from ferrule.ops.matmul.gpu.decoding import general_decoder
+from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N, position_in_tile
 from ferrule.ops.matmul.stored import StoredWeights
 
 _WARPS, _TOKENS = 8, 4
-_TWO_TO_23 = 0x4B000000  # A float32 whose lowest mantissa bit is worth 1.
 
 
 @T.inline
 def multiply_in_float32(
     x: T.Buffer, packed: T.Buffer, stored: StoredWeights, epilogue: Epilogue
 ) -> None:
-    tokens, bits = x.shape[0], stored.bits
+    tokens, decoder = x.shape[0], general_decoder(stored, x.dtype)
     depth, group_size = T.int32(stored.depth), T.int32(stored.group_size)
     tiles, steps = packed.shape[0], T.int32(packed.shape[1])
     T.device_entry("multiply_in_float32")
@@ -29,24 +31,27 @@ def multiply_in_float32(
     for j in T.unroll(sums.size):
         sums.view(-1)[j] = 0.0
 
-    def weight(words: list[T.Value], register: int, half: int, group: T.Value) -> T.Value:
-        channel, (word, place) = channels[register % 2], divmod(register, 16 // bits)
-        code = words[word] >> (place * bits + half * 16) & ((1 << bits) - 1)
-        offset = 2.0**23 + stored.zero_point(channel, group)
-        return (T.reinterpret("float32", code | _TWO_TO_23) - offset) * stored.scale(channel, group)
+    def weight(word: T.Value, place: int, half: int, group: T.Value) -> T.Value:
+        channel = channels[place % 2]
+        number = decoder.number(word, place, half, stored.zero_point(channel, group))
+        return number * stored.scale(channel, group)
+
+    def add_word(step: T.Value, index: T.Value) -> None:
+        word, places = packed[tile, step, index // 4, lane, index % 4], 16 // stored.bits
+        for place, half in itertools.product(range(0, places, 2), range(2)):
+            k = step * TILE_K + position_in_tile(lane, index * places + place)[1] + half
+            if k < depth:
+                group = T.uint32(k) // T.uint32(group_size)
+                weights = [weight(word, place + i, half, group) for i in range(2)]
+                for token, row in enumerate(rows):
+                    value = T.float32(x[row, k])
+                    for i in T.unroll(2):
+                        sums[token, i] = T.fma(value, weights[i], sums[token, i])
 
     for step in T.serial(warp, steps, _WARPS, unroll=False):
-        words = load_weight_tile(packed[tile, step, :].view(-1)[lane * 4 :], bits)
-        for register in T.unroll(0, 16, 2):
-            for half in T.unroll(2):
-                k = step * TILE_K + position_in_tile(lane, register)[1] + half
-                if k < depth:
-                    group = T.uint32(k) // T.uint32(group_size)
-                    weights = [weight(words, register + i, half, group) for i in range(2)]
-                    for token, row in enumerate(rows):
-                        value = T.float32(x[row, k])
-                        for i in T.unroll(2):
-                            sums[token, i] = T.fma(value, weights[i], sums[token, i])
+        # Every variant holds this kernel, so it is kept quick to compile.
+        for index in T.serial(stored.bits, unroll=False):
+            add_word(step, index)
 
     partial = T.alloc_shared((_WARPS, _TOKENS, TILE_N), "float32")
     for token in T.unroll(_TOKENS):

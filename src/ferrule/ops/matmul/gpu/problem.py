@@ -8,12 +8,13 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.epilogue import Epilogue
-from ferrule.ops.matmul.gpu import fragments
+from ferrule.ops.matmul.gpu.decoding import fast_decoder, general_decoder
 from ferrule.ops.matmul.gpu.float32_parts import PARTS, in_bfloat16_parts
-from ferrule.ops.matmul.stored import StoredWeights
+from ferrule.ops.matmul.gpu.fragments import TILE_K
+from ferrule.ops.matmul.gpu.tables import scale_planes, span_shift
 
 if TYPE_CHECKING:
-    from ferrule.ops.matmul.plugin import QuantizedMatmulPlugin
+    from ferrule.ops.matmul.plugin import Matmul
 
 TMA_LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _THREADS = 256
@@ -31,35 +32,34 @@ class GpuProblem:
     """The operands in their packed forms, and the facts about the format that kernels branch on."""
 
     def __init__(
-        self, plugin: QuantizedMatmulPlugin, x: T.Buffer, epilogue: Epilogue, row_multiple: int = 8
+        self, plugin: Matmul, x: T.Buffer, epilogue: Epilogue, row_multiple: int = 8
     ) -> None:
         """`self.x` has its rows padded to a multiple of `row_multiple`: 16-byte copies need 8."""
-        stored = StoredWeights(plugin)
+        stored = plugin.stored()
         self.bits, self.channels, self.depth = stored.bits, stored.channels, stored.depth
         # A float32 row of x becomes several bfloat16 rows of `self.x`, and `tokens` counts those.
         self.parts = PARTS if x.dtype == "float32" else 1
         self.tokens = x.shape[0] * self.parts
         self.x = in_bfloat16_parts(x) if self.parts > 1 else _with_padded_rows(x, row_multiple)
-        self.packed: T.Buffer = plugin.packed_weights
+        self.packed: T.Buffer = plugin.packed_for(x.dtype)
         self.tables: T.Buffer
         self.channel_factors: T.Buffer
         if self.parts > 1:
             self.tables = plugin.float32_tables
         else:
             self.channel_factors, self.tables = getattr(plugin, f"{x.dtype}_scales")
-        self.scale_planes = fragments.scale_planes(x.dtype)
+        self.general, self.fast = general_decoder(stored, x.dtype), fast_decoder(stored, x.dtype)
+        self.scale_planes = scale_planes(x.dtype)
+        self.most_planes = self.scale_planes + (not stored.is_float)
         _, spans, planes, _ = self.tables.shape
-        self.span_shift, self.span_words = (
-            on_host(fragments.span_shift(stored)),
-            on_host(planes * 8),
-        )
-        self.has_offsets = on_host(stored.has_zero_points) != 0
-        # The fast path: no zero points, and groups so coarse that a weight tile has one scale for
-        # each channel.
-        self.is_coarse = stored.has_spans_of(fragments.TILE_K)
-        self.is_coarse_symmetric = on_host((planes == 1) & self.is_coarse) != 0
-        # With one scale for each channel and no zero points, the main loop reads no tables.
-        self.has_tables = on_host((planes > 1) | (spans > 1)) != 0
+        self.span_shift, self.span_words = on_host(span_shift(stored)), on_host(planes * 8)
+        self.has_offsets = not stored.is_float and on_host(stored.has_zero_points) != 0
+        # Whether the fast decoder applies. Where that is a constant, kernels have a single path.
+        self.is_coarse = stored.has_spans_of(self.fast.span)
+        self.is_always_fast = stored.is_float and self.parts == 1
+        self.is_fast = self.is_always_fast or on_host((planes == 1) & self.is_coarse) != 0
+        # With one scale for each channel and no zero points, the main loop need read no tables.
+        self.has_tables = self.fast.span < TILE_K or on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
 
     @T.inline

@@ -73,19 +73,19 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
             ring.advance()
 
     def multiply_step(
-        sums: WarpSums, offsets: LaneOffsets, memory: T.Buffer, step: int, is_coarse_symmetric: bool
+        sums: WarpSums, offsets: LaneOffsets, memory: T.Buffer, step: int, is_fast: bool
     ) -> None:
         b, weights = offsets.activations(memory, step), offsets.weights(memory, step)
-        if is_coarse_symmetric:
-            sums.add_symmetric_step(weights, b, offsets.symmetric_scales(memory, step))
+        if is_fast:
+            sums.add_fast_step(weights, b, offsets.fast_scales(memory, step))
         else:
             sums.add_step(weights, b, partial(offsets.table_word, memory, step), 16)
 
-    def multiply_all(sums: WarpSums, offsets: LaneOffsets, is_coarse_symmetric: bool) -> None:
+    def multiply_all(sums: WarpSums, offsets: LaneOffsets, is_fast: bool) -> None:
         def multiply_stage(position: Index) -> None:
             memory, _ = slot(position)
             for step in tuple(range(tiling.steps)):
-                multiply_step(sums, offsets, memory, step, is_coarse_symmetric)
+                multiply_step(sums, offsets, memory, step, is_fast)
             T.cuda.warp_sync()
             ring.release(position, T.lane_id() == 0)
 
@@ -100,7 +100,7 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
         sums = WarpSums(problem, own_tiles, WARP_TILES, tiling.tokens)
         offsets = LaneOffsets(stage, tiling, row, column * WARP_TILES, first_tile, tiles)
         T.ptx.griddepcontrol.wait()
-        if problem.parts == 1 and problem.is_coarse_symmetric:
+        if problem.parts == 1 and problem.is_fast:
             multiply_all(sums, offsets, True)
             sums.undo_shrinkage()
         else:

@@ -174,10 +174,13 @@ class LaneOffsets:
         ]
 
     @T.inline
-    def symmetric_scales(self, memory: T.Buffer, step: int) -> list[T.Value]:
+    def fast_scales(self, memory: T.Buffer, step: int) -> list[list[T.Value]]:
         return [
-            self.table_word(memory, step, tile, 0, 0) if self._problem.has_tables else per_channel
-            for tile, per_channel in enumerate(self._per_channel_scales)
+            [
+                self.table_word(memory, step, tile, k, 0) if self._problem.has_tables else constant
+                for tile, constant in enumerate(self._per_channel_scales)
+            ]
+            for k in range(0, TILE_K, self._problem.fast.span)
         ]
 
     def table_word(self, memory: T.Buffer, step: int, tile: int, k: int, plane: int) -> T.Value:

@@ -134,24 +134,25 @@ def multiply_with_wgmma(
             T.ptx[instruction](*sums, *a, x + offset, True, 1, 1, 0)
         T.ptx.wgmma.commit_group.sync.aligned()
 
-    def multiply_symmetric_stage(per_channel: T.Value, sums: T.Buffer, previous: Index) -> None:
-        steps = range(tiling.steps)
-        words = [words_of(step) for step in steps]
-        scales = [
-            table_word(step * TILE_K, 0) if problem.has_tables else per_channel for step in steps
-        ]
-        factors = [fragments.symmetric_factors(word, bits, dtype) for word in scales]
-        convert = fragments.symmetric_fragment
+    def multiply_fast_stage(per_channel: T.Value, sums: T.Buffer, previous: Index) -> None:
+        decoder = problem.fast
+        words = [words_of(step) for step in range(tiling.steps)]
+        spans = tuple(range(0, tiling.depth, decoder.span))
+        scales = [table_word(k, 0) if problem.has_tables else per_channel for k in spans]
+        factors = [decoder.factors(word) for word in scales]
         for batch, places in enumerate(tiling.fragments_by_batch):
             # The same batch of the stage before must be done with its registers.
             T.ptx.wgmma.wait_group.sync.aligned(tiling.batches - 1)
             if batch == tiling.batches - 1:
                 release(previous)
-            weights = [convert(words[s], part, bits, dtype, *factors[s]) for s, part in places]
+            weights = [
+                decoder.fragment(words[s], part, factors[(s * TILE_K + part * 16) // decoder.span])
+                for s, part in places
+            ]
             multiply_batch(sums, weights, places)
 
     def general_factors(k: Index) -> tuple[T.Value, T.Value]:
-        symmetric = fragments.symmetric_offsets(bits, dtype)
+        symmetric = problem.general.symmetric_offsets()
         return table_word(k, 0), table_word(k, 1) if problem.has_offsets else symmetric
 
     def multiply_general_stage(sums: T.Buffer, previous: Index) -> None:
@@ -164,9 +165,7 @@ def multiply_with_wgmma(
                 if parts[0] and step == 0:
                     release(previous)
                 weights = [
-                    fragments.to_fragment(
-                        words, part, bits, dtype, *map(fragments.both_halves, own)
-                    )
+                    problem.general.fragment(words, part, problem.general.factors(*own))
                     for part, own in zip(parts, tables, strict=True)
                 ]
                 multiply_batch(sums, weights, [(step, part) for part in parts])
@@ -192,15 +191,15 @@ def multiply_with_wgmma(
             for i in T.serial(sums.size, unroll=True):
                 sums[i] = 0.0
             T.cuda.wgmma.noop_barrier(*sums)
-            if problem.is_coarse_symmetric:
+            if problem.is_fast:
                 per_channel = problem.per_channel_scales(channel // TILE_N + warp)
-                multiply_tile(sums, partial(multiply_symmetric_stage, per_channel))
+                multiply_tile(sums, partial(multiply_fast_stage, per_channel))
             else:
                 multiply_tile(sums, multiply_general_stage)
             T.cuda.wgmma.noop_barrier(*sums)
-            if dtype == "bfloat16":
+            if problem.fast.shrinkage != 1:
                 for i in T.serial(sums.size, unroll=True):
-                    sums[i] *= fragments.shrinkage(dtype) if problem.is_coarse_symmetric else 1.0
+                    sums[i] *= problem.fast.shrinkage if problem.is_fast else 1.0
             if epilogue.uses_tma:
                 epilogue.store_with_tma(sums, factors, token, channel, warp)
             else:

@@ -32,7 +32,7 @@ class Tiling:
     stages: int
     warps_per_sm: int
     span: int = 64  # How much of K is known to share its scales: 64 or 16.
-    is_coarse_symmetric: bool = False  # Only for problems that are, which saves instructions.
+    is_fast: bool = False  # Only for problems that are.
     most_registers: int = 0  # For a kernel that could take more than the largest CTA leaves it.
 
 
@@ -41,9 +41,7 @@ _FEW_TOKENS = {  # By the bits of a weight.
     4: Tiling(tiles=1, tokens=8, run=4, stages=3, warps_per_sm=24),
 }
 _FINE_GROUPS = Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_sm=24, span=16)
-_SOME_TOKENS = Tiling(
-    tiles=2, tokens=16, run=1, stages=2, warps_per_sm=32, is_coarse_symmetric=True
-)
+_SOME_TOKENS = Tiling(tiles=2, tokens=16, run=1, stages=2, warps_per_sm=32, is_fast=True)
 _MANY_TOKENS = Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_sm=8, span=16)
 _MANY_PARTS = Tiling(
     tiles=2, tokens=24, run=1, stages=2, warps_per_sm=16, span=16, most_registers=128
@@ -53,22 +51,29 @@ _MANY_PARTS = Tiling(
 @T.inline
 def multiply_streaming(problem: GpuProblem) -> None:
     """Launches the tiling that suits the problem."""
+
+    def launch(tiling: Tiling) -> None:
+        fast = replace(tiling, span=problem.fast.span, is_fast=True)
+        ferrule.on_demand(stream_weights, problem, fast if problem.is_always_fast else tiling)
+
     few = _FEW_TOKENS[problem.bits]
     if problem.parts > 1:
         if problem.tokens <= 8:
-            ferrule.on_demand(stream_weights, problem, _FINE_GROUPS)
+            launch(_FINE_GROUPS)
         else:
-            ferrule.on_demand(stream_weights, problem, _MANY_PARTS)
-    elif problem.tokens <= 4 and problem.is_coarse_symmetric:
-        ferrule.on_demand(stream_weights, problem, replace(few, is_coarse_symmetric=True))
-    elif problem.bits == 4 and problem.tokens <= 4 and problem.is_coarse:
-        ferrule.on_demand(stream_weights, problem, few)  # What AWQ and GPTQ make.
+            launch(_MANY_PARTS)
+    elif problem.tokens <= 4 and problem.is_fast:
+        launch(replace(few, is_fast=True))
+    elif (problem.bits, problem.is_always_fast) == (4, False) and (
+        problem.tokens <= 4 and problem.is_coarse
+    ):
+        launch(few)  # What AWQ and GPTQ make.
     elif problem.tokens <= 8:
-        ferrule.on_demand(stream_weights, problem, _FINE_GROUPS)
-    elif problem.tokens <= 16 and problem.is_coarse_symmetric:
-        ferrule.on_demand(stream_weights, problem, _SOME_TOKENS)
+        launch(_FINE_GROUPS)
+    elif problem.tokens <= 16 and problem.is_fast:
+        launch(_SOME_TOKENS)
     else:
-        ferrule.on_demand(stream_weights, problem, _MANY_TOKENS)
+        launch(_MANY_TOKENS)
 
 
 @T.meta_class
@@ -80,7 +85,7 @@ class _Stage:
         self.step_words = problem.bits * 32
         self.tile_words = tiling.run * self.step_words
         self.tables_at = tiling.tiles * self.tile_words
-        self.table_words = self.depth // tiling.span * (problem.scale_planes + 1) * 8
+        self.table_words = self.depth // tiling.span * problem.most_planes * 8
         self.x_at = self.tables_at + tiling.tiles * self.table_words
         self.row_words = self.depth // 2 + 4  # The padding keeps `ldmatrix` free of bank conflicts.
         self.words = self.x_at + T.int32(T.min(problem.tokens, tiling.tokens)) * self.row_words
@@ -187,8 +192,10 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         b = [activations_of(group) for group in range(tiling.tokens // 8)]
         starts = [i * layout.tile_words + step * layout.step_words for i in range(tiling.tiles)]
         words = [fragments.load_weight_tile(stage[lane * 4 + at :], problem.bits) for at in starts]
-        if tiling.is_coarse_symmetric:
-            sums.add_symmetric_step(words, b, [table(i, 0, 0) for i in range(tiling.tiles)])
+        if tiling.is_fast:
+            spans = tuple(range(0, TILE_K, tiling.span))
+            scales = [[table(i, k, 0) for i in range(tiling.tiles)] for k in spans]
+            sums.add_fast_step(words, b, scales)
         else:
             sums.add_step(words, b, table, tiling.span)
 
@@ -209,6 +216,6 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         T.cuda.warp_sync()
         ring.refill(turn)
         ring.advance()
-    if tiling.is_coarse_symmetric:
+    if tiling.is_fast:
         sums.undo_shrinkage()
     sums.reduce_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)

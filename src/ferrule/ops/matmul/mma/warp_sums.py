@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
-from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.float32_parts import SHRINKAGE
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem
@@ -54,7 +53,7 @@ class WarpSums:
         self, problem: GpuProblem, own_tiles: tuple[T.Value, T.Value], tiles: int, tokens: int
     ) -> None:
         self._problem, (self._first_tile, self._end_tile) = problem, own_tiles
-        self._bits, self._dtype = problem.bits, problem.x.dtype
+        self._dtype = problem.x.dtype
         self._sums = _zeros((tiles, tokens // 8, 4))
         self._scales = self._read_scales()
 
@@ -76,22 +75,23 @@ class WarpSums:
             T.ptx[_MMA[self._dtype]](*d, *a, operand[2 * part], operand[2 * part + 1], *d)
 
     @T.inline
-    def add_symmetric_step(
-        self, words: list[list[T.Value]], b: list[T.Buffer], scales: list[T.Value]
+    def add_fast_step(
+        self, words: list[list[T.Value]], b: list[T.Buffer], scales: list[list[T.Value]]
     ) -> None:
-        """The fast path, for a problem that `is_coarse_symmetric`.
+        """For a problem that `is_fast`. Call `undo_shrinkage` after the last step.
 
-        `scales` has a word for each tile. Call `undo_shrinkage` after the last step.
+        `scales` has a list for each of the fast decoder's spans, with a word for each tile.
         """
-        factors = [fragments.symmetric_factors(word, self._bits, self._dtype) for word in scales]
+        decoder = self._problem.fast
+        factors = [[decoder.factors(word) for word in span] for span in scales]
         for part, i in itertools.product(range(4), range(len(words))):
-            a = fragments.symmetric_fragment(words[i], part, self._bits, self._dtype, *factors[i])
+            a = decoder.fragment(words[i], part, factors[part * 16 // decoder.span][i])
             self._accumulate(self._sums[i, :], a, b, part)
 
     @T.inline
     def undo_shrinkage(self) -> None:
         for j in T.unroll(self._sums.size):
-            self._sums.view(-1)[j] *= fragments.shrinkage(self._dtype)
+            self._sums.view(-1)[j] *= self._problem.fast.shrinkage
 
     @T.inline
     def add_step(
@@ -102,18 +102,16 @@ class WarpSums:
         span: int,
     ) -> None:
         """The general path, for any format whose scales are constant over `span` of K."""
-        problem = self._problem
-        bits, dtype, has_parts = T.meta_var((self._bits, self._dtype, problem.parts > 1))
+        problem, decoder = self._problem, self._problem.general
+        has_parts, unit = T.meta_var((problem.parts > 1, decoder.table_factor / SHRINKAGE))
         for k, i in itertools.product(range(0, TILE_K, span), range(len(words))):
-            symmetric = fragments.symmetric_offsets(bits, dtype)
+            symmetric = decoder.symmetric_offsets()
             offsets = table(i, k, problem.scale_planes) if problem.has_offsets else symmetric
-            small = fragments.pair(1 / SHRINKAGE, 1 / SHRINKAGE, dtype)
-            scales = small if has_parts else table(i, k, 0)
-            factors = [fragments.both_halves(word) for word in (scales, offsets)]
+            scales = decoder.pair(unit, unit) if has_parts else table(i, k, 0)
+            factors = decoder.factors(scales, offsets)
             totals = _zeros(self._sums.shape[1:]) if has_parts else self._sums[i, :]
             for part in tuple(range(k // 16, (k + span) // 16)):
-                a = fragments.to_fragment(words[i], part, bits, dtype, *factors)
-                self._accumulate(totals, a, b, part)
+                self._accumulate(totals, decoder.fragment(words[i], part, factors), b, part)
             if has_parts:
                 exact = [T.reinterpret("float32", table(i, k, half)) for half in range(2)]
                 for group, j in itertools.product(*map(range, totals.shape)):

@@ -1,0 +1,99 @@
+"""The scales and zero points as a GPU keeps them: a factor for each channel, and the *tables*."""
+
+from __future__ import annotations
+
+import ferrule
+from ferrule import lang as T
+from ferrule.ops.annotations import Index
+from ferrule.ops.matmul.gpu.decoding import general_decoder
+from ferrule.ops.matmul.gpu.fragments import TILE_N
+from ferrule.ops.matmul.stored import StoredWeights
+
+_DEPTH_BITS = 26  # K is at most two to this power.
+_THREADS = 256
+
+
+@T.inline
+def span_shift(stored: StoredWeights) -> Index:
+    """The log2 of a *span*: the largest power of two that divides the group size.
+
+    A span of K thus lies within one group, and the tables have an entry for each span.
+    """
+    return T.min(T.ctz(stored.group_size), 30) if stored.groups > 1 else 30
+
+
+@T.inline
+def split_scales(stored: StoredWeights, dtype: str) -> tuple[T.Buffer, T.Buffer]:
+    """For 16-bit activations: a factor for each channel's float32 sums, and the `group_tables`.
+
+    The factor is about the channel's largest scale. What remains of a scale is then at most 2, so a
+    dequantized weight cannot overflow a 16-bit float. But a huge bfloat16 x could overflow the sum
+    before a tiny factor shrinks it. For bfloat16, the power of two of such a factor therefore stays
+    in the weights, which keeps a sum no larger than its result.
+    """
+    factors = ferrule.workspace((stored.channels,))
+    _find_factors(stored, factors, dtype)
+    return factors, group_tables(stored, factors, dtype)
+
+
+@T.inline
+def _find_factors(stored: StoredWeights, factors: T.Buffer, dtype: str) -> None:
+    T.device_entry("find_factors")
+    channel = T.cta_id([T.ceildiv(stored.channels, _THREADS)]) * _THREADS + T.thread_id([_THREADS])
+    if channel < stored.channels:
+        found = stored.scale(channel, 0)
+        for group in range(1, stored.groups):
+            scale = stored.scale(channel, group)
+            if abs(scale) > abs(found) or T.isnan(scale):
+                found = scale
+        found = stored.as_factor(channel, found)
+        if dtype == "bfloat16":
+            exponent = (T.reinterpret("int32", found) >> 23 & 255) - 127
+            # After the most halvings, a whole row of weights adds up to less than 1.
+            halvings = T.min(T.max(-exponent, 0), _DEPTH_BITS + stored.magnitude_bits)
+            found *= T.reinterpret("float32", 127 + halvings << 23)
+        factors[channel] = found
+
+
+@T.inline
+def group_tables(stored: StoredWeights, factors: T.Buffer | None, dtype: str) -> T.Buffer:
+    """The scales and zero points, as words in the shape [tile, span, plane, 8].
+
+    A *plane* holds one quantity for a tile's 16 channels; its word i has channels i and i + 8.
+    Plane 0 holds the group's scale divided by the channel's factor. For float32 activations the
+    scales are kept whole, which takes two planes: channels 0 to 7, then 8 to 15. With zero points,
+    a last plane holds the offsets that the decoder adds in order to subtract them.
+    """
+    shift, planes = span_shift(stored), scale_planes(dtype) + stored.has_zero_points
+    spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
+    tables = ferrule.workspace((T.ceildiv(stored.channels, TILE_N), spans, planes, 8), "uint32")
+    _fill_group_tables(stored, factors, tables, shift, dtype)
+    return tables
+
+
+def scale_planes(dtype: str) -> int:
+    return 2 if dtype == "float32" else 1
+
+
+@T.inline
+def _fill_group_tables(
+    stored: StoredWeights, factors: T.Buffer | None, tables: T.Buffer, shift: Index, dtype: str
+) -> None:
+    tiles, spans = tables.shape[:2]
+    decoder = general_decoder(stored, dtype)
+    pairs = tables.view(decoder.dtype).view(*tables.shape, 2)
+    T.device_entry("fill_group_tables")
+    tile, span = divmod(T.cta_id([tiles * spans]), spans)
+    half, row = T.thread_id([2, 8])
+    channel = T.min(tile * TILE_N + half * 8 + row, stored.channels - 1)
+    group = (span << shift) // stored.group_size
+    scale = stored.scale(channel, group)
+    if factors is None:  # For float32.
+        tables.view(dtype)[tile, span, half, row] = scale
+    else:
+        relative = scale / factors[channel] if factors[channel] != 0 else 0.0
+        pairs[tile, span, 0, row, half] = relative * decoder.table_factor
+    if stored.has_zero_points:
+        point = stored.zero_point(channel, group)
+        assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"
+        pairs[tile, span, scale_planes(dtype), row, half] = -(point + decoder.bias)
