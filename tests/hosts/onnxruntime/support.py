@@ -29,10 +29,27 @@ class NegatingBlend:
             y[i] = -x[i]
 
 
+@ferrule.plugin(namespace="samples")
+class AddTo:
+    """Adds x to a total in place, and says where that lies."""
+
+    total = ferrule.Input("float32", ndim=1, inplace=True)
+    x = ferrule.Input("float32", ndim=1)
+
+    def outputs(self, total, x):
+        ferrule.require(x.size == total.size, "the sizes differ")
+        return ferrule.TensorSpec((1,), "uint64"), total
+
+    def enqueue(self, total, x, address):
+        for i in T.parallel(x.size):
+            total[i] += x[i]
+            address[0] = T.reinterpret("uint64", total.data)
+
+
 def export_samples(path, device):
     non_zero = ferrule.ops.NonZeroPlugin
     plugins = [
-        *(Affine, Append, Blend, NegatingBlend, Wide),
+        *(AddTo, Affine, Append, Blend, NegatingBlend, Wide),
         Lookup(table=[1]),
         Use(Fill(), ("float32",)),
         Use(TwoSides(), ("float32",)),
@@ -69,12 +86,14 @@ def model_of(nodes, inputs, outputs, constants=None):
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
 
-def open_session(model, library=None, threads=1, cuda=None, severity=4, **entries):
+def open_session(model, library=None, threads=1, cuda=None, severity=4, parallel=False, **entries):
     """On the CPU provider, or on the CUDA provider with the options `cuda`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, severity
+    if parallel:
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     if library:

@@ -73,6 +73,17 @@ def test_an_input_in_the_middle_can_be_left_out(run):
     assert run(node("Blend", ["x", "plus"], ["y"]), x=B, plus=B[1:]) == [[3, 4, 5]]
 
 
+def test_a_short_list_of_outputs_works_or_is_refused(run):
+    """Older releases would crash in shape inference."""
+    named, short = (node("Append", ["x"], outputs) for outputs in (["values", ""], ["values"]))
+    assert run(named, x=B - 2) == [[1]]
+    if int(onnxruntime.__version__.split(".")[1]) >= 28:
+        assert run(short, x=B - 2) == [[1]]
+    else:
+        with pytest.raises(Exception, match="has output size 1 not in range"):
+            run(short, x=B)
+
+
 def test_an_output_that_is_written_with_its_size_is_cut_to_it(run):
     values, count = run(node("Append", ["x"], ["values", "count"]), x=X)
     assert (sorted(values), count) == ([0.5, 2, 4], 3)
@@ -168,6 +179,7 @@ def test_the_sessions_threads_do_the_work(library):
         (node("Affine", ["x"], ["y"], b=B, plugin_version=3), X, "must be a string"),
         (node("Affine", ["x", "x"], ["y"], b=B), X, "takes 1 inputs"),
         (node("Blend", ["", "x"], ["y"]), B, "`x` is missing"),
+        (node("AddTo", ["", "x"], ["", "y"]), B, "`total` is missing|input 0 is marked single"),
         (node("Lookup", ["x"], ["y"], table=B), np.int32([3]), "outside the table"),
         (node("Lookup", ["x"], ["y"], table=B, sign="minus"), np.int32([0]), "another model"),
     ],

@@ -103,7 +103,7 @@ def test_a_graph_holds_a_fixed_capacity(load):
 @pytest.mark.parametrize(
     ("waiting", "arrays"),
     [
-        (node("Append", ["x"], ["y"]), {"x": B}),
+        (node("Append", ["x"], ["y", ""]), {"x": B}),
         (node("Lookup", ["x", "table"], ["y"], constant_inputs="table"), {"x": GOOD, "table": B}),
     ],
     ids=["for a size", "for its constants"],

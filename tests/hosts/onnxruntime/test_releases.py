@@ -27,7 +27,7 @@ def test_the_oldest_release_passes_the_same_tests(library):
         "not gpu",
         "-p",
         "no:cacheprovider",
-        Path(__file__).with_name("test_adapter.py"),
+        *(Path(__file__).with_name(name) for name in ("test_adapter.py", "test_in_place.py")),
     ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.split()[0]) == (0, OLDEST.name), done.stdout

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "in_place.h"
 #include "inference.h"
 #include "run.h"
 #include "signatures.h"
@@ -16,7 +17,10 @@ constexpr const char* wait_for_faults_key = "ferrule.wait_for_faults";
 
 // What operators must know of the session that they are registered with.
 struct Session {
-  bool can_infer_with_gaps, waits_for_faults;
+  // Shape inference crashes before 1.24 if an input has an empty name, and before 1.28 if a node
+  // lists fewer outputs than the plugin has. It cannot see either coming.
+  bool can_infer_with_gaps, can_infer_with_fewer_outputs;
+  bool waits_for_faults;
 };
 
 // One operator's name, with one signature, on one kind of device.
@@ -25,7 +29,7 @@ struct Operator : CustomOp {
   Signature signature;
   int device_kind;
   bool waits_for_faults;
-  size_t input_places = 0, output_places = 0;
+  size_t input_places = 0, output_places = 0, required_inputs = 0;
   uint32_t host_inputs = 0;
 
   Operator(const Creators& creators, const Signature& signature, int device_kind, Session session)
@@ -34,19 +38,23 @@ struct Operator : CustomOp {
         signature(signature),
         device_kind(device_kind),
         waits_for_faults(session.waits_for_faults) {
-    bool has_optional_input = false;
+    bool may_have_gaps = false;
     for (const FerruleCreator* creator : creators) {
-      size_t places = creator->input_count;
+      // Each part has an optional place, so that versions of any form can share the operator.
+      const bool is_variadic = ferrule_is_variadic(creator);
+      size_t places = is_variadic ? FERRULE_MAX_TENSORS : creator->input_count;
+      may_have_gaps |= is_variadic;
       for (int index = 0; index < creator->field_count; ++index)
         places += creator->fields[index].kind == FERRULE_FIELD_ARRAY;
       input_places = max(input_places, min<size_t>(places, FERRULE_MAX_TENSORS));
       output_places = max<size_t>(output_places, creator->output_count);
       for (int index = 0; index < creator->input_count; ++index) {
-        has_optional_input |= creator->inputs[index].optional != 0;
+        may_have_gaps |= creator->inputs[index].optional != 0;
         host_inputs |= uint32_t(creator->inputs[index].shape_length > 0) << index;
       }
     }
     describe();
+    hint_in_place(*this, creators);
     create_kernel = [](const CustomOp* op, const Api*, const KernelInfo* info, void** kernel) {
       return guarded([&] { *kernel = of(op).make_kernel(info); });
     };
@@ -54,7 +62,9 @@ struct Operator : CustomOp {
       return guarded([&] { Run(*static_cast<Kernel*>(kernel), context).compute(); });
     };
     destroy_kernel = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
-    if (has_optional_input && !session.can_infer_with_gaps) return;
+    if (may_have_gaps && !session.can_infer_with_gaps) return;
+    if (!session.can_infer_with_fewer_outputs && !require_every_output()) return;
+    if (!session.can_infer_with_gaps) require_declared_inputs();
     infer = [](const CustomOp* op, InferContext* context) -> Status* {
       // ONNX Runtime drops what fails here. Making the kernel meets the same fault, and reports it.
       succeeds(guarded([&] { ShapeInference(of(op).creators, context).run(); }));
@@ -77,12 +87,33 @@ struct Operator : CustomOp {
     output_type = [](const CustomOp* op, size_t i) {
       return type_table[of(op).signature.outputs[i]].onnx_code;
     };
-    // The plugin itself says which inputs it misses.
-    input_characteristic = output_characteristic = [](const CustomOp*, size_t) { return optional; };
+    // Where it is safe to, the plugin itself says which inputs it misses.
+    input_characteristic = [](const CustomOp* op, size_t i) {
+      return i < of(op).required_inputs ? required : optional;
+    };
+    output_characteristic = [](const CustomOp*, size_t) { return optional; };
     input_memory = [](const CustomOp* op, size_t i) {
       return of(op).device_kind == FERRULE_CUDA && of(op).host_inputs >> i & 1 ? host_input
                                                                                : provider_memory;
     };
+  }
+
+  void require_declared_inputs() {
+    required_inputs = input_places;
+    for (const FerruleCreator* creator : creators)
+      required_inputs = min<size_t>(required_inputs, creator->input_count);
+  }
+
+  // A variadic output is the one kind that must be listed, and yet may have an empty name.
+  bool require_every_output() {
+    for (const FerruleCreator* creator : creators)
+      if (size_t(creator->output_count) != output_places) return false;
+    if (output_places == 1) return true;
+    output_characteristic = [](const CustomOp* op, size_t i) {
+      return i + 1 == of(op).output_places ? variadic : optional;
+    };
+    least_variadic_outputs = variadic_outputs_share_type = [](const CustomOp*) { return 1; };
+    return true;
   }
 
   Kernel* make_kernel(const KernelInfo* info) const {
@@ -148,10 +179,10 @@ bool waits_for_faults(const SessionOptions* options) {
 }
 
 void register_domains(SessionOptions* options, const char* release) {
-  // Before 1.24, ONNX Runtime crashes on the way to shape inference if an input is left out.
   int major = 0, minor = 0;
   sscanf(release, "%d.%d", &major, &minor);
-  const Session session{major > 1 || minor >= 24, waits_for_faults(options)};
+  const Session session{major > 1 || minor >= 24, major > 1 || minor >= 28,
+                        waits_for_faults(options)};
 
   std::map<std::string, bool> domains;
   for (int index = 0; index < manifest.creator_count; ++index)

@@ -42,7 +42,7 @@ struct Allocator {
 enum ErrorCode { failed = 1, invalid_argument = 2 };
 enum Severity { warning = 2, error = 3 };
 enum MemoryType { host_input = -2, provider_memory = 0 };
-enum Characteristic { optional = 1 };
+enum Characteristic { required, optional, variadic };
 enum AttributeType { one_int = 1, ints, one_float, floats, one_string };
 
 struct CustomOp {
@@ -59,12 +59,16 @@ struct CustomOp {
   Characteristic (*input_characteristic)(const CustomOp*, size_t);
   Characteristic (*output_characteristic)(const CustomOp*, size_t);
   MemoryType (*input_memory)(const CustomOp*, size_t);
-  void* variadic[4];
+  void* variadic_inputs[2];
+  int (*least_variadic_outputs)(const CustomOp*);
+  int (*variadic_outputs_share_type)(const CustomOp*);
   Status* (*create_kernel)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
   Status* (*compute)(void* kernel, KernelContext*);
   Status* (*infer)(const CustomOp*, InferContext*);
   void* opset_range[2];
-  void* aliasing[4];
+  size_t (*may_be_in_place)(int** inputs, int** outputs);
+  void (*release_may_be_in_place)(int* inputs, int* outputs);
+  void* alias_map[2];
 };
 
 inline const Api* api;

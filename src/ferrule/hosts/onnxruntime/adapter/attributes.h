@@ -63,7 +63,9 @@ class Attributes {
     fields.push_back({FERRULE_CONSTANT_INPUTS, constant_inputs.data(),
                       int64_t(constant_inputs.size()), FERRULE_TEXT});
     FerrulePlugin* plugin;
-    check(ferrule_library()->create(&creator, fields.data(), int(fields.size()), &plugin));
+    check(ferrule_create(ferrule_library(), &creator,
+                         FERRULE_KNOWS_IN_PLACE | FERRULE_KNOWS_VARIADIC, fields.data(),
+                         int(fields.size()), &plugin));
     return Owned<FerrulePlugin>(plugin);
   }
 
