@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from hosts.tensorrt.more_plugins import Blend, Wide
+from hosts.tensorrt.more_plugins import Blend, Join, Wide
 from onnx import helper, numpy_helper
 from sample_plugins import Affine, Append, Fill, Lookup, TwoSides
 
@@ -49,7 +49,7 @@ class AddTo:
 def export_samples(path, device):
     non_zero = ferrule.ops.NonZeroPlugin
     plugins = [
-        *(AddTo, Affine, Append, Blend, NegatingBlend, Wide),
+        *(AddTo, Affine, Append, Blend, Join, NegatingBlend, Wide),
         Lookup(table=[1]),
         Use(Fill(), ("float32",)),
         Use(TwoSides(), ("float32",)),

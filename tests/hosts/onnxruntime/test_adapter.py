@@ -9,6 +9,7 @@ from hosts.onnxruntime.support import declare, model_of, node, open_session
 from onnx import helper
 
 onnxruntime = pytest.importorskip("onnxruntime")
+RELEASE = int(onnxruntime.__version__.split(".")[1])
 X = np.float32([[-3, 0, 2], [0.5, -1, 4]])
 B = np.float32([1, 2, 3])
 
@@ -73,11 +74,26 @@ def test_an_input_in_the_middle_can_be_left_out(run):
     assert run(node("Blend", ["x", "plus"], ["y"]), x=B, plus=B[1:]) == [[3, 4, 5]]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_variadic_input_between_an_optional_one_and_a_constant_one(run, dtype):
+    a, b, ten = B[:2].astype(dtype), B[2:].astype(dtype), np.float32([10])
+    assert run(node("Join", ["", "a"], ["y"]), a=a) == [[1, 2]]
+    assert run(node("Join", ["", *"b" * 31], ["y"]), b=b) == [[3] * 31]
+    shifted = node("Join", ["ten", "b", "a", "b", "shift"], ["y"], constant_inputs="shift")
+    assert run(shifted, {"shift": ten * 10}, ten=ten, a=a, b=b) == [[113, 111, 112, 113]]
+
+
+def test_a_shape_is_inferred_from_parts_and_past_an_input_that_is_left_out(load):
+    inputs = [declare("a", "int32", [2, 3]), declare("b", "int32", [1, 5])]
+    (y,) = load(model_of([node("Join", ["", "a", "b", "a"], ["y"])], inputs, ["y"])).get_outputs()
+    assert (y.type, y.shape) == ("tensor(float)", [17] if RELEASE >= 24 else [])
+
+
 def test_a_short_list_of_outputs_works_or_is_refused(run):
     """Older releases would crash in shape inference."""
     named, short = (node("Append", ["x"], outputs) for outputs in (["values", ""], ["values"]))
     assert run(named, x=B - 2) == [[1]]
-    if int(onnxruntime.__version__.split(".")[1]) >= 28:
+    if RELEASE >= 28:
         assert run(short, x=B - 2) == [[1]]
     else:
         with pytest.raises(Exception, match="has output size 1 not in range"):
@@ -180,6 +196,9 @@ def test_the_sessions_threads_do_the_work(library):
         (node("Affine", ["x", "x"], ["y"], b=B), X, "takes 1 inputs"),
         (node("Blend", ["", "x"], ["y"]), B, "`x` is missing"),
         (node("AddTo", ["", "x"], ["", "y"]), B, "`total` is missing|input 0 is marked single"),
+        (node("Join", ["x"], ["y"]), B[:1], r"from 1 to 31 tensors for `\*parts`, but got 0"),
+        (node("Join", ["", "x", "", "x"], ["y"]), B, "parts.* is missing"),
+        (node("Join", ["", *"x" * 32], ["y"]), B, "input size 33 not in range"),
         (node("Lookup", ["x"], ["y"], table=B), np.int32([3]), "outside the table"),
         (node("Lookup", ["x"], ["y"], table=B, sign="minus"), np.int32([0]), "another model"),
     ],

@@ -67,6 +67,7 @@ class ShapeInference {
     std::vector<Extent>& extents = extents_.emplace_back();
     ShapeInfo* info = nullptr;
     if (!succeeds(ShapeInferContext_GetInputTypeShape(context_, index, &info)) || !info) return;
+    if (!get<int>(GetTensorElementType, info)) return;  // The node leaves it out.
     tensor = describe(info);
     Name symbols[FERRULE_MAX_RANK] = {};
     require(GetSymbolicDimensions(info, symbols, tensor.rank));
