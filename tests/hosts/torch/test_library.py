@@ -202,9 +202,8 @@ def test_python_adopts_a_loaded_operator_and_traces_any_shape(ops):
     compiled = torch.compile(operator, backend="eager", fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert compiled(floats([-1, 2, -3]))[0].tolist() == [-1, -3]
-    with pytest.raises(
-        RuntimeError, match="must be float32"
-    ):  # Python's kernel raises a TypeError.
+    # The library's kernel still runs: Python's would raise a TypeError.
+    with pytest.raises(RuntimeError, match="must be float32"):
         operator(indices([1]))
 
 
@@ -281,13 +280,25 @@ def test_only_a_call_that_can_fail_waits_for_the_gpu(ops):
 
 
 class Packaged(torch.nn.Module):
+    """Has every kind of argument and result, since a package passes each in its own way."""
+
     def __init__(self):
         super().__init__()
-        self.lookup = ferrule.torch.PluginModule(native.Lookup(table=[1, 2, 3, 4], offset=-10))
-        self.sides = ferrule.torch.PluginModule(native.TwoSides(limit=2))
+        self.lookup, self.sides, self.fill, self.append, self.total = map(
+            ferrule.torch.PluginModule,
+            [
+                native.Lookup(table=[1, 2, 3, 4], offset=-10),
+                native.TwoSides(limit=2),
+                native.Fill(padding=[0, 1], mode="count", negate=True),
+                native.CacheAppend(),
+                native.Total(weight=[10]),
+            ],
+        )
 
     def forward(self, x):
-        return self.sides(self.lookup(x.int()))[0]
+        cache, squares = x.new_zeros(2, 2), self.lookup(x.int())
+        self.append(cache, self.fill(x, [1, 1]), x[:1].int())
+        return torch.cat([self.sides(squares)[0], cache.view(-1), self.total(None, x, squares)])
 
 
 @pytest.mark.slow
@@ -318,7 +329,8 @@ def test_a_package_runs_in_a_program_with_no_python(ops, library, device, tmp_pa
         return subprocess.run(command, capture_output=True, text=True)
 
     done = run("1", "3", "0", "2", "1")
-    assert done.stdout.split() == ["-6", "-9", "-6"], done.stderr
+    below, cache, total = [-6, -9, -6], [0, 0, -1, -2], 10 * 1 + 2 * 10 * -6
+    assert list(map(int, done.stdout.split())) == [*below, *cache, total], done.stderr
     failed = run("1", "4")
     assert (failed.returncode, failed.stdout) == (1, "")
     assert "a position is outside the table" in failed.stderr
