@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
 from command_line import ferrule_command
 
 from ferrule.ir.target import runnable_cpu_archs
@@ -13,6 +14,7 @@ from ferrule.plugins.calling import registry
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_c_host_prints_what_the_page_says(tmp_path, monkeypatch):
     section = (ROOT / "docs" / "deploying.md").read_text().partition("## A C host")[2]
     commands, expected = re.findall(r"```\w+\n(.*?)```", section, re.S)

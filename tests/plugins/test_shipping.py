@@ -1,20 +1,17 @@
 """What an exported library reveals of the machine that made it: nothing."""
 
 import os
-import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from sample_plugins import Lookup
 
 import ferrule
 from ferrule import loading
 from ferrule.compiler import cache
 from ferrule.ir.target import runnable_cpu_archs
 
-HERE = os.path.dirname(__file__)
 PLUGINS = """\
 import triton
 import triton.language as tl
@@ -56,11 +53,11 @@ ASSERT_LINE = PLUGINS.splitlines().index('            assert x[i] >= 0, "x is ne
 EXPORT = """if True:
     import sys
     import ferrule
-    from ferrule.plugins.exporting.export import Adapter, export_library
-    from ferrule.plugins.exporting.platforms import choose_platform
 
-    platform = choose_platform(["cpu", "cuda"], sys.argv[2:])
-    export_library(ferrule.load(sys.argv[1]), "lib.so", Adapter("Plain"), platform)
+    plugins = ferrule.load(sys.argv[1])
+    for host in ferrule.hosts.__all__:
+        export = getattr(ferrule.hosts, host).export
+        export(plugins, f"{host}.so", devices=["cpu", "cuda"], archs=sys.argv[2:])
 """
 
 
@@ -72,21 +69,8 @@ def write_sources(folder, time):
     return folder
 
 
-def names_a_folder(library, *more):
-    folders = (*more, sys.prefix, os.path.dirname(ferrule.__file__), cache.directory())
-    return re.search(b"|".join(re.escape(os.fsencode(folder)) for folder in folders), library)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("host", ferrule.hosts.__all__)
-def test_no_adapter_names_a_folder(tmp_path, host):
-    options = {"devices": ["cpu"], "archs": runnable_cpu_archs()[-1:]}
-    export = getattr(ferrule.hosts, host).export([Lookup], tmp_path / "lib.so", **options)
-    assert not names_a_folder(export.path.read_bytes(), tmp_path, os.path.dirname(HERE))
-
-
-@pytest.mark.slow
-def test_two_authors_export_the_same_bytes(tmp_path):
+def test_two_authors_export_the_same_bytes_for_every_host(tmp_path):
     libraries = []
     for seed, author in enumerate(["alice", "bob's (ü)"]):
         folder = write_sources(tmp_path / author, time=10**9 + seed)
@@ -94,11 +78,12 @@ def test_two_authors_export_the_same_bytes(tmp_path):
         archs = runnable_cpu_archs()[-1], "sm_90a", "compute_80"
         command = [sys.executable, "-c", EXPORT, folder / "plugins.py", *archs]
         subprocess.run(command, cwd=folder, env=os.environ | own, check=True)
-        libraries.append((folder / "lib.so").read_bytes())
+        libraries.append([(folder / f"{host}.so").read_bytes() for host in ferrule.hosts.__all__])
     assert libraries[0] == libraries[1]
-    assert not names_a_folder(libraries[0], tmp_path)
+    for private in (tmp_path, sys.prefix, os.path.dirname(ferrule.__file__), cache.directory()):
+        assert os.fsencode(private) not in b"".join(libraries[0])
 
-    (shipped,) = loading.open_library(folder / "lib.so").creators
+    (shipped,) = loading.open_library(folder / "onnxruntime.so").creators
     assert shipped()(np.float32([0, 1, 2, 3])).tolist() == [0, 2, 4, 6]
     with pytest.raises(ferrule.ExecutionError, match=rf"(^| )plugins.py:{ASSERT_LINE}: "):
         shipped()(np.float32([0, 1, 2, -3]))
