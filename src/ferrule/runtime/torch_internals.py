@@ -236,16 +236,6 @@ def functionalize_for_onnx(
     torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
 
 
-def count_writes(overload: Any, positions: Sequence[int], library: torch.library.Library) -> None:
-    """Makes each call of an operator advance the versions of these arguments."""
-
-    def kernel(keys: Any, *given: Any) -> Any:
-        torch._C._increment_version([given[position] for position in positions])
-        return overload.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *given)
-
-    library.impl(overload, kernel, "ADInplaceOrView", with_keyset=True)
-
-
 def is_defined(name: str, signature: str) -> bool:
     """Whether PyTorch has an operator of this qualified name, with just these parameters."""
     wanted = torch._C.parse_schema(name + signature)

@@ -94,6 +94,27 @@ def test_an_input_is_changed_in_place(ops, device):
     assert cache.tolist() == [[0, 0], [1, 2], [0, 0]]
 
 
+def test_a_write_in_place_is_seen_by_autograd_and_by_prepared_arrays(ops, device):
+    cache, first = floats([[2]], device), indices([0], device)
+    product = cache * floats([1], device).requires_grad_()
+    assert ops.NativeLookup(first, cache).item() == 4
+    for value in (3, 4):
+        ops.NativeCacheAppend(cache, floats([[value]], device), first)
+        assert ops.NativeLookup(first, cache).item() == value**2
+        ferrule.torch.operator(native.CacheAppend)  # Python adds its kernels to the library's.
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_an_array_may_follow_a_cast_of_its_model(ops, device):
+    x = floats([1, 2], device)
+    for dtype in (torch.float16, torch.bfloat16):
+        b = torch.nn.Parameter(floats([0.5, 3], device).to(dtype))
+        assert ops.NativeAffine(x, b).tolist() == [1.5, 5]
+        assert ops.NativeAffine(x, b.detach().add_(1), a=2).tolist() == [3.5, 8]
+        assert ops.NativeAffine(x.to("meta"), b.to("meta")).shape == (2,)
+
+
 def test_a_variadic_input_is_a_list(ops, device):
     x, weight = floats([1, 2, 3], device), floats([10], device)
     assert ops.NativeTotal([x], weight).item() == 30
@@ -263,6 +284,8 @@ def test_a_call_runs_on_the_current_stream_and_in_a_graph(ops):
         y = ops.NativeRowSums(ops.NativeLookup(ops.NativeAffine(x, b).int(), table)[None])
         with pytest.raises(RuntimeError, match="a CUDA graph cannot hold"):
             ops.NativeAppend(x)
+        with pytest.raises(RuntimeError, match="`b` must be widened to float32"):
+            ops.NativeAffine(x, b.half())
     x.fill_(0), graph.replay()
     assert y.tolist() == [13]
     x.fill_(5), graph.replay(), torch.cuda.synchronize()

@@ -125,8 +125,6 @@ class Operator:
             self.functional = define_functional(
                 self.library, self.wiring, schema, self._fake_outputs
             )
-        if schema.mutated and is_loaded:  # PyTorch's stable ABI cannot count a write.
-            torch_internals.count_writes(self.overload, schema.mutated, self.library)
         self._backward_mode = torch_internals.autograd_kernel(
             self.overload, self.gradients.compute, self.gradients.save
         )

@@ -137,11 +137,11 @@ class Call {
       if (is_written)
         check(
             fail(FERRULE_BAD_ARGUMENT, "`%s` is written in place, so it must be contiguous", name));
-      Tensor copy = Tensor::empty(view, place_);
-      require(aoti_torch_copy_(copy.object(), tensor.object(), 0), "making an input contiguous");
-      tensor = std::move(copy);
+      tensor = tensor.copy(view, place_);
     }
-    if (!place_.is_meta()) view.data = is_written ? tensor.data_to_write() : tensor.data();
+    if (place_.is_meta()) return view;
+    if (is_written) tensor.count_write();
+    view.data = is_written ? tensor.data_to_write() : tensor.data();
     return view;
   }
 
@@ -150,12 +150,18 @@ class Call {
     for_each(Role::array, [&](const Parameter& parameter, const Argument& argument) {
       if (!argument.is_given) return;
       const Tensor& tensor = argument.tensors[0];
-      const char* name = creator_.fields[parameter.index].name;
-      Array array{name, &tensor, tensor.form(name), place_.is_cuda() && tensor.place().is_cpu()};
+      const FerruleFieldInfo& info = creator_.fields[parameter.index];
+      Array array{info.name, &tensor, tensor.form(info.name), info.type};
       if (!tensor.is_contiguous())
         check(fail(FERRULE_BAD_ARGUMENT,
-                   "`%s` must be contiguous. Call .contiguous() once, and keep the result", name));
-      if (!place_.is_meta()) array.view.data = tensor.data();
+                   "`%s` must be contiguous. Call .contiguous() once, and keep the result",
+                   info.name));
+      if (place_.is_meta()) {
+        if (array.is_widened()) array.view.type = info.type;
+      } else {
+        array.view.data = tensor.data();
+        array.is_field = array.is_widened() || (place_.is_cuda() && tensor.place().is_cpu());
+      }
       if (!array.is_field) input_at(call_.input_count) = array.view;
       arrays.push_back(array);
     });
@@ -174,11 +180,12 @@ class Call {
     instance_ = families->instance(*family_, settings, [&](auto* relative, FerrulePlugin** made) {
       if (relative) return passed(library_.clone(relative, fields.data(), fields.size(), made));
       std::string constants;
-      for (const auto& [name, tensor, view, is_field] : arrays) {
-        if (is_field)
-          fields.push_back({name, view.data, element_count(view), view.type, /*borrowed=*/1});
+      std::vector<Tensor> copies;
+      for (const Array& array : arrays) {
+        if (array.is_field)
+          fields.push_back(as_field(array, copies));
         else
-          constants += (constants.empty() ? "" : ",") + std::string(name);
+          constants += (constants.empty() ? "" : ",") + std::string(array.name);
       }
       fields.push_back(
           {FERRULE_CONSTANT_INPUTS, constants.data(), int64_t(constants.size()), FERRULE_TEXT});
@@ -187,6 +194,21 @@ class Call {
     });
     if (is_captured_) instance_->is_in_graph = true;
     plugin_ = instance_->plugin;
+  }
+
+  // The result may point into `copies`.
+  FerruleField as_field(const Array& array, std::vector<Tensor>& copies) const {
+    FerruleTensor form = array.view;
+    if (!array.is_widened())
+      return {array.name, form.data, element_count(form), form.type, /*borrowed=*/1};
+    form.type = array.declared_type;
+    if (is_captured_ && array.tensor->place().is_cuda())
+      check(fail(FERRULE_BAD_ARGUMENT,
+                 "`%s` must be widened to %s, which a CUDA graph cannot capture. Make the call "
+                 "once before capturing it",
+                 array.name, type_name(form.type)));
+    const Tensor& wide = copies.emplace_back(array.tensor->copy(form, Place::cpu()));
+    return {array.name, wide.data(), element_count(form), form.type};
   }
 
   template <class Value>
@@ -368,9 +390,7 @@ class Call {
     int trim(int index) {
       const FerruleTensor& exact = call.inferred_[index].tensor;
       if (same_shape(exact, call.outputs_[index])) return FERRULE_OK;
-      const Tensor filled = call.results_[index].alias(exact);
-      call.allocate_output(index);
-      require(aoti_torch_copy_(call.results_[index].object(), filled.object(), 0), "copying");
+      call.results_[index] = call.results_[index].alias(exact).copy(exact, call.place_);
       return FERRULE_OK;
     }
   };

@@ -25,7 +25,15 @@ struct Array {
   const char* name;
   const Tensor* tensor;
   FerruleTensor view;
-  bool is_field;  // It is in host memory and the call is not, so the plugin uploads it.
+  int32_t declared_type;
+  bool is_field;  // The plugin gets it from host memory when it is made, and not with each call.
+
+  // Whether it is a narrower float than its field, as after `model.half()`.
+  bool is_widened() const {
+    const bool is_half = view.type == FERRULE_FLOAT16 || view.type == FERRULE_BFLOAT16;
+    if (declared_type == FERRULE_FLOAT64) return is_half || view.type == FERRULE_FLOAT32;
+    return declared_type == FERRULE_FLOAT32 && is_half;
+  }
 };
 
 // Plugins that have the same arrays. They are clones, and so share what is prepared.

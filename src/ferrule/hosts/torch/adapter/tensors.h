@@ -42,6 +42,13 @@ class Tensor {
     return Tensor(made);
   }
 
+  // A dense one, of the same shape and of `form`'s type.
+  Tensor copy(const FerruleTensor& form, Place place) const {
+    Tensor made = empty(form, place);
+    require(aoti_torch_copy_(made.object(), object(), 0), "copying a tensor");
+    return made;
+  }
+
   // Another tensor on the same dense memory, which stays there whatever is assigned to this one.
   Tensor alias(const FerruleTensor& form) const {
     TensorObject* made;
@@ -83,6 +90,10 @@ class Tensor {
   // The count of writes to it, or -1 for a tensor from inference mode, which keeps none.
   int64_t version() const {
     return uint8_t(ask("aten::is_inference", *this)) ? -1 : ask("aten::_version", *this);
+  }
+  // The stable ABI has no call for this, but a copy onto itself counts, and moves nothing.
+  void count_write() const {
+    require(aoti_torch_copy_(object(), object(), 0), "changing an input in place");
   }
   // Whether both are the same view of one storage object, and not merely at one address.
   bool is_set_to(const Tensor& other) const {
