@@ -9,7 +9,6 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from reading import read_time
 from timing import copies_to_overflow_l2, describe_machine, graph_time, print_table, relative_error
@@ -17,15 +16,77 @@ from timing import copies_to_overflow_l2, describe_machine, graph_time, print_ta
 import ferrule
 from ferrule.plugins.exporting.export import Use
 
-GROUP_SIZES = {8: None, 4: 128}
+# As Humming spells each.
+FORMATS = {
+    "int8": {"dtype": "int8"},
+    "int4": {"dtype": "int4", "group_size": 128},
+    "fp8": {"dtype": "float8e4m3"},
+    "fp8-blocks": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {
+        "dtype": "float4e2m1",
+        "group_size": 16,
+        "scale_dtype": "float8e4m3",
+        "scale_2_type": "tensor",
+    },
+}
 QUANTIZED_PEERS = ("Humming", "tinygemm")
+SHAPES = ("4096x4096", "14336x4096", "4096x14336")
+# N x K of the fused q, k and v, the attention's output, the fused gate and up, and down.
+MODELS = {
+    "Llama-3.2-1B": ("3072x2048", "2048x2048", "16384x2048", "2048x8192"),
+    "Phi-3-mini": ("9216x3072", "3072x3072", "16384x3072", "3072x8192"),
+    "Qwen2.5-7B": ("4608x3584", "3584x3584", "37888x3584", "3584x18944"),
+    "Llama-3-8B": ("6144x4096", "4096x4096", "28672x4096", "4096x14336"),
+    "Qwen2.5-14B": ("7168x5120", "5120x5120", "27648x5120", "5120x13824"),
+}
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def random_weight(n, k, format):
+    """The weight, and on the GPU what it stands for. `ferrule.quantize` would take seconds."""
+    rows, size = FORMATS[format].get("group_size_n", 1), FORMATS[format].get("group_size", k)
+    torch.manual_seed(0)
+    scales = (torch.rand(n // rows, k // size, device="cuda") + 0.5) / k**0.5
+    if format.startswith("int"):
+        bits = int(format[3:])
+        top = 2 ** (bits - 1) - 1
+        values = torch.randint(-top, top + 1, (n, k), dtype=torch.int8, device="cuda")
+        values[:, ::size] = top  # So that Humming quantizes to these same codes.
+        scales /= top
+        weight = ferrule.QuantizedWeight(
+            values.cpu(), scales.cpu(), bits=bits, group_size=FORMATS[format].get("group_size")
+        )
+    elif format.startswith("fp8"):
+        values = (torch.randn(n, k, device="cuda") * 112).clamp(-448, 448)
+        values[:, ::size] = 448
+        values, scales = values.to(torch.float8_e4m3fn), scales / 112
+        weight = ferrule.QuantizedWeight.from_packed(
+            values.cpu(), scales.cpu(), "fp8", block=(rows, size) if rows > 1 else None
+        )
+    else:
+        codes = torch.randint(16, (n, k), dtype=torch.uint8, device="cuda")
+        codes[:, ::size] = 7
+        values = torch.tensor([*E2M1, *(-x for x in E2M1)], device="cuda")[codes.int()]
+        if format == "mxfp4":
+            exponents = (scales / 3).log2().round()
+            stored, whole, scales = exponents + 127, None, exponents.exp2()
+        else:
+            stored, whole = (scales * 256 * k**0.5).to(torch.float8_e4m3fn), 2.0**-16
+            stored, scales = stored.view(torch.uint8), stored.float() * whole
+        packed = codes[:, ::2] | codes[:, 1::2] << 4
+        weight = ferrule.QuantizedWeight.from_packed(
+            packed.cpu(), stored.to(torch.uint8).cpu(), format, global_scale=whole
+        )
+    blocks = values.double().view(n // rows, rows, k // size, size)
+    return weight, (blocks * scales[:, None, :, None]).view(n, k)
 
 
 @cache
-def exported(arch, bits, dtype):
+def exported(arch, format, dtype):
     """The matmul of a library for this architecture alone. Any later GPU runs one of PTX."""
-    weight = ferrule.quantize(np.ones((128, 128), np.float32), bits, GROUP_SIZES[bits])
-    plugin = ferrule.ops.QuantizedMatmulPlugin.create(weight.fields())
+    weight, _ = random_weight(128, 128, format)
+    plugin = getattr(ferrule.ops, weight.plugin_name).create(weight.fields())
     use = Use(plugin, (str(dtype).removeprefix("torch."), "absent"))
     with tempfile.TemporaryDirectory() as folder:
         library = ferrule.hosts.tensorrt.export([use], Path(folder, "lib.so"), archs=[arch])
@@ -36,23 +97,16 @@ def exported(arch, bits, dtype):
 class Case:
     """One random matrix, in as many copies as overflow L2, in each library's own form."""
 
-    def __init__(self, n, k, bits, dtype):
-        self.n, self.k, self.bits, self.dtype = n, k, bits, dtype
-        rng, group_size, top = np.random.default_rng(0), GROUP_SIZES[bits], 2 ** (bits - 1) - 1
-        codes = rng.integers(-top, top + 1, (n, k), np.int8)
-        # Each group reaches the largest code, so that Humming quantizes to these same codes.
-        codes[:, :: group_size or k] = top
-        scales = rng.uniform(0.5, 1.5, (n, k // (group_size or k))) / top / k**0.5
-        self.weight = ferrule.QuantizedWeight(codes, scales, bits=bits, group_size=group_size)
-        self.codes, self.scales = torch.from_numpy(codes).cuda(), torch.from_numpy(scales).cuda()
-        self.dense = (self.codes.view(n, scales.shape[1], -1) * self.scales[..., None]).view(n, k)
-        self.nbytes = n * k * bits // 8
+    def __init__(self, n, k, format, dtype):
+        self.n, self.k, self.format, self.dtype = n, k, format, dtype
+        self.weight, self.dense = random_weight(n, k, format)
+        self.nbytes = n * k * self.weight.bits // 8
         self.copies = copies_to_overflow_l2(self.nbytes)
 
     def ferrule(self, arch):
-        creator, fields = ferrule.ops.QuantizedMatmulPlugin, self.weight.fields()
+        creator, fields = getattr(ferrule.ops, self.weight.plugin_name), self.weight.fields()
         if arch:
-            creator = exported(arch, self.bits, self.dtype)
+            creator = exported(arch, self.format, self.dtype)
         return [creator.create(fields, borrow=True) for _ in range(self.copies)]
 
     def cublas(self):
@@ -64,7 +118,7 @@ class Case:
         from humming.layer import HummingLayer
         from humming.tune import get_heuristics_config
 
-        config = {"dtype": f"int{self.bits}", "group_size": GROUP_SIZES[self.bits] or 0}
+        config = dict(FORMATS[self.format])
         layer = HummingLayer(
             shape_n=self.n, shape_k=self.k, weight_config=config, torch_dtype=self.dtype
         ).cuda()
@@ -84,9 +138,10 @@ class Case:
         return [partial(call, layer) for layer in layers]
 
     def tinygemm(self):
-        unsigned = (self.codes + 8).to(torch.uint8)
+        codes, scales = (torch.tensor(x).cuda() for x in (self.weight.codes, self.weight.scales))
+        unsigned = (codes + 8).to(torch.uint8)
         packed = torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], 8)
-        factors = torch.stack([self.scales.T, 0 * self.scales.T], -1).to(self.dtype).contiguous()
+        factors = torch.stack([scales.T, 0 * scales.T], -1).to(self.dtype).contiguous()
         copies = [(packed.clone(), factors.clone()) for _ in range(self.copies)]
         return [lambda x, w=w, f=f: torch._weight_int4pack_mm(x, w, 128, f) for w, f in copies]
 
@@ -96,7 +151,7 @@ def measure(case, token_counts, arch, quantized_peers):
     peers = {"Ferrule": case.ferrule(arch), "cuBLAS": case.cublas()}
     if "Humming" in quantized_peers and case.dtype != torch.float32:
         peers["Humming"] = case.humming()
-    if "tinygemm" in quantized_peers and case.dtype == torch.bfloat16 and case.bits == 4:
+    if "tinygemm" in quantized_peers and case.dtype == torch.bfloat16 and case.format == "int4":
         peers["tinygemm"] = case.tinygemm()
     for m in token_counts:
         x = torch.randn(m, case.k, dtype=case.dtype, device="cuda")
@@ -106,17 +161,15 @@ def measure(case, token_counts, arch, quantized_peers):
             if name == "tinygemm" and m > 16:
                 continue
             # Humming quantizes the matrix again by its own rule, so it has the format's error.
-            allowed = (
-                2.0 ** (2 - case.bits)
-                if name == "Humming"
-                else max(2 * torch.finfo(case.dtype).eps, 1e-5)
-            )
+            allowed = max(2 * torch.finfo(case.dtype).eps, 1e-5)
+            if name == "Humming":
+                allowed = 0.05 if case.weight.bits == 8 else 0.25
             error = relative_error(layers[0](x)[:64], expected)
             assert error <= allowed, f"{name} is wrong at M = {m}: the error is {error}"
             calls = [lambda layer=layer, x=x: layer(x) for layer in layers]
             times[name] = graph_time(calls, least_calls=24 if m <= 256 else 4)
-        print(f"{case.n} x {case.k}, int{case.bits}, M = {m}: {times}", file=sys.stderr)
-        yield {"n": case.n, "k": case.k, "bits": case.bits, "m": m, "times": times}
+        print(f"{case.n} x {case.k}, {case.format}, M = {m}: {times}", file=sys.stderr)
+        yield {"n": case.n, "k": case.k, "format": case.format, "m": m, "times": times}
 
 
 def speedup(record):
@@ -135,7 +188,7 @@ def report(records):
         [
             (
                 f"{r['n']} x {r['k']}",
-                f"int{r['bits']}",
+                r["format"],
                 r["m"],
                 *map(r["times"].get, columns),
                 speedup(r),
@@ -143,15 +196,12 @@ def report(records):
             for r in records
         ],
     )
-    groups = {(r["bits"], r["m"]): [] for r in records}
+    groups = {(r["format"], r["m"]): [] for r in records}
     for record in records:
-        groups[record["bits"], record["m"]].append(speedup(record))
+        groups[record["format"], record["m"]].append(speedup(record))
     print_table(
         ("Weights", "M", "Geometric mean", "Lowest"),
-        [
-            (f"int{bits}", m, statistics.geometric_mean(s), min(s))
-            for (bits, m), s in groups.items()
-        ],
+        [(format, m, statistics.geometric_mean(s), min(s)) for (format, m), s in groups.items()],
     )
     speedups = list(map(speedup, records))
     print(f"\nOver all {len(records)} rows: {min(speedups):.2f} to {max(speedups):.2f}")
@@ -162,7 +212,7 @@ def plot(records, path):
 
     shapes, formats = (
         list(dict.fromkeys(map(key, records)))
-        for key in (lambda r: (r["n"], r["k"]), lambda r: r["bits"])
+        for key in (lambda r: (r["n"], r["k"]), lambda r: r["format"])
     )
     figure, axes = plt.subplots(
         len(formats),
@@ -171,9 +221,9 @@ def plot(records, path):
         squeeze=False,
         sharey="row",
     )
-    for row, bits in zip(axes, formats, strict=True):
+    for row, format in zip(axes, formats, strict=True):
         for axis, (n, k) in zip(row, shapes, strict=True):
-            mine = [r for r in records if (r["n"], r["k"], r["bits"]) == (n, k, bits)]
+            mine = [r for r in records if (r["n"], r["k"], r["format"]) == (n, k, format)]
             for name in ("Ferrule", "Humming", "cuBLAS", "read", "tinygemm"):
                 points = [
                     (r["m"], r["times"]["cuBLAS"] / r["times"][name])
@@ -186,7 +236,7 @@ def plot(records, path):
                         "k:" if name == "read" else "o-",
                         label=name.replace("read", "floor: a plain read"),
                     )
-            axis.set(xscale="log", xlabel="M", title=f"{n} x {k}, int{bits}")
+            axis.set(xscale="log", xlabel="M", title=f"{n} x {k}, {format}")
         row[0].set(ylabel="speed over unquantized cuBLAS", ylim=(0, None))
     axes[-1, -1].legend()
     figure.tight_layout()
@@ -195,8 +245,8 @@ def plot(records, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["4096x4096", "14336x4096", "4096x14336"])
-    parser.add_argument("--bits", nargs="+", type=int, default=[8, 4])
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="each is NxK, or `models`")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument(
@@ -212,10 +262,12 @@ def main():
     else:
         print(describe_machine("cuda"))
         dtype = getattr(torch, options.dtype)
+        layers = [shape for model in MODELS.values() for shape in model]
         cases = (
-            Case(*map(int, shape.split("x")), bits, dtype)
-            for bits in options.bits
-            for shape in options.shapes
+            Case(*map(int, shape.split("x")), format, dtype)
+            for format in options.formats
+            for name in options.shapes
+            for shape in (layers if name == "models" else [name])
         )
         records = [
             record
