@@ -66,7 +66,7 @@ def test_several_size_tensors_with_and_without_an_optional_input(run):
         1,
         *both[2:],
     ]
-    assert run(node("TwoSides", ["x"], ["", "", "pairs"], limit=0.75), x=X) == [both[2]]
+    assert run(node("TwoSides", ["x"], ["", "", "pairs", ""], limit=0.75), x=X) == [both[2]]
 
 
 def test_an_input_in_the_middle_can_be_left_out(run):
