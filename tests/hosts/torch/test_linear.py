@@ -14,6 +14,13 @@ from ferrule.hosts.torch.operators import registered
 from ferrule.torch import QuantizedLinear, operator, quantize_model
 
 FORMATS = [{}, {"bits": 4, "group_size": 32, "symmetric": False}]
+FLOAT_FORMATS = [
+    {"format": "fp8"},
+    {"format": "fp8", "block": "tensor"},
+    {"format": "fp8", "block": (8, 64)},
+    {"format": "mxfp4"},
+    {"format": "nvfp4"},
+]
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +42,22 @@ def test_a_layer_computes_with_the_rounded_weights(form, bias, device):
     layer = QuantizedLinear.from_linear(linear.to(device), **form)
     for each in (x, x.transpose(0, 1), x[:0]):
         check(layer(each), each, rounded, linear.bias)
+
+
+@pytest.mark.parametrize("form", FLOAT_FORMATS, ids=str)
+def test_a_model_takes_fp8_and_fp4_weights(form, device):
+    model, x = nn.Sequential(nn.Linear(75, 20)), torch.randn(3, 75, device=device)
+    rounded = ferrule.quantize(model[0].weight.detach(), **form).dequantize()
+    blank = quantize_model(copy.deepcopy(model).to("meta"), **form)
+    state = safetensors.torch.save(quantize_model(model, **form).state_dict())
+    blank.load_state_dict(safetensors.torch.load(state), assign=True)
+    assert np.array_equal(blank.to(device)[0].quantized_weight().dequantize(), rounded)
+    runs = [blank]
+    if form["format"] == "nvfp4":
+        runs.append(torch.compile(blank, fullgraph=True, backend="aot_eager"))
+        runs.append(torch.export.export(blank, (x,)).module())
+    for run in runs:
+        check(run(x), x, rounded, model[0].bias)
 
 
 def test_the_matmul_passes_opcheck(device):
@@ -94,6 +117,10 @@ def test_a_checkpoint_of_another_kind_is_refused():
         layer.load_state_dict(nn.Linear(64, 16).state_dict(), strict=False)
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         layer.load_state_dict(QuantizedLinear(64, 16, bits=4).state_dict())
+    fp8 = QuantizedLinear(64, 16, format="fp8")
+    for one, other, message in [(layer, fp8, "holds fp8"), (fp8, layer, "holds integers, not fp8")]:
+        with pytest.raises(RuntimeError, match=message):
+            one.load_state_dict(other.state_dict(), strict=False)
 
 
 def test_one_scale_and_an_input_order_are_kept():

@@ -1,10 +1,11 @@
-"""A linear layer with int8 or int4 weights."""
+"""A linear layer with integer, FP8 or FP4 weights."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
@@ -12,10 +13,12 @@ from ferrule.hosts.torch.float_layers import added_behaviour, matrix_of
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import operator_for, registered
 from ferrule.hosts.torch.replaced_weight import ReplacedWeight, is_read_by_a_model
-from ferrule.quantization.formats import check_format
+from ferrule.quantization.formats import E4M3, E8M0, Block, Scheme, scheme_of
 from ferrule.quantization.packing import unpack_codes
 from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.runtime.torch_internals import is_unobserved
+
+_FORMAT = "format"  # In the `state_dict` of FP8 and FP4 codes, which look just like integers.
 
 
 class QuantizedLinear(ArrayModule):
@@ -26,7 +29,9 @@ class QuantizedLinear(ArrayModule):
     """
 
     _key = "QuantizedMatmulPlugin", "1", "ferrule"
-    _array_names = "weight", "scales", "zero_points"
+    _array_names: tuple[str, ...] = "weight", "scales", "zero_points"
+    _float_format: str | None = None
+    block: Block = None  # Of FP8 and FP4 weights.
     input_order: Any
     int8_activations = False  # Lets a CPU round x to int8, which is faster but not exact.
     # In a converted model: the layer's name there, and the shape and type that its weight had.
@@ -41,31 +46,41 @@ class QuantizedLinear(ArrayModule):
         bits: int = 8,
         group_size: int | None = None,
         symmetric: bool = True,
+        format: str | None = None,
+        block: Block = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        check_format(bits, group_size)
+        scheme = scheme_of(bits, group_size, bool(symmetric), format, block)
         if in_features < 1 or out_features < 0:
             raise ArgumentError(
                 f"a layer needs at least one input feature, and cannot be {out_features} x "
                 f"{in_features}"
             )
-        operator_for(self._key)
         self.in_features, self.out_features = in_features, out_features
-        self.bits, self.group_size = int(bits), group_size and int(group_size)
-        codes = out_features, -(-in_features * bits // 8)
-        groups = out_features, -(-in_features // (group_size or in_features))
+        self.bits, self.group_size = scheme.format.bits, scheme.group_size
+        if scheme.format.float_type is not None:
+            self._float_format, self.block = scheme.format.name, scheme.block
+            self._key = "FloatQuantizedMatmulPlugin", "1", "ferrule"
+            self._array_names = "weight", "scales", "e4m3_scales", "e8m0_scales"
+        operator_for(self._key)
+        shapes = _array_shapes(scheme, out_features, in_features)
         with torch.inference_mode(False):
-            scales = torch.zeros(groups, dtype=torch.float32, device=device)
-            home = "cpu" if scales.is_cuda else scales.device
-            self.register_buffer("weight", torch.zeros(codes, dtype=torch.int8, device=home))
-            self.register_buffer("scales", scales)
-            points = None if symmetric else torch.zeros_like(scales, dtype=torch.int8)
-            self.register_buffer("zero_points", points)
-            self.register_buffer("input_order", None)
+            is_gpu = torch.empty(0, device=device).is_cuda
+            for name in dict.fromkeys((*self._array_names, "zero_points", "input_order")):
+                kind = torch.float32 if name == "scales" else torch.int8
+                home = "cpu" if is_gpu and name == "weight" else device
+                zeros = (
+                    torch.zeros(shapes[name], dtype=kind, device=home) if name in shapes else None
+                )
+                self.register_buffer(name, zeros)
             offsets = torch.zeros(out_features, dtype=dtype, device=device) if bias else None
             self.register_buffer("bias", offsets)
+
+    @property
+    def format(self) -> str:
+        return self._float_format or f"int{self.bits}"
 
     @classmethod
     def from_weight(
@@ -77,18 +92,10 @@ class QuantizedLinear(ArrayModule):
                 "with ferrule.quantize"
             )
         rows, columns = weight.shape
-        layer = cls(
-            columns,
-            rows,
-            bias=False,
-            bits=weight.bits,
-            group_size=weight.group_size,
-            symmetric=weight.zero_points is None,
-            device="meta",
-        )
+        layer = cls(columns, rows, bias=False, **format_of(weight), device="meta")
         fields = weight.fields()
         with torch.inference_mode(False):
-            for name in cls._array_names:
+            for name in layer._array_names:
                 if (blank := getattr(layer, name)) is not None:
                     array = to_tensor(fields[name])
                     array = array.repeat(blank.numel()) if array.numel() == 1 else array
@@ -106,7 +113,14 @@ class QuantizedLinear(ArrayModule):
 
     @classmethod
     def from_linear(
-        cls, linear: Any, bits: int = 8, group_size: int | None = None, symmetric: bool = True
+        cls,
+        linear: Any,
+        bits: int = 8,
+        group_size: int | None = None,
+        symmetric: bool = True,
+        *,
+        format: str | None = None,
+        block: Block = None,
     ) -> QuantizedLinear:
         """Rounds an `nn.Linear` as `ferrule.quantize` does. The result is on the same device."""
         if not isinstance(linear, torch.nn.Linear):
@@ -116,30 +130,35 @@ class QuantizedLinear(ArrayModule):
                 f"this layer does more than multiply by its weight: {behaviour}. To quantize the "
                 "weight alone, use QuantizedLinear.from_weight(ferrule.quantize(...), bias)"
             )
-        return cls._from_floats(matrix_of(linear), linear.bias, bits, group_size, symmetric)
+        rounding = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+        return cls._from_floats(
+            matrix_of(linear), linear.bias, **rounding, format=format, block=block
+        )
 
     @classmethod
-    def _from_floats(
-        cls, matrix: Any, bias: Any, bits: int, group_size: int | None, symmetric: bool
-    ) -> QuantizedLinear:
+    def _from_floats(cls, matrix: Any, bias: Any, **rounding: Any) -> QuantizedLinear:
         if matrix.is_meta:  # Only the shapes, for a quantized `state_dict` to be assigned to.
+            rows, columns = matrix.shape
             return cls(
-                matrix.shape[1],
-                matrix.shape[0],
-                bias is not None,
-                bits=bits,
-                group_size=group_size,
-                symmetric=symmetric,
-                device="meta",
-                dtype=matrix.dtype,
+                columns, rows, bias is not None, **rounding, device="meta", dtype=matrix.dtype
             )
-        weight = quantize(matrix.detach().cpu().contiguous(), bits, group_size, symmetric)
+        weight = quantize(matrix.detach().cpu().contiguous(), **rounding)
         return cls.from_weight(weight, bias, device=matrix.device)
 
     def quantized_weight(self) -> QuantizedWeight:
         """A copy of the layer's weights."""
         if self.weight.is_meta:
             raise ArgumentError("the layer is on the `meta` device, and has no weights yet")
+        if self._float_format:
+            narrow = self.e8m0_scales if self.e4m3_scales is None else self.e4m3_scales
+            return QuantizedWeight.from_packed(
+                self.weight.cpu(),
+                (self.scales if narrow is None else narrow).cpu(),
+                self._float_format,
+                block=self.block,
+                global_scale=None if self.e4m3_scales is None else self.scales.cpu(),
+                in_features=self.in_features,
+            )
         stored, points = (
             None if array is None else array.cpu().view(torch.uint8).numpy()
             for array in (self.weight, self.zero_points)
@@ -174,7 +193,24 @@ class QuantizedLinear(ArrayModule):
         elif is_constant and is_unobserved(x):
             multiply = registered[self._key].run
         else:
-            multiply = torch.ops.ferrule.QuantizedMatmulPlugin.default
+            multiply = getattr(torch.ops.ferrule, self._key[0]).default
+        if self._float_format:
+            return multiply(
+                x,
+                buffers["weight"],
+                scales,
+                self.out_features,
+                self.in_features,
+                bias,
+                buffers["e4m3_scales"],
+                buffers["e8m0_scales"],
+                bits=self.bits,
+                group_size=self.group_size,
+                group_rows=self.block[0] if isinstance(self.block, tuple) else None,
+                beta=None if bias is None else 1.0,
+                output_dtype=output_dtype,
+                tactic=self._pinned_tactic,
+            )
         return multiply(
             x,
             buffers["weight"],
@@ -216,14 +252,51 @@ class QuantizedLinear(ArrayModule):
             return torch.empty_like(weight, device="cpu") if weight.is_meta else weight.cpu()
         return super()._move_array(name, move)
 
+    def _format_text(self) -> str:
+        return f"{self.format}, block={self.block!r}" if self._float_format else "integers"
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        if self._float_format:
+            state[prefix + _FORMAT] = to_tensor(np.frombuffer(self._format_text().encode(), "u1"))
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        mark, codes = state.pop(prefix + _FORMAT, None), state.get(prefix + "weight")
+        stored = (
+            "integers" if mark is None else bytes(mark.byte().flatten().tolist()).decode("latin1")
+        )
+        if getattr(codes, "dtype", None) == torch.int8 and stored != self._format_text():
+            rest[-1].append(f"{prefix}weight holds {stored:.80}, not {self._format_text()}")
+            return
         if prefix + "input_order" in state and self.input_order is None:
             self.input_order = torch.arange(self.in_features, device=self.scales.device)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
+        integers = (
+            f"bits={self.bits}, group_size={self.group_size}, symmetric={self.zero_points is None}"
+        )
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, bits={self.bits}, group_size={self.group_size}, "
-            f"symmetric={self.zero_points is None}"
+            f"bias={self.bias is not None}, "
+            f"{f'format={self.format!r}, block={self.block!r}' if self._float_format else integers}"
         )
+
+
+def format_of(holder: QuantizedWeight | QuantizedLinear) -> dict[str, Any]:
+    """The arguments with which `ferrule.quantize` or a `QuantizedLinear` has the same format."""
+    if holder.format.startswith("int"):
+        symmetric = holder.zero_points is None
+        return {"format": holder.format, "group_size": holder.group_size, "symmetric": symmetric}
+    return {"format": holder.format, "block": holder.block}
+
+
+def _array_shapes(scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[int, int]]:
+    """Of those of the plugin's arrays that this scheme uses."""
+    blocks = scheme.blocks((rows, columns))
+    shapes = {"weight": (rows, -(-columns * scheme.format.bits // 8)), "scales": blocks}
+    if scheme.format.scale_type == E4M3:
+        return shapes | {"scales": (rows, 1), "e4m3_scales": blocks}
+    if scheme.format.scale_type == E8M0:
+        return shapes | {"scales": (1, 1), "e8m0_scales": blocks}
+    return shapes if scheme.symmetric else shapes | {"zero_points": blocks}

@@ -13,7 +13,7 @@ import torch
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.quantization.formats import check_format
+from ferrule.quantization.formats import Block, scheme_of
 
 # A larger share of the weights, left in floats though not excluded, gets a warning.
 _USUAL_SHARE = 0.1
@@ -25,6 +25,8 @@ def quantize_model(
     group_size: int | None = None,
     symmetric: bool = True,
     *,
+    format: str | None = None,
+    block: Block = None,
     exclude: Iterable[str] | str = (),
     int8_activations: bool = False,
 ) -> Any:
@@ -34,7 +36,10 @@ def quantize_model(
     module excludes all that is inside it. A layer that does more than multiply is kept, and a
     warning names it.
     """
-    check_format(bits, group_size)
+    rounding: dict[str, Any] = {"bits": bits, "group_size": group_size}
+    rounding |= {"symmetric": bool(symmetric), "format": format, "block": block}
+    if scheme_of(**rounding).format.float_type is not None and int8_activations:
+        raise ArgumentError(f"int8_activations is for integer weights, not {format}")
     places, excluded = linear_places(model), _excluded(model, exclude)
     places = [names for names in places if not any(f"{n}.".startswith(excluded) for n in names)]
     reasons = {names[0]: obstacle(model.get_submodule(names[0])) for names in places}
@@ -54,7 +59,7 @@ def quantize_model(
     # One at a time, so that each float weight is freed before the next layer is made.
     for names in places:
         old = model.get_submodule(names[0])
-        layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, bits, group_size, symmetric)
+        layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, **rounding)
         layer.int8_activations = bool(int8_activations)
         replace(model, names, layer)
     return model
