@@ -1,6 +1,7 @@
 """The sample plugins under names of their own, since a library's operators cannot be withdrawn."""
 
 import functools
+import math
 import runpy
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Total:
     """Its schema has the parts and an array before an input that precedes them in the ABI."""
 
     weight: ferrule.Array[np.float32]
+    most: float = math.inf
 
     def outputs(self, start=None, *parts):
         return ferrule.TensorSpec((1,))
@@ -43,6 +45,7 @@ class Total:
             y[0] = 0.0 if start is None else start.view(-1)[0]
             for number, part in enumerate(parts, 1):
                 y[0] += number * self.weight[0] * part.view(-1)[part.size - 1]
+            y[0] = min(y[0], self.most)
 
 
 PLUGINS = [Affine, Append, Fill, Lookup, RowSums, TwoSides, CacheAppend, Total]

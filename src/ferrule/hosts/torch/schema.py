@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -57,6 +58,10 @@ def _field_type(info: FieldInfo) -> str:
     return {"text": "str", "bool": "bool"}.get(info.dtype, number) + "[]" * (info.kind == "list")
 
 
+def _is_infinite(value: object) -> bool:
+    return isinstance(value, float) and math.isinf(value)
+
+
 def _results(count: int) -> str:
     return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
 
@@ -86,6 +91,7 @@ class Schema:
             for role in ("array", "setting")
         )
         self.array_types = {f.name: f.dtype for f in creator.fields if f.kind == "array"}
+        self._defaults = {info.name: info.default for info in creator.fields}
         self.is_variadic = any(info.variadic for info in creator.inputs)
         # For each of the plugin's outputs, the argument that it is, or None if it is returned.
         # `torch.compile` refuses an operator that returns an argument.
@@ -121,7 +127,9 @@ class Schema:
         arguments[-1] = tactic or None
         for name, position in self.settings.items():
             value = fields[name]
-            arguments[position] = value.tolist() if isinstance(value, np.ndarray) else value
+            # AOTInductor cannot read back an infinity, so None selects it if it is the default.
+            if not (_is_infinite(value) and value == self._defaults[name]):
+                arguments[position] = value.tolist() if isinstance(value, np.ndarray) else value
         return arguments
 
     def given(self, positions: dict[str, int], arguments: Sequence[Any]) -> dict[str, Any]:
