@@ -71,6 +71,17 @@ def test_a_broadcast_index(backend, reduce):
             np.testing.assert_allclose(result, expected, 1e-5, 1e-5, strict=True)
 
 
+def test_an_expanded_index_is_not_made_dense(device):
+    x, index, src = inputs(*BROADCAST_CASES[0])
+    wide = np.broadcast_to(index, src.shape)  # A plugin refuses NumPy's strided arrays.
+    expected = oracle(x, 0, wide.copy(), src, "amax")
+    assert_identical(scatter_reduce(x, 0, wide, src, "amax"), expected)
+    x, index, src = (torch.from_numpy(each).to(device) for each in (x, index, src))
+    assert_identical(to_numpy(scatter_reduce(x, 0, index.expand_as(src), src, "amax")), expected)
+    narrow = index.expand(-1, 5)  # It leaves the other columns alone.
+    assert scatter_reduce(x, 0, narrow, src, "amax").equal(x.scatter_reduce(0, narrow, src, "amax"))
+
+
 @every_backend
 @pytest.mark.parametrize(
     "dtype", ["int32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("int64", "bfloat16"))]

@@ -9,8 +9,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ops._scatter_reduce_kernels import Scatter
-from ferrule.ops.annotations import DLPackTensor, Examples, InputSpec, TensorT
-from ferrule.ops.calls import reused
+from ferrule.ops.annotations import DLPackTensor, Examples, InputSpec, TensorT, shape_of
+from ferrule.ops.calls import reused, unexpanded
 from ferrule.plugins.calling.access import direct
 
 _UFUNCS = {
@@ -121,7 +121,10 @@ def scatter_reduce(
     A negative index counts from the end. One that is outside `x` writes nothing and raises
     `ExecutionError`, on a GPU from a later call. There, sums and products round in no fixed order.
     """
-    result: TensorT = _call(dim, reduce, include_self, False)(x, index, src)
+    compact = unexpanded(index)
+    broadcasts = compact is not index and shape_of(index) == shape_of(src)
+    call = _call(dim, reduce, include_self, broadcasts)
+    result: TensorT = call(x, compact if broadcasts else index, src)
     return result
 
 

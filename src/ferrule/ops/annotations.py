@@ -37,3 +37,8 @@ class DLPackTensor(Protocol):
 
 # An operator's results belong to the library of its first input.
 TensorT = TypeVar("TensorT", bound=DLPackTensor)
+
+
+def shape_of(tensor: object) -> tuple[int, ...]:
+    """DLPack promises no such attribute, but every library's tensors have it."""
+    return tuple(getattr(tensor, "shape", ()))
