@@ -31,8 +31,6 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import oracles
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16}
-# PyTorch rounds each step to float16, and so can be this far from the true result.
-FLOAT16_PEER_TOLERANCE = 0.1
 
 
 class Case(NamedTuple):
@@ -47,8 +45,10 @@ class Case(NamedTuple):
     padded: Any = None  # For an operator that waits: its form that a graph can capture.
     fill: int = 0  # What that form pads with.
     plugin: Any = None  # For an operator with tactics. It takes the `inputs` too.
-    # A graph would miss the kernels that the peer launches on the default stream.
-    peer_leaves_stream: bool = False
+    # A peer that waits, or launches on the default stream, is timed as the sum of its kernels.
+    peer_fits_graph: bool = True
+    # PyTorch rounds each step to float16, and so can be this far from the true result.
+    float16_peer_tolerance: float = 0.1
 
 
 def in_float32(function):
@@ -119,6 +119,7 @@ def grid_sample(device):
         ((4, 64, 128, 128), "bilinear", "zeros", False),
         ((4, 64, 128, 128), "bilinear", "zeros", True),
         ((4, 64, 128, 128), "nearest", "reflection", False),
+        ((4, 64, 128, 128), "bicubic", "zeros", False),
         ((2, 256, 32, 32), "bilinear", "zeros", False),
         ((1, 32, 16, 64, 64), "bilinear", "zeros", False),
     ):
@@ -193,19 +194,61 @@ def deform_conv2d(device):
                 in_float32(theirs),
                 1e-4 if name == "float32" else 1e-3,
                 plugin=ops.DeformConv2dPlugin(stride_h=stride, stride_w=stride, **pads),
-                peer_leaves_stream=True,
+                peer_fits_graph=False,
             )
 
 
-def scatter_ours(x, index, src, *, reduce):
-    """Ferrule takes only dense tensors, so the copy of an expanded index counts in its time."""
-    dense = index if index.shape == src.shape else index.expand_as(src).contiguous()
-    return ops.scatter_reduce(x, 0, dense, src, reduce)
+def roi_align(device):
+    """Mask R-CNN's box head and mask head on its pyramid, and the box head of its C4 form."""
+    import torchvision
+
+    image = 800, 1216
+
+    def ours(*inputs, scales, options):
+        levels, boxes = inputs[: len(scales)], inputs[len(scales) :]
+        return ops.roi_align(
+            levels, boxes if scales[1:] else boxes[0], spatial_scale=scales, **options
+        )
+
+    def on_pyramid(*inputs, pooler):
+        levels, boxes = dict(zip("0123", inputs[:4], strict=True)), list(inputs[4:])
+        return pooler(levels, boxes, [image] * len(boxes))
+
+    for strides, batch, channels, count, size, ratio in (
+        ((4, 8, 16, 32), 1, 256, 1000, 7, 2),
+        ((4, 8, 16, 32), 1, 256, 100, 14, 2),
+        ((4, 8, 16, 32), 2, 256, 512, 7, 2),
+        ((8,), 1, 256, 1000, 7, 2),
+        ((8,), 1, 256, 100, 14, 2),
+        ((8,), 1, 256, 1000, 7, 0),
+        ((16,), 1, 1024, 300, 14, 0),
+    ):
+        levels = [torch.randn(batch, channels, *(n // each for n in image)) for each in strides]
+        boxes = [torch.from_numpy(oracles.proposals(count, *image, seed)) for seed in range(batch)]
+        scales = [1 / each for each in strides]
+        options = {"output_size": size, "sampling_ratio": ratio}
+        what = f"{batch} x " * (batch > 1) + f"{count} boxes to {size} x {size}"
+        if len(strides) > 1:
+            pooler = torchvision.ops.MultiScaleRoIAlign(list("0123"), size, ratio)
+            theirs, where = partial(on_pyramid, pooler=pooler), "4 levels"
+        else:
+            boxes, where = [torch.nn.functional.pad(boxes[0], (1, 0))], described(levels[0].shape)
+            theirs = partial(torchvision.ops.roi_align, spatial_scale=scales[0], **options)
+        for name, dtype in float_types(device):
+            yield Case(
+                f"{where}, {what}{', adaptive' * (not ratio)}, {name}",
+                tuple(tensor.to(device, dtype) for tensor in (*levels, *boxes)),
+                partial(ours, scales=scales, options=options),
+                {"torchvision": theirs},
+                in_float32(theirs),
+                1e-4 if name == "float32" else 1e-3,
+                peer_fits_graph=len(strides) == 1,
+                float16_peer_tolerance=0.8,  # Its positions are float16, and its areas overflow.
+            )
 
 
-def scatter_theirs(x, index, src, *, reduce):
-    expanded = index if index.shape == src.shape else index.expand_as(src)
-    return torch.scatter_reduce(x, 0, expanded, src, reduce)
+def scatter_with(function, x, index, src, *, reduce):
+    return function(x, 0, index.expand_as(src), src, reduce)
 
 
 def scatter_reduce(device):
@@ -221,11 +264,11 @@ def scatter_reduce(device):
             x = torch.randn(targets, width, device=device).to(dtype).squeeze()
             src = torch.randn(rows, width, device=device).to(dtype).squeeze()
             for reduce in reductions if name == "float32" else reductions[:1]:
-                theirs = partial(scatter_theirs, reduce=reduce)
+                theirs = partial(scatter_with, torch.scatter_reduce, reduce=reduce)
                 yield Case(
                     f"{described(src.shape)} into {targets}{form}, {reduce}, {name}",
                     (x, index, src),
-                    partial(scatter_ours, reduce=reduce),
+                    partial(scatter_with, ops.scatter_reduce, reduce=reduce),
                     {"PyTorch": theirs},
                     in_float32(theirs),
                     1e-3,
@@ -257,7 +300,15 @@ def unique(device):
 
 OPERATORS = {
     each.__name__: each
-    for each in (nms, grid_sample, deformable_attention, deform_conv2d, scatter_reduce, unique)
+    for each in (
+        nms,
+        grid_sample,
+        deformable_attention,
+        deform_conv2d,
+        roi_align,
+        scatter_reduce,
+        unique,
+    )
 }
 
 
@@ -283,7 +334,9 @@ def wrong_results(case, device):
     expected = tensors_of(case.expected(*case.inputs), device)
     is_half = case.inputs[0].dtype == torch.float16
     for name, function in {"Ferrule": case.ours, **case.peers}.items():
-        tolerance = FLOAT16_PEER_TOLERANCE if is_half and name in case.peers else case.tolerance
+        tolerance = (
+            case.float16_peer_tolerance if is_half and name in case.peers else case.tolerance
+        )
         if not agree(tensors_of(function(*case.inputs), device), expected, tolerance):
             yield name
     if case.padded:
@@ -310,7 +363,7 @@ def kernel_times(calls):
 
 def peer_on_gpu(case, calls):
     """The time of a peer's kernels alone, where that can be had."""
-    if case.peer_leaves_stream:
+    if not case.peer_fits_graph:
         return sum(kernel_times(calls).values())
     return None if case.padded else graph_time(calls, least_calls=8)
 

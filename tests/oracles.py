@@ -58,3 +58,12 @@ def detections(batch, classes, size, seed=0):
     )
     boxes = np.concatenate([centre - extent / 2, centre + extent / 2], axis=-1)
     return boxes.astype(np.float32), random.random((batch, classes, size), np.float32)
+
+
+def proposals(count, height, width, seed=0):
+    """Boxes inside an image, whose sizes spread evenly over the octaves from 16 to 512 pixels."""
+    random = np.random.default_rng(seed)
+    size, aspect = 2 ** random.uniform(4, 9, (count, 1)), 2 ** random.uniform(-0.5, 0.5, (count, 1))
+    centre, sides = random.uniform(0, [width, height], (count, 2)), size * aspect ** [1, -1]
+    boxes = np.concatenate([centre - sides / 2, centre + sides / 2], axis=1)
+    return boxes.clip(0, [width, height] * 2).astype(np.float32)

@@ -12,7 +12,7 @@ from ferrule.runtime.devices import CPU, Device
 BUILT_INS = [creator for creator in ferrule.registry.creators() if creator.namespace == "ferrule"]
 ON_TILES = (ferrule.ops.AttentionPlugin, ferrule.ops.DeformConv2dPlugin)
 MATMULS = (ferrule.ops.QuantizedMatmulPlugin, ferrule.ops.FloatQuantizedMatmulPlugin)
-WITH_PRODUCTS = (*ON_TILES, *MATMULS)
+SLOW = (*ON_TILES, *MATMULS, ferrule.ops.RoiAlignPlugin)
 each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 
 
@@ -45,10 +45,7 @@ def is_short(case):
 @pytest.mark.parametrize("arch", ["sm_90a", "cpu"])
 @pytest.mark.parametrize(
     "creator",
-    [
-        pytest.param(x, marks=[pytest.mark.slow] * (x in WITH_PRODUCTS), id=x.name)
-        for x in BUILT_INS
-    ],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW), id=x.name) for x in BUILT_INS],
 )
 def test_each_kernel_passes_the_checker(creator, arch):
     twin = ferrule.emulated(creator, arch, check=True)

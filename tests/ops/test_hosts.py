@@ -18,6 +18,7 @@ CREATORS = [
     ops.GridSamplePlugin,
     ops.DeformableAttentionPlugin,
     ops.DeformConv2dPlugin,
+    ops.RoiAlignPlugin,
     ops.ScatterReducePlugin,
     ops.UniquePlugin,
 ]

@@ -6,6 +6,7 @@ from ferrule.ops._deformable_attention import DeformableAttentionPlugin, deforma
 from ferrule.ops._grid_sample import GridSamplePlugin, grid_sample
 from ferrule.ops._nms import DynamicNmsPlugin, NmsPlugin, nms, nms_padded
 from ferrule.ops._nonzero import NonZeroPlugin, nonzero, nonzero_padded
+from ferrule.ops._roi_align import RoiAlignPlugin, roi_align
 from ferrule.ops._scatter_reduce import ScatterReducePlugin, scatter_reduce
 from ferrule.ops._unique import UniquePlugin, unique, unique_padded
 from ferrule.ops.matmul.call import quantized_matmul
@@ -22,6 +23,7 @@ __all__ = [
     "NmsPlugin",
     "NonZeroPlugin",
     "QuantizedMatmulPlugin",
+    "RoiAlignPlugin",
     "ScatterReducePlugin",
     "UniquePlugin",
     "attention",
@@ -33,6 +35,7 @@ __all__ = [
     "nonzero",
     "nonzero_padded",
     "quantized_matmul",
+    "roi_align",
     "scatter_reduce",
     "unique",
     "unique_padded",

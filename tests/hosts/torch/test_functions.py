@@ -50,6 +50,11 @@ CALLS = {
         floats(2, 32),
         floats(3),
     ),
+    "roi_align": (
+        lambda fine, coarse, boxes: ops.roi_align([fine, coarse], boxes, 2, [1 / 8, 1 / 16]),
+        *(floats(2, 2, 8, 8), floats(2, 2, 4, 4)),
+        np.float32([[1, 0, 0, 9, 9], [0, 0, 0, 250, 250]]),
+    ),
     "scatter_reduce": (
         lambda x, index, src: ops.scatter_reduce(x, 0, index, src, "amax"),
         *(floats(2, 3), np.int64([[0, 1, 0], [1, 1, 0]]), floats(2, 3)),
