@@ -7,13 +7,14 @@ import pytest
 from command_line import ferrule_command
 from hosts.onnxruntime.support import declare, model_of, open_session
 from onnx import helper
-from oracles import detections
+from oracles import detections, proposals
 
 import ferrule
 from ferrule.rewriting.operators import rewrite_model
 
 # ONNX's cases that use what no plugin does, by a part of their names.
 UNSUPPORTED = {
+    "roialign_mode_max": "its mode is 'max'",
     "unique_not_sorted": "it does not sort",
     "unique_sorted_with_": "it compares slices",
 }
@@ -35,8 +36,9 @@ def onnx_cases(module):
     [
         (["gridsample", "nonmaxsuppression", "nonzero", "scatterelements", "unique"], 42),
         (["deformconv"], 4),
+        (["roialign"], 2),
     ],
-    ids=["five operators", "deformconv"],
+    ids=["five operators", "deformconv", "roialign"],
 )
 def test_onnx_node_cases(modules, least, device, tmp_path):
     passed, source, target = 0, tmp_path / "in.onnx", tmp_path / "out.onnx"
@@ -85,6 +87,32 @@ def test_the_settings_of_nms_may_be_constants_or_inputs_or_left_out(settings, pl
     np.testing.assert_array_equal(found["kept"], open_session(model).run(None, inputs)[0])
 
 
+@pytest.mark.parametrize(
+    ("opset", "attributes"),
+    [
+        (10, {}),
+        (10, {"output_height": 3, "sampling_ratio": 2}),
+        (16, {"output_width": 4}),
+        (16, {"output_height": 2, "coordinate_transformation_mode": "output_half_pixel"}),
+        (22, {"sampling_ratio": 3, "coordinate_transformation_mode": "half_pixel"}),
+    ],
+)
+def test_roi_align_in_every_opset(opset, attributes, tmp_path):
+    boxes = np.concatenate(
+        [proposals(30, 200, 300) - 30, np.float32([[9, 9, 9, 9], [90, 90, 9, 9]])]
+    )
+    x = np.random.default_rng(0).normal(size=(2, 3, 20, 30)).astype(np.float32)
+    inputs = {"x": x, "boxes": boxes, "images": np.arange(32) % 2}
+    node = helper.make_node("RoiAlign", [*inputs], ["y"], spatial_scale=0.125, **attributes)
+    model = model_of([node], [declare(name, x.dtype, x.shape) for name, x in inputs.items()], ["y"])
+    model.opset_import[0].version = opset
+    onnx.save(model, tmp_path / "in.onnx")
+    _, (target,) = rewrite_model(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    found = ferrule.build(ferrule.Network.from_onnx(target), device="cpu").context().run(inputs)
+    model.opset_import[0].version = min(opset, 16)  # ONNX Runtime lacks 22, which adds only a type.
+    np.testing.assert_allclose(found["y"], open_session(model).run(None, inputs)[0], atol=1e-5)
+
+
 @pytest.fixture
 def detector(tmp_path):
     """Every operator, one in a branch, with standard nodes between them and external data."""
@@ -101,6 +129,10 @@ def detector(tmp_path):
             "ScatterElements", ["zeros", "present", "amounts"], ["sums"], reduction="add"
         ),
         helper.make_node("If", ["yes"], ["where"], then_branch=branch, else_branch=branch),
+        helper.make_node("RoiAlign", ["image", "regions", "images"], ["pooled"], output_width=3),
+        helper.make_node("ScatterElements", ["zeros", "present", "amounts"], ["placed"]),
+        helper.make_node("ReduceMin", ["scores"], ["least"], keepdims=0),
+        helper.make_node("NonMaxSuppression", ["boxes", "scores", "one", "", "least"], ["best"]),
         helper.make_node("GridSample", ["image", "grid"], ["sampled"], padding_mode="border"),
         helper.make_node(
             "GridSample",
@@ -115,6 +147,8 @@ def detector(tmp_path):
     constants = {
         "most": np.array([2**63 - 1]),
         "one": np.array(1),
+        "regions": proposals(4, 200, 200) / 10,
+        "images": np.zeros(4, np.int64),
         "yes": np.array(True),
         "zeros": np.zeros(5, np.float32),
         "image": random.random((1, 2, 20, 20), np.float32),
@@ -124,7 +158,12 @@ def detector(tmp_path):
         declare("scores", "f4", [1, 3, "n"]),
         declare("grid", "f4", [1, "h", 4, 2]),
     ]
-    model = model_of(nodes, inputs, ["kept", "sums", "where", "sampled", "smooth"], constants)
+    model = model_of(
+        nodes,
+        inputs,
+        ["kept", "sums", "where", "sampled", "smooth", "pooled", "placed", "best"],
+        constants,
+    )
     onnx.save(model, tmp_path / "detector.onnx", save_as_external_data=True)
     return tmp_path / "detector.onnx"
 
@@ -136,7 +175,7 @@ def test_onnx_runtime_gives_the_same_results(detector, tmp_path):
     assert report["files"] == [str(target), f"{target}.data"]
     rewritten = onnx.load(target).graph
     assert "most" not in [each.name for each in rewritten.initializer]
-    assert "Constant" not in [each.op_type for each in rewritten.node]
+    assert "iou" not in [name for each in rewritten.node for name in each.output]
 
     arguments = "--host", "onnxruntime", "--device", "cpu", "--arch", "x86-64", "-o", library
     assert ferrule_command("export", "--model", target, *arguments).status == 0

@@ -160,6 +160,31 @@ def _deform_conv(node: StandardNode) -> Replacement:
     return node.replaced_by("DeformConv2dPlugin", **fields)
 
 
+def _roi_align(node: StandardNode) -> Replacement:
+    # In `max` mode ONNX's reference takes the largest weighted pixel, which is no bilinear sample.
+    if (mode := node.word("mode", "avg")) != "avg":
+        raise Unconvertible(f"its mode is {mode!r}, not 'avg'")
+    x, boxes, images = (input_at(node.node, position) for position in range(3))
+    if any(rank_of(each) not in (rank, None) for each, rank in ((x, 4), (boxes, 2), (images, 1))):
+        raise Unconvertible("its inputs do not have 4, 2 and 1 axes")
+    # Opset 16 brought the attribute, with a default that is not what opset 10 does.
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    coordinates = node.word("coordinate_transformation_mode", default)
+    if coordinates not in ("half_pixel", "output_half_pixel"):
+        raise Unconvertible(f"its coordinate_transformation_mode is {coordinates!r}")
+    if not 0 < (scale := attribute(node.proto, "spatial_scale", 1.0)) < math.inf:
+        raise Unconvertible(f"its spatial_scale is {scale}")
+    plugin = built_in(
+        "RoiAlignPlugin",
+        scales=[scale],
+        output_height=attribute(node.proto, "output_height", 1),
+        output_width=attribute(node.proto, "output_width", 1),
+        sampling_ratio=max(attribute(node.proto, "sampling_ratio", 0), 0),
+        aligned=coordinates == "half_pixel",
+    )
+    return Replacement(plugin, [boxes, images, x])
+
+
 def _scatter_elements(node: StandardNode) -> Replacement:
     if (reduction := node.word("reduction", "none")) not in _REDUCTIONS:
         raise Unconvertible(f"its reduction is {reduction!r}")
@@ -188,6 +213,7 @@ PLUGINS: dict[str, Callable[[StandardNode], Replacement]] = {
     "GridSample": _grid_sample,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
+    "RoiAlign": _roi_align,
     "ScatterElements": _scatter_elements,
     "Unique": _unique,
 }
