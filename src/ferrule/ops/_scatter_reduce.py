@@ -82,6 +82,8 @@ class ScatterReducePlugin:
             x, src = (rng.uniform(0.5, 1.5, (2, rows, 8)).astype(np.float32) for rows in (4, 9))
             fields = {"reduce": reduce, "dim": 1, "broadcast_index": True}
             yield fields, (x, rng.integers(-4, 4, shape), src)
+        x, src = (rng.standard_normal((rows, 5), np.float32) for rows in (7, 3))
+        yield {"reduce": "replace"}, (x, rng.random(x.shape).argsort(0)[:3], src)  # No repeats.
 
     def reference(self, x: np.ndarray, index: np.ndarray, src: np.ndarray) -> np.ndarray:
         index = np.broadcast_to(index, src.shape) if self.broadcast_index else index
