@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Condition
-from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans
+from ferrule.ops.annotations import Condition, Index
+from ferrule.ops.matmul.cpu.panels import LINE_WORDS, LONGEST_SPAN, Spans
 
 _TOKENS_PER_TASK = 16
+_TOKENS_AHEAD = 2  # How far ahead rows are prefetched.
 _LEAST_RANGE = 8 << 23  # The bits of 2 ** -119, which keeps 127 / range finite.
 # A span's codes add up to under 2 ** 16, and meet their scale only after the sum. So an x from
 # 2 ** 112, whose bits are these, is made smaller until then.
@@ -43,21 +44,18 @@ def _stage(
         first = task * _TOKENS_PER_TASK
         for token, span in T.grid(T.min(tokens - first, _TOKENS_PER_TASK), spans.count):
             row, (start, length) = first + token, spans.extent(span)
-            run = T.alloc_local((LONGEST_SPAN,), "float32")
-            for i in range(length):
-                run[i] = x[row, start + i]
-            for i in range(length, spans.length):
-                run[i] = 0.0
-            # Compared as integers, a NaN is the largest, and so reaches the result.
-            largest = _LEAST_RANGE
-            for i in range(spans.length):
-                largest = T.max(largest, T.reinterpret("int32", run[i]) & 0x7FFFFFFF)
             if not is_rounded:
-                scale = _HEADROOM if largest >= _HUGE else 1.0
-                for i in range(spans.length):
-                    floats[span, row, i] = run[i] * (1.0 / scale)
-                scales[span, row] = scale
+                ahead = T.min(row + _TOKENS_AHEAD, tokens - 1)
+                for i in T.serial(0, length, LINE_WORDS, unroll=False):
+                    T.ptx["prefetch.global.L1"](floats.ptr_to([span, ahead, i]))
+                    T.ptx["prefetch.global.L1"](x.ptr_to([ahead, start + i]))
+                largest = _copy(x[row, start:], length, floats[span, row, :])
+                scales[span, row] = _HEADROOM if largest >= _HUGE else 1.0
+                for i in T.serial(length if largest >= _HUGE else 0, unroll=False):
+                    floats[span, row, i] *= 1.0 / _HEADROOM
                 continue
+            run = T.alloc_local((LONGEST_SPAN,), "float32")
+            largest = _copy(x[row, start:], length, run[: spans.length])
             steps, total = 127.0 / T.reinterpret("float32", largest), 0
             for i in range(spans.length):
                 code = T.int8(T.reinterpret("int32", run[i] * steps + _ROUNDER))
@@ -65,3 +63,17 @@ def _stage(
                 total += code
             scales[span, row], sums[span, row] = T.reinterpret("float32", largest) / 127.0, total
     return floats, words, scales, sums
+
+
+@T.inline
+def _copy(source: T.Buffer, length: Index, target: T.Buffer) -> T.Value:
+    """Fills the rest of `target` with zeros, and gives the bits of the largest magnitude."""
+    largest = _LEAST_RANGE
+    for i in range(length):
+        value = T.float32(source[i])
+        target[i] = value
+        # Compared as integers, a NaN is the largest, and so reaches the result.
+        largest = T.max(largest, T.reinterpret("int32", value) & 0x7FFFFFFF)
+    for i in range(length, target.size):
+        target[i] = 0.0
+    return largest

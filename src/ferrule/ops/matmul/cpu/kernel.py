@@ -16,15 +16,15 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.cpu.activations import Activations
-from ferrule.ops.matmul.cpu.panels import LONGEST_SPAN, Spans, panel_shape
+from ferrule.ops.matmul.cpu.panels import LINE_WORDS, LONGEST_SPAN, Spans, panel_shape
 from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.stored import FLOAT_CODES, StoredWeights
 
 _TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
 _MOST_TOKENS_PER_TASK = 132
-_LINE_WORDS = 16
 _SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
 _WORDS_AHEAD = 1024  # and codes.
+_PREFETCHING_TOKENS = 24  # By then the next codes have come, and more requests only crowd L1.
 # A float with this exponent counts in ones, so a code becomes a number by being set into it.
 _COUNTER, _COUNTER_BITS = 2.0**23, 0x4B000000
 # These have a dot product of two bytes (pmaddubsw), but none of four (VNNI).
@@ -54,36 +54,37 @@ def multiply_on_cpu(
         decoded = T.alloc_local((LONGEST_SPAN, vectors), f"float32x{lanes}")
         for i in range(count * vectors):
             results.view(-1)[i] = 0.0
+        columns = T.min(stored.channels - panel * width, width)
         for index in range(spans.count):
             factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
             kind = _FloatSpan if stored.is_float else _Span
             span = kind(panels, panel, index, codes_ahead, stored.bits, activations, first, results)
             for factors in panels[1:]:
                 _prefetch_row(factors, factors_ahead)
-            if rounds_x:
-                _in_tiles(count, span.add_rounded)
-            elif count == 1:
-                span.add_exact(0, 1, None)
-            else:
+            if count > 1 and not rounds_x:
                 span.decode(decoded)
-                _in_tiles(count, lambda token, size: span.add_exact(token, size, decoded))  # noqa: B023
-        columns = T.min(stored.channels - panel * width, width)
-        for token in range(count):
-            _store_row(
-                epilogue, results.view("float32")[token, :], first + token, panel * width, columns
-            )
+            token = T.int64(0)
+            while token < count:
+                size = _next_tile(count - token)
+                for tile in _TILES:
+                    if size != tile:
+                        pass
+                    elif rounds_x:
+                        span.add_rounded(token, tile)
+                    elif tile == 1 and count == 1:
+                        span.add_exact(token, tile, None)
+                    else:
+                        span.add_exact(token, tile, decoded)
+                if index == spans.count - 1:  # The next tile's arithmetic hides these stores.
+                    sums = results.view("float32")[token:, :][:size, :]
+                    _store_rows(epilogue, sums, first + token, panel * width, columns)
+                token += size
 
 
 @T.inline
-def _in_tiles(count: Index, add: Callable[[T.Value, int], None]) -> None:
-    done = T.int64(0)
-    for size in _TILES:
-        tiles = (count - done) // size
-        if size == 6 and tiles > 0 and count % 6 == 2:
-            tiles -= 1  # 4 + 4 beats 6 + 2, since a tile of 2 waits on its own sums.
-        for tile in T.serial(tiles, unroll=False):
-            add(done + tile * size, size)
-        done += tiles * size
+def _next_tile(tokens: T.Value) -> T.Value:
+    """4 + 4 beats 6 + 2, since a tile of 2 waits on its own sums."""
+    return 6 if tokens >= 6 and tokens != 8 else 4 if tokens >= 4 else T.min(tokens, 2)
 
 
 def _each(count: Index) -> Iterable[T.Value]:
@@ -105,8 +106,8 @@ def _rows_ahead(codes: T.Buffer, panel: Index, index: Index, tokens: Index) -> t
 @T.inline
 def _prefetch_row(array: T.Buffer, row: Index) -> None:
     width = math.prod(panel_shape())
-    for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, _LINE_WORDS)):
-        T.ptx["prefetch.global.L2"](array.view(-1).ptr_to([row * width + line * _LINE_WORDS]))
+    for line in _each(1 if array.dtype == "uint8" else T.ceildiv(width, LINE_WORDS)):
+        T.ptx["prefetch.global.L2"](array.view(-1).ptr_to([row * width + line * LINE_WORDS]))
 
 
 def _multiply_add(a: T.Value, b: T.Value, c: T.Value) -> T.Value:
@@ -183,12 +184,18 @@ class _Span:
         sums = T.alloc_local((size, self.vectors), self.floats)
         for j in _each(sums.size):
             sums.view(-1)[j] = 0.0
-        x = self.x.floats[self.index, :]
+        x, results = self.x.floats[self.index, :], self.results[token:, :]
+        is_largest = T.meta_var(size == _TILES[0])
+        next_tile = x[T.min(self.first + token + size, x.shape[0] - size) :, :].view(-1)
         if decoded is None:
             offsets = self.offsets()
         for word in T.serial(self.words, unroll=False):
-            self.prefetch(word)
-            for position in T.serial(self.per_word, unroll=decoded is None):
+            if token < _PREFETCHING_TOKENS:
+                self.prefetch(word)
+            if is_largest:
+                for i in T.unroll(0, size * self.per_word, LINE_WORDS):
+                    T.ptx["prefetch.global.L1"](next_tile.ptr_to([word * size * self.per_word + i]))
+            for position in T.serial(self.per_word, unroll=decoded is None or is_largest):
                 k = word * self.per_word + position
                 for j in _each(size):
                     value = T.Broadcast(x[self.first + token + j, k], self.lanes)
@@ -203,9 +210,7 @@ class _Span:
             scale = self.scale(i)
             for j in _each(size):
                 x_scale = T.Broadcast(self.x.scales[self.index, self.first + token + j], self.lanes)
-                self.results[token + j, i] = _multiply_add(
-                    sums[j, i] * scale, x_scale, self.results[token + j, i]
-                )
+                results[j, i] = _multiply_add(sums[j, i] * scale, x_scale, results[j, i])
 
     @T.inline
     def sum_words(
@@ -287,26 +292,28 @@ class _FloatSpan(_Span):
 
 
 @T.inline
-def _store_row(
-    epilogue: Epilogue, row: T.Buffer, token: Index, channel: Index, columns: Index
+def _store_rows(
+    epilogue: Epilogue, sums: T.Buffer, first: Index, channel: Index, columns: Index
 ) -> None:
     """As `epilogue.store`, with the choice of types outside the loops so that they vectorise."""
-    for i in range(row.size):
-        row[i] *= epilogue.alpha
-    if epilogue.c is not None and epilogue.beta != 0:
-        start = epilogue.start_of_c(token)
-        if epilogue.c_columns == 1:
-            addend = epilogue.beta * epilogue.c.load(start)
-            for i in range(row.size):
-                row[i] += addend
-        else:
-            for dtype_index, dtype in enumerate(DTYPES):
-                if epilogue.c.dtype_index == dtype_index:
-                    for i in T.serial(columns, unroll=False):
-                        row[i] += epilogue.beta * T.float32(
-                            epilogue.c.view(dtype)[start + channel + i]
-                        )
-    for dtype_index, dtype in enumerate(DTYPES):
-        if epilogue.y.dtype_index == dtype_index:
-            for i in T.serial(columns, unroll=False):
-                epilogue.y.view(dtype)[T.int64(token) * epilogue.channels + channel + i] = row[i]
+    addends = T.alloc_local(sums.shape[1:], "float32")
+    for i in range(addends.size):
+        addends[i] = -0.0
+    for row in range(sums.shape[0]):
+        if epilogue.c is not None and epilogue.beta != 0 and (row == 0 or epilogue.c_rows > 1):
+            start = epilogue.start_of_c(first + row)
+            if epilogue.c_columns == 1:
+                addend = epilogue.beta * epilogue.c.load(start)
+                for i in range(addends.size):
+                    addends[i] = addend
+            else:
+                for dtype_index, dtype in enumerate(DTYPES):
+                    if epilogue.c.dtype_index == dtype_index:
+                        c = epilogue.c.view(dtype)[start + channel :]
+                        for i in T.serial(columns, unroll=False):
+                            addends[i] = epilogue.beta * T.float32(c[i])
+        for dtype_index, dtype in enumerate(DTYPES):
+            if epilogue.y.dtype_index == dtype_index:
+                y = epilogue.y.view(dtype)[T.int64(first + row) * epilogue.channels + channel :]
+                for i in T.serial(columns, unroll=False):
+                    y[i] = sums[row, i] * epilogue.alpha + addends[i]

@@ -17,6 +17,7 @@ from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.stored import StoredWeights
 
 LONGEST_SPAN = 128
+LINE_WORDS = 16  # In a line of the cache.
 
 
 def panel_shape() -> tuple[int, int]:
@@ -45,7 +46,7 @@ class Spans:
 @T.inline
 def _cut(stored: StoredWeights) -> tuple[Index, Index, Index]:
     per_group = T.ceildiv(stored.group_size, LONGEST_SPAN)
-    count = stored.groups * per_group
+    count = T.max(stored.groups, 1) * per_group  # The last span stores the results.
     length = T.min(T.ceildiv(stored.group_size, 8 * per_group) * 8, LONGEST_SPAN)
     return per_group, count, length
 
