@@ -273,7 +273,7 @@ def test_two_plugins_cannot_be_one_operator(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_call_runs_on_the_current_stream_and_in_a_graph(ops):
+def test_a_call_runs_on_the_current_stream_and_in_a_graph(ops, capfd):
     x, b, table = torch.zeros(2, device="cuda"), floats([1, 2], "cuda"), floats([1, 2, 3], "cuda")
     ops.NativeAffine(x, b), torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -289,8 +289,8 @@ def test_a_call_runs_on_the_current_stream_and_in_a_graph(ops):
     x.fill_(0), graph.replay()
     assert y.tolist() == [13]
     x.fill_(5), graph.replay(), torch.cuda.synchronize()
-    with pytest.warns(UserWarning, match="an earlier call failed.*outside the table"):
-        assert ops.NativeLookup(indices([1], "cuda"), table).tolist() == [4]
+    assert ops.NativeLookup(indices([1], "cuda"), table).tolist() == [4]
+    assert re.search("an earlier call failed.*outside the table", capfd.readouterr().err)
 
 
 @pytest.mark.gpu
