@@ -14,7 +14,7 @@ from ferrule.files import PathLike
 from ferrule.quantization.checkpoints import Checkpoint
 from ferrule.quantization.formats import E4M3, E8M0, SMALLEST_GROUP, Block, Scheme, scheme_of
 from ferrule.quantization.packing import pack_codes, unpack_codes
-from ferrule.quantization.rounding import Grid, covering_grid
+from ferrule.quantization.rounding import Grid, clipped_grid, covering_grid
 from ferrule.runtime.tensor import as_array
 
 
@@ -365,14 +365,19 @@ def quantize(
     *,
     format: str | None = None,
     block: Block = None,
+    clip: bool = False,
 ) -> QuantizedWeight:
     """Round an [N, K] matrix to the nearest codes.
 
     Integers have a scale for each row, or for each group along K. `format` may instead be "fp8",
     "mxfp4" or "nvfp4". FP8 has a scale for each row, for each `block` of (rows, columns), or with
-    `block="tensor"` for the whole matrix.
+    `block="tensor"` for the whole matrix. With `clip`, each scale is searched for the least squared
+    error, instead of just reaching the largest weight.
     """
     scheme = scheme_of(bits, group_size, symmetric, format, block)
-    matrix = _as_matrix(weight, "weight", integers=False)
-    grid = covering_grid(matrix, scheme)
+    return rounded(_as_matrix(weight, "weight", integers=False), scheme, clip=clip)
+
+
+def rounded(matrix: NDArray[Any], scheme: Scheme, *, clip: bool) -> QuantizedWeight:
+    grid = (clipped_grid if clip else covering_grid)(matrix, scheme)
     return weight_of(grid.codes_of(matrix), grid)

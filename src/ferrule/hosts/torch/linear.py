@@ -130,19 +130,21 @@ class QuantizedLinear(ArrayModule):
                 f"this layer does more than multiply by its weight: {behaviour}. To quantize the "
                 "weight alone, use QuantizedLinear.from_weight(ferrule.quantize(...), bias)"
             )
-        rounding = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+        rounding: dict[str, Any] = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
         return cls._from_floats(
             matrix_of(linear), linear.bias, **rounding, format=format, block=block
         )
 
     @classmethod
-    def _from_floats(cls, matrix: Any, bias: Any, **rounding: Any) -> QuantizedLinear:
+    def _from_floats(
+        cls, matrix: Any, bias: Any, *, clip: bool = False, **rounding: Any
+    ) -> QuantizedLinear:
         if matrix.is_meta:  # Only the shapes, for a quantized `state_dict` to be assigned to.
             rows, columns = matrix.shape
             return cls(
                 columns, rows, bias is not None, **rounding, device="meta", dtype=matrix.dtype
             )
-        weight = quantize(matrix.detach().cpu().contiguous(), **rounding)
+        weight = quantize(matrix.detach().cpu().contiguous(), **rounding, clip=clip)
         return cls.from_weight(weight, bias, device=matrix.device)
 
     def quantized_weight(self) -> QuantizedWeight:

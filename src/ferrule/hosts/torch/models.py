@@ -27,6 +27,8 @@ def quantize_model(
     *,
     format: str | None = None,
     block: Block = None,
+    clip: bool = False,
+    calibration: Iterable[object] | None = None,
     exclude: Iterable[str] | str = (),
     int8_activations: bool = False,
 ) -> Any:
@@ -34,7 +36,8 @@ def quantize_model(
 
     `exclude` has names from `model.named_modules()`, or patterns such as "*.gate". Excluding a
     module excludes all that is inside it. A layer that does more than multiply is kept, and a
-    warning names it.
+    warning names it. With `calibration`, batches of what the model takes, weights are rounded by
+    GPTQ. A mapping is passed by keyword, and a tuple or list by position.
     """
     rounding: dict[str, Any] = {"bits": bits, "group_size": group_size}
     rounding |= {"symmetric": bool(symmetric), "format": format, "block": block}
@@ -56,10 +59,20 @@ def quantize_model(
             raise ArgumentError(f"the weight of `{name}` is not finite. Correct it, or exclude it")
     # Before any change too, for those who make warnings errors.
     _report(model, {name for names in places for name in names}, kept, excluded)
+    weights = {}
+    if calibration is not None:
+        from ferrule.hosts.torch.calibration import calibrate  # Only this needs greenlet.
+
+        weights = calibrate(
+            model, [name for name, *_ in places], scheme_of(**rounding), calibration
+        )
     # One at a time, so that each float weight is freed before the next layer is made.
     for names in places:
         old = model.get_submodule(names[0])
-        layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, **rounding)
+        if weight := weights.pop(names[0], None):
+            layer = QuantizedLinear.from_weight(weight, old.bias, device=old.weight.device)
+        else:
+            layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, clip=clip, **rounding)
         layer.int8_activations = bool(int8_activations)
         replace(model, names, layer)
     return model
