@@ -1,6 +1,7 @@
 """all-MiniLM-L6-v2 in plain ONNX Runtime on the CPU, before and after `ferrule quantize`.
 
-It downloads the model (90 MB), and needs `pip install huggingface_hub tokenizers`.
+It downloads the model (90 MB), and needs `pip install huggingface_hub tokenizers`. The samples for
+calibration are from Python's own manual, as `pydoc` has it.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
@@ -19,10 +21,18 @@ from tokenizers import Tokenizer
 from ferrule.runtime import devices
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+INT4 = ["--bits", "4", "--group-size", "32"]
+SAMPLES, SAMPLE_COUNT = "samples.npz", 512
 FORMS = {
     "int8": ["--bits", "8"],
     "int8, int8 activations": ["--bits", "8", "--int8-activations"],
-    "int4, groups of 32": ["--bits", "4", "--group-size", "32"],
+    "int4, groups of 32": INT4,
+    "int4, groups of 32, clipped": [*INT4, "--clip"],
+    "int4, groups of 32, calibrated": [*INT4, "--calibration", SAMPLES],
+    "FP8": ["--format", "fp8"],
+    "MXFP4": ["--format", "mxfp4"],
+    "NVFP4": ["--format", "nvfp4"],
+    "NVFP4, calibrated": ["--format", "nvfp4", "--calibration", SAMPLES],
 }
 SHORT_SENTENCE = "The weather is lovely today."
 SUBJECTS = (
@@ -51,9 +61,12 @@ PREDICATES = (
 )
 
 
-def command(*arguments):
+def command(folder, *arguments):
     subprocess.run(
-        [sys.executable, "-m", "ferrule", *arguments], check=True, stdout=subprocess.DEVNULL
+        [sys.executable, "-m", "ferrule", *arguments],
+        cwd=folder,
+        check=True,
+        stdout=subprocess.DEVNULL,
     )
 
 
@@ -81,18 +94,27 @@ def embed(session, inputs):
     return total / np.linalg.norm(total, axis=1, keepdims=True)
 
 
+def sentences_of_the_manual():
+    text = " ".join(" ".join(topics.values()).split())
+    usual = [f"{each}." for each in dict.fromkeys(text.split(". ")) if 20 < len(each) < 160]
+    return usual[:: len(usual) // SAMPLE_COUNT][:SAMPLE_COUNT]
+
+
 def compare(folder):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_padding()
     sentences = [" ".join(pair) for pair in itertools.product(SUBJECTS, PREDICATES)]
     short, batch = encode(tokenizer, [SHORT_SENTENCE]), encode(tokenizer, sentences)
+    np.savez(folder / SAMPLES, **encode(tokenizer, sentences_of_the_manual()))
     original = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
     sessions, sizes = {"float32": open_session(original)}, {"float32": original.stat().st_size}
     for number, (name, options) in enumerate(FORMS.items()):
         model, library = folder / f"{number}.onnx", folder / f"{number}.so"
-        command("quantize", original, "-o", model, *options)
+        command(folder, "quantize", original, "-o", model, *options)
         platform = "--device", "cpu", "--arch", devices.target_of(devices.CPU).arch
-        command("export", "--host", "onnxruntime", "--model", model, "-o", library, *platform)
+        command(
+            folder, "export", "--host", "onnxruntime", "--model", model, "-o", library, *platform
+        )
         sessions[name], sizes[name] = open_session(model, library), model.stat().st_size
     one, many = (
         wall_times({name: [partial(each.run, None, inputs)] for name, each in sessions.items()})

@@ -64,7 +64,7 @@ class EditedModel:
         self._graphs: dict[ir.Graph, onnx.GraphProto] = {}
         self._nodes: dict[ir.Node, NodeProto] = {}
         self._initializers: dict[ir.Value, TensorProto] = {}
-        self._defaults: set[ir.Value] = set()
+        self._defaults: dict[ir.Value, TensorProto] = {}
         self._fixed: set[ir.Value] = set()
         self._taken: set[str] = set()
         self._results: set[str] = set()
@@ -86,21 +86,30 @@ class EditedModel:
             if value := values.get(tensor.name):
                 self._fixed.add(value)
                 if tensor.name in defaults:
-                    self._defaults.add(value)
+                    self._defaults[value] = tensor
                 else:
                     self._initializers[value] = tensor
         self._fixed.update(values[sparse.values.name] for sparse in proto.sparse_initializer)
         for position, (node, message) in enumerate(zip(graph, proto.node, strict=True)):
             self._nodes[node] = message
             self._taken.update(message.output)
-            inputs = {value for value in node.inputs if value}
-            if is_standard(message, "Constant") or (
-                inputs and inputs <= self._fixed and not subgraphs_of(node)
-            ):
-                self._fixed.update(node.outputs)
+            self._find_fixed(node)
             self.nodes.append((node_name(message, position), node))
             for pair in zip(subgraphs_of(node), inner_graphs(message), strict=True):
                 self._index(*pair)
+
+    def _find_fixed(self, first: ir.Node) -> None:
+        """Goes on to readers that were seen before it, since ModelOpt leaves nodes out of order."""
+        pending = [first]
+        while pending:
+            node = pending.pop()
+            inputs = {value for value in node.inputs if value}
+            is_fixed = self.is_standard(node, "Constant") or (
+                inputs and inputs <= self._fixed and not subgraphs_of(node)
+            )
+            if is_fixed and not self._fixed.issuperset(node.outputs):
+                self._fixed.update(node.outputs)
+                pending += (each for each in node.successors() if each in self._nodes)
 
     def proto_of(self, node: ir.Node) -> NodeProto:
         return self._nodes[node]
@@ -111,6 +120,10 @@ class EditedModel:
     def is_default(self, value: ir.Value | None) -> bool:
         """Whether it has an initializer that a run can override."""
         return value in self._defaults
+
+    def freeze(self, value: ir.Value) -> None:
+        """Takes a default as a constant. Once nothing reads it, the input is removed too."""
+        self._initializers[value] = self._defaults.pop(value)
 
     def is_fixed(self, value: ir.Value | None) -> bool:
         """Whether it comes only from tensors that the model stores, as weights do."""

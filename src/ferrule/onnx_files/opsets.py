@@ -35,6 +35,8 @@ _MICROSOFT = {
         ),
     ),
 }
+# ModelOpt puts the standard operator in this domain, where TensorRT reads it as the newest one.
+TENSORRT_DOMAIN = "trt"
 
 
 def _domain(name: str) -> str:
@@ -93,6 +95,10 @@ class Opsets:
 def _signature(domain: str, op_type: str, version: int) -> _Signature | None:
     if domain == MICROSOFT_DOMAIN:
         return _MICROSOFT.get(op_type) if version == 1 else None
+    if (domain, op_type, version) == (TENSORRT_DOMAIN, "DequantizeLinear", 1):
+        return _Signature(
+            2, 3, 1, dict.fromkeys(("axis", "block_size", "output_dtype"), AttributeProto.INT)
+        )
     # Past both, nothing here can tell whether the operator has changed.
     if not 0 < version <= max(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
         return None

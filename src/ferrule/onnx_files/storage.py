@@ -20,6 +20,12 @@ from ferrule.onnx_files.tensors import external_path, read_external, read_tensor
 # Shape inference reads small tensors, such as a Reshape's extents, only from the model's file.
 SMALL_TENSOR_BYTES = 1024
 _PAGE_BYTES = 4096
+_ONLY_IN_WEIGHTS = (
+    TensorProto.INT4,
+    TensorProto.UINT4,
+    TensorProto.FLOAT4E2M1,
+    ir.DataType.FLOAT8E8M0,
+)
 
 
 def byte_size(tensor: TensorProto) -> int:
@@ -37,9 +43,9 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def read_values(tensor: TensorProto, origin: Path) -> NDArray[Any]:
-    """Integers of 4 bits come as bytes."""
+    """Numbers of 4 bits come one to a byte."""
     what = repr(tensor.name)
-    if tensor.data_type not in (TensorProto.INT4, TensorProto.UINT4):
+    if tensor.data_type not in _ONLY_IN_WEIGHTS:
         return read_tensor(tensor, origin, what)
     size = byte_size(tensor)
     raw = read_external(tensor, origin, size, what) if is_external(tensor) else tensor.raw_data
@@ -50,7 +56,11 @@ def read_values(tensor: TensorProto, origin: Path) -> NDArray[Any]:
     )
     if packed.size != size:
         raise FileError(f"{what} needs {size:,} bytes for its shape, but holds {packed.size:,}")
+    if tensor.data_type == ir.DataType.FLOAT8E8M0:
+        return packed.view(ir.DataType.FLOAT8E8M0.numpy()).reshape(tensor.dims)
     codes = ir.PackedTensor(packed, ir.DataType(tensor.data_type), shape=list(tensor.dims)).numpy()
+    if tensor.data_type == TensorProto.FLOAT4E2M1:
+        return codes
     return codes.astype(np.int8 if tensor.data_type == TensorProto.INT4 else np.uint8)
 
 

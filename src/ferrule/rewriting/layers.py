@@ -10,12 +10,14 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
+from onnx.reference import ReferenceEvaluator
 
 from ferrule.errors import FileError
 from ferrule.onnx_files import storage
 from ferrule.onnx_files.editing import EditedModel, input_at, name_of, rank_of
 from ferrule.onnx_files.models import MICROSOFT_DOMAIN, attribute, is_microsoft, is_standard
-from ferrule.quantization.formats import SMALLEST_GROUP
+from ferrule.onnx_files.opsets import TENSORRT_DOMAIN
+from ferrule.quantization.formats import E2M1, E4M3, E8M0, FORMATS, SMALLEST_GROUP, Block
 from ferrule.quantization.weights import QuantizedWeight
 from ferrule.rewriting.keeping import Unconvertible, check_rank, known_opset
 
@@ -26,6 +28,7 @@ _CODE_BITS: dict[int, int] = {
     TensorProto.INT4: 4,
     TensorProto.UINT4: 4,
 }
+_FLOAT_CODES: tuple[int, ...] = (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT4E2M1)
 
 
 @dataclass(slots=True)
@@ -54,6 +57,13 @@ def is_product(node: NodeProto) -> bool:
         is_standard(node, "MatMul")
         or is_standard(node, "Gemm")
         or is_microsoft(node, "MatMulNBits")
+    )
+
+
+def _is_dequantize(node: NodeProto) -> bool:
+    is_in_other_domain = node.domain in (MICROSOFT_DOMAIN, TENSORRT_DOMAIN)
+    return node.op_type == "DequantizeLinear" and (
+        is_in_other_domain or is_standard(node, node.op_type)
     )
 
 
@@ -101,7 +111,7 @@ def _follow(model: EditedModel, node: ir.Node) -> Layer:
         if value is None or (source := value.producer()) is None:
             raise Unconvertible("its weights are sparse")
         proto = model.proto_of(source)
-        if is_standard(proto, "DequantizeLinear") or is_microsoft(proto, "DequantizeLinear"):
+        if _is_dequantize(proto):
             known_opset(model, source)
             layer.source = source
             return layer
@@ -137,14 +147,13 @@ class WeightReader:
                 with np.errstate(over="ignore"):
                     values = values.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
             values = values.T if layer.is_transposed else values
+        elif layer.source is layer.node:
+            scales = self._constant(layer.source, 2)
+            _require_floats(types := (scales.data_type,))
+            values = self._matmul_n_bits(layer, self._values(scales))
         else:
-            is_matmul = layer.source is layer.node
-            scales = self._constant(layer.source, 2 if is_matmul else 1)
-            output_type = self._number(layer.source, "output_dtype", 0) or scales.data_type
-            types = (scales.data_type, output_type, *layer.casts)
-            _require_floats(types)
-            read = self._matmul_n_bits if is_matmul else self._dequantize_linear
-            values = read(layer, self._values(scales))
+            values, output_type = self._dequantize_linear(layer, layer.source)
+            _require_floats(types := (output_type, *layer.casts))
         return Weights(values, types[-1], self._bytes)
 
     def _number(self, node: ir.Node, name: str, default: int) -> int:
@@ -168,20 +177,91 @@ class WeightReader:
             raise Unconvertible(f"its weights have the shape {list(tensor.dims)}")
         return self._values(tensor)
 
-    def _dequantize_linear(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
-        node = layer.source
-        assert isinstance(node, ir.Node)
-        stored = self._constant(node, 0)
-        if stored.data_type not in _CODE_BITS:
-            raise Unconvertible(f"its codes are {_type_name(stored.data_type)}")
-        codes, bits = self._matrix(stored), _CODE_BITS[stored.data_type]
+    def _dequantize_linear(self, layer: Layer, node: ir.Node) -> tuple[QuantizedWeight, int]:
+        """The weights, and the type of the node's output."""
+        global_scale = None
+        if inner := self._nvfp4_scaling(node):
+            factor = self._constant(inner, 1)
+            _require_floats((factor.data_type,))
+            scales, global_scale = self._values(self._constant(inner, 0)), self._values(factor)
+            points = self._optional(inner, 2)
+            if global_scale.size != 1 or (points is not None and points.astype(np.float32).any()):
+                raise Unconvertible(
+                    "its scales have zero points, or more than one scale of their own"
+                )
+            scale_type = self._number(inner, "output_dtype", 0) or factor.data_type
+        else:
+            stored = self._constant(node, 1)
+            if (scale_type := stored.data_type) != ir.DataType.FLOAT8E8M0:
+                _require_floats((scale_type,))
+            scales = self._values(stored)
+        codes, code_type = self._codes(node)
+        codes, scales, points, block = self._by_channel(layer, node, codes, scales)
+        if code_type in _FLOAT_CODES:
+            weight = _from_floats(codes, scales, points, block, global_scale)
+        else:
+            bits = _CODE_BITS[code_type]
+            if codes.dtype == np.int8:
+                codes, points = (_biased(each, bits) for each in (codes, points))
+            weight = _from_unsigned(codes, scales, points, bits, block)
+        return weight, self._number(node, "output_dtype", 0) or scale_type
+
+    def _nvfp4_scaling(self, node: ir.Node) -> ir.Node | None:
+        """The node that gives this one its scales, if they are NVFP4's: E4M3 times one number."""
+        model, scales = self._model, input_at(node, 1)
+        inner = scales.producer() if scales else None
+        if inner is None or not _is_dequantize(model.proto_of(inner)):
+            return None
+        known_opset(model, inner)
+        stored = node.inputs[0], inner.inputs[0]
+        if [value.dtype for value in stored if value] != [
+            ir.DataType.FLOAT4E2M1,
+            ir.DataType.FLOAT8E4M3FN,
+        ]:
+            return None
+        # ModelOpt lists these among the model's inputs too, but TensorRT lets no run change them.
+        for value in (*stored, inner.inputs[1]):
+            if value and model.is_default(value) and len(value.uses()) == 1:
+                model.freeze(value)
+        return inner
+
+    def _codes(self, node: ir.Node) -> tuple[NDArray[Any], int]:
+        """With their type. Float codes may also be given by a QuantizeLinear of constants."""
+        given = node.inputs[0]
+        source = given.producer() if given else None
+        is_rounded = source is not None and self._model.is_standard(source, "QuantizeLinear")
+        if not (given and source and is_rounded and given.dtype in _FLOAT_CODES):
+            stored = self._constant(node, 0)
+            if stored.data_type not in (*_CODE_BITS, *_FLOAT_CODES):
+                raise Unconvertible(f"its codes are {_type_name(stored.data_type)}")
+            return self._matrix(stored), stored.data_type
+        opset, proto = known_opset(self._model, source), self._model.proto_of(source)
+        inputs = {proto.input[0]: self._matrix(self._constant(source, 0))}
+        inputs |= {
+            name: self._values(self._constant(source, position))
+            for position, name in enumerate(proto.input)
+            if position and name
+        }
+        graph = onnx.GraphProto(node=[proto], output=[onnx.ValueInfoProto(name=proto.output[0])])
+        try:
+            with np.errstate(all="ignore"):
+                results = ReferenceEvaluator(graph, {proto.domain: opset}).run(None, inputs)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise Unconvertible(f"its QuantizeLinear cannot be computed: {error}") from None
+        (codes,) = map(np.asarray, results)
+        return codes, onnx.helper.np_dtype_to_tensor_dtype(codes.dtype)
+
+    def _by_channel(
+        self, layer: Layer, node: ir.Node, codes: NDArray[Any], scales: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], int]:
+        """Codes, scales and zero points with N first; and the size of a block along K, or 0."""
         points = self._optional(node, 2)
         points = np.zeros(scales.shape, codes.dtype) if points is None else points
         if points.size != scales.size or points.dtype != codes.dtype:
             raise FileError("its zero points must be as many as its scales, and of the codes' type")
         axis, block = self._number(node, "axis", 1), self._number(node, "block_size", 0)
         if scales.size > 1:
-            if known_opset(self._model, node) < 13 and node.domain != MICROSOFT_DOMAIN:
+            if self._model.is_standard(node, node.op_type) and known_opset(self._model, node) < 13:
                 raise Unconvertible("it has many scales, but before opset 13 there is only one")
             if not scales.shape == points.shape == _shape_of_scales(codes.shape, axis, block):
                 raise Unconvertible(
@@ -201,9 +281,7 @@ class WeightReader:
                 if block
                 else "it has a scale for each input channel"
             )
-        if codes.dtype == np.int8:
-            codes, points = (_biased(each, bits) for each in (codes, points))
-        return _from_unsigned(codes, scales, points, bits, block)
+        return codes, scales, points, block
 
     def _matmul_n_bits(self, layer: Layer, scales: NDArray[Any]) -> QuantizedWeight:
         node = layer.node
@@ -280,6 +358,35 @@ def _unpacked(
         )
     fields = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
     return np.asarray(fields & np.uint8((1 << bits) - 1)).reshape(rows, -1)[:, :columns]
+
+
+def _from_floats(
+    codes: NDArray[Any],
+    scales: NDArray[Any],
+    points: NDArray[Any],
+    size: int,
+    global_scale: NDArray[Any] | None,
+) -> QuantizedWeight:
+    if points.astype(np.float32).any():
+        raise Unconvertible("its codes are floats, but its zero points are not zero")
+    if not all(
+        np.isfinite(each).all() for each in (codes, scales, global_scale) if each is not None
+    ):
+        raise Unconvertible("some of its codes or scales are NaN or infinite")
+    format = "fp4" if codes.dtype == E2M1 else "fp8"
+    span = FORMATS[format].span
+    if size % span and size < codes.shape[1]:
+        raise Unconvertible(
+            f"its blocks hold {size} weights, and {format} needs a multiple of {span}"
+        )
+    block: Block = None if not size or size % span else (1, size)
+    if format == "fp4" and block and scales.dtype in (E4M3, E8M0):
+        format = "nvfp4" if scales.dtype == E4M3 else "mxfp4"
+    elif global_scale is not None:
+        scales, global_scale = scales.astype(np.float32) * np.float32(global_scale.item()), None
+    return QuantizedWeight.from_packed(
+        codes, scales, format, block=block, global_scale=global_scale
+    )
 
 
 def _from_unsigned(

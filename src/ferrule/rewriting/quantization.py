@@ -1,4 +1,4 @@
-"""Replaces a model's layers by QuantizedMatmulPlugin, and writes the result."""
+"""Replaces a model's layers by the quantized matmul, and writes the result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import fnmatch
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -25,13 +25,16 @@ from ferrule.onnx_files.editing import EditedModel, input_at, name_of
 from ferrule.onnx_files.models import attribute, read_model
 from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION, add_missing_fields, check_domain
 from ferrule.onnx_files.tensors import text
-from ferrule.quantization.weights import QuantizedWeight, quantize
+from ferrule.quantization import gptq
+from ferrule.quantization.formats import FORMATS, Block, Scheme, scheme_of
+from ferrule.quantization.weights import QuantizedWeight, rounded
 from ferrule.rewriting.keeping import Unconvertible, nodes_in_functions
 from ferrule.rewriting.layers import Layer, WeightReader, is_product, read_layer, weight_sources
+from ferrule.rewriting.stepping import Batch, Stepper
 from ferrule.runtime import limits
 from ferrule.runtime.abi import CONSTANT_INPUTS
 
-_PLUGIN, _NAMESPACE = "QuantizedMatmulPlugin", "ferrule"
+_NAMESPACE = "ferrule"
 _ROOM_PER_NODE = 4096  # For names and small attributes, when judging whether one file will do.
 _ROWS_AT_ONCE = 256
 _Key: TypeAlias = tuple[object, ...]  # Equal for layers that can read one copy of the weights.
@@ -39,9 +42,9 @@ _Key: TypeAlias = tuple[object, ...]  # Equal for layers that can read one copy 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    bits: int = 8
-    group_size: int | None = None
-    symmetric: bool = True
+    scheme: Scheme = field(default_factory=scheme_of)
+    clip: bool = False
+    calibration: Callable[[onnx.GraphProto], Sequence[Batch]] | None = None
     int8_activations: bool = False
     exclude: Sequence[str] = ()
     external_data: bool = False
@@ -53,11 +56,14 @@ class Converted:
     name: str
     operator: str
     shape: tuple[int, int]
+    format: str
     bits: int
     group_size: int | None
+    block: Block
     bytes_before: int
     bytes_after: int
     error: float  # The RMS of the weights' change, over their RMS.
+    output_error: float | None  # The same for its products, if it was calibrated.
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,16 +90,25 @@ class _Site:
     sources: list[ir.Value | None]  # Of the weights.
 
 
+@dataclass(frozen=True, slots=True)
+class _Rounded:
+    weight: QuantizedWeight
+    element_type: int  # Of the layer's input and output.
+    stored_bytes: int
+    error: float = 0.0
+    output_error: float | None = None
+
+
 def quantize_model(
     source: Path, target: Path, settings: Settings, progress: Callable[[int, int, str], None]
 ) -> Report:
-    quantize(np.empty((0, 0)), settings.bits, settings.group_size)  # Checks the format.
     check_domain(settings.domain)
     proto = read_model(source)
+    batches = settings.calibration(proto.graph) if settings.calibration else ()
     try:
         model = EditedModel(proto, source, target)
         rewriter = _Rewriter(model, settings)
-        rewriter.convert(progress)
+        rewriter.convert(batches, progress)
     except FileError as error:
         raise FileError(f"{source} cannot be quantized: {error}") from None
     inputs = [source, *model.data_files]
@@ -108,18 +123,33 @@ def quantize_model(
 class _Rewriter:
     def __init__(self, model: EditedModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._weights: dict[_Key, tuple[QuantizedWeight, int, int, float]] = {}
+        self._weights: dict[_Key, _Rounded] = {}
         self._done: list[tuple[_Site, _Key, NodeProto]] = []
         self.converted: list[Converted] = []
         self.kept: list[Kept] = []
 
-    def convert(self, progress: Callable[[int, int, str], None]) -> None:
+    def convert(self, batches: Sequence[Batch], progress: Callable[[int, int, str], None]) -> None:
         """Rewrites the nodes, all but their arrays."""
-        sites = self._without_excluded(list(self._sites()))
+        model, sites = self._model, self._without_excluded(list(self._sites()))
+        # The inputs of a layer in a subgraph cannot be seen from outside it.
+        in_main_graph = [site for site in sites if site.graph is model.nodes[0][1].graph]
+        observed = {site.node: model.proto_of(site.node) for site in in_main_graph if batches}
+        stepper = Stepper(model, batches, observed.values()) if observed else None
+        layers = []
         for done, site in enumerate(sites):
             progress(done, len(sites), site.name)
+            proto = observed.get(site.node)
+            inputs = stepper.inputs_of(proto) if stepper and proto else []
             with self._noting(site.name, site.node):
-                self._convert(site)
+                layer = read_layer(model, site.node)
+                if (key := self._key(site, layer)) not in self._weights:
+                    self._weights[key] = self._round(layer, _tokens(layer, inputs, batches))
+                layers.append((site, layer, key))
+                if stepper and proto and self._weights[key].error:
+                    stepper.replace_weights(proto, partial(_operand, proto, self._weights[key]))
+        for site, layer, key in layers:
+            with self._noting(site.name, site.node):
+                self._convert(site, layer, key)
         if not self.converted:
             reasons = "".join(f"\n  {each.name!r}: {each.reason}" for each in self.kept[:20])
             raise FileError(
@@ -166,41 +196,36 @@ class _Rewriter:
                 remaining.append(site)
         return remaining
 
-    def _read(self, layer: Layer) -> tuple[QuantizedWeight, int, int, float]:
-        """The weights, the layer's element type, the bytes that they took, and their error."""
-        read, settings = WeightReader(self._model).read(layer), self._settings
-        if isinstance(read.values, QuantizedWeight):
-            return read.values, read.element_type, read.stored_bytes, 0.0
-        if not np.isfinite(read.values).all():
-            raise Unconvertible("some of its weights are NaN or infinite")
-        weight = quantize(read.values, settings.bits, settings.group_size, settings.symmetric)
-        return weight, read.element_type, read.stored_bytes, _relative_error(weight, read.values)
-
-    def _convert(self, site: _Site) -> None:
-        layer, node = read_layer(self._model, site.node), site.node
-        proto = self._model.proto_of(node)
+    def _key(self, site: _Site, layer: Layer) -> _Key:
+        proto = self._model.proto_of(site.node)
         form = [attribute(proto, each, 0) for each in ("K", "N", "bits", "block_size")]
-        key = (site.graph, *site.sources, layer.is_transposed, *form)
-        if key not in self._weights:
-            self._weights[key] = self._read(layer)
-        weight, element_type, stored_bytes, error = self._weights[key]
-        operator = node.op_type
-        if isinstance(layer.source, ir.Node) and layer.source is not node:
+        return site.graph, *site.sources, layer.is_transposed, *form
+
+    def _round(self, layer: Layer, tokens: Iterator[NDArray[np.float32]]) -> _Rounded:
+        read, settings = WeightReader(self._model).read(layer), self._settings
+        values, facts = read.values, (read.element_type, read.stored_bytes)
+        if isinstance(values, QuantizedWeight):
+            return _Rounded(values, *facts)
+        if not np.isfinite(values).all():
+            raise Unconvertible("some of its weights are NaN or infinite")
+        if (moments := _moments(tokens, values.shape[1])) is None:
+            weight = rounded(values, settings.scheme, clip=settings.clip)
+            return _Rounded(weight, *facts, _relative_error(weight, values))
+        weight = gptq.calibrated(values, settings.scheme, moments)
+        errors = _relative_error(weight, values), _relative_error(weight, values, moments)
+        return _Rounded(weight, *facts, *errors)
+
+    def _convert(self, site: _Site, layer: Layer, key: _Key) -> None:
+        made, operator = self._weights[key], site.node.op_type
+        if isinstance(layer.source, ir.Node) and layer.source is not site.node:
             operator = f"{layer.source.op_type} + {operator}"
-        size = sum(array.nbytes for array in _arrays(weight).values())
+        weight = made.weight
+        form = weight.shape, weight.format, weight.bits, weight.group_size, weight.block
+        sizes = made.stored_bytes, sum(array.nbytes for array in _arrays(weight).values())
         self.converted.append(
-            Converted(
-                site.name,
-                operator,
-                weight.shape,
-                weight.bits,
-                weight.group_size,
-                stored_bytes,
-                size,
-                error,
-            )
+            Converted(site.name, operator, *form, *sizes, made.error, made.output_error)
         )
-        self._done.append((site, key, self._replace(site, layer, weight, element_type)))
+        self._done.append((site, key, self._replace(site, layer, weight, made.element_type)))
 
     def _replace(
         self, site: _Site, layer: Layer, weight: QuantizedWeight, element_type: int
@@ -218,14 +243,15 @@ class _Rewriter:
         fields: dict[str, Any] = {VERSION: "1", NAMESPACE: _NAMESPACE}
         fields |= {name: value for name, value in weight.fields().items() if isinstance(value, int)}
         fields |= {"alpha": layer.alpha, "beta": beta if c else 0.0}
-        fields |= {"int8_activations": 1} if self._settings.int8_activations else {}
+        if self._settings.int8_activations and FORMATS[weight.format].float_type is None:
+            fields["int8_activations"] = 1
         inputs, outputs = [x, name_of(c)] if c else [x], [name_of(old[-1].outputs[0])]
         labels = (
             text(node.name or ""),
             text(node.doc_string or ""),
             self._settings.domain or _NAMESPACE,
         )
-        new.append(helper.make_node(_PLUGIN, inputs, outputs, *labels, **fields))
+        new.append(helper.make_node(weight.plugin_name, inputs, outputs, *labels, **fields))
         plugin = model.replace(old, new)
         model.declare(plugin.outputs[0], element_type)
         return model.proto_of(plugin)
@@ -255,7 +281,7 @@ class _Rewriter:
         users = Counter(key for _, key, _ in self._done)
         inputs: dict[_Key, list[str]] = {}
         for site, key, node in self._done:
-            arrays = _arrays(self._weights[key][0])
+            arrays = _arrays(self._weights[key].weight)
             if not as_inputs and users[key] == 1:
                 node.attribute.extend(
                     helper.make_attribute(name, onnx.numpy_helper.from_array(array))
@@ -264,13 +290,13 @@ class _Rewriter:
                 continue
             if key not in inputs:
                 inputs[key] = [
-                    self._model.add_initializer(site.graph, f"{site.name}.{field}", array, placer)
-                    for field, array in arrays.items()
+                    self._model.add_initializer(site.graph, f"{site.name}.{name}", array, placer)
+                    for name, array in arrays.items()
                 ]
             node.input.extend(inputs[key])
             node.attribute.append(helper.make_attribute(CONSTANT_INPUTS, ",".join(arrays)))
         for _, _, node in self._done:
-            add_missing_fields(node, registry.find(_PLUGIN, "1", _NAMESPACE))
+            add_missing_fields(node, registry.find(node.op_type, "1", _NAMESPACE))
 
 
 def _arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
@@ -281,10 +307,47 @@ def _arrays(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:
     }
 
 
-def _relative_error(weight: QuantizedWeight, original: NDArray[Any]) -> float:
-    rounded, change, total = weight.dequantize(), 0.0, 0.0
+def _tokens(
+    layer: Layer, inputs: Sequence[NDArray[Any]], batches: Sequence[Batch]
+) -> Iterator[NDArray[np.float32]]:
+    """For each batch, the layer's input, less any tokens that are padding."""
+    for given, batch in zip(inputs, batches, strict=False):
+        x, mask = given.T if layer.transposes_x else given, batch.get("attention_mask")
+        is_masked = mask is not None and mask.shape == x.shape[:-1]
+        yield (x[mask != 0] if is_masked else x).astype(np.float32, copy=False)
+
+
+def _moments(tokens: Iterator[NDArray[np.float32]], depth: int) -> NDArray[np.float32] | None:
+    total = None
+    for x in tokens:
+        if x.shape[-1:] != (depth,):
+            raise FileError(
+                f"it takes {depth} features, but calibration gives it the shape {x.shape}"
+            )
+        if (rows := x.reshape(-1, depth)).size:
+            with np.errstate(over="ignore", invalid="ignore"):  # GPTQ reports those.
+                total = rows.T @ rows if total is None else np.add(total, rows.T @ rows, out=total)
+    return total
+
+
+def _operand(node: NodeProto, made: _Rounded) -> NDArray[Any]:
+    """The rounded weights, as the second input of the MatMul or Gemm."""
+    values = made.weight.dequantize()
+    dtype = helper.tensor_dtype_to_np_dtype(made.element_type)
+    return np.ascontiguousarray(values if attribute(node, "transB", 0) else values.T, dtype)
+
+
+def _relative_error(
+    weight: QuantizedWeight, original: NDArray[Any], moments: NDArray[np.float32] | None = None
+) -> float:
+    """Of the weights; or of their products with inputs that have these moments."""
+
+    def energy(rows: NDArray[np.float64]) -> float:
+        return float((rows * (rows if moments is None else rows @ moments)).sum())
+
+    restored, change, total = weight.dequantize(), 0.0, 0.0
     for start in range(0, len(original), _ROWS_AT_ONCE):
         rows = original[start : start + _ROWS_AT_ONCE].astype(np.float64)
-        change += np.square(rounded[start : start + _ROWS_AT_ONCE] - rows).sum()
-        total += np.square(rows).sum()
-    return float(np.sqrt(change / total)) if total else 0.0
+        change += energy(restored[start : start + _ROWS_AT_ONCE] - rows)
+        total += energy(rows)
+    return float(np.sqrt(max(change, 0) / total)) if total > 0 else 0.0

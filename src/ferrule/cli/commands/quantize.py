@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ferrule.cli import options, terminal
+from ferrule.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from ferrule.rewriting.quantization import Report
+    import onnx
+
+    from ferrule.quantization.formats import Block, Scheme
+    from ferrule.rewriting.quantization import Converted, Report
+    from ferrule.rewriting.stepping import Batch
 
 EXAMPLE = "ferrule quantize model.onnx -o model-int4.onnx --bits 4 --exclude '*lm_head*'"
 _INT4_GROUP_SIZE = 128
@@ -35,6 +43,28 @@ def command(
     asymmetric: Annotated[
         bool, typer.Option("--asymmetric", help="Give each group a zero point.")
     ] = False,
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="int8, int4, fp8, mxfp4 or nvfp4, instead of --bits."),
+    ] = None,
+    block: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NxK|tensor",
+            help="FP8 weights that share a scale, such as 128x128. By default a row.",
+        ),
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Round by GPTQ, for these samples: an .npz or .safetensors file with an array "
+            "for each input, whose first axis counts them. Repeatable.",
+        ),
+    ] = None,
+    clip: Annotated[
+        bool, typer.Option("--clip", help="Search for each scale, instead of covering the range.")
+    ] = False,
     int8_activations: Annotated[
         bool,
         typer.Option("--int8-activations", help="Let CPUs round the activations too, for speed."),
@@ -55,12 +85,13 @@ def command(
     """Replace a model's matmuls by the quantized plugin."""
     from ferrule.rewriting.quantization import Settings, quantize_model
 
-    if group_size is None and bits == 4:
-        group_size = _INT4_GROUP_SIZE
+    scheme = _scheme(bits, group_size, asymmetric, format, block)
+    if int8_activations and scheme.format.float_type is not None:
+        raise ArgumentError(f"--int8-activations is for integer weights, not {format}")
     settings = Settings(
-        bits,
-        group_size or None,
-        not asymmetric,
+        scheme,
+        clip,
+        partial(_batches, calibration, model) if calibration else None,
         int8_activations,
         exclude or (),
         external_data,
@@ -68,14 +99,66 @@ def command(
     )
     with terminal.progress("Quantizing") as progress:
         report = quantize_model(model, output, settings, progress)
+    missed = [each for each in report.converted if each.error and each.output_error is None]
+    if calibration and missed:
+        terminal.note(
+            f"note: {len(missed)} of the layers, such as {missed[0].name!r}, are not calibrated: "
+            "they are inside an If or a Loop, or no sample reached them"
+        )
     if as_json:
         return terminal.show_json(
             dataclasses.asdict(report) | {"files": list(map(str, report.files))}
         )
-    _show(report, "tensorrt --self-register" if domain else "onnxruntime")
+    _show(report, "tensorrt --self-register" if domain else "onnxruntime", bool(calibration))
 
 
-def _show(report: Report, host: str) -> None:
+def _scheme(
+    bits: int, group_size: int | None, asymmetric: bool, format: str | None, block: str | None
+) -> Scheme:
+    from ferrule.quantization.formats import scheme_of
+
+    chosen = scheme_of(bits, format=format).format
+    if chosen.float_type is not None and group_size is not None:
+        raise ArgumentError(f"--group-size is for integers. For {format}, use --block, as in 1x128")
+    if group_size is None and chosen.name == "int4":
+        group_size = _INT4_GROUP_SIZE
+    return scheme_of(bits, group_size or None, not asymmetric, format, _block(block))
+
+
+def _block(given: str | None) -> Block:
+    if given is None:
+        return None
+    if given == "tensor":
+        return "tensor"
+    if not (extents := re.fullmatch(r"(\d{1,10}) *[xX,] *(\d{1,10})", given)):
+        raise ArgumentError(f"--block is rows x columns, as in 128x128, or 'tensor'; not {given!r}")
+    return int(extents[1]), int(extents[2])
+
+
+def _batches(paths: Sequence[Path], model: Path, graph: onnx.GraphProto) -> list[Batch]:
+    from ferrule.cli.inputs.samples import read_batches
+    from ferrule.cli.runs.handover import model_inputs
+
+    inputs = list(model_inputs(graph, model))
+    return [batch for path in paths for batch in read_batches(path, inputs, terminal.note)]
+
+
+def _format(layer: Converted) -> str:
+    if layer.block is None:
+        return layer.format
+    if layer.block == "tensor":
+        return f"{layer.format} / tensor"
+    rows, columns = layer.block
+    return f"{layer.format} / {columns if rows == 1 else f'{rows}x{columns}'}"
+
+
+def _output_error(layer: Converted) -> str:
+    if layer.output_error is None:
+        return "not calibrated" if layer.error else "none"
+    return f"{layer.output_error:.2%}"
+
+
+def _show(report: Report, host: str, is_calibrated: bool) -> None:
     size = terminal.format_bytes
     terminal.show_table(
         (
@@ -83,14 +166,24 @@ def _show(report: Report, host: str) -> None:
                 each.name,
                 each.operator,
                 "{} x {}".format(*each.shape),
-                f"int{each.bits}" + (f" / {each.group_size}" if each.group_size else ""),
+                _format(each),
                 size(each.bytes_before),
                 size(each.bytes_after),
                 f"{each.error:.2%}" if each.error else "none",
+                *[_output_error(each)] * is_calibrated,
             )
             for each in report.converted
         ),
-        header=("layer", "was", "N x K", "format", "before", "after", "error"),
+        header=(
+            "layer",
+            "was",
+            "N x K",
+            "format",
+            "before",
+            "after",
+            "error",
+            *["of outputs"] * is_calibrated,
+        ),
     )
     if report.kept:
         terminal.show("\nKept as they are:")

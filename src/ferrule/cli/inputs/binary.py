@@ -47,13 +47,14 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
     return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
 
 
-def _choose(names: Collection[str], wanted: str) -> str:
+def _choose(names: Collection[str], wanted: str, by_name: bool) -> str:
     if wanted in names:
         return wanted
-    if len(names) == 1:
+    if len(names) == 1 and not by_name:
         return next(iter(names))
     held = ", ".join(map(repr, names)) or "none"
-    raise FileError(f"expected one array, or one named {wanted!r}, but it holds {held}")
+    expected = "an array" if by_name else "one array, or one"
+    raise FileError(f"expected {expected} named {wanted!r}, but it holds {held}")
 
 
 def read_npy(path: Path) -> Array:
@@ -61,7 +62,7 @@ def read_npy(path: Path) -> Array:
         return _read_npy(file, os.fstat(file.fileno()).st_size)
 
 
-def read_npz(path: Path, name: str) -> Array:
+def read_npz(path: Path, name: str, by_name: bool = False) -> Array:
     try:
         with open_input(path) as file, zipfile.ZipFile(file) as archive:
             if any(member.endswith(".pkl") for member in archive.namelist()):
@@ -69,7 +70,7 @@ def read_npz(path: Path, name: str) -> Array:
             members = {m.filename[:-4]: m for m in archive.infolist() if m.filename[-4:] == ".npy"}
             if not members:
                 raise FileError("it is an archive with no .npy file; save a spreadsheet as CSV")
-            member = members[_choose(members, name)]
+            member = members[_choose(members, name, by_name)]
             ratio = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_DEFLATE_RATIO
             if member.file_size > ratio * os.fstat(file.fileno()).st_size:
                 raise FileError(f"it claims {member.file_size:,} bytes, more than it can hold")
@@ -79,10 +80,10 @@ def read_npz(path: Path, name: str) -> Array:
         raise FileError(f"the archive is damaged or cut short: {error}") from None
 
 
-def read_safetensors(path: Path, name: str) -> Array:
+def read_safetensors(path: Path, name: str, by_name: bool = False) -> Array:
     with open_input(path) as file:
         stored, _ = tensor_file.read_arrays(file, tensor_file.read_header(file))
-    return stored[_choose(stored, name)]
+    return stored[_choose(stored, name, by_name)]
 
 
 def read_onnx_tensor(path: Path) -> Array:
