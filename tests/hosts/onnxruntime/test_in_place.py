@@ -49,13 +49,13 @@ GRAPHS = {
 @pytest.mark.parametrize("parallel", [False, True], ids=["in order", "in parallel"])
 @pytest.mark.parametrize("source", GRAPHS)
 def test_a_tensor_that_is_still_needed_is_left_alone(load, source, parallel):
-    nodes = [*GRAPHS[source], op("Sub", "sum total" if "result" in source else "sum zero", "y")]
-    inputs = [*INPUTS, declare("shape", "int64", [None]), declare("zero", "float32", [3])]
+    last = op("Concat", "sum total" if "result" in source else "sum x", "y", axis=0)
+    nodes, inputs = [*GRAPHS[source], last], [*INPUTS, declare("shape", "int64", [None])]
     session = load(model_of(nodes, inputs, ["y"], {"stored": START}), parallel=parallel)
-    feed = {"given": START.copy(), "x": X, "shape": np.int64([3]), "zero": X * 0}
+    feed = {"given": START.copy(), "x": X, "shape": np.int64([3])}
     for _ in range(3):
         (y,) = session.run(None, feed)
-        np.testing.assert_array_equal(y, X if "result" in source else START + X)
+        np.testing.assert_array_equal(y, [*START + X, *(START if "result" in source else X)])
         np.testing.assert_array_equal(feed["given"], START)
 
 
