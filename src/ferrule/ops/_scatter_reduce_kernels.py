@@ -7,7 +7,7 @@ along `dim`, and x as [outer, extent, inner]. A *row* is `inner` adjacent elemen
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import ferrule
 from ferrule import lang as T
@@ -21,7 +21,40 @@ _FLOAT_IDENTITIES = {"sum": -0.0, "prod": 1.0, "amax": -math.inf, "amin": math.i
 _INTEGER_IDENTITIES = {"sum": 0, "prod": 1, "amax": -(2**63), "amin": 2**63 - 1}
 _ITEMS = 2  # For one GPU thread.
 _ROW_ITEMS = {1: 4, 2: 2, 4: 2}
+_VECTOR_REDUCTIONS = {2: "prod", 4: "sum"}  # By the lanes of one atomic.
 _AHEAD = 16  # How many rows before their use a CPU asks for them.
+_OUTSIDE = "an index is outside x"
+
+
+class _Run(NamedTuple):
+    """Adjacent elements of src, and where in x they go."""
+
+    values: T.Value
+    place: T.Value
+    row: T.Value
+    column: T.Value
+    is_inside: T.Value
+    is_wanted: T.Value  # A thread past the end loads the last run again.
+
+
+class _Divisor(NamedTuple):
+    """Divides numbers below 2^31 by multiplying. A GPU's division takes some 20 instructions."""
+
+    value: T.Value
+    factor: T.Value
+    shift: T.Value
+
+    def divide(self, number: T.Value) -> tuple[T.Value, T.Value]:
+        quotient = T.uint32(T.uint64(number) * T.uint64(self.factor) >> self.shift)
+        return quotient, number - quotient * self.value
+
+
+@T.inline
+def _divisor(value: T.Value) -> _Divisor:
+    """With `T.let` the host works these out, and not each thread."""
+    shift: T.let = T.uint32(63 - T.clz(T.uint32(value - 1)))
+    factor: T.let = T.uint32(((T.uint64(1) << shift) - 1) // T.uint64(value) + 1)
+    return _Divisor(T.uint32(value), factor, shift)
 
 
 @T.meta_class
@@ -162,35 +195,50 @@ class Scatter:
     @T.inline
     def in_threads(self, lanes: int, items: int, by_rows: bool) -> None:
         """A thread has `items` runs of `lanes` elements, and loads all before its first atomic."""
-        last = T.uint32(self.size - lanes)
-        length, inner, step = (T.uint32(n) for n in (self.length, self.inner, self.index_step))
+        last, step = T.uint32(self.size - lanes), T.uint32(self.index_step)
+        length, inner = _divisor(self.length), _divisor(self.inner)
         kind = T.meta_var(f"{self.x.dtype}x{lanes}" if lanes > 1 else self.x.dtype)
 
-        def load(i: T.Value) -> tuple[T.Value, ...]:
-            row, column = divmod(i, inner)
-            block = row // length if self.outer > 1 else T.uint32(0)
-            row -= block * (length - step)
-            position = row if by_rows else row * inner + column
-            return self.indices[position], self.sources.vload([i], kind), block, column
+        def load(i: T.Value) -> _Run:
+            first = T.min(i, last)
+            row, column = inner.divide(first)
+            block, along = length.divide(row)
+            position = block * step + along
+            at, is_inside = self.resolved(
+                self.indices[position if by_rows else position * inner.value + column]
+            )
+            target = block * self.extent + at
+            place, is_wanted = target * inner.value + column, is_inside & (i <= last)
+            values = self.sources.vload([first], kind)
+            return _Run(values, place, target, column, is_inside, is_wanted)
 
         for worker in T.parallel(T.uint32(T.ceildiv(self.size, 256 * items * lanes) * 256)):
-            mine = [
-                ((worker // 256 * items + k) * 256 + worker % 256) * lanes for k in range(items)
+            runs = [
+                load(((worker // 256 * items + k) * 256 + worker % 256) * lanes)
+                for k in range(items)
             ]
-            loaded = [load(T.min(i, last)) for i in mine]
-            for i, (given, values, block, column) in zip(mine, loaded, strict=True):
-                if i <= last:
-                    target = block * self.extent + self.checked(given)
-                    place = target * inner + column
-                    if lanes == 1:
-                        self.combine(place, values)
-                    elif lanes == 2:
-                        _multiply_atomically(self.totals, place, T.cast(values, "float32x2"))
-                    else:
-                        sums = [T.float32(values[lane]) for lane in range(lanes)]
-                        T.ptx.red.global_.add.v4.f32(self.totals.ptr_to([place]), *sums)
-                    if not by_rows or column == 0:
-                        self.count(target if by_rows else place)
+            for name in self.does if lanes == 1 else [_VECTOR_REDUCTIONS[lanes]]:
+                if lanes > 1 or self.does[name]:
+                    for run in runs:
+                        if run.is_wanted:
+                            self.combine_lanes(run.place, run.values, name, lanes)
+            if self.is_counted:
+                for run in runs:
+                    if run.is_wanted and not (by_rows and run.column):
+                        self.count(run.row if by_rows else run.place)
+            # Last, since the compiler would put off each load of src until its index had passed.
+            for run in runs:
+                assert run.is_inside, _OUTSIDE
+
+    @T.inline
+    def combine_lanes(self, place: T.Value, values: T.Value, name: str, lanes: int) -> None:
+        if lanes == 1:
+            self.combine_atomically(place, values, name)
+        elif name == "prod":
+            _multiply_atomically(self.totals, place, T.cast(values, "float32x2"))
+        else:
+            sums = [T.float32(values[lane]) for lane in range(lanes)]
+            T.ptx.red.global_.add.v4.f32(self.totals.ptr_to([place]), *sums)
 
     @T.inline
     def by_elements_on_cpu(self) -> None:
@@ -257,10 +305,16 @@ class Scatter:
                     self.count(targets[i])
 
     @T.inline
-    def checked(self, given: T.Value) -> T.Value:
+    def resolved(self, given: T.Value) -> tuple[T.Value, T.Value]:
+        """An index as it counts from the start, and whether it is inside x."""
         at = T.int64(given)
         at += self.extent if at < 0 else 0
-        assert T.uint64(at) < T.uint64(self.extent), "an index is outside x"
+        return at, T.uint64(at) < T.uint64(self.extent)
+
+    @T.inline
+    def checked(self, given: T.Value) -> T.Value:
+        at, is_inside = self.resolved(given)
+        assert is_inside, _OUTSIDE
         return at
 
     @T.inline
