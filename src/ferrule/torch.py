@@ -10,12 +10,13 @@ if importlib.util.find_spec("torch") is None:
 
 from ferrule.engine.building.tuning import CallTimer, winner
 from ferrule.hosts.torch import direct_calls
-from ferrule.hosts.torch.checkpoints import load_quantized
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.models import quantize_model
 from ferrule.hosts.torch.modules import PluginModule
 from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
 from ferrule.hosts.torch.operators import operator
+from ferrule.hosts.torch.pretrained.filling import load_quantized
+from ferrule.hosts.torch.pretrained.loading import from_pretrained
 from ferrule.hosts.torch.sharding import ShardedLinear
 from ferrule.hosts.torch.tuning import pin_tactics
 from ferrule.plugins.calling.watched import use_torch_host
@@ -36,6 +37,7 @@ __all__ = [
     "QuantizedLinear",
     "ShardedLinear",
     "export_onnx",
+    "from_pretrained",
     "load_quantized",
     "onnx_translations",
     "operator",

@@ -22,6 +22,8 @@ FORMATS = {
     "compressed-4": (4, 32, False, False),
     "compressed-8-odd": (8, None, True, False),
     "compressed-8-unpacked": (8, None, False, False),
+    "modelopt-fp8": (8, None, True, False),
+    "modelopt-nvfp4": (4, 16, True, False),
 }
 
 
@@ -49,6 +51,22 @@ def test_a_layer_holds_exactly_the_weights_that_were_packed(name, tmp_path):
         assert np.array_equal(weight.dequantize(), expected(name))
         kind = weight.zero_points is None, weight.input_order is not None
         assert (weight.bits, weight.group_size, *kind) == FORMATS[name]
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "shape"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "weight_scale", (2, 1, 2, 1)),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv", (2, 2)),
+    ],
+)
+def test_the_last_blocks_of_fp8_may_be_short(settings, key, shape, tmp_path):
+    scales = torch.tensor([1.0, 2, 4, 8]).to(torch.float8_e8m0fnu).view(shape)
+    codes = torch.ones(130, 192).to(torch.float8_e4m3fn)
+    save_file({"0.weight": codes, f"0.{key}": scales}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    weight = QuantizedWeight.load(tmp_path, "0").dequantize()
+    assert weight[127:129, 127:129].tolist() == [[1, 2], [4, 8]]
 
 
 def test_the_matmul_gathers_x_for_act_order(device):
@@ -110,11 +128,12 @@ def test_settings_and_tensors_that_leave_the_weights_alone_are_accepted(tmp_path
         assert np.array_equal(weight.dequantize(), expected(name))
 
 
-@pytest.mark.parametrize("name", ["awq-4", "gptq-8", "compressed-4"])
+@pytest.mark.parametrize("name", ["awq-4", "gptq-8", "compressed-4", "modelopt-fp8"])
 @pytest.mark.parametrize(
     "key", ["pre_quant_scale", "lora_A.weight", "weight_global_scale", "weight"]
 )
 def test_a_tensor_of_a_layer_that_would_not_be_applied_is_refused(name, key, tmp_path):
+    key = "weight_scale_2" if (name, key) == ("modelopt-fp8", "weight") else key
     folder = edited(name, tmp_path, lambda _: {f"0.{key}": torch.ones(96)})
     with pytest.raises(ferrule.FileError, match=f"has the tensor `{key}`"):
         QuantizedWeight.load(folder, "0")
@@ -152,7 +171,16 @@ def test_a_layer_may_span_the_files_that_the_index_lists(tmp_path):
         ("compressed-4", "weight_packed", lambda x: x[:, :9], {}, "have 3 bits"),
         ("compressed-4", "weight_shape", lambda x: x[:1], {}, "`weight_shape` is"),
         ("compressed-4", "", None, {"transform_config": {"a": 1}}, "rotates its activations"),
-        ("compressed-8-unpacked", "weight", lambda x: x.to(torch.float8_e4m3fn), {}, "F8|float8"),
+        ("compressed-8-unpacked", "weight", lambda x: x.to(torch.float8_e4m3fn), {}, "zero points"),
+        ("compressed-4", "", None, {"format": "mxfp6-pack-quantized"}, "`format` 'mxfp6"),
+        ("modelopt-fp8", "", None, {"quantized_layers": {"0": {"quant_algo": "MXFP8"}}}, "MXFP8"),
+        ("modelopt-fp8", "weight", lambda x: x.view(torch.float8_e5m2), {}, "is float8_e5m2"),
+        ("modelopt-fp8", "weight_scale", lambda x: x.expand(2, 3), {}, "no single block"),
+        ("modelopt-fp8", "weight_scale", lambda x: x.expand(32, 3), {"group_size": 32}, r"\(1, 32"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda _: None, {}, "NVFP4 needs"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda x: x.expand(2), {}, "must be one float"),
+        ("modelopt-nvfp4", "weight_scale", lambda x: x.float(), {}, "neither NVFP4 nor MXFP4"),
+        ("modelopt-nvfp4", "weight_scale", lambda x: x[:, :3], {}, r"\(32, 6\) scales"),
     ],
 )
 def test_what_cannot_be_read_exactly_is_refused(name, key, change, settings, message, tmp_path):

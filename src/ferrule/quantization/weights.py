@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
-from ferrule.quantization.checkpoints import Checkpoint
+from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.formats import E4M3, E8M0, SMALLEST_GROUP, Block, Scheme, scheme_of
 from ferrule.quantization.packing import pack_codes, unpack_codes
 from ferrule.quantization.rounding import Grid, clipped_grid, covering_grid
@@ -146,7 +146,7 @@ class QuantizedWeight:
 
     @staticmethod
     def load(path: PathLike, layer: str) -> QuantizedWeight:
-        """A layer of a GPTQ, AWQ or compressed-tensors checkpoint, given as its folder or file."""
+        """A layer of a quantized checkpoint, given as its folder or file."""
         return Checkpoint(path).weight(layer, QuantizedWeight)
 
     def _hold(

@@ -2,6 +2,7 @@
 
     pip install transformers loguru pydantic
     pip install --no-deps auto-gptq==0.7.1 autoawq==0.2.9 compressed-tensors==0.21.0
+    pip install nvidia-modelopt==0.49.0 accelerate requests
 
 Each has one layer, `0`, and beside it `expected.npy`: the float weights that were packed.
 """
@@ -10,11 +11,12 @@ import importlib
 import importlib.util
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 ROWS, COLUMNS, GROUP = 32, 96, 32
 
@@ -84,6 +86,39 @@ def compressed(name, layout, bits, group, symmetric, columns=COLUMNS):
     write(name, layer, packed, {"quant_method": "compressed-tensors", **settings})
 
 
+def modelopt(name, recipe):
+    """It exports only whole models, so this is one layer of a small Llama."""
+    import modelopt.torch.quantization as mtq
+    import transformers
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    sizes = {"hidden_size": COLUMNS, "intermediate_size": ROWS, "num_attention_heads": 3}
+    config = transformers.LlamaConfig(
+        vocab_size=8, num_hidden_layers=1, architectures=["LlamaForCausalLM"], **sizes
+    )
+    model, folder = transformers.LlamaForCausalLM(config), Path(__file__).with_name(name)
+    calibrate = None if "NVFP4" in recipe else lambda model: model(torch.arange(8)[None])
+    with tempfile.TemporaryDirectory() as exported:
+        export_hf_checkpoint(mtq.quantize(model, getattr(mtq, recipe), calibrate), None, exported)
+        folder.mkdir(exist_ok=True)
+        Path(exported, "hf_quant_config.json").rename(folder / "hf_quant_config.json")
+        settings = json.loads(Path(exported, "config.json").read_text())["quantization_config"]
+        state = load_file(Path(exported, "model.safetensors"))
+    parts = {key.rpartition(".")[2]: value for key, value in state.items() if "up_proj" in key}
+    save_file({f"0.{key}": value for key, value in parts.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}) + "\n")
+    codes, scales = parts["weight"], parts["weight_scale"]
+    if "NVFP4" in recipe:
+        weight = NVFP4QTensor((ROWS, COLUMNS), torch.float32, codes).dequantize(
+            scale=scales, double_scale=parts["weight_scale_2"], block_sizes={-1: 16}
+        )
+    else:
+        weight = from_quantized_weight(codes, scales, "fp8", torch.float32)
+    np.save(folder / "expected.npy", weight.numpy())
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     gptq("gptq-4-symmetric", 4, symmetric=True, act_order=False)
@@ -93,3 +128,5 @@ if __name__ == "__main__":
     compressed("compressed-4", "pack-quantized", 4, GROUP, symmetric=False)
     compressed("compressed-8-odd", "pack-quantized", 8, None, symmetric=True, columns=75)
     compressed("compressed-8-unpacked", "int-quantized", 8, None, symmetric=False)
+    modelopt("modelopt-fp8", "FP8_DEFAULT_CFG")
+    modelopt("modelopt-nvfp4", "NVFP4_DEFAULT_CFG")

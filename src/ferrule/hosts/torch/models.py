@@ -13,6 +13,7 @@ import torch
 from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
+from ferrule.hosts.torch.pretrained.saved import record_formats
 from ferrule.quantization.formats import Block, scheme_of
 
 # A larger share of the weights, left in floats though not excluded, gets a warning.
@@ -75,6 +76,7 @@ def quantize_model(
             layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, clip=clip, **rounding)
         layer.int8_activations = bool(int8_activations)
         replace(model, names, layer)
+    record_formats(model)
     return model
 
 

@@ -25,14 +25,10 @@ def to_tensor(array: Any) -> Any:
         return tensor
 
 
-class ArrayModule(torch.nn.Module):
-    """Its arrays keep their types, and count their changes even under `torch.inference_mode`."""
+class TypedArrays(torch.nn.Module):
+    """Some of its buffers keep their types when it is cast."""
 
-    _key: Key
     _array_names: tuple[str, ...]
-    _pinned_tactic: int | None = None
-    # Set while the module is being tuned.
-    _in_place_of_operator: Callable[..., Any] | None = None
 
     def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
         array = self._buffers[name]
@@ -50,6 +46,15 @@ class ArrayModule(torch.nn.Module):
         finally:
             self._buffers.update(held)
         return self
+
+
+class ArrayModule(TypedArrays):
+    """Its arrays are a plugin's, and count their changes even under `torch.inference_mode`."""
+
+    _key: Key
+    _pinned_tactic: int | None = None
+    # Set while the module is being tuned.
+    _in_place_of_operator: Callable[..., Any] | None = None
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(state, prefix, *rest)

@@ -10,15 +10,39 @@ from typing import Any
 from ferrule.errors import FileError
 from ferrule.files import open_input
 
-_METHODS = ("gptq", "awq", "compressed-tensors")
+OURS = "ferrule"
+SECTIONS = ("quantization_config", "compression_config")
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "mxfp4", OURS)
 _LAYOUTS = ("gptq", "gptq_v2", "gemm")
-_SECTIONS = ("quantization_config", "compression_config")
+_COMPRESSED = "int float naive pack nvfp4-pack mxfp4-pack"
+# For a method, a setting that may be at any depth, and the values of it that can be read.
+_VARIETIES = {
+    "compressed-tensors": (
+        "format",
+        [f"{kind}-quantized" for kind in _COMPRESSED.split()] + ["dense", "mixed-precision"],
+    ),
+    "fp8": ("fmt", ["e4m3"]),
+    "modelopt": (
+        "quant_algo",
+        [
+            "FP8",
+            "FP8_PER_CHANNEL_PER_TOKEN",
+            "FP8_PB_WO",
+            "NVFP4",
+            "W4A16_NVFP4",
+            "MIXED_PRECISION",
+        ],
+    ),
+    OURS: ("version", [1]),
+}
 # These are applied, or only repeat what the tensors show.
 _UNDERSTOOD = """
     quant_method checkpoint_format format version bits w_bit group_size q_group_size sym zero_point
     desc_act static_groups dynamic pack_dtype config_groups data_type scale_dtype extra_config
     lm_head ignore modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize
     quant_block_list to_quant_block_names quantization_status sparsity_config kv_cache_scheme
+    activation_scheme weight_block_size scale_fmt fmt expert_dtype ignored_layers modules_to_convert
+    quant_algo kv_cache_quant_algo exclude_modules quantized_layers
 """
 # These say how the weights were rounded, or tune another library's kernels.
 _WITHOUT_EFFECT = """
@@ -28,7 +52,7 @@ _WITHOUT_EFFECT = """
     use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse
     fuse_max_seq_len modules_to_fuse autoround_version provider iters lr minmax_lr amp seqlen
     nsamples n_samples gradient_accumulate_steps train_bs low_gpu_mem_usage enable_minmax_tuning
-    enable_quanted_input use_quant_input enable_norm_bias_tuning
+    enable_quanted_input use_quant_input enable_norm_bias_tuning dequantize producer quant_library
 """
 _KNOWN = frozenset((_UNDERSTOOD + _WITHOUT_EFFECT).split())
 
@@ -38,19 +62,29 @@ class Settings:
         sources = [
             read_json(folder / name) for name in ("quant_config.json", "quantize_config.json")
         ]
+        if modelopt := read_json(file := folder / "hf_quant_config.json"):
+            own = as_mapping(modelopt.get("quantization", modelopt), file)
+            sources.append(own | {"quant_method": "modelopt"})
         sections = _sections(folder / "config.json")
+        if sections and sections[0].get("quant_method") == OURS:
+            sources = []  # They describe a checkpoint that it was saved over.
         self._values = {
             key: value for each in sources + sections[:1] for key, value in each.items()
         }
+        self._stated: dict[tuple[str, ...], list[Any]] = {}  # Each of 50,000 experts may ask.
         self._check(folder)
         # More than one if the files disagree, and none if there are no settings.
         named = {layout for source in sources + sections for layout in _layouts(source)}
         default = "gemm" if _is_awq(self._values) else "gptq"
         self.layouts = named or ({default} if self._values else set())
-        if self.method != "compressed-tensors" and (others := self.layouts - {*_LAYOUTS}):
+        if self.method in ("gptq", "awq") and (others := self.layouts - {*_LAYOUTS}):
             raise FileError(
                 f"{folder} has the layout {min(others)!r}; expected {', '.join(_LAYOUTS)}"
             )
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._values)
 
     @property
     def method(self) -> str:
@@ -60,6 +94,12 @@ class Settings:
         if self.method not in _METHODS:
             raise FileError(
                 f"{folder} is quantized by {self.method!r}; expected {', '.join(_METHODS)}"
+            )
+        setting, readable = _VARIETIES.get(self.method, ("", []))
+        if others := [value for value in self.stated(setting) if value and value not in readable]:
+            raise FileError(
+                f"{folder} has the `{setting}` {others[0]!r:.60}, which is not supported; expected "
+                f"{', '.join(map(str, readable))}"
             )
         for name in ("transform_config", "rotation"):
             if self._values.get(name):
@@ -74,15 +114,31 @@ class Settings:
 
     def stated(self, *names: str) -> list[Any]:
         """The values under these names at any depth: layers may have settings of their own."""
-        return list(_find(self._values, names))
+        if names not in self._stated:
+            self._stated[names] = list(_find(self._values, names))
+        return self._stated[names]
 
     def numbers(self, *names: str) -> set[int]:
         return {value for value in self.stated(*names) if type(value) is int}
 
+    def blocks(self) -> set[tuple[int, int]]:
+        """The rows and columns of each kind of block that shares a scale."""
+        stated = [*self.stated("weight_block_size", "block_structure")]
+        stated += [[1, size] for size in self.numbers("group_size")]
+        if self.method == "modelopt" and "FP8_PB_WO" in self.stated("quant_algo"):
+            stated.append([128, 128])
+        return {
+            (each[0], each[1])
+            for each in stated
+            if isinstance(each, list) and [*map(type, each)] == [int, int] and min(each) > 0
+        }
+
     def always(self, name: str, *values: object) -> bool:
         """Whether the weights' settings have this name, and each time with one of these values."""
-        holders = self.stated("weights") if self.method == "compressed-tensors" else [self._values]
-        found = [value for holder in holders for value in _find(holder, (name,))]
+        if self.method == "compressed-tensors":
+            found = [value for each in self.stated("weights") for value in _find(each, (name,))]
+        else:
+            found = self.stated(name)
         return bool(found) and all(value in values for value in found)
 
 
@@ -106,8 +162,8 @@ def _find(value: object, names: tuple[str, ...]) -> Iterator[Any]:
 def _sections(config: Path) -> list[dict[str, Any]]:
     """The one that holds comes first. A part of the model, such as `text_config`, may have it."""
     content = read_json(config)
-    found = [as_mapping(each, config) for each in _find(content, _SECTIONS) if each]
-    if not any(map(content.get, _SECTIONS)) and any(each != found[0] for each in found):
+    found = [as_mapping(each, config) for each in _find(content, SECTIONS) if each]
+    if not any(map(content.get, SECTIONS)) and any(each != found[0] for each in found):
         raise FileError(
             f"the parts of the model in {config} have different `quantization_config`s. Put the "
             "one for the layers that you need at the top level"

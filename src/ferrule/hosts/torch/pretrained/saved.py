@@ -1,0 +1,53 @@
+"""How a transformers model's config names the formats of its layers, for `save_pretrained`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ferrule.errors import FileError
+from ferrule.hosts.torch.embedding import QuantizedEmbedding
+from ferrule.hosts.torch.linear import QuantizedLinear, format_of
+from ferrule.quantization.checkpoints.reading import Checkpoint
+from ferrule.quantization.checkpoints.settings import OURS
+
+_GROUPS = "quantized_layers"
+_OPTIONS = "format", "group_size", "symmetric", "block", "int8_activations"
+
+
+def record_formats(model: torch.nn.Module) -> None:
+    """Any other model is left alone."""
+    if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+        return
+    groups: dict[tuple[tuple[str, Any], ...], list[str]] = defaultdict(list)
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+            options = format_of(module)
+            if getattr(module, "int8_activations", False):
+                options["int8_activations"] = True
+            groups[tuple(options.items())].append(name)
+    if groups:
+        listed = [{**dict(options), "names": names} for options, names in groups.items()]
+        model.config.quantization_config = {"quant_method": OURS, "version": 1, _GROUPS: listed}
+
+
+def recorded_formats(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The options of each layer, by its name in the model that was saved."""
+    formats: dict[str, dict[str, Any]] = {}
+    match checkpoint.settings.stated(_GROUPS):
+        case [list(groups)] if groups:
+            pass
+        case _:
+            raise FileError(f"the settings of {checkpoint.path} have no list of `{_GROUPS}`")
+    for group in groups:
+        match group:
+            case {"names": list(names), **options} if options.keys() <= {*_OPTIONS}:
+                formats |= dict.fromkeys(map(str, names), options)
+            case _:
+                raise FileError(
+                    f"each of the `{_GROUPS}` of {checkpoint.path} has `names`, and may have "
+                    f"{', '.join(_OPTIONS)}; but one is {group!r:.200}"
+                )
+    return formats

@@ -1,0 +1,1 @@
+"""Reads the layers of quantized checkpoints, without loss."""
