@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 from command_line import ferrule_command
-from kernels import define
+from kernel_support import define
 
 from ferrule import cli
 from ferrule.ir.target import runnable_cpu_archs

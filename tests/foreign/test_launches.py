@@ -6,7 +6,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import define
+from kernel_support import define
 
 import ferrule
 from ferrule.compiler.raw_code import GpuOnlyError

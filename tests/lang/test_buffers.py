@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from arrays import to_device
-from kernels import run
+from kernel_support import run
 
 import ferrule
 from ferrule import ArgumentError

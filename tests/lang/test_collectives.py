@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import run
+from kernel_support import run
 
 from ferrule import lang as T
 

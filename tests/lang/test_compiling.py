@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import run
+from kernel_support import run
 
 import ferrule
 from ferrule import lang as T

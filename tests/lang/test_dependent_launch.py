@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernels import compile_for_gpu, run
+from kernel_support import compile_for_gpu, run
 
 from ferrule import lang as T
 from ferrule.compiler import programs

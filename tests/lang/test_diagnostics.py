@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from kernels import define
+from kernel_support import define
 
 from ferrule import ArgumentError, FerruleError, KernelError
 from ferrule import lang as T

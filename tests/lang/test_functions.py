@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from kernels import run
+from kernel_support import run
 
 from ferrule import ArgumentError
 from ferrule import lang as T

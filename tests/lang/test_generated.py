@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from kernels import define, run
+from kernel_support import define, run
 
 from ferrule import lang as T
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 from ferrule import KernelError
 from ferrule import lang as T

@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import compile_for_gpu, define, run
+from kernel_support import compile_for_gpu, define, run
 
 import ferrule
 from ferrule import ArgumentError, ExecutionError, KernelError

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kernels import run
+from kernel_support import run
 
 import ferrule
 from ferrule import lang as T

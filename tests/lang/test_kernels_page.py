@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 import ferrule
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import compile_for_gpu, run
+from kernel_support import compile_for_gpu, run
 
 from ferrule import KernelError
 from ferrule import lang as T

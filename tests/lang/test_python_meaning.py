@@ -11,7 +11,7 @@ import types
 
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 from ferrule import KernelError
 from ferrule import lang as T

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from kernels import compile_for_gpu, run
+from kernel_support import compile_for_gpu, run
 
 import ferrule
 from ferrule import FileError, KernelError

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 import ferrule
 from ferrule import ExecutionError

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import run
+from kernel_support import run
 
 from ferrule import ExecutionError
 from ferrule import lang as T

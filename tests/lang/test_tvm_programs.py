@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 import ferrule
 from ferrule import ArgumentError, KernelError, tvm

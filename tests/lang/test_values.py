@@ -6,7 +6,7 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import define, run
+from kernel_support import define, run
 
 import ferrule
 from ferrule import lang as T

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from backends import Backend, every_backend
-from kernels import kernel_problems
+from kernel_support import kernel_problems
 
 import ferrule
 from ferrule import ops

@@ -7,7 +7,7 @@ from arrays import to_device, to_numpy
 from backends import every_backend
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import run
+from kernel_support import run
 
 import ferrule
 from ferrule import lang as T

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from kernels import define
+from kernel_support import define
 from sample_plugins import Affine, Lookup, RowSums, TwoSides
 
 import ferrule

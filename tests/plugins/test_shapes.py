@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels import define
+from kernel_support import define
 
 import ferrule
 from ferrule import TensorSpec

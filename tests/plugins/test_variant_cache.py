@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 import pytest
-from kernels import define
+from kernel_support import define
 
 import ferrule
 from ferrule.ir.target import HOPPER

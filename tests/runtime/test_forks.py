@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from hosts.tensorrt.support import export_for_this_machine
-from kernels import compile_for_gpu, define
+from kernel_support import compile_for_gpu, define
 from networks import network_of
 
 import ferrule

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, replace
 
 import numpy as np
-from kernels import define
+from kernel_support import define
 from tile.forms import small
 
 from ferrule import tile

@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from kernels import define
+from kernel_support import define
 
 from ferrule import KernelError, tile
 from ferrule.ir.target import Target, cpu_target

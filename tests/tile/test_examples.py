@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from backends import every_backend
-from kernels import kernel_problems
+from kernel_support import kernel_problems
 
 import ferrule
 

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 from faulty_kernels import CASES, arguments
-from kernels import run
+from kernel_support import run
 
 import ferrule
 
