@@ -1,4 +1,4 @@
-"""Whole transformers models. The oracle is transformers, on the floats that each library decodes."""
+"""Whole transformers models. The oracle is transformers, on floats that each library decodes."""
 
 import json
 import shutil

@@ -69,7 +69,7 @@ def _download(name: PathLike, revision: str | None) -> Path:
         try:  # Subfolders hold the same weights again, for other libraries.
             return Path(
                 snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                    name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"
                 )
             )
         except (OSError, ValueError) as error:
