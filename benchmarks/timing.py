@@ -19,15 +19,18 @@ def copies_to_overflow_l2(nbytes):
     return max(math.ceil(4 * torch.cuda.get_device_properties(0).L2_cache_size / nbytes), 1)
 
 
-def rotation(*tensors):
-    """Copies of a call's tensors, so that each call finds its own outside the cache.
+def rotation_length(nbytes, on_gpu):
+    """How many copies of a call's inputs it takes for each call to find its own outside the cache.
 
     Inputs too small for that with any practical number of copies stay cached, for every peer alike.
     """
-    nbytes = sum(tensor.nbytes for tensor in tensors)
-    on_gpu = tensors[0].is_cuda
     count = copies_to_overflow_l2(nbytes) if on_gpu else math.ceil(CPU_WORKING_SET / nbytes)
-    count = 1 if count > 4 * MOST_COPIES else min(count, MOST_COPIES)
+    return 1 if count > 4 * MOST_COPIES else min(count, MOST_COPIES)
+
+
+def rotation(*tensors):
+    """That many copies of PyTorch tensors."""
+    count = rotation_length(sum(tensor.nbytes for tensor in tensors), tensors[0].is_cuda)
     return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(count - 1))]
 
 
