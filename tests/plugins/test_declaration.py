@@ -118,6 +118,30 @@ def test_variants_share_code_until_it_consults_what_differs():
     )
 
 
+def test_one_variant_can_serve_with_and_without_an_input():
+    def outputs(self, x, mask=None):
+        return x
+
+    def enqueue(self, x, mask, y):
+        facts, target = (mask.raw.size, mask.ndim, mask.has_dtype("int8")), y.view(-1)
+        for _ in T.parallel(1):
+            for i, fact in enumerate(facts):
+                target[i] = fact
+
+    mask = ferrule.Input("int8", "int32", none_if_absent=False)
+    creator = declare(mask=mask, outputs=outputs, enqueue=enqueue)
+    results = [creator()(X, given).tolist() for given in (None, np.int8([[1, 2]]), np.int32([1]))]
+    assert results == [[0, 0, 0], [2, 2, 1], [4, 1, 0]]
+    definition, target = creator._definition, cpu_target()
+    assert len({id(definition.compile(x, target)) for x in definition.variant_keys(target)}) == 1
+
+    def reads_it(self, x, mask, y):
+        mask.view(-1)
+
+    with pytest.raises(ferrule.KernelError, match="`mask` may be absent"):
+        declare(mask=mask, outputs=outputs, enqueue=reads_it)()(X)
+
+
 def sized_in_a_loop(self, x, y):
     for turn in range(x.size):
         scratch = ferrule.workspace((64 * (turn + 1),))

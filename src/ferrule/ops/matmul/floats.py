@@ -21,7 +21,7 @@ class FloatQuantizedMatmulPlugin(Matmul):
     """alpha * x @ W^T + beta * c, for FP8 or FP4 weights W of shape [N, K]."""
 
     x = ferrule.Input(*DTYPES)
-    c = ferrule.Input(*DTYPES)
+    c = ferrule.Input(*DTYPES, none_if_absent=False)
     weight: ferrule.Array[np.int8]  # Row by row. With 4 bits, each row starts on a byte.
     # One for each block, or one for all. With 8-bit scales, one for each row, or one for all.
     scales: ferrule.Array[np.float32]

@@ -22,7 +22,7 @@ class QuantizedMatmulPlugin(Matmul):
     """alpha * x @ W^T + beta * c, for int8 or int4 weights W of shape [N, K]."""
 
     x = ferrule.Input(*DTYPES)
-    c = ferrule.Input(*DTYPES)
+    c = ferrule.Input(*DTYPES, none_if_absent=False)
     weight: ferrule.Array[np.int8]  # Row by row. With 4 bits, each row starts on a byte.
     scales: ferrule.Array[np.float32]  # [N, groups], or one for all.
     # Unsigned, and so are the codes then.

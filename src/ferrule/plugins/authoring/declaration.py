@@ -32,7 +32,8 @@ class Input:
 
     With `ndim`, only that rank is accepted. An input is optional when its parameter in `outputs`
     defaults to None. `enqueue` may write an `inplace` input, which `outputs` must return. For a
-    parameter like `*parts`, it describes each part.
+    parameter like `*parts`, it describes each part. Without `none_if_absent`, `enqueue` gets an
+    absent input as a tensor with no axes and no bytes, so the same code serves with and without it.
     """
 
     shape_length = 0
@@ -43,17 +44,24 @@ class Input:
         like: str | None = None,
         ndim: int | None = None,
         inplace: bool = False,
+        none_if_absent: bool = True,
     ) -> None:
         if dtypes and like:
             raise ArgumentError("an Input lists its types or is `like` another, but not both")
         if ndim is not None and not _is_integer(ndim, 0, MAX_RANK):
             raise ArgumentError(f"an Input's ndim is from 0 to {MAX_RANK}, not {ndim!r}")
-        if not isinstance(inplace, bool):
-            raise ArgumentError(f"an Input's inplace is True or False, not {inplace!r:.80}")
+        for name, flag in (("inplace", inplace), ("none_if_absent", none_if_absent)):
+            if not isinstance(flag, bool):
+                raise ArgumentError(f"an Input's {name} is True or False, not {flag!r:.80}")
+        if ndim is not None and not none_if_absent:
+            raise ArgumentError(
+                "an Input with an ndim is None if absent, since it has no axes then"
+            )
         self.dtypes = tuple(dict.fromkeys(map(dtype_name, dtypes or SCALARS)))
         self.like = like
         self.ndim = ndim
         self.inplace = inplace
+        self.none_if_absent = none_if_absent
 
 
 class ShapeInput(Input):

@@ -35,6 +35,7 @@ class InputInfo:
     shape_length: int  # 0 unless it is a shape input.
     inplace: bool = False
     variadic: bool = False  # Only the last input can be.
+    none_if_absent: bool = True
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class Interface:
                     spec.shape_length,
                     spec.inplace,
                     parameter.kind is parameter.VAR_POSITIONAL,
+                    spec.none_if_absent or parameter.default is not None,
                 )
             )
             if inputs[-1].variadic and (spec.inplace or spec.shape_length):

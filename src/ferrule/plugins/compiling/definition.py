@@ -150,7 +150,9 @@ class Definition:
         results = self._shapes.results(self._known(key.input_types, key.choices))
         possible = [outputs for outputs in results if _type_codes(outputs) == key.output_types]
         edits = sources.edits_under(Path("/"))  # Of a .cu file or a header, wherever it is.
-        situation = target, tuple(map(bool, key.input_types)), output_forms(possible), edits
+        inputs = zip(self.interface.inputs, key.input_types, strict=True)
+        are_none = tuple(info.none_if_absent and not code for info, code in inputs)
+        situation = target, are_none, output_forms(possible), edits
         earlier = self._variants.setdefault(situation, [])
         for other, variant in earlier:
             if all(other.words[i] == key.words[i] for i in variant.consulted):

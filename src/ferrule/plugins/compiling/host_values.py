@@ -7,13 +7,14 @@ from typing import Any
 from ferrule.ir import build
 from ferrule.ir.intrinsics import host
 from ferrule.ir.nodes import Buffer, Call, Const, Expr
-from ferrule.ir.types import BOOL, INT32, INT64, SCALARS, TYPE_CODES, UINT8, DType
+from ferrule.ir.types import BOOL, INT32, INT64, SCALARS, TYPE_CODES, TYPE_NAMES, UINT8, DType
 from ferrule.lang.core import values
 from ferrule.lang.core.buffers import BufferView, make_view
 from ferrule.lang.core.context import current, error
 from ferrule.lang.core.values import Value
 from ferrule.lang.parser.host import SlotTensor
 from ferrule.plugins.authoring.fields import FieldInfo
+from ferrule.plugins.authoring.interface import InputInfo
 
 
 class PluginTensor(SlotTensor):
@@ -41,6 +42,29 @@ class PluginTensor(SlotTensor):
             Value(self.ask(host.SLOT_TYPE, result=INT32))
             == TYPE_CODES[values.as_dtype(dtype).element_name]
         )
+
+
+class _PerhapsAbsent(PluginTensor):
+    """An input that may turn out to be absent at run time, and would then have no type."""
+
+    @property
+    def element(self) -> DType:
+        raise error(
+            f"`{self.name}` may be absent, so its type is not known",
+            "use its `shape`, `raw` and `has_dtype`, or declare it without none_if_absent=False",
+        )
+
+    @element.setter
+    def element(self, dtype: DType) -> None:
+        pass
+
+
+def input_tensor(info: InputInfo, slot: int, type_code: int) -> PluginTensor | None:
+    if not info.none_if_absent:
+        return _PerhapsAbsent(info.name, slot, UINT8)
+    if not type_code:
+        return None
+    return PluginTensor(info.name, slot, SCALARS[TYPE_NAMES[type_code]], info.ndim)
 
 
 def prepared(name: str, slot: int, result: Buffer) -> BufferView:

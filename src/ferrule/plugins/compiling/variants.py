@@ -116,7 +116,7 @@ class _Compilation:
     ) -> Variant:
         interface, outputs = self._interface, {}
         tensors: list[PluginTensor | None] = [
-            PluginTensor(info.name, slot, SCALARS[TYPE_NAMES[code]], info.ndim) if code else None
+            host_values.input_tensor(info, slot, code)
             for slot, (info, code) in enumerate(
                 zip(interface.inputs, self._key.input_types, strict=True)
             )
