@@ -137,6 +137,17 @@ def test_a_model_that_ferrule_quantized_saves_and_loads(kind, settings, form, tm
     assert from_pretrained(tmp_path, dtype=torch.bfloat16).dtype == torch.bfloat16
 
 
+def test_saving_does_not_rearrange_codes_and_a_part_may_be_converted(tmp_path):
+    # transformers stores this model's q, k and v as one tensor.
+    fused = transformers.NomicBertModel(transformers.NomicBertConfig(**SIZES, pad_token_id=0))
+    headless = tiny("gpt_neox")
+    for model, part in [(fused, fused), (headless, headless.base_model)]:
+        quantize_model(part)
+        model.save_pretrained(tmp_path)
+        state = from_pretrained(tmp_path).state_dict()
+        torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.fixture(scope="module")
 def fp8(tmp_path_factory):
     write_quantized(tiny(), folder := tmp_path_factory.mktemp("fp8"), *transformers_fp8((128, 128)))

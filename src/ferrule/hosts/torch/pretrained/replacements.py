@@ -47,7 +47,14 @@ def replacements(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Replace
     """Refuses whatever cannot be loaded, and reads no codes."""
     planner = _Planner(model, checkpoint)
     if checkpoint.settings.method == OURS:
-        return [planner.saved(*each) for each in recorded_formats(checkpoint).items()]
+        formats = recorded_formats(checkpoint)
+        # Only a part may have been converted, such as the model without its head.
+        parts = (f"{name}." if name else "" for name, _ in model.named_modules())
+        stored = checkpoint.tensors
+        part = next(
+            (p for p in parts if all(f"{p}{name}.scales" in stored for name in formats)), ""
+        )
+        return [planner.saved(part + name, options) for name, options in formats.items()]
     found = [planner.foreign(name, name) for name in checkpoint.layers]
     return found + [planner.foreign(*each) for each in planner.tied_to_embeddings()]
 
@@ -59,7 +66,6 @@ class _Planner:
             checkpoint.path,
             checkpoint.tensors,
         )
-        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
         self._modules = {
             name: module
             for name, module in model.named_modules(remove_duplicate=False)
@@ -144,8 +150,6 @@ class _Planner:
 
     def saved(self, name: str, options: dict[str, Any]) -> Replacement:
         """A layer that Ferrule saved, whose tensors are its `state_dict`."""
-        if name not in self._modules and self._prefix + name in self._modules:
-            name = self._prefix + name  # It was converted without its head.
         (old, (rows, columns)), options = self._place(name), dict(options)
         bias, rounds_x = self._bias(name, old, rows), options.pop("int8_activations", False)
         with self._checkpoint.blaming(name):

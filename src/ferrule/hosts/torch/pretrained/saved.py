@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-import torch
-
 from ferrule.errors import FileError
 from ferrule.hosts.torch.embedding import QuantizedEmbedding
 from ferrule.hosts.torch.linear import QuantizedLinear, format_of
@@ -17,7 +15,7 @@ _GROUPS = "quantized_layers"
 _OPTIONS = "format", "group_size", "symmetric", "block", "int8_activations"
 
 
-def record_formats(model: torch.nn.Module) -> None:
+def record_formats(model: Any) -> None:
     """Any other model is left alone."""
     if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
         return
@@ -31,10 +29,12 @@ def record_formats(model: torch.nn.Module) -> None:
     if groups:
         listed = [{**dict(options), "names": names} for options, names in groups.items()]
         model.config.quantization_config = {"quant_method": OURS, "version": 1, _GROUPS: listed}
+        # Or transformers would save in the layout of its old checkpoints, and rearrange codes.
+        model._weight_conversions = []
 
 
 def recorded_formats(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """The options of each layer, by its name in the model that was saved."""
+    """The options of each layer, by its name in the module that was converted."""
     formats: dict[str, dict[str, Any]] = {}
     match checkpoint.settings.stated(_GROUPS):
         case [list(groups)] if groups:

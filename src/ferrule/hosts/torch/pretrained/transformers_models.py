@@ -1,4 +1,4 @@
-"""Every use of transformers, private API included: a blank model, and the names of its tensors."""
+"""All that imports transformers, private API too: a blank model, and the names of its tensors."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from transformers.utils.logging import tqdm as progress_bar
 
 from ferrule.errors import ArgumentError, FileError
 from ferrule.hosts.torch.pretrained.filling import Source
+from ferrule.hosts.torch.pretrained.saved import recorded_formats
 from ferrule.quantization.checkpoints.reading import Checkpoint, owner
 from ferrule.quantization.checkpoints.settings import OURS, SECTIONS, read_json
 
@@ -80,6 +81,10 @@ def adapt(checkpoint: Checkpoint, model: Any) -> dict[str, Source]:
 
     Returns what it makes of those.
     """
+    if checkpoint.settings.method == OURS:
+        modules = dict(model.named_modules())
+        if recorded_formats(checkpoint).keys() <= modules.keys():
+            return {}  # It was converted as a whole, and so was saved as it is.
     transforms = get_model_conversion_mapping(model)
     checkpoint.rename(_new_names(checkpoint, model, transforms).get)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
