@@ -45,6 +45,59 @@ def test_eight_bit_floats(form):
     form.compare(orientations, (a, b, small((2, 40, 40))), SHAPE=(32, 16, 32), WARPS=2)
 
 
+@forms(slow=[AMPERE])
+def test_every_eight_bit_float_is_multiplied_exactly(form):
+    codes = np.diag(np.arange(256, dtype=np.uint8))
+    a, b = codes.view("float8_e4m3fn"), np.eye(256).astype("float8_e5m2")
+    for turned in (False, True):  # Each type in turn has every code.
+        if turned:
+            a, b = np.eye(256).astype("float8_e4m3fn"), codes.view("float8_e5m2")
+        *_, out = form.run(diagonal_blocks, a, b, small((256, 32)))
+        expected = (b if turned else a).diagonal().astype("float32")
+        np.testing.assert_array_equal(out[np.arange(256), np.arange(256) % 32], expected)
+
+
+@T.jit
+def diagonal_blocks(a: T.Buffer, b: T.Buffer, out: T.Buffer):
+    for i in tile.blocks(256, 32, warps=1):
+        product = tile.load(a, (i, i), (32, 32)) @ tile.load(b, (i, i), (32, 32)).T
+        tile.store(out, (i, 0), product)
+
+
+@T.jit
+def in_blocks(a: T.Buffer, b: T.Buffer, table: T.Buffer, out: T.Buffer, SHAPE: T.constexpr):
+    scales = table.view(-1, 200)  # Rows that are plainly aligned come with the factors' stages.
+    for m, n in tile.blocks(out.shape, SHAPE):
+        sums = tile.zeros(SHAPE)
+        for k in range(0, a.shape[1], 32):
+            rows = tile.load(scales, (k // 32, m), SHAPE[0])
+            columns = tile.load(scales, (k // 32 + 1, n), SHAPE[1])
+            product = tile.load(a, (m, k), (SHAPE[0], 32)) @ tile.load(b, (n, k), (SHAPE[1], 32)).T
+            sums += product * (rows[:, None] + columns + tile.arange(SHAPE[1]))
+        if m > 0:
+            tile.store(out, (m, n), sums)
+        else:
+            tile.store(out, (m, n), -sums)
+
+
+@forms(slow=[HOPPER])
+@pytest.mark.parametrize("shape", [(128, 128), (64, 256)])
+def test_a_large_product_is_scaled_and_added_in_pieces(form, shape):
+    arguments = a, b, table, _ = (
+        *(small((rows, 96), "int8") for rows in (150, 200)),
+        *map(small, [(4, 200), (150, 200)]),
+    )
+    scales = table[:3, :150, None] + table[1:, None] + np.arange(200) % shape[1]
+    parts = (np.float64(x).reshape(-1, 3, 32) for x in (a, b))
+    expected = np.einsum("igk,jgk,gij->ij", *parts, scales)
+    expected[: shape[0]] *= -1
+    executable = form.compile(in_blocks, *arguments, SHAPE=shape)
+    for offset in (0, 1):
+        np.testing.assert_array_equal(
+            form.call(executable, *arguments, offset=offset)[-1], expected
+        )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((5, 3, 7), "float16"), ((1, 24, 40), "int8"), ((9, 1, 1), "float32")]

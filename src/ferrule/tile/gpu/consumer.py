@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import product as combinations
+from typing import TypeAlias
 
 from ferrule import lang as T
 from ferrule.ir.nodes import Assign
@@ -20,9 +22,11 @@ from ferrule.tile.gpu.in_flight import InFlight
 from ferrule.tile.gpu.layouts import Axis, Layout, Team, project, register_counts
 from ferrule.tile.gpu.placement import Placement
 from ferrule.tile.gpu.products import Multiplication, SharedFactor
-from ferrule.tile.gpu.registers import Elements, Registers
+from ferrule.tile.gpu.promotion import Promotion
+from ferrule.tile.gpu.registers import Elements, Registers, gather_run
 from ferrule.tile.gpu.schedule import Group, Ring, Schedule, warp_digits
 from ferrule.tile.gpu.shared import SharedTile, SwizzledTile
+from ferrule.tile.gpu.stages import staged_tile
 from ferrule.tile.program import formulas
 from ferrule.tile.program.facts import Facts
 from ferrule.tile.program.formulas import Formula, Position, Read, Shape, Variable
@@ -40,6 +44,7 @@ from ferrule.tile.program.tree import Node, Program
 from ferrule.tile.program.windows import at_position
 
 _FULL_WARP = 0xFFFFFFFF
+_Operands: TypeAlias = dict[tuple[Variable, Layout | None], Registers]
 
 
 @dataclass(frozen=True)
@@ -49,16 +54,16 @@ class Plan:
     program: Program
     facts: Facts
     placement: Placement
+    promotions: dict[Operation, Promotion]
     schedule: Schedule
     target: Target
     memory: T.Buffer  # The CTA's shared memory, as bytes.
 
     def stage_tiles(self, ring: Ring, group: Group, stage: Index) -> dict[Variable, SwizzledTile]:
-        start = self.schedule.offsets[ring] + stage * ring.stage_bytes
-        offsets = (start + sum(group.sizes[:i]) for i in range(len(group.loads)))
+        start = self.schedule.offsets[ring]
         return {
-            x.target: SwizzledTile(self.memory, offset, x.shape, x.target.dtype)
-            for x, offset in zip(group.loads, offsets, strict=True)
+            x.target: staged_tile(x, self.memory, start + ring.offset(group, x, stage))
+            for x in group.loads
         }
 
 
@@ -70,6 +75,7 @@ class Consumer(ABC):
         self.staged: dict[Variable, SwizzledTile] = {}
         self._placement, self._target = plan.placement, plan.target
         self._registers: dict[tuple[Variable, Layout], Registers] = {}
+        self._pieces: dict[Product, Multiplication] = {}
 
     @abstractmethod
     def statement(self, node: Node) -> None:
@@ -117,21 +123,11 @@ class Consumer(ABC):
         if isinstance(operation, Load) and operation not in self._placement.layouts:
             self._load_each_layout(operation)
             return
-        layout = self._placement.layouts[operation]
-        operands = {
-            (variable, wanted): self._in_layout(operation, variable, wanted)
-            for variable, wanted in self._placement.needs(operation)
-        }
-
-        def element(formula: Formula, index: Sequence[Index]) -> Value:
-            def leaf(part: Read | Position) -> Value:
-                if isinstance(part, Position):
-                    return self.team.position(layout[part.axis], index[part.axis])
-                registers = operands[part.variable, project(layout, part.axes)]
-                return registers([0 if axis is None else index[axis] for axis in part.axes])
-
-            return formulas.evaluate(formula, leaf)
-
+        if promotion := self.plan.promotions.get(operation):
+            (self._start_pieces if operation is promotion.product else self._add_pieces)(promotion)
+            return
+        layout, operands = self._placement.layouts[operation], self._operands(operation)
+        element = partial(self._element, layout, operands)
         if isinstance(operation, Store):
             self._store(node, operation, element)
         elif isinstance(operation, Extract):
@@ -149,6 +145,28 @@ class Consumer(ABC):
                 self._multiply(operation, result, operands, element)
             if result is not home:
                 self._exchange(operation, result, home)
+
+    def _operands(self, operation: Operation, but: Variable | None = None) -> _Operands:
+        return {
+            (variable, wanted): self._in_layout(operation, variable, wanted)
+            for variable, wanted in self._placement.needs(operation)
+            if variable is not but
+        }
+
+    def _element(
+        self,
+        layout: Layout,
+        operands: Mapping[tuple[Variable, Layout | None], Elements],
+        formula: Formula,
+        index: Sequence[Index],
+    ) -> Value:
+        def leaf(part: Read | Position) -> Value:
+            if isinstance(part, Position):
+                return self.team.position(layout[part.axis], index[part.axis])
+            registers = operands[part.variable, project(layout, part.axes)]
+            return registers([0 if axis is None else index[axis] for axis in part.axes])
+
+        return formulas.evaluate(formula, leaf)
 
     def _do_once(self, node: Node) -> None:
         facts, builder = self.plan.facts, current()
@@ -294,13 +312,9 @@ class Consumer(ABC):
             place = tuple(let("at", x) for x in team.positions(result.layout, kept))
             result.words[tuple(kept)] = reduce(combine, (scratch[(*place, i)] for i in range(ways)))
 
-    def _multiply(
-        self,
-        product: Product,
-        sums: Registers,
-        operands: dict[tuple[Variable, Layout | None], Registers],
-        element: copies.Evaluator,
-    ) -> None:
+    def _multiplication(
+        self, product: Product, sums: Registers, operands: _Operands
+    ) -> Multiplication:
         placement, a, b = self._placement, product.a, product.b
         left: SharedFactor | Registers
         if placement.reads_in_place(product, a):
@@ -317,16 +331,53 @@ class Consumer(ABC):
             tile = self._share_factor(product, operands[b.variable, None])
         right = SharedFactor(tile, placement.has_depth_last(product, b))
         grid = placement.grid(product.shape)
-        work = Multiplication(sums, left, right, product.depth, grid, self.team)
+        return Multiplication(sums, left, right, product.depth, grid, self.team)
+
+    def _multiply(
+        self, product: Product, sums: Registers, operands: _Operands, element: copies.Evaluator
+    ) -> None:
+        work = self._multiplication(product, sums, operands)
         if product.addend and not product.accumulates:
             sums.fill(partial(element, product.addend), self._target)
         elif not product.addend:
             sums.fill(lambda _: T.cast(0, str(sums.dtype)), self._target)
-        if placement.uses_wgmma:
+        if self._placement.uses_wgmma:
             products.multiply_with_wgmma(work, accumulates=product.addend is not None)
             self.in_flight.add(product, sums)
         else:
-            products.multiply_with_mma(work)
+            products.multiply_with_mma(work, self._target)
+
+    def _start_pieces(self, promotion: Promotion) -> None:
+        product = promotion.product
+        piece = Registers("piece", product.target.dtype, promotion.piece.sums)
+        piece.fill(lambda _: T.cast(0, str(piece.dtype)), self._target)
+        self._pieces[product] = work = self._multiplication(product, piece, self._operands(product))
+        products.multiply_with_wgmma(work, accumulates=False)
+        self.in_flight.add(product, piece)
+
+    def _add_pieces(self, promotion: Promotion) -> None:
+        """While one warpgroup adds a piece to its sums, the tensor cores work for another."""
+        product, addition = promotion.product, promotion.addition
+        work, layout = self._pieces[product], self._placement.layouts[product]
+        sums, piece = self._result_registers(addition)[0], work.sums
+        operands = self._operands(addition, but=product.target)
+
+        def from_piece(at: Sequence[Index]) -> Value:
+            return piece([index % count for index, count in zip(at, piece.counts, strict=True)])
+
+        known: dict[tuple[Variable, Layout | None], Elements] = dict(operands)
+        known[product.target, layout] = from_piece
+        added = partial(self._element, layout, known, addition.value)
+        starts = (range(0, n, step) for n, step in zip(sums.counts, piece.counts, strict=True))
+        for row, column in combinations(*starts):
+            if row or column:
+                later = replace(work, first_band=row // 2, first_column=column * 4)
+                products.multiply_with_wgmma(later, accumulates=False)
+                self.in_flight.add(product, piece)
+                self.in_flight.finish_all()
+            with unrolled(piece.counts, sums.packing) as (i, j):
+                at = [row + i, column + j]
+                sums.set_run(at, gather_run(added, at, sums.packing, self._target))
 
     def _share_factor(self, product: Product, source: Registers) -> SwizzledTile:
         """B is always read from shared memory."""

@@ -13,6 +13,7 @@ from ferrule.tile.gpu.copies import copy_to_shared
 from ferrule.tile.gpu.layouts import WARP, Team
 from ferrule.tile.gpu.schedule import Ring
 from ferrule.tile.gpu.shared import SwizzledTile
+from ferrule.tile.gpu.stages import staged_window
 from ferrule.tile.grid import Grid
 from ferrule.tile.program.operations import Load
 from ferrule.tile.program.tree import Node
@@ -55,7 +56,8 @@ class _Cooperative(Consumer):
     def _copy(self, load: Load, tile: SwizzledTile) -> None:
         # Attention has no registers to spare.
         batch = 4 if self.plan.program.reduces else 16
-        copy_to_shared(load.window, tile, self.team, self.plan.facts, is_unrolled=True, batch=batch)
+        window = staged_window(load)
+        copy_to_shared(window, tile, self.team, self.plan.facts, is_unrolled=True, batch=batch)
 
     def _copy_now(self, node: Node, ring: Ring, *, is_first: bool) -> None:
         load, tiles = node.operation, self.plan.stage_tiles(ring, ring.groups[0], 0)

@@ -7,9 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ferrule.errors import KernelError
-from ferrule.ir import build
 from ferrule.ir.target import Target
-from ferrule.ir.types import FLOAT16
 from ferrule.tile.gpu import layouts
 from ferrule.tile.gpu.layouts import Layout, WarpGrid, project, register_counts
 from ferrule.tile.gpu.products import STEP_BYTES, wgmma_columns
@@ -17,7 +15,6 @@ from ferrule.tile.gpu.shared import CHUNK, can_swizzle
 from ferrule.tile.program import formulas
 from ferrule.tile.program.formulas import Read, Shape, Variable, own_axes, whole
 from ferrule.tile.program.operations import (
-    Compute,
     Definition,
     Load,
     Operation,
@@ -33,9 +30,9 @@ def is_transposed(factor: Read) -> bool:
     return factor.axes == (1, 0)
 
 
-def adapt_factors(program: Program, target: Target) -> None:
-    """Refuse the products that tensor cores cannot do, and widen the types that this GPU lacks."""
-    for node, product in list(program.steps):
+def check_products(program: Program, target: Target) -> None:
+    """Refuse the products that tensor cores cannot do."""
+    for node, product in program.steps:
         if not isinstance(product, Product):
             continue
         dtype, span = product.a.variable.dtype, node.statement.span
@@ -50,18 +47,6 @@ def adapt_factors(program: Program, target: Target) -> None:
                 f"for {dtype}, make the three extents multiples of 16, {step} and 8; "
                 "loads fill with zeros and stores clip",
             )
-        if dtype.is_float and dtype.bits == 8 and target.compute_capability < 89:
-            product.a, product.b = (_widened(node, x) for x in (product.a, product.b))
-    program.index()
-
-
-def _widened(user: Node, factor: Read) -> Read:
-    narrow = factor.variable
-    wide = Variable(narrow.name, narrow.shape, FLOAT16)
-    cast = formulas.trace(lambda x: x.astype("float16"), [whole(narrow)], [narrow.dtype])
-    step = Node(user.statement, Compute(wide.shape, wide, cast), user.parent, user.siblings)
-    user.siblings.insert(user.siblings.index(user), step)
-    return Read(wide, factor.axes)
 
 
 class Placement:
@@ -117,7 +102,7 @@ class Placement:
         grid, b = self.grid(product.shape), product.b.variable
         period = 1 if self.has_depth_last(product, product.b) else math.gcd(b.shape[1], 64)
         is_whole = grid.down * grid.across == self._warps
-        return is_whole and wgmma_columns(grid, b.dtype, period) > 0
+        return is_whole and wgmma_columns(grid.warp_columns, b.dtype, period) > 0
 
     def grid(self, shape: Shape) -> WarpGrid:
         (rows, columns), warps = shape, self._warps
@@ -216,21 +201,3 @@ def _require_room(node: Node, shape: Shape, layout: Layout, warps: int) -> None:
             if is_even
             else f"{warps} warps cannot share it evenly: round {rounded} up to powers of two",
         )
-
-
-def staged_loads(program: Program) -> set[Variable]:
-    """The loads that go to shared memory: factors, and those of a loop that multiplies."""
-    products = [(node, x) for node, x in program.steps if isinstance(x, Product)]
-    factors = {factor.variable for _, x in products for factor in (x.a, x.b)}
-    staged = set()
-    for node, load in program.steps:
-        if not isinstance(load, Load) or not program.only_writer(load.target) or load.reads():
-            continue
-        loop = next((outer for outer in node.ancestors() if outer.is_loop), None)
-        is_wanted = load.target in factors or any(loop and other in loop for other, _ in products)
-        is_global = build.pointer_of(load.window.buffer.data).scope == "global"
-        dtype = load.target.dtype
-        fits = can_swizzle(load.shape, dtype) and not dtype.is_bool
-        if is_wanted and is_global and fits and load.fill == build.const(0, dtype):
-            staged.add(load.target)
-    return staged

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 from ferrule import lang as T
-from ferrule.ir.types import FLOAT32, DType
+from ferrule.ir.target import Target
+from ferrule.ir.types import FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, DType
 from ferrule.lang.core.values import Index, Value
 from ferrule.tile.emit import assign, let, unrolled
 from ferrule.tile.gpu.layouts import Team, WarpGrid
@@ -44,6 +47,9 @@ class Multiplication:
     depth: int
     grid: WarpGrid
     team: Team
+    # For `wgmma`, the sums may be a piece of the warp's, from this band and column on.
+    first_band: int = 0
+    first_column: int = 0
 
     @property
     def step_depth(self) -> int:
@@ -67,9 +73,12 @@ class Multiplication:
         return [self.a.words[2 * band + i % 2, 2 * step + i // 2] for i in range(4)]
 
 
-def multiply_with_mma(work: Multiplication) -> None:
-    """Adds the product to the sums."""
+def multiply_with_mma(work: Multiplication, target: Target) -> None:
+    """Adds the product to the sums, which for FP8 start at zero."""
     grid, team = work.grid, work.team
+    lacks_type = work.b.dtype in (FLOAT8_E4M3, FLOAT8_E5M2) and target.compute_capability < 89
+    # Through float16 it takes each word's odd bytes, and then its even ones.
+    parts = [partial(_mma_in_float16, shift=x) for x in (0, 8)] if lacks_type else [partial(_mma)]
     eighths = grid.warp_columns // 8
     at_once = math.gcd(eighths, 2)
     with unrolled([work.steps]) as (step,):
@@ -85,8 +94,10 @@ def multiply_with_mma(work: Multiplication) -> None:
             column = grid.first_column(team) + eighth * 8
             b = _load_matrices(work.b, team, column, step, 2 * at_once, is_a=False)
             with unrolled([grid.bands]) as (band,):
-                for j in range(at_once):
-                    _mma(work, work.fragment(band, eighth + j), list(a[band]), b[2 * j : 2 * j + 2])
+                for mma, j in product(parts, range(at_once)):
+                    mma(work, work.fragment(band, eighth + j), list(a[band]), b[2 * j : 2 * j + 2])
+    if lacks_type and (count := [work.a.dtype, work.b.dtype].count(FLOAT8_E4M3)):
+        work.sums.fill(lambda index: work.sums(index) * 256.0**count, target)
 
 
 def _load_matrices(
@@ -128,6 +139,23 @@ def _mma(work: Multiplication, sums: list[Value], a: list[Value], b: list[Value]
         assign(held, held + value)
 
 
+def _mma_in_float16(
+    work: Multiplication, sums: list[Value], a: list[Value], b: list[Value], shift: int
+) -> None:
+    factors = [*((x, work.a.dtype) for x in a), *((x, work.b.dtype) for x in b)]
+    pairs = [_odd_bytes_as_float16(word << shift, dtype) for word, dtype in factors]
+    T.ptx["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"](*sums, *pairs, *sums)
+
+
+def _odd_bytes_as_float16(word: Value, dtype: DType) -> Value:
+    """Exactly, except that E4M3 comes out 256 times too small."""
+    if dtype == FLOAT8_E5M2:
+        return let("pair", word & 0xFF00FF00)
+    magnitudes = let("magnitudes", word & 0x7F007F00)
+    nans = (magnitudes + 0x01000100) & 0x80008000  # These fill the exponent.
+    return let("pair", word & 0x80008000 | (magnitudes | nans) >> 1)
+
+
 def _split(word: Value) -> tuple[Value, Value, Value]:
     """A float32's leading TF32 part; that again, but 0 for infinity; and the rest."""
     value = T.reinterpret("float32", word)
@@ -141,11 +169,11 @@ def _split(word: Value) -> tuple[Value, Value, Value]:
     return leading, finite, rest
 
 
-def wgmma_columns(grid: WarpGrid, b_dtype: DType, period: int) -> int:
+def wgmma_columns(columns: int, b_dtype: DType, period: int) -> int:
     """The columns of one `wgmma`, which starts at a multiple of `period`. 0 if there are none."""
     multiple = math.lcm(16 if b_dtype.is_integer else 8, period)
     widths = range(multiple, 257, multiple)
-    return max((width for width in widths if grid.warp_columns % width == 0), default=0)
+    return max((width for width in widths if columns % width == 0), default=0)
 
 
 def _descriptor(factor: SharedFactor, first: Index) -> Value:
@@ -167,7 +195,8 @@ def _advanced(factor: SharedFactor, descriptor: Value, outer: Index, k: Index) -
 def multiply_with_wgmma(work: Multiplication, *, accumulates: bool) -> None:
     """Starts the product as one group, which must be waited for."""
     grid, team, a, b = work.grid, work.team, work.a, work.b
-    width = wgmma_columns(grid, b.dtype, 1 if b.has_depth_last else b.tile.panel_columns)
+    bands, columns = work.sums.counts[0] // 2, work.sums.counts[1] * 4
+    width = wgmma_columns(columns, b.dtype, 1 if b.has_depth_last else b.tile.panel_columns)
     wgmma = T.ptx[f"wgmma.mma_async.sync.aligned.m64n{width}k{work.step_depth}.{work.types}"]
     shared = [x for x in (a, b) if isinstance(x, SharedFactor)]
     options = [1, 1] * b.dtype.is_float
@@ -180,9 +209,10 @@ def multiply_with_wgmma(work: Multiplication, *, accumulates: bool) -> None:
     if accumulates:
         work.sums.pin()
     T.ptx.wgmma.fence.sync.aligned()
-    with unrolled([work.steps, grid.bands, grid.warp_columns], width) as (step, band, column):
+    with unrolled([work.steps, bands, columns], width) as (step, own_band, own_column):
+        sums = [x for j in range(width // 8) for x in work.fragment(own_band, own_column // 8 + j)]
+        band, column = work.first_band + own_band, work.first_column + own_column
         k = step * work.step_depth
-        sums = [x for j in range(width // 8) for x in work.fragment(band, column // 8 + j)]
         operands = (
             [_advanced(a, left, band * 16 * grid.down, k)]
             if isinstance(a, SharedFactor)

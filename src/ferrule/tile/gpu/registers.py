@@ -18,7 +18,13 @@ from ferrule.tile.gpu.layouts import Layout, register_counts, run_of
 
 # An element, from the number of its register along each axis.
 Elements: TypeAlias = Callable[[Sequence[Index]], Value]
-_PAIRS = {"float16": "f16x2", "bfloat16": "bf16x2"}
+# The instructions that round two float32 at once, and the first GPUs to have them.
+_PAIRS = {
+    "float16": ("cvt.rn.f16x2.f32", 80),
+    "bfloat16": ("cvt.rn.bf16x2.f32", 80),
+    "float8_e4m3fn": ("cvt.rn.satfinite.e4m3x2.f32", 89),
+    "float8_e5m2": ("cvt.rn.satfinite.e5m2x2.f32", 89),
+}
 
 
 def vector_of(dtype: DType, lanes: int) -> str:
@@ -30,13 +36,13 @@ def gather_run(elements: Elements, first: Sequence[Index], count: int, target: T
     lanes = [elements([*first[:-1], first[-1] + i]) for i in range(count)]
     if count == 1:
         return lanes[0]
-    sources = [_narrowed_from(lane) for lane in lanes] if target.compute_capability >= 80 else []
-    wide = [source for source in sources if source is not None]
-    if len(wide) < count or (pair := _PAIRS.get(lanes[0].dtype)) is None:
+    convert, since = _PAIRS.get(lanes[0].dtype, ("", math.inf))
+    wide = [source for source in map(_narrowed_from, lanes) if source is not None]
+    if len(wide) < count or target.compute_capability < since:
         return T.vector(*lanes)
-    words = [T.local_scalar("uint32") for _ in range(count // 2)]
+    words = [T.local_scalar(f"uint{2 * lanes[0].dtype.bits}") for _ in range(count // 2)]
     for word, low, high in zip(words, wide[::2], wide[1::2], strict=True):
-        T.ptx[f"cvt.rn.{pair}.f32"](word, high, low)  # One instruction in place of three.
+        T.ptx[convert](word, high, low)
     return T.reinterpret(f"{lanes[0].dtype}x{count}", T.vector(*words) if count > 2 else words[0])
 
 

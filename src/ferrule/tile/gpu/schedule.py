@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TypeAlias
 
 from ferrule.errors import KernelError
@@ -12,10 +13,13 @@ from ferrule.ir import build
 from ferrule.ir.nodes import Allocate, Effect, For
 from ferrule.ir.target import Target
 from ferrule.lang.builtins.launch import current_kernel
+from ferrule.lang.core.values import Index
 from ferrule.tile.gpu import tma
 from ferrule.tile.gpu.layouts import Digit, Layout
 from ferrule.tile.gpu.placement import Placement
+from ferrule.tile.gpu.promotion import Promotion
 from ferrule.tile.gpu.shared import SharedTile, SwizzledTile
+from ferrule.tile.gpu.stages import is_row, next_operation, staged_bytes, staged_window
 from ferrule.tile.program.facts import Facts
 from ferrule.tile.program.formulas import Variable
 from ferrule.tile.program.operations import Definition, Load, Operation, Product, Reduce, Store
@@ -40,8 +44,12 @@ class Group:
         return [node.operation for node in self.nodes if isinstance(node.operation, Load)]
 
     @property
-    def sizes(self) -> list[int]:
-        return [SwizzledTile.bytes_for(x.shape, x.target.dtype) for x in self.loads]
+    def sizes(self) -> list[tuple[int, bool]]:
+        return [(staged_bytes(x), is_row(x)) for x in self.loads]
+
+    @property
+    def is_unbroken(self) -> bool:
+        return all(next_operation(a) is b for a, b in pairwise(self.nodes))
 
     @property
     def span(self) -> _Span:
@@ -66,8 +74,34 @@ class Ring:
     fetching: set[Node] = field(default_factory=set)
 
     @property
-    def stage_bytes(self) -> int:
-        return sum(self.groups[0].sizes)
+    def _matrix_bytes(self) -> int:
+        return sum(size for size, is_a_row in self.groups[0].sizes if not is_a_row)
+
+    def takes(self, group: Group) -> bool:
+        """One that is like its own, or only some rows, which then lie where matrices do."""
+        sizes, are_rows = zip(*group.sizes, strict=True)
+        fits = all(are_rows) and sum(sizes) <= self._matrix_bytes
+        is_free = not any(_overlap(group.span, x.span) for x in self.groups)
+        return is_free and (fits or group.sizes == self.groups[0].sizes)
+
+    def offset(self, group: Group, load: Load, stage: Index) -> Index:
+        """Rows come after all the stages' matrices, which must start at multiples of 1024."""
+        alike = [x for x in group.loads if is_row(x) == is_row(load)]
+        sizes = list(map(staged_bytes, alike))
+        before = sum(sizes[: alike.index(load)])
+        if is_row(load) and group.sizes == self.groups[0].sizes:
+            return stage * sum(sizes) + (self.stages * self._matrix_bytes + before)
+        return stage * self._matrix_bytes + before
+
+    @property
+    def bytes(self) -> int:
+        ends = (
+            self.offset(group, x, self.stages - 1)
+            + math.prod(staged_window(x).shape) * x.target.dtype.bytes
+            for group in self.groups
+            for x in group.loads
+        )
+        return int(max(ends))
 
 
 def warp_digits(layout: Layout, reduce: Reduce) -> list[Digit]:
@@ -82,11 +116,13 @@ class Schedule:
         program: Program,
         facts: Facts,
         placement: Placement,
+        promotions: Mapping[Operation, Promotion],
         target: Target,
         warps: int,
         stages: int | None,
     ) -> None:
         self._program, self._facts, self._placement, self._warps = program, facts, placement, warps
+        self._promotions = promotions
         self.offsets: dict[Hashable, int] = {}
         self.bytes = 0
         groups, is_hopper = self._groups(placement.staged), target.arch == "sm_90a"
@@ -117,7 +153,7 @@ class Schedule:
                 uses = [node] * bool(self._placement.loaded[load.target])
                 uses += (
                     user.beside(node)
-                    for user in self._program.readers[load.target]
+                    for user, _ in self._program.steps
                     if self.reads_stage(user, load.target)
                 )
                 group = groups.setdefault(uses[0], Group([], uses[0], uses[-1]))
@@ -127,6 +163,8 @@ class Schedule:
 
     def reads_stage(self, node: Node, variable: Variable) -> bool:
         product = node.operation
+        if product and product in self._promotions:  # Its addition makes the later pieces.
+            product = self._promotions[product].product
         return isinstance(product, Product) and any(
             x.variable is variable and self._placement.reads_in_place(product, x)
             for x in (product.a, product.b)
@@ -155,10 +193,11 @@ class Schedule:
 
     def _shared_rings(self, groups: list[Group]) -> list[Ring]:
         rings: list[Ring] = []
-        for group in sorted(groups, key=lambda x: (not x.nodes[0].is_in_loop, x.span)):
+        for group in sorted(
+            _with_rows_joined(groups), key=lambda x: (not x.nodes[0].is_in_loop, x.span)
+        ):
             for ring in rings:
-                is_alike = ring.groups[0].sizes == group.sizes
-                if is_alike and not any(_overlap(group.span, x.span) for x in ring.groups):
+                if ring.takes(group):
                     ring.groups.append(group)
                     break
             else:
@@ -268,7 +307,7 @@ class Schedule:
         always = 0, len(self._program.nodes)
         for ring in self.rings:
             span = (ring.loop.start, ring.loop.end) if ring.loop else ring.groups[0].span
-            yield ring, ring.stages * ring.stage_bytes, 1024, always if self.producer else span
+            yield ring, ring.bytes, 1024, always if self.producer else span
         if self.piece_bytes:
             yield "pieces", self._warps * self.pieces * max(self.piece_bytes.values()), 1024, always
         for node in filter(self._facts.shared_result, self._program.nodes):
@@ -295,6 +334,18 @@ class Schedule:
             placed.append((start, start + size, span))
             self.offsets[owner] = start
         self.bytes = max((end for _, end, _ in placed), default=0)
+
+
+def _with_rows_joined(groups: list[Group]) -> list[Group]:
+    """A row arrives with the load after it, which saves a barrier of its own."""
+    joined: list[Group] = []
+    for group in sorted(groups, key=lambda x: -x.nodes[0].start):
+        follower = next_operation(group.nodes[0]) if is_row(group.loads[0]) else None
+        if host := next((x for x in joined if follower is x.nodes[0] and x.is_unbroken), None):
+            host.nodes[:0], host.first_use = group.nodes, group.first_use
+        else:
+            joined.append(replace(group, nodes=list(group.nodes)))
+    return joined[::-1]
 
 
 def _is_counted(loop: Node) -> bool:

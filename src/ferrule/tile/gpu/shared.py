@@ -103,3 +103,19 @@ class SwizzledTile(SharedTile):
         return self.unswizzled(row, column // self.panel_columns * self.panel_columns) + (
             inside ^ twist
         )
+
+
+@dataclass(frozen=True)
+class RowTile(SwizzledTile):
+    """One row, such as the scales that come with a stage. It needs no swizzle."""
+
+    @property
+    def width(self) -> int:
+        return self.shape[1] * self.dtype.bytes
+
+    @staticmethod
+    def bytes_for(shape: Shape, dtype: DType) -> int:
+        return -(-shape[1] * dtype.bytes // 128) * 128  # TMA writes to multiples of this.
+
+    def byte_offset(self, position: Sequence[Index]) -> Index:
+        return position[-1] * self.dtype.bytes

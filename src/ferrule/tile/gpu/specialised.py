@@ -24,6 +24,7 @@ from ferrule.tile.gpu.layouts import WARP, Team
 from ferrule.tile.gpu.registers import Elements
 from ferrule.tile.gpu.schedule import Group, Ring
 from ferrule.tile.gpu.shared import SwizzledTile
+from ferrule.tile.gpu.stages import is_row, staged_tile, staged_window
 from ferrule.tile.grid import Grid
 from ferrule.tile.program.facts import decides_control
 from ferrule.tile.program.operations import Load, Product, Store
@@ -64,7 +65,9 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     return {
         load
         for node in producer - differing
-        if isinstance(load := node.operation, Load) and node.is_in_loop and load.shape[0] % 16 == 0
+        if isinstance(load := node.operation, Load)
+        and node.is_in_loop
+        and staged_window(load).shape[0] % 16 == 0
     }
 
 
@@ -98,13 +101,13 @@ def launch_specialised(plan: Plan, grid: Grid, warps: int) -> None:
     maps = tma.TensorMaps(plan.facts)
     ring_of = {group: ring for ring in plan.schedule.rings for group in ring.groups}
     loads = [load for group in ring_of for load in group.loads]
-    direct = [load for load in loads if tma.host_form(load.window, plan.facts)]
+    direct = [load for load in loads if tma.host_form(staged_window(load), plan.facts)]
     common = _common_loads(plan, grid) if len(direct) == len(loads) else set()
     mapped = {}
     for load in direct:
-        columns = SwizzledTile(plan.memory, 0, load.shape, load.target.dtype).panel_columns
+        rows = 1 if is_row(load) else tma.box_rows(load.shape[0], 1 + (load in common))
         mapped[load] = maps.of(
-            load.window, tma.box_rows(load.shape[0], 1 + (load in common)), columns
+            staged_window(load), rows, staged_tile(load, plan.memory, 0).panel_columns
         )
     with on_host():
         by_tma = let("by_tma", every(*(x.is_usable for x in mapped.values())))
@@ -200,7 +203,7 @@ class _Producer:
         if team:
             for load in (load for load in group.loads if load not in direct):
                 copy_to_shared(
-                    load.window,
+                    staged_window(load),
                     tiles[load.target],
                     team,
                     shared.plan.facts,
@@ -211,11 +214,12 @@ class _Producer:
             T.ptx["fence.proxy.async.shared::cta"]()
             team.sync()
         with when(team is None or team.thread == 0):
-            ring.expect(stage, sum(math.prod(x.shape) * x.target.dtype.bytes for x in direct))
+            copied = (tiles[load.target] for load in direct)
+            ring.expect(stage, sum(math.prod(x.shape) * x.dtype.bytes for x in copied))
             for load in direct:
                 copy = partial(
                     tma.load_boxes,
-                    load.window,
+                    staged_window(load),
                     tiles[load.target],
                     self._mapped[load],
                     ring.barrier(stage),
@@ -242,7 +246,7 @@ class _Specialised(Consumer):
     def statement(self, node: Node) -> None:
         shared = self._shared
         for group, ring in shared.ring_of.items():
-            if node is group.nodes[-1]:
+            if node is min(group.nodes[-1], group.first_use, key=lambda x: x.start):
                 # The producer is about to need a stage, so this must not keep them all from it.
                 self.in_flight.limit(ring, min(ring.stages - 1, 1))
             if node is group.first_use:

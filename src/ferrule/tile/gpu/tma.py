@@ -80,7 +80,8 @@ def _make(window: Window, form: Sequence[Expr], rows: int, columns: int) -> Mapp
     extents = [T.Select(is_usable, Value(shape[0]), 0).expr, *shape[1:]]
     view = make_view(window.buffer.name, data, dtype, extents, strides)
     box = (*[1] * (rank - 2), rows, columns)
-    return Mapped(T.tensor_map(view, box, swizzle=columns * dtype.bytes), is_usable)
+    swizzle = columns * dtype.bytes if rows > 1 else 0
+    return Mapped(T.tensor_map(view, box, swizzle=swizzle), is_usable)
 
 
 def _coordinates(window: Window) -> list[Value]:

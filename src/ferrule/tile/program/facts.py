@@ -148,7 +148,8 @@ class Facts:
         pointer = access.window.buffer.data
         if isinstance(access, Load):
             return not self.is_constant_memory(pointer)
-        others = (node for node in self._program.nodes if node.operation is not access)
+        (own,) = (node for node, operation in self._program.steps if operation is access)
+        others = (x for x in self._program.nodes if x is not own and not own.excludes(x))
         touched = self._touched(others) | self._written_by_threads
         return _scope(pointer) != "global" or not touched.isdisjoint(self._origins.of(pointer))
 

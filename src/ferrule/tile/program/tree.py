@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ferrule.errors import KernelError
 from ferrule.ir import visit
-from ferrule.ir.nodes import Block, Body, Expr, For, Jump, Stmt, While
+from ferrule.ir.nodes import Block, Body, Expr, For, If, Jump, Stmt, While
 from ferrule.lang.core.context import current
 from ferrule.tile.program.formulas import Variable
 from ferrule.tile.program.operations import Definition, Operation, Reduce, operation_of
@@ -63,6 +63,14 @@ class Node:
             f"this uses a tile from line {other.statement.span.line}, whose block has ended",
             "give a variable a first value before that block",
         )
+
+    def excludes(self, other: Node) -> bool:
+        """Whether the two are in different arms of an `if` that a tile meets only once."""
+        for inner in (self, *self.ancestors()):
+            if (branch := inner.parent) and other in branch and other is not branch:
+                is_once = isinstance(branch.statement, If) and not branch.is_in_loop
+                return is_once and not any(other in x for x in inner.siblings)
+        return False
 
     def expressions(self) -> Iterator[Expr]:
         """Every part of its own scalar code."""
