@@ -12,6 +12,7 @@ from ferrule.ops._unique import UniquePlugin, unique, unique_padded
 from ferrule.ops.matmul.call import quantized_matmul
 from ferrule.ops.matmul.floats import FloatQuantizedMatmulPlugin
 from ferrule.ops.matmul.integers import QuantizedMatmulPlugin
+from ferrule.ops.matmul.w8a8.plugin import W8A8MatmulPlugin
 
 __all__ = [
     "AttentionPlugin",
@@ -26,6 +27,7 @@ __all__ = [
     "RoiAlignPlugin",
     "ScatterReducePlugin",
     "UniquePlugin",
+    "W8A8MatmulPlugin",
     "attention",
     "deform_conv2d",
     "deformable_attention",

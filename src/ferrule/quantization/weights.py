@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
 from ferrule.files import PathLike
+from ferrule.quantization.activations import w8a8_fields
 from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.formats import E4M3, E8M0, SMALLEST_GROUP, Block, Scheme, scheme_of
 from ferrule.quantization.packing import pack_codes, unpack_codes
@@ -299,6 +300,18 @@ class QuantizedWeight:
         if scheme.format.float_type is not None:
             fields |= {"out_features": rows, "group_rows": scheme.group_rows or 1}
         return fields
+
+    def plugin_for(
+        self, activations: str | None = None, activation_scale: str | float | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        """The name and fields of the built-in plugin for these options of `quantized_matmul`."""
+        if activations is None and activation_scale is None:
+            return self.plugin_name, self.fields()
+        if activations is None:
+            raise ArgumentError("an activation_scale needs activations='fp8' or 'int8'")
+        return "W8A8MatmulPlugin", w8a8_fields(
+            self._scheme, self._shape[0], self.fields(), activations, activation_scale
+        )
 
     def __repr__(self) -> str:
         if self._scheme.format.float_type is not None:

@@ -36,21 +36,33 @@ def quantized_matmul(
     beta: float | None = None,
     *,
     output_dtype: object = None,
+    activations: str | None = None,
+    activation_scale: str | float | None = None,
 ) -> Any:
     """`alpha * x @ w.dequantize().T + beta * c`, summed in float32.
 
     `x` is [..., K], and `c` broadcasts to the result. `beta` defaults to 1 when there is a `c`. The
     result has the type of `x` unless `output_dtype` says otherwise. The first call on each device
     packs the weights there, and they stay until `w` is dropped.
+
+    With `activations`, "fp8" or "int8" as the weights are, `x` is first rounded to that format. Its
+    `activation_scale` is one for each "token", one for each "group" of 128 values, or a number for
+    all. By default it is "group" for weights in blocks, and otherwise "token".
     """
-    plugin = _plugin_for(w, alpha, beta, c is not None, output_dtype)
+    plugin = _plugin_for(w, alpha, beta, c is not None, output_dtype, activations, activation_scale)
     order = _input_order(w)
     return plugin(x if order is None else _gathered(x, w, order), c)
 
 
 @traceable
 def _plugin_for(
-    w: QuantizedWeight, alpha: float, beta: float | None, has_c: bool, output_dtype: object
+    w: QuantizedWeight,
+    alpha: float,
+    beta: float | None,
+    has_c: bool,
+    output_dtype: object,
+    activations: str | None,
+    activation_scale: str | float | None,
 ) -> ferrule.Plugin:
     if not isinstance(w, QuantizedWeight):
         raise ferrule.ArgumentError(
@@ -61,16 +73,20 @@ def _plugin_for(
     for factor in (alpha, beta):
         if type(factor) is not float and not isinstance(factor, Real):
             raise ferrule.ArgumentError(f"alpha and beta must be numbers, not {factor!r:.60}")
-    creator = built_in_creator(w.plugin_name)
+    is_exact = activations is None and activation_scale is None
+    creator = built_in_creator(w.plugin_name if is_exact else "W8A8MatmulPlugin")
     output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
-    key, known = (creator, alpha, beta, output_dtype), _plugins.setdefault(w, {})
+    rounding = () if is_exact else (repr(activations), repr(activation_scale))
+    key, known = (creator, alpha, beta, output_dtype, *rounding), _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:
+        _, fields = w.plugin_for(activations, activation_scale)
         settings = {"alpha": alpha, "beta": beta, "output_dtype": output_dtype}
+        settings |= {name: x for name, x in fields.items() if name.startswith("activation_")}
         relatives = [other for other in list(known.values()) if other.creator is creator]
         plugin = (
             relatives[-1].clone(**settings)
             if relatives
-            else creator.create(w.fields() | settings, borrow=True)
+            else creator.create(fields | settings, borrow=True)
         )
         remember(known, key, plugin, _MOST_SETTINGS)
     return plugin

@@ -13,7 +13,7 @@ from ferrule.ops.annotations import Index, Numeric
 from ferrule.ops.limits import MAX_RANK
 
 if TYPE_CHECKING:
-    from ferrule.ops.matmul.plugin import Matmul
+    from ferrule.ops.matmul.plugin import MatmulShapes
 
 DTYPES = ("float32", "float16", "bfloat16")
 _THREADS = 256
@@ -29,7 +29,7 @@ class FloatTensor(Protocol):
 
 
 @T.meta_class
-class _AnyFloats:
+class AnyFloats:
     """A flat tensor whose type, `DTYPES[dtype_index]`, is known only at run time."""
 
     def __init__(self, raw: T.Buffer, dtype_index: Index) -> None:
@@ -40,6 +40,11 @@ class _AnyFloats:
         return T.decl_buffer(
             (self.raw.size // (4 if dtype == "float32" else 2),), dtype, data=pointer
         )
+
+    def matrix(self, dtype: str, rows: Index, columns: Index) -> T.Buffer:
+        """It has no rows unless that is the tensor's type."""
+        shape = T.Select(self.dtype_index == DTYPES.index(dtype), rows, 0), columns
+        return T.decl_buffer(shape, dtype, data=T.reinterpret(T.handle(dtype), self.raw.data))
 
     @T.inline
     def load(self, index: Index) -> T.Value:
@@ -56,21 +61,19 @@ class _AnyFloats:
                 self.view(dtype)[index] = value
 
 
-def _any_floats(tensor: FloatTensor) -> _AnyFloats:
-    return _AnyFloats(
-        tensor.raw, sum(tensor.has_dtype(dtype) * i for i, dtype in enumerate(DTYPES))
-    )
+def any_floats(tensor: FloatTensor) -> AnyFloats:
+    return AnyFloats(tensor.raw, sum(tensor.has_dtype(dtype) * i for i, dtype in enumerate(DTYPES)))
 
 
 @T.meta_class
 class Epilogue:
     """Scales a sum, adds its element of c, and stores it. Made in host code for the kernels."""
 
-    def __init__(self, plugin: Matmul, c: FloatTensor | None, y: FloatTensor) -> None:
+    def __init__(self, plugin: MatmulShapes, c: FloatTensor | None, y: FloatTensor) -> None:
         self.alpha, self.beta = plugin.alpha, plugin.beta
         self.channels = y.shape[-1]
-        self.y = _any_floats(y)
-        self.c = None if c is None else _any_floats(c)
+        self.y = any_floats(y)
+        self.c = None if c is None else any_floats(c)
         if c is not None:
             self.c_columns, self.c_rows = c.shape[-1], T.prod(c.shape[:-1])
             self.row_of_c = _rows_of_c(c, y)

@@ -29,8 +29,8 @@ def _has_16_bit_activations(plugin: Matmul, x: InputSpec, c: InputSpec | None = 
     return x.dtype != "float32"
 
 
-class Matmul:
-    """A plugin adds its inputs and fields, and says how its weights are read and packed."""
+class MatmulShapes:
+    """The shape rule, for a plugin that has these fields."""
 
     if TYPE_CHECKING:  # Annotations that ran would become the plugins' first fields.
         weight: ferrule.Array[np.int8]
@@ -43,13 +43,6 @@ class Matmul:
         def channels(self) -> int: ...
         @property
         def depth(self) -> int: ...
-        def stored(self) -> StoredWeights: ...
-        def packed_for(self, dtype: str) -> T.Buffer: ...
-        def _dequantized(self) -> np.ndarray: ...
-
-    def rounds_x(self) -> bool:
-        """Whether a CPU may round x to int8."""
-        return False
 
     def _require_sizes(self) -> None:
         n, k = self.channels, self.depth
@@ -80,6 +73,20 @@ class Matmul:
                 extent = self.channels if axis == -1 else x.shape[axis]
                 ferrule.require((c.shape[axis] == 1) | (c.shape[axis] == extent), problem)
         return ferrule.TensorSpec(x.shape[:-1] + (self.channels,), self.output_dtype or x.dtype)  # noqa: RUF005
+
+
+class Matmul(MatmulShapes):
+    """A plugin adds its inputs and fields, and says how its weights are read and packed."""
+
+    if TYPE_CHECKING:
+
+        def stored(self) -> StoredWeights: ...
+        def packed_for(self, dtype: str) -> T.Buffer: ...
+        def _dequantized(self) -> np.ndarray: ...
+
+    def rounds_x(self) -> bool:
+        """Whether a CPU may round x to int8."""
+        return False
 
     @ferrule.prepare
     def panels(self) -> tuple[T.Buffer, ...]:
