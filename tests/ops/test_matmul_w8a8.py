@@ -160,7 +160,7 @@ def in_tiles(
 ):
     scales, blocks = table.view(-1, 264)[:2], table.view(-1, 2, 4)
     result = AnyFloats(y.view(-1).view("uint8"), 0)
-    problem = kernel.Problem(x, scales, w, blocks, scales[1:], 1.0, scales, result)
+    problem = kernel.Problem(x, scales, w, blocks, scales[1:], 1.0, len(x) > 0, scales, result)
     kernel.multiply_in_tiles(problem, TILING, GROUPS)
 
 

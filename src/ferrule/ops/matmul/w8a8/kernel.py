@@ -36,7 +36,8 @@ class Problem:
     block_scales: T.Buffer  # [N / GROUP, groups, 4], of which the first counts. TMA moves 16 bytes.
     channel_scales: T.Buffer  # [1, N or more], as the bias is.
     alpha: Numeric
-    bias: T.Buffer | None
+    has_bias: Condition
+    bias: T.Buffer
     y: AnyFloats
 
 
@@ -89,7 +90,7 @@ def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
         own = 1.0 if has_groups else tile.load(p.x_scales, (0, m), tiling.tokens)[:, None]
         channel_scales = tile.load(p.channel_scales, (0, n), tiling.channels)
         result = sums * (p.alpha * own) * channel_scales
-        if p.bias is not None:
+        if p.has_bias:
             result += tile.load(p.bias, (0, n), tiling.channels)
         if p.y.dtype_index == 0:
             tile.store(outputs[0], (m, n), result)

@@ -9,6 +9,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
+from ferrule import tile
 from ferrule.ops.annotations import Condition, Examples, Index
 from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats, Epilogue, FloatTensor, any_floats
 from ferrule.ops.matmul.plugin import MatmulShapes, example
@@ -23,7 +24,7 @@ class W8A8MatmulPlugin(MatmulShapes):
     """alpha * x @ W^T + beta * c, with x rounded to FP8 or int8, as the weights W [N, K] are."""
 
     x = ferrule.Input(*DTYPES)
-    c = ferrule.Input(*DTYPES)
+    c = ferrule.Input(*DTYPES, none_if_absent=False)
     weight: ferrule.Array[np.int8]  # Row by row.
     scales: ferrule.Array[np.float32]  # One for each block, or one for all.
     out_features: int
@@ -103,33 +104,33 @@ class W8A8MatmulPlugin(MatmulShapes):
             of_channels[0, channel] = 1.0 if self.group_size else scales[at]
         return of_blocks, of_channels
 
-    def enqueue(self, x: FloatTensor, c: FloatTensor | None, y: FloatTensor) -> None:
-        if c is None:
-            self._multiply(x, self.alpha, None, any_floats(y))
-            return
+    def enqueue(self, x: FloatTensor, c: FloatTensor, y: FloatTensor) -> None:
+        tokens, n, groups = T.prod(x.shape[:-1]), self.channels, T.ceildiv(self.depth, GROUP)
         # The product's kernel adds a c of one row. Any other takes a pass of its own.
-        n, epilogue = self.channels, Epilogue(self, c, y)
-        is_bias = epilogue.c_rows == 1 or self.beta == 0
+        epilogue = Epilogue(self, c, y)
+        has_bias = self.beta != 0 and epilogue.c_rows == 1
+        has_pass = self.beta != 0 and not has_bias
         bias = ferrule.workspace((1, _padded(n)), "float32")
-        sums = ferrule.workspace((0 if is_bias else T.prod(y.shape) * 4,), "uint8")
-        for channel in T.parallel(bias.size):
-            is_added = is_bias and channel < n
-            bias[0, channel] = epilogue.finish(0, channel, 0.0) if is_added else 0.0
-        result = _either(is_bias, epilogue.y, AnyFloats(sums, 0))
-        self._multiply(x, self.alpha if is_bias else 1.0, bias, result)
-        for i in T.parallel(sums.size // 4):
-            epilogue.store(i // n, i % n, sums.view("float32")[i])
+        sums = ferrule.workspace((tokens * n * 4 if has_pass else 0,), "uint8")
+        for first in tile.blocks(n if has_bias else 0, GROUP):
+            channels = T.min(first + tile.arange(GROUP), n - 1)
+            tile.store(bias, (0, first), tile.map(lambda i: epilogue.finish(0, i, 0.0), channels))
 
-    def _multiply(self, x: FloatTensor, alpha: float, bias: T.Buffer | None, y: AnyFloats) -> None:
-        tokens, groups = T.prod(x.shape[:-1]), T.ceildiv(self.depth, GROUP)
         in_groups = self.activation_group_size > 0
         codes = ferrule.workspace((tokens, groups * GROUP), CODES[self.format])
         rows = T.max(groups, 1) if in_groups else 1
         scales = ferrule.workspace((rows, _padded(tokens)), "float32")
         round_x(any_floats(x), self.depth, in_groups, self.activation_scale, codes, scales)
+
         of_blocks, of_channels = self.scale_tables
-        problem = kernel.Problem(codes, scales, self.codes, of_blocks, of_channels, alpha, bias, y)
+        alpha = 1.0 if has_pass else self.alpha
+        result = _either(has_pass, AnyFloats(sums, 0), epilogue.y)
+        problem = kernel.Problem(
+            codes, scales, self.codes, of_blocks, of_channels, alpha, has_bias, bias, result
+        )
         kernel.multiply(problem, in_groups or self.group_size > 0 or self.depth > _MOST_EXACT_DEPTH)
+        for i in T.parallel(sums.size // 4):
+            epilogue.store(i // n, i % n, sums.view("float32")[i])
 
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         n, k = self.channels, self.depth
