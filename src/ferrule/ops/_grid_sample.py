@@ -19,7 +19,7 @@ from ferrule.ops.annotations import (
     Numeric,
     TensorT,
 )
-from ferrule.ops.any_floats import FLOATS, AnyFloats
+from ferrule.ops.any_floats import FLOATS, AnyFloats, UntypedTensor
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
@@ -58,7 +58,7 @@ class GridSamplePlugin:
         )
         return ferrule.TensorSpec(x.shape[:2] + grid.shape[1:-1], x.dtype)
 
-    def enqueue(self, x: T.Buffer, grid: T.Buffer, y: T.Buffer) -> None:
+    def enqueue(self, x: T.Buffer, grid: UntypedTensor, y: T.Buffer) -> None:
         batch, channels, points = x.shape[0], x.shape[1], T.prod(grid.shape[1:-1])
         pixels = T.prod(x.shape[2:])
         if y.size == 0:
@@ -83,7 +83,7 @@ class GridSamplePlugin:
         self,
         x: T.Buffer,
         grid: AnyFloats,
-        first_point: T.Value,
+        first_point: Index,
         y: T.Buffer,
         extents: list[T.Value],
     ) -> None:
@@ -224,10 +224,13 @@ class GridSamplePlugin:
             low = np.floor(position)
             linear = [(low, low + 1 - position), (low + 1, position - low)]
             taps.append(linear if self.mode == "linear" else [(np.rint(position), low * 0 + 1)])
-        mirror = "reflect" if self.align_corners else "symmetric"
-        frame = {"zeros": "constant", "border": "edge", "reflection": mirror}[self.padding_mode]
+        frames: dict[str, Literal["constant", "edge", "reflect", "symmetric"]] = {
+            "zeros": "constant",
+            "border": "edge",
+            "reflection": "reflect" if self.align_corners else "symmetric",
+        }
         pixels = np.moveaxis(x.astype(np.float32), 1, -1)
-        framed = np.pad(pixels, [(0, 0), *[(4, 4)] * len(taps), (0, 0)], frame)
+        framed = np.pad(pixels, [(0, 0), *[(4, 4)] * len(taps), (0, 0)], frames[self.padding_mode])
         images = np.arange(len(x)).reshape(-1, *[1] * len(taps))
         total = sum(
             framed[(images, *(index.astype(int) + 4 for index, _ in corner))]

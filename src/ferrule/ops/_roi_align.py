@@ -12,8 +12,8 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule.ops._roi_align_kernels import Regions, pool
-from ferrule.ops.annotations import Examples, InputSpec, TensorT, shape_of
-from ferrule.ops.any_floats import FLOATS, AnyFloats
+from ferrule.ops.annotations import Examples, Index, InputSpec, TensorT, shape_of
+from ferrule.ops.any_floats import FLOATS, AnyFloats, UntypedTensor
 from ferrule.ops.calls import reused
 from ferrule.ops.limits import MAX_INPUTS
 from ferrule.plugins.calling.access import direct
@@ -80,7 +80,7 @@ class RoiAlignPlugin:
         return ferrule.TensorSpec(shape, levels[0].dtype)
 
     def enqueue(
-        self, boxes: T.Buffer, images: T.Buffer | None, *levels: T.Buffer, y: T.Buffer
+        self, boxes: UntypedTensor, images: T.Buffer | None, *levels: T.Buffer, y: T.Buffer
     ) -> None:
         scales = self.checked_scales(len(levels))
         if y.size == 0:
@@ -93,7 +93,7 @@ class RoiAlignPlugin:
         assert bins < 2**29, f"the boxes have fewer than 2^29 bins in all, not {bins}"
         pool(levels, self.locate(boxes, images, levels, scales), self.sampling_ratio <= 0, y)
 
-    def checked_scales(self, count: T.Value | int) -> T.Value:
+    def checked_scales(self, count: Index) -> T.Value:
         """As a vector, which a kernel gets among its arguments, so that nothing is uploaded."""
         scales = T.alloc_local((MAX_INPUTS,), "float32")
         for i in T.serial(MAX_INPUTS, unroll=False):
@@ -104,7 +104,11 @@ class RoiAlignPlugin:
         return T.vector(*(scales[i] for i in range(MAX_INPUTS)))
 
     def locate(
-        self, boxes: T.Buffer, images: T.Buffer | None, levels: Sequence[T.Buffer], scales: T.Value
+        self,
+        boxes: UntypedTensor,
+        images: T.Buffer | None,
+        levels: Sequence[T.Buffer],
+        scales: T.Value,
     ) -> Regions:
         """A box that has no level or no image gets no samples, and so gives zeros."""
         (count, columns), batch, last = boxes.shape, levels[0].shape[0], len(levels) - 1

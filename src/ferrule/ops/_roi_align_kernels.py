@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ferrule import lang as T
+from ferrule.ops.annotations import Condition
 
 _THREADS = 256
 _CHANNELS = 8  # For one thread.
@@ -31,7 +32,7 @@ class _Axis:
         self.start, self.size, self.samples, self.extent = start, size, samples, extent
 
     @T.inline
-    def span(self, is_adaptive: T.Value) -> tuple[T.Value, T.Value]:
+    def span(self, is_adaptive: Condition) -> tuple[T.Value, T.Value]:
         """Leaves out samples that are far outside, so that a wild box takes a bounded time."""
         first, count = T.int32(0), self.samples
         if is_adaptive and count > 16:  # They are then from half a pixel to one apart.
@@ -53,7 +54,7 @@ class _Axis:
 
 
 @T.inline
-def pool(levels: Sequence[T.Buffer], regions: Regions, is_adaptive: T.Value, y: T.Buffer) -> None:
+def pool(levels: Sequence[T.Buffer], regions: Regions, is_adaptive: Condition, y: T.Buffer) -> None:
     """A thread finds the taps of one bin once, for several channels.
 
     Those channels go slowest, so that all the boxes read a plane while the cache holds it.
@@ -68,7 +69,8 @@ def pool(levels: Sequence[T.Buffer], regions: Regions, is_adaptive: T.Value, y: 
     box, place = divmod(T.min(own, boxes * bins - 1), bins)
     row, column = divmod(place, width)
     frame, grid = regions.frames[box], regions.grids[box]
-    level, first = levels[grid[2]], group * _CHANNELS
+    level = levels[grid[2]]  # type: ignore[call-overload]  # A variadic input takes a Value.
+    first = group * _CHANNELS
     level_height, level_width = T.int32(level.shape[2]), T.int32(level.shape[3])
     across = _Axis(frame[0] + T.float32(column) * frame[2], frame[2], grid[0], level_width)
     down = _Axis(frame[1] + T.float32(row) * frame[3], frame[3], grid[1], level_height)

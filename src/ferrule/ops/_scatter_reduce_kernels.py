@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import ferrule
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.limits import MAX_RANK
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class _Divisor(NamedTuple):
 
 
 @T.inline
-def _divisor(value: T.Value) -> _Divisor:
+def _divisor(value: Index) -> _Divisor:
     """With `T.let` the host works these out, and not each thread."""
     shift: T.let = T.uint32(63 - T.clz(T.uint32(value - 1)))
     factor: T.let = T.uint32(((T.uint64(1) << shift) - 1) // T.uint64(value) + 1)

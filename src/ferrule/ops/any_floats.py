@@ -13,6 +13,7 @@ class UntypedTensor(Protocol):
     """The part of a plugin's tensor that can be used without compiling a variant for its type."""
 
     raw: T.Buffer
+    shape: tuple[T.Value, ...]
 
     def has_dtype(self, dtype: str) -> T.Value: ...
 
