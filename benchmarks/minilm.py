@@ -30,6 +30,7 @@ FORMS = {
     "int4, groups of 32, clipped": [*INT4, "--clip"],
     "int4, groups of 32, calibrated": [*INT4, "--calibration", SAMPLES],
     "FP8": ["--format", "fp8"],
+    "FP8, FP8 activations": ["--activations", "fp8"],
     "MXFP4": ["--format", "mxfp4"],
     "NVFP4": ["--format", "nvfp4"],
     "NVFP4, calibrated": ["--format", "nvfp4", "--calibration", SAMPLES],

@@ -4,9 +4,21 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from command_line import ferrule_command
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from rewriting.test_quantization import K, N, W, X, declare, node, quantize, refusal, save
+from rewriting.test_quantization import (
+    K,
+    N,
+    W,
+    X,
+    declare,
+    node,
+    operators,
+    quantize,
+    refusal,
+    save,
+)
 
 import ferrule
 
@@ -30,19 +42,21 @@ def dequantize(*inputs, output="w", **attributes):
     return node("DequantizeLinear", inputs, [output], **attributes)
 
 
+def written_plugin(name):
+    layer = onnx.load("out.onnx").graph.node[-1]
+    assert layer.op_type == name
+    creator, fields = getattr(ferrule.ops, name), {}
+    for each in layer.attribute:
+        value = onnx.helper.get_attribute_value(each)
+        value = numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+        fields[each.name] = value.decode() if isinstance(value, bytes) else value
+    return creator.create({each.name: fields[each.name] for each in creator.fields})
+
+
 def written_weights():
     """[N, K], by the plugin's own reference, which needs nothing compiled."""
-    (layer,) = onnx.load("out.onnx").graph.node
-    assert layer.op_type == "FloatQuantizedMatmulPlugin"
-    values = {each.name: onnx.helper.get_attribute_value(each) for each in layer.attribute}
-    plugin = ferrule.ops.FloatQuantizedMatmulPlugin.create(
-        {
-            each.name: numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
-            for each in ferrule.ops.FloatQuantizedMatmulPlugin.fields
-            if not isinstance(value := values[each.name], bytes)
-        }
-    )
-    return plugin.reference(np.eye(K, dtype=np.float32), None).T
+    assert operators() == ["FloatQuantizedMatmulPlugin"]
+    return written_plugin(operators()[0]).reference(np.eye(K, dtype=np.float32), None).T
 
 
 TWO_NODES = [dequantize("b", "g", output="s"), dequantize("q", "s", axis=-1, block_size=16)]
@@ -138,8 +152,66 @@ def test_floats_are_rounded_to_a_format(options, block, error):
     assert measured == pytest.approx(error, rel=0.07)
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype", "scale"), [("fp8", E4M3, 2**-8), ("int8", np.int8, 2**-6)]
+)
+def test_the_rounding_of_an_input_becomes_a_stored_scale(format, dtype, scale):
+    nodes = [node("QuantizeLinear", ["x", "a", "z"], ["c"]), dequantize("c", "a", "z", output="r")]
+    nodes += [dequantize("q", "s", axis=0), node("Gemm", ["r", "w"], ["y"], transB=1)]
+    constants = {
+        "q": FP4.astype(np.float32).astype(dtype),
+        "s": scales(N),
+        "z": np.zeros((), dtype),
+    }
+    save(nodes, constants | {"a": np.array(scale, np.float32)})
+    (expected,) = ReferenceEvaluator("in.onnx").run(None, {"x": X})
+    assert quantize("--activations", format)["converted"][0]["activations"] == format
+    assert operators() == ["W8A8MatmulPlugin"]
+    np.testing.assert_allclose(written_plugin(operators()[0]).reference(X), expected, atol=1e-3)
+    assert quantize()["converted"][0]["activations"] is None
+    assert operators()[:2] == ["QuantizeLinear", "DequantizeLinear"]
+    save(nodes, constants | {"a": np.array(scale, np.float32), "z": np.ones((), dtype)})
+    quantize("--activations", format)
+    assert operators() == ["QuantizeLinear", "DequantizeLinear", "W8A8MatmulPlugin"]
+
+
+def test_modelopt_has_its_own_nodes_for_that():
+    pair = [
+        node(f"TRT_FP8{name}Linear", [x, "a"], [y], domain="trt")
+        for name, x, y in (("Quantize", "x", "c"), ("Dequantize", "c", "r"))
+    ]
+    nodes = [*pair, dequantize("q", "s"), node("Gemm", ["r", "w"], ["y"], transB=1)]
+    save(nodes, {"q": FP8, "s": scales(), "a": np.float32([0.25])})
+    model = onnx.load("in.onnx")
+    model.opset_import.add(domain="trt", version=1)
+    onnx.save(model, "in.onnx")
+    quantize("--activations", "fp8")
+    (layer,) = onnx.load("out.onnx").graph.node
+    assert (layer.input, onnx.helper.get_node_attr_value(layer, "activation_scale")) == (
+        ["x"],
+        0.25,
+    )
+
+
+def test_activations_go_with_the_weights_that_can_take_them():
+    save([GEMM], {"w": W.T})
+    quantize("--activations", "fp8", "--activation-scale", "group")
+    plugin = written_plugin("W8A8MatmulPlugin")
+    assert np.linalg.norm(plugin.reference(X) - X @ W) < 0.045 * np.linalg.norm(X @ W)
+    square = {"q": np.tile(FP8[:1], (130, 1)), "s": np.float32([[2]] * 128 + [[3]] * 2)}
+    save([dequantize("q", "s", block_size=128), GEMM], square)
+    (layer,) = quantize("--activations", "fp8")["converted"]
+    assert (layer["block"], layer["activations"]) == ([128, 128], "fp8")
+    save([*TWO_NODES, GEMM], NVFP4, opset=23)
+    done = ferrule_command("quantize", "in.onnx", "-o", "out.onnx", "--activations", "fp8")
+    assert "cannot meet fp8 activations" in done.err
+    assert operators() == ["FloatQuantizedMatmulPlugin"]
+
+
 def test_options_that_do_not_go_together():
     save([GEMM], {"w": W.T})
+    assert "but these are int4" in refusal("--bits", 4, "--activations", "fp8")
+    assert "not 'row'" in refusal("--activations", "int8", "--activation-scale", "row")
     assert "use --block" in refusal("--format", "fp8", "--group-size", 128)
     assert "rows x columns" in refusal("--format", "fp8", "--block", "128")
     assert "always symmetric" in refusal("--format", "nvfp4", "--asymmetric")

@@ -156,14 +156,17 @@ class EditedModel:
         self._taken.add(name)
         return name
 
-    def replace(self, old: Sequence[ir.Node], new: Sequence[NodeProto]) -> ir.Node:
+    def replace(
+        self, old: Sequence[ir.Node], new: Sequence[NodeProto], *others: ir.Value
+    ) -> ir.Node:
         """Puts `new` where the first of `old` is, and removes whatever only `old` needed.
 
-        By name, the new nodes read the old ones' inputs or each other's outputs, and give each old
-        output that is still read. Returns the last of them.
+        By name, the new nodes read the old ones' inputs, `others` or each other's outputs, and give
+        each old output that is still read. Returns the last of them.
         """
         first, graph = old[0], self._graph_of(old[0])
         values = {name_of(value): value for node in old for value in node.inputs if value}
+        values |= {name_of(value): value for value in others}
         results = {name_of(value): value for node in old for value in node.outputs if value.name}
         *leading, last = new
         place, messages = self._nodes[first], self._graphs[graph].node

@@ -28,6 +28,7 @@ _CODE_BITS: dict[int, int] = {
     TensorProto.INT4: 4,
     TensorProto.UINT4: 4,
 }
+_BLOCK_ROWS = 128
 _FLOAT_CODES: tuple[int, ...] = (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT4E2M1)
 
 
@@ -380,6 +381,11 @@ def _from_floats(
             f"its blocks hold {size} weights, and {format} needs a multiple of {span}"
         )
     block: Block = None if not size or size % span else (1, size)
+    if format == "fp8" and block and len(scales) > 1:
+        # ONNX has blocks along one axis only, so square ones come as rows that repeat.
+        firsts = scales[::_BLOCK_ROWS]
+        if np.array_equal(scales, firsts.repeat(_BLOCK_ROWS, axis=0)[: len(scales)]):
+            scales, block = firsts, (_BLOCK_ROWS, size)
     if format == "fp4" and block and scales.dtype in (E4M3, E8M0):
         format = "nvfp4" if scales.dtype == E4M3 else "mxfp4"
     elif global_scale is not None:

@@ -28,6 +28,7 @@ from ferrule.onnx_files.tensors import text
 from ferrule.quantization import gptq
 from ferrule.quantization.formats import FORMATS, Block, Scheme, scheme_of
 from ferrule.quantization.weights import QuantizedWeight, rounded
+from ferrule.rewriting.activations import rounded_input
 from ferrule.rewriting.keeping import Unconvertible, nodes_in_functions
 from ferrule.rewriting.layers import Layer, WeightReader, is_product, read_layer, weight_sources
 from ferrule.rewriting.stepping import Batch, Stepper
@@ -45,6 +46,8 @@ class Settings:
     scheme: Scheme = field(default_factory=scheme_of)
     clip: bool = False
     calibration: Callable[[onnx.GraphProto], Sequence[Batch]] | None = None
+    activations: str | None = None
+    activation_scale: str | float | None = None
     int8_activations: bool = False
     exclude: Sequence[str] = ()
     external_data: bool = False
@@ -64,6 +67,7 @@ class Converted:
     bytes_after: int
     error: float  # The RMS of the weights' change, over their RMS.
     output_error: float | None  # The same for its products, if it was calibrated.
+    activations: str | None  # What the plugin rounds its input to, on every device.
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +107,8 @@ def quantize_model(
     source: Path, target: Path, settings: Settings, progress: Callable[[int, int, str], None]
 ) -> Report:
     check_domain(settings.domain)
+    sample = rounded(np.zeros((1, 1)), settings.scheme, clip=False)
+    sample.plugin_for(settings.activations, settings.activation_scale)  # Checks the pairing.
     proto = read_model(source)
     batches = settings.calibration(proto.graph) if settings.calibration else ()
     try:
@@ -222,17 +228,37 @@ class _Rewriter:
         weight = made.weight
         form = weight.shape, weight.format, weight.bits, weight.group_size, weight.block
         sizes = made.stored_bytes, sum(array.nbytes for array in _arrays(weight).values())
-        self.converted.append(
-            Converted(site.name, operator, *form, *sizes, made.error, made.output_error)
-        )
-        self._done.append((site, key, self._replace(site, layer, weight, made.element_type)))
+        written = self._replace(site, layer, weight, made.element_type)
+        activations = None if written.op_type == weight.plugin_name else self._settings.activations
+        errors = made.error, made.output_error
+        self.converted.append(Converted(site.name, operator, *form, *sizes, *errors, activations))
+        self._done.append((site, key, written))
+
+    def _plugin(
+        self, node: ir.Node, weight: QuantizedWeight, element_type: int
+    ) -> tuple[str, dict[str, Any], ir.Value]:
+        """The plugin's name and fields, and the value that it takes as x."""
+        settings, x = self._settings, node.inputs[0]
+        assert x is not None
+        if settings.activations:
+            given, scale = x, settings.activation_scale
+            found = rounded_input(self._model, x, element_type)
+            if found and found.format == settings.activations:
+                given, scale = found.exact, found.scale if scale is None else scale
+            # Weights that were quantized before may not go with them. The report says so.
+            with contextlib.suppress(ArgumentError):
+                return *weight.plugin_for(settings.activations, scale), given
+        is_integer = FORMATS[weight.format].float_type is None
+        rounding = {"int8_activations": 1} if settings.int8_activations and is_integer else {}
+        return weight.plugin_name, weight.fields() | rounding, x
 
     def _replace(
         self, site: _Site, layer: Layer, weight: QuantizedWeight, element_type: int
     ) -> NodeProto:
         model, node = self._model, site.node
         old, new = [node], []
-        x, c, beta = name_of(node.inputs[0]), input_at(node, layer.c_position), layer.beta
+        plugin_name, own, operand = self._plugin(node, weight, element_type)
+        x, c, beta = name_of(operand), input_at(node, layer.c_position), layer.beta
         if c is None and (found := self._bias_after(node, weight.shape[0])):
             (add, c), beta = found, 1.0
             old.append(add)
@@ -241,18 +267,16 @@ class _Rewriter:
             name = model.fresh_name(f"{site.name}_transpose")
             new.append(helper.make_node("Transpose", [given], [x], name, perm=[1, 0]))
         fields: dict[str, Any] = {VERSION: "1", NAMESPACE: _NAMESPACE}
-        fields |= {name: value for name, value in weight.fields().items() if isinstance(value, int)}
+        fields |= {name: value for name, value in own.items() if not isinstance(value, np.ndarray)}
         fields |= {"alpha": layer.alpha, "beta": beta if c else 0.0}
-        if self._settings.int8_activations and FORMATS[weight.format].float_type is None:
-            fields["int8_activations"] = 1
         inputs, outputs = [x, name_of(c)] if c else [x], [name_of(old[-1].outputs[0])]
         labels = (
             text(node.name or ""),
             text(node.doc_string or ""),
             self._settings.domain or _NAMESPACE,
         )
-        new.append(helper.make_node(weight.plugin_name, inputs, outputs, *labels, **fields))
-        plugin = model.replace(old, new)
+        new.append(helper.make_node(plugin_name, inputs, outputs, *labels, **fields))
+        plugin = model.replace(old, new, operand)
         model.declare(plugin.outputs[0], element_type)
         return model.proto_of(plugin)
 

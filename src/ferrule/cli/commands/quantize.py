@@ -65,6 +65,17 @@ def command(
     clip: Annotated[
         bool, typer.Option("--clip", help="Search for each scale, instead of covering the range.")
     ] = False,
+    activations: Annotated[
+        str | None,
+        typer.Option(metavar="fp8|int8", help="Round the activations too, for speed on GPUs."),
+    ] = None,
+    activation_scale: Annotated[
+        str | None,
+        typer.Option(
+            metavar="token|group|NUMBER",
+            help="Their scale. By default the model's own, or else what suits the weights.",
+        ),
+    ] = None,
     int8_activations: Annotated[
         bool,
         typer.Option("--int8-activations", help="Let CPUs round the activations too, for speed."),
@@ -85,6 +96,10 @@ def command(
     """Replace a model's matmuls by the quantized plugin."""
     from ferrule.rewriting.quantization import Settings, quantize_model
 
+    if activations == "fp8" and bits == 8:
+        format = format or "fp8"
+    if int8_activations and activations:
+        raise ArgumentError("give --activations, for GPUs, or --int8-activations, for CPUs")
     scheme = _scheme(bits, group_size, asymmetric, format, block)
     if int8_activations and scheme.format.float_type is not None:
         raise ArgumentError(f"--int8-activations is for integer weights, not {format}")
@@ -92,6 +107,8 @@ def command(
         scheme,
         clip,
         partial(_batches, calibration, model) if calibration else None,
+        activations,
+        _number_or_word(activation_scale),
         int8_activations,
         exclude or (),
         external_data,
@@ -104,6 +121,11 @@ def command(
         terminal.note(
             f"note: {len(missed)} of the layers, such as {missed[0].name!r}, are not calibrated: "
             "they are inside an If or a Loop, or no sample reached them"
+        )
+    if activations and (exact := [each for each in report.converted if not each.activations]):
+        terminal.note(
+            f"note: {len(exact)} of the layers, such as {exact[0].name!r}, have weights that "
+            f"cannot meet {activations} activations, and take their input as it is"
         )
     if as_json:
         return terminal.show_json(
@@ -133,6 +155,13 @@ def _block(given: str | None) -> Block:
     if not (extents := re.fullmatch(r"(\d{1,10}) *[xX,] *(\d{1,10})", given)):
         raise ArgumentError(f"--block is rows x columns, as in 128x128, or 'tensor'; not {given!r}")
     return int(extents[1]), int(extents[2])
+
+
+def _number_or_word(given: str | None) -> str | float | None:
+    try:
+        return None if given is None else float(given)
+    except ValueError:
+        return given
 
 
 def _batches(paths: Sequence[Path], model: Path, graph: onnx.GraphProto) -> list[Batch]:
