@@ -19,6 +19,13 @@ def w8a8_fields(
     scheme: Scheme, rows: int, fields: Mapping[str, Any], activations: object, scale: object
 ) -> dict[str, Any]:
     """From the fields that the same weights have with exact activations."""
+    shared = {name: fields[name] for name in ("weight", "scales", "in_features", "group_size")}
+    shared |= {"out_features": rows, "group_rows": fields.get("group_rows", 1)}
+    return shared | rounding_fields(scheme, activations, scale)
+
+
+def rounding_fields(scheme: Scheme, activations: object, scale: object) -> dict[str, Any]:
+    """Those that say how x is rounded."""
     if not (isinstance(activations, str) and activations in ("fp8", "int8")):
         raise ArgumentError(f"activations is 'fp8', 'int8' or None, not {activations!r:.60}")
     _check_weights(scheme, activations)
@@ -31,10 +38,7 @@ def w8a8_fields(
             f"activation_scale is 'token', 'group' or a positive, normal float32, not {scale!r:.60}"
         )
     return {
-        **{name: fields[name] for name in ("weight", "scales", "in_features", "group_size")},
-        "out_features": rows,
         "format": activations,
-        "group_rows": fields.get("group_rows", 1),
         "activation_group_size": _GROUP * (not is_stored and scale == "group"),
         "activation_scale": float(scale) if is_stored else 0.0,  # type: ignore[arg-type]
     }

@@ -156,6 +156,23 @@ def test_activations_are_rounded_only_on_request():
     assert 1e-4 < (rounded - quantize_model(model)(x)).abs().max() < 0.05
 
 
+@pytest.mark.parametrize("form", [{"format": "int8"}, {"format": "fp8", "block": (128, 128)}])
+def test_a_model_takes_8_bit_activations(form, device):
+    model, x = nn.Sequential(nn.Linear(256, 16)), torch.randn(4, 256)
+    weight, kind = ferrule.quantize(model[0].weight.detach(), **form), form["format"]
+    (layer,) = quantize_model(model, **form, activations=kind).to(device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for options in [(kind, None), (kind, 0.5), (None, None)]:
+        wanted = ferrule.ops.quantized_matmul(
+            x.to(device), weight, layer.bias, activations=options[0], activation_scale=options[1]
+        )
+        if options != (kind, None):
+            layer.round_activations(*options)
+        assert all(torch.equal(run(x.to(device)), wanted) for run in (model, compiled))
+    with pytest.raises(ferrule.ArgumentError, match="call the layer's round_activations"):
+        layer.activations = kind
+
+
 def test_a_model_on_meta_takes_a_quantized_state_dict():
     model, x = quantize_model(small_model(), 4, 16), torch.randn(4, 32)
     with torch.device("meta"):
@@ -181,6 +198,7 @@ def test_a_refused_model_is_left_as_it_was():
         (lambda: quantize_model(model), "`4` is not finite"),
         (lambda: quantize_model(model, exclude=["head"]), "matches no module"),
         (lambda: quantize_model(model, bits=3), "bits is 8 or 4"),
+        (lambda: quantize_model(model, activations="fp8"), "need fp8 weights"),
         (lambda: quantize_model(model[0]), "from_linear"),
     ]:
         with pytest.raises(ferrule.ArgumentError, match=message):

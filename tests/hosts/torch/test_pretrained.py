@@ -128,7 +128,8 @@ def test_float_experts_are_stacked_as_transformers_does(tmp_path):
 def test_a_model_that_ferrule_quantized_saves_and_loads(kind, settings, form, tmp_path):
     model = quantize_model(tiny(kind, **settings), **form)
     layer = next(each for each in model.modules() if isinstance(each, QuantizedLinear))
-    layer._pinned_tactic = 0
+    layer._pinned_tactic, layer.int8_activations = 0, False
+    quantize_model(model, exclude="*")
     model.save_pretrained(tmp_path)
     loaded = from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -197,11 +198,26 @@ def test_a_saved_model_must_agree_with_its_settings(tmp_path):
             from_pretrained(tmp_path)
 
 
+def test_activations_are_rounded_on_request_where_the_weights_allow(tmp_path):
+    pack, settings = compressed_tensors({"q_proj": "FP8", "k_proj": "FP8", "v_proj": "W4A16"})
+    write_quantized(tiny(), tmp_path, pack, settings)
+    stored = {"model.layers.0.self_attn.q_proj.input_scale": torch.tensor([0.25]).bfloat16()}
+    save_file(load_file(file := tmp_path / "model.safetensors") | stored, file)
+    from_pretrained(tmp_path, activations="fp8").save_pretrained(tmp_path / "again")
+    for folder, wanted in [
+        (tmp_path, [(None, None)] * 3),
+        (tmp_path / "again", [("fp8", 0.25), ("fp8", None), (None, None)]),
+    ]:
+        layers = [m for m in from_pretrained(folder).modules() if isinstance(m, QuantizedLinear)]
+        assert [(layer.activations, layer.activation_scale) for layer in layers] == wanted
+
+
 def test_mistaken_arguments_are_explained(fp8):
     for path, options, message in [
         (fp8 / "floats", {}, "no quantized layers"),
         (fp8 / "absent", {}, "not a folder"),
         (fp8, {"dtype": "auto"}, "dtype is one of"),
+        (fp8, {"activations": "int8"}, "no layer .* need int8 weights"),
         (fp8, {"device": "gpu"}, "the device 'gpu'"),
         (fp8, {"device_map": "auto"}, "`device_map` is not an option"),
     ]:

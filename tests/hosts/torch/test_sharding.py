@@ -21,6 +21,8 @@ def cases():
         QuantizedLinear.from_linear(nn.Linear(75, 21)),
         QuantizedLinear.from_linear(nn.Linear(96, 64), 4, 32, symmetric=False),  # Splits a group.
         QuantizedLinear.from_weight(shuffled),
+        QuantizedLinear.from_linear(nn.Linear(96, 20), format="nvfp4"),
+        QuantizedLinear.from_linear(nn.Linear(128, 20), format="fp8", block=(16, 128)),
     ]
     return [(layer, torch.randn(2, 3, layer.in_features)) for layer in layers]
 
@@ -40,10 +42,12 @@ def run_rank(rank, store, prepared):
     assert hidden.shape == (2, 3, 32)
     result = ShardedLinear(down, "columns", local=True)(hidden)
     torch.testing.assert_close(result, down(up(x).relu()))
+    blocks = QuantizedLinear(128, 128, format="fp8", block=(128, 128))
     for layer, by, local, message in [
         (prepared[2][0], "columns", True, "act-order"),
         (QuantizedLinear(40, 4, group_size=16), "columns", False, "split at column 20"),
         (QuantizedLinear(4, 1), "rows", False, "too few"),
+        (blocks.round_activations("fp8"), "rows", False, "not for 64 x 128"),
     ]:
         with pytest.raises(ferrule.ArgumentError, match=message):
             ShardedLinear(layer, by, local=local)

@@ -49,7 +49,8 @@ def give_codes(embedding: torch.nn.Embedding, name: str, table: QuantizedLinear)
     """Makes it a `QuantizedEmbedding` in place, with the arrays of a layer of the same shape."""
     weight = embedding.weight
     del embedding.weight
-    embedding.__class__ = _quantized_class(type(embedding))
+    kind: type = type(embedding)
+    embedding.__class__ = _quantized_class(kind)
     embedding._name, embedding.format = name, table.format
     embedding.bits, embedding.group_size = table.bits, table.group_size
     device = "cpu" if weight.is_meta else weight.device

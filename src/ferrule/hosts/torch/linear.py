@@ -13,12 +13,16 @@ from ferrule.hosts.torch.float_layers import added_behaviour, matrix_of
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import operator_for, registered
 from ferrule.hosts.torch.replaced_weight import ReplacedWeight, is_read_by_a_model
+from ferrule.quantization.activations import rounding_fields
 from ferrule.quantization.formats import E4M3, E8M0, Block, Scheme, scheme_of
 from ferrule.quantization.packing import unpack_codes
 from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.runtime.torch_internals import is_unobserved
 
 _FORMAT = "format"  # In the `state_dict` of FP8 and FP4 codes, which look just like integers.
+_INTEGERS, _FLOATS, _W8A8 = (
+    (f"{kind}MatmulPlugin", "1", "ferrule") for kind in ("Quantized", "FloatQuantized", "W8A8")
+)
 
 
 class QuantizedLinear(ArrayModule):
@@ -28,11 +32,14 @@ class QuantizedLinear(ArrayModule):
     packed for its kernels.
     """
 
-    _key = "QuantizedMatmulPlugin", "1", "ferrule"
+    _key = _INTEGERS
     _array_names: tuple[str, ...] = "weight", "scales", "zero_points"
     _float_format: str | None = None
     block: Block = None  # Of FP8 and FP4 weights.
     input_order: Any
+    # Both are set by `round_activations`.
+    activations: str | None = None
+    activation_scale: str | float | None = None
     int8_activations = False  # Lets a CPU round x to int8, which is faster but not exact.
     # In a converted model: the layer's name there, and the shape and type that its weight had.
     _replaces: tuple[str, tuple[int, ...], Any] | None = None
@@ -62,7 +69,7 @@ class QuantizedLinear(ArrayModule):
         self.bits, self.group_size = scheme.format.bits, scheme.group_size
         if scheme.format.float_type is not None:
             self._float_format, self.block = scheme.format.name, scheme.block
-            self._key = "FloatQuantizedMatmulPlugin", "1", "ferrule"
+            self._key = _FLOATS
             self._array_names = "weight", "scales", "e4m3_scales", "e8m0_scales"
         operator_for(self._key)
         shapes = _array_shapes(scheme, out_features, in_features)
@@ -81,6 +88,21 @@ class QuantizedLinear(ArrayModule):
     @property
     def format(self) -> str:
         return self._float_format or f"int{self.bits}"
+
+    def round_activations(
+        self, activations: str | None, scale: str | float | None = None
+    ) -> QuantizedLinear:
+        """Makes calls round x as these options of `ops.quantized_matmul` do. Returns the layer."""
+        if activations is None and scale is None:
+            key = _FLOATS if self._float_format else _INTEGERS
+        else:
+            scheme = scheme_of(**format_of(self))
+            key, self._rounding = _W8A8, rounding_fields(scheme, activations, scale)
+        if key != self._key:  # Another plugin has other tactics.
+            self._key, self._pinned_tactic = operator_for(key).key, None
+        scale = scale if isinstance(scale, str | None) else float(scale)
+        self.__dict__.update(activations=activations, activation_scale=scale)
+        return self
 
     @classmethod
     def from_weight(
@@ -196,7 +218,12 @@ class QuantizedLinear(ArrayModule):
             multiply = registered[self._key].run
         else:
             multiply = getattr(torch.ops.ferrule, self._key[0]).default
-        if self._float_format:
+        if self._float_format or self.activations:
+            if self.activations:
+                fields = self._rounding
+            else:
+                fields = {name: buffers[name] for name in ("e4m3_scales", "e8m0_scales")}
+                fields["bits"] = self.bits
             return multiply(
                 x,
                 buffers["weight"],
@@ -204,14 +231,12 @@ class QuantizedLinear(ArrayModule):
                 self.out_features,
                 self.in_features,
                 bias,
-                buffers["e4m3_scales"],
-                buffers["e8m0_scales"],
-                bits=self.bits,
                 group_size=self.group_size,
                 group_rows=self.block[0] if isinstance(self.block, tuple) else None,
                 beta=None if bias is None else 1.0,
                 output_dtype=output_dtype,
                 tactic=self._pinned_tactic,
+                **fields,
             )
         return multiply(
             x,
@@ -240,6 +265,8 @@ class QuantizedLinear(ArrayModule):
                 f"the `weight` of {layer} holds int8 codes, and cannot be given floats. Tie or "
                 "load weights before converting"
             )
+        if name in ("activations", "activation_scale"):
+            raise ArgumentError(f"to set `{name}`, call the layer's round_activations")
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
@@ -275,14 +302,15 @@ class QuantizedLinear(ArrayModule):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
-        integers = (
-            f"bits={self.bits}, group_size={self.group_size}, symmetric={self.zero_points is None}"
-        )
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, "
-            f"{f'format={self.format!r}, block={self.block!r}' if self._float_format else integers}"
-        )
+        shown = {"in_features": self.in_features, "out_features": self.out_features}
+        shown |= {"bias": self.bias is not None, **format_of(self), **activations_of(self)}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+
+def activations_of(layer: torch.nn.Module) -> dict[str, Any]:
+    """Those of its settings for activations that are not the defaults."""
+    names = "activations", "activation_scale", "int8_activations"
+    return {name: value for name in names if (value := getattr(layer, name, None))}
 
 
 def format_of(holder: QuantizedWeight | QuantizedLinear) -> dict[str, Any]:

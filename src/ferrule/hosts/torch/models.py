@@ -14,6 +14,7 @@ from ferrule.errors import ArgumentError, did_you_mean
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.pretrained.saved import record_formats
+from ferrule.quantization.activations import rounding_fields
 from ferrule.quantization.formats import Block, scheme_of
 
 # A larger share of the weights, left in floats though not excluded, gets a warning.
@@ -30,6 +31,7 @@ def quantize_model(
     block: Block = None,
     clip: bool = False,
     calibration: Iterable[object] | None = None,
+    activations: str | None = None,
     exclude: Iterable[str] | str = (),
     int8_activations: bool = False,
 ) -> Any:
@@ -44,6 +46,8 @@ def quantize_model(
     rounding |= {"symmetric": bool(symmetric), "format": format, "block": block}
     if scheme_of(**rounding).format.float_type is not None and int8_activations:
         raise ArgumentError(f"int8_activations is for integer weights, not {format}")
+    if activations is not None:
+        rounding_fields(scheme_of(**rounding), activations, None)  # It refuses a bad pairing.
     places, excluded = linear_places(model), _excluded(model, exclude)
     places = [names for names in places if not any(f"{n}.".startswith(excluded) for n in names)]
     reasons = {names[0]: obstacle(model.get_submodule(names[0])) for names in places}
@@ -75,7 +79,7 @@ def quantize_model(
         else:
             layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, clip=clip, **rounding)
         layer.int8_activations = bool(int8_activations)
-        replace(model, names, layer)
+        replace(model, names, layer.round_activations(activations))
     record_formats(model)
     return model
 

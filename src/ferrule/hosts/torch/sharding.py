@@ -54,10 +54,11 @@ class ShardedLinear(torch.nn.Module):
         weight, bias, order = layer.quantized_weight(), layer.bias, None
         if by == "rows":
             part = weight.rows(self._start, self._stop)
+            finest = weight.rows(*[self._share * (self._ranks > 1)] * 2)
             inner_bias, bias = None if bias is None else bias[self._start : self._stop], None
         else:
             # Refuses, on every rank, shares that would cut the groups too small.
-            weight.rows(0, 0).columns(self._share * (self._ranks > 1), extent)
+            finest = weight.rows(0, 0).columns(self._share * (self._ranks > 1), extent)
             if layer.input_order is not None:
                 if local:
                     raise ArgumentError(
@@ -66,8 +67,10 @@ class ShardedLinear(torch.nn.Module):
                     )
                 order = layer.input_order[self._start : self._stop].clone()
             part, inner_bias = weight.columns(self._start, self._stop), None
+        finest.plugin_for(layer.activations, layer.activation_scale)  # Every rank refuses alike.
         self.part = QuantizedLinear.from_weight(part, inner_bias, device=layer.scales.device)
         self.part.int8_activations = layer.int8_activations
+        self.part.round_activations(layer.activations, layer.activation_scale)
         self.register_buffer("bias", None if bias is None else bias.clone())
         self.register_buffer("input_order", order)
 

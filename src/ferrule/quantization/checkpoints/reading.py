@@ -113,6 +113,15 @@ class Checkpoint:
         with self.blaming(name):
             return self.layer(name).read(kind)
 
+    def input_scale(self, name: str) -> float | None:
+        """The scale that was calibrated for a layer's activations, if they have no zero point."""
+        parts = Parts(name, self.layers.get(name, {}))
+        points = parts.optional("input_zero_point")
+        scale = parts.optional("input_scale" if "input_scale" in parts else "activation_scale")
+        if scale is None or scale.size != 1 or (points is not None and points.any()):
+            return None
+        return float(scale.item())
+
     @contextmanager
     def blaming(self, layer: str) -> Iterator[None]:
         try:

@@ -14,10 +14,17 @@ import torch
 
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike
+from ferrule.hosts.torch.float_layers import is_linear
 from ferrule.hosts.torch.models import linear_places
 from ferrule.hosts.torch.modules import to_tensor
-from ferrule.hosts.torch.pretrained.replacements import install, replaced_tensors, replacements
+from ferrule.hosts.torch.pretrained.replacements import (
+    Replacement,
+    install,
+    replaced_tensors,
+    replacements,
+)
 from ferrule.hosts.torch.pretrained.saved import record_formats
+from ferrule.quantization.activations import rounding_fields
 from ferrule.quantization.checkpoints.layers import ACTIVATION_PARTS
 from ferrule.quantization.checkpoints.reading import Checkpoint, owner
 from ferrule.quantization.checkpoints.tensors import Stored
@@ -54,9 +61,11 @@ def fill(
     checkpoint: Checkpoint,
     derived: Mapping[str, Source],
     progress: Callable[[list[Any]], Iterable[Any]],
+    activations: str | None = None,
 ) -> None:
     """`derived` has the model's tensors that are computed from some of the checkpoint's."""
     planned = replacements(model, checkpoint)
+    roundings = _activation_scales(model, checkpoint, planned, activations) if activations else {}
     replaced = {key for each in planned for key in replaced_tensors(model, each.names)}
     copies = _plan_copies(model, checkpoint, derived, replaced)
     used = {key for each in planned for key in each.sources} | copies.keys()
@@ -65,9 +74,10 @@ def fill(
     _check_nothing_is_left(model, replaced, {id(target) for target, _ in copies.values()})
 
     # The largest first: reading one takes several times its size, for a moment.
-    sizes = {key: source.like.nbytes for key, (_, source) in copies.items()}
-    steps = [(sum(x.nbytes for x in each.sources.values()), each) for each in planned]
-    steps = sorted([*steps, *((size, key) for key, size in sizes.items())], key=lambda x: -x[0])
+    steps: list[tuple[int, Replacement | str]] = []
+    steps += [(sum(x.nbytes for x in each.sources.values()), each) for each in planned]
+    steps += [(source.like.nbytes, key) for key, (_, source) in copies.items()]
+    steps.sort(key=lambda step: -step[0])
     modules: dict[tuple[str, ...], torch.nn.Module] = {}
     values: dict[int, tuple[str, torch.Tensor]] = {}
     for _, step in progress(steps):
@@ -91,8 +101,32 @@ def fill(
     for key, value in values.values():
         _assign(copies[key][0], value)
     for names, module in modules.items():
+        if names[0] in roundings:
+            module.round_activations(activations, roundings[names[0]])
         install(model, list(names), module)
     record_formats(model)
+
+
+def _activation_scales(
+    model: torch.nn.Module, checkpoint: Checkpoint, planned: list[Replacement], activations: str
+) -> dict[str, float | None]:
+    """For each linear layer whose weights take these activations, its stored scale, if any."""
+    scales: dict[str, float | None] = {}
+    problem = "it has no quantized linear layer"
+    for name, scheme in ((each.names[0], each.scheme) for each in planned):
+        if not is_linear(model.get_submodule(name)):
+            continue
+        try:
+            rounding_fields(scheme, activations, None)
+        except ArgumentError as error:
+            problem = str(error)
+            continue
+        scales[name] = checkpoint.input_scale(name)
+        with checkpoint.blaming(name):
+            rounding_fields(scheme, activations, scales[name])
+    if not scales:
+        raise ArgumentError(f"no layer of {checkpoint.path} can round its activations: {problem}")
+    return scales
 
 
 def _assign(target: torch.Tensor, value: torch.Tensor) -> None:

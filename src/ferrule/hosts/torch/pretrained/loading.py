@@ -25,13 +25,15 @@ def from_pretrained(
     *,
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
+    activations: str | None = None,
     revision: str | None = None,
     **options: Any,
 ) -> Any:
     """The model that the checkpoint's config names, with its quantized layers as Ferrule's.
 
     It is built on `meta`, so it never holds those layers' weights as floats. `dtype` is that of its
-    other weights. `options` change its config, as `attn_implementation` does.
+    other weights. `activations` holds for the layers whose weights can take it.
+    `options` change its config, as `attn_implementation` does.
     """
     if importlib.util.find_spec("transformers") is None:
         raise ToolchainError(
@@ -53,7 +55,8 @@ def from_pretrained(
     checkpoint = Checkpoint(folder)
     model = models.blank_model(folder, dtype, options)
     derived = models.adapt(checkpoint, model)
-    fill(model, checkpoint, derived, partial(models.progress_bar, desc="Loading weights"))
+    progress = partial(models.progress_bar, desc="Loading weights")
+    fill(model, checkpoint, derived, progress, activations)
     model.name_or_path = model.config.name_or_path = str(folder_or_name)
     return model.to(device).eval()
 

@@ -19,12 +19,14 @@ from ferrule.onnx_files.plugin_nodes import TACTIC
 from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.checkpoints.settings import OURS
 from ferrule.quantization.checkpoints.tensors import Stored
+from ferrule.quantization.formats import Scheme, scheme_of
 from ferrule.quantization.weights import QuantizedWeight
 
 
 class Replacement(NamedTuple):
     names: list[str]  # All that the module has in the model.
     sources: dict[str, Stored]  # The checkpoint's tensors that it accounts for.
+    scheme: Scheme
     read: Callable[[], torch.nn.Module]
 
 
@@ -132,6 +134,7 @@ class _Planner:
         return Replacement(
             self._aliases[id(old)],
             self._sources(source, self._checkpoint.layers[source]) | self._sources(name, ()),
+            layer.scheme,
             lambda: QuantizedLinear.from_weight(weight(QuantizedWeight), bias),
         )
 
@@ -152,8 +155,10 @@ class _Planner:
         """A layer that Ferrule saved, whose tensors are its `state_dict`."""
         (old, (rows, columns)), options = self._place(name), dict(options)
         bias, rounds_x = self._bias(name, old, rows), options.pop("int8_activations", False)
+        rounding = options.pop("activations", None), options.pop("activation_scale", None)
         with self._checkpoint.blaming(name):
             blank = QuantizedLinear(columns, rows, bias=False, **options, device="meta")
+            blank.round_activations(*rounding)
         blank.int8_activations = bool(rounds_x)
         parts = *blank.state_dict(), "format", "input_order", TACTIC
         keys = {part: f"{name}.{part}" for part in parts}
@@ -181,4 +186,4 @@ class _Planner:
             return blank
 
         sources = {keys[key]: stored for key, stored in present.items()} | self._sources(name, ())
-        return Replacement(self._aliases[id(old)], sources, read)
+        return Replacement(self._aliases[id(old)], sources, scheme_of(**options), read)

@@ -7,12 +7,15 @@ from typing import Any
 
 from ferrule.errors import FileError
 from ferrule.hosts.torch.embedding import QuantizedEmbedding
-from ferrule.hosts.torch.linear import QuantizedLinear, format_of
+from ferrule.hosts.torch.linear import QuantizedLinear, activations_of, format_of
 from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.checkpoints.settings import OURS
 
 _GROUPS = "quantized_layers"
-_OPTIONS = "format", "group_size", "symmetric", "block", "int8_activations"
+_OPTIONS = (
+    *("format", "group_size", "symmetric", "block"),
+    *("activations", "activation_scale", "int8_activations"),
+)
 
 
 def record_formats(model: Any) -> None:
@@ -22,9 +25,7 @@ def record_formats(model: Any) -> None:
     groups: dict[tuple[tuple[str, Any], ...], list[str]] = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLinear | QuantizedEmbedding):
-            options = format_of(module)
-            if getattr(module, "int8_activations", False):
-                options["int8_activations"] = True
+            options = format_of(module) | activations_of(module)
             groups[tuple(options.items())].append(name)
     if groups:
         listed = [{**dict(options), "names": names} for options, names in groups.items()]
@@ -44,7 +45,7 @@ def recorded_formats(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     for group in groups:
         match group:
             case {"names": list(names), **options} if options.keys() <= {*_OPTIONS}:
-                formats |= dict.fromkeys(map(str, names), options)
+                formats |= {str(name): {str(k): v for k, v in options.items()} for name in names}
             case _:
                 raise FileError(
                     f"each of the `{_GROUPS}` of {checkpoint.path} has `names`, and may have "
