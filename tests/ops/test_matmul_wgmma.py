@@ -33,7 +33,9 @@ def with_tiling(tokens):
         def enqueue(self, x, c, y):
             rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
             problem = GpuProblem(self, rows, Epilogue(self, c, y))
-            multiply_with_wgmma(problem, TILINGS[tokens], (0, problem.channels), self.splits)
+            multiply_with_wgmma(
+                problem, TILINGS[tokens], (0, problem.channels), tokens, self.splits
+            )
 
     return Fixed
 
@@ -54,8 +56,8 @@ def test_every_way_in_and_out(backend, tokens, dtype, bits):
 
     m = tokens + 5
     for *problem, splits in [
-        (2 * m, 264, 1100, None, False, None, 1),  # Blocks take several tiles.
-        (m, 136, 456, 128, False, (136,), 1),
+        (2 * tokens - 1, 136, 1100, None, False, None, 1),  # With 2 * m and m, each main loop.
+        (2 * m, 136, 456, 128, False, (136,), 1),
         (m, 72, 333, 16, True, (m, 72), 1),
         (m, 67, 700, 64, False, (m, 1), 2),
         (m, 132, 1100, 32, False, (132,), 3),

@@ -31,15 +31,22 @@ class Choice:
     reduction: int  # For the split-K reduction.
     most_tokens: int = 1 << 30
 
+    def iteration(self, width: int) -> int:
+        """The time of a stage of K, in one of the tiling's main loops."""
+        whole = self.tiling.steps * self.step
+        return whole * (width + _DECODING) // (self.tiling.tokens + _DECODING)
 
-SQUARE = Choice(Tiling(128, steps=2), step=325, reduction=3000)
-WIDE = Choice(Tiling(256), step=630, reduction=0)
+
+SQUARE = Choice(Tiling(128, steps=2, narrower=(80, 112)), step=325, reduction=3000)
+WIDE = Choice(Tiling(256, narrower=(160, 208)), step=630, reduction=0)
 # Dequantizing the weights takes most of a small tile's time, so more tokens get a larger one.
 CHOICES = (
     Choice(
         Tiling(32, consumers=1, steps=2, ctas_per_sm=2), step=104, reduction=900, most_tokens=32
     ),
-    Choice(Tiling(64, consumers=1, steps=2, ctas_per_sm=2), step=128, reduction=1200),
+    Choice(
+        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(48,)), step=128, reduction=1200
+    ),
     SQUARE,
     WIDE,
 )
@@ -47,13 +54,15 @@ _NARROW_ROUND = {8: 200, 16: 300}  # By tokens: the narrow kernel's time for one
 _LAUNCH, _EACH_SPLIT = 3000, 300  # Nanoseconds, as in a Choice.
 # In fifths of a wave. A CTA is slower without a second one on its SM to hide its stalls.
 _WAVE, _ALONE = 5, 6
+_DECODING = 24  # Decoding the weights adds as much to a step as this many tokens.
 _MOST_SPLITS = 8
 _COLUMN = 128  # A multiple of every tiling's channels.
 _MOST_TILES = 1 << 30
 _NEVER = 1 << 61
 # A *plan* for a launch is one number, so that the quickest is the least. From the highest digit
-# down it holds the time, the position among the choices, and the number of splits less one.
-_TIME_DIGIT = len(CHOICES) * _MOST_SPLITS
+# down it holds the time, the position among the choices, the width, and the splits less one.
+_POSITION_DIGIT = 512 * _MOST_SPLITS
+_TIME_DIGIT = len(CHOICES) * _POSITION_DIGIT
 
 
 def is_possible(problem: GpuProblem) -> Condition:
@@ -62,34 +71,49 @@ def is_possible(problem: GpuProblem) -> Condition:
     return (problem.depth > 0) & (problem.tokens < _MOST_TILES) & (tiles < _MOST_TILES)
 
 
+def _plan(time: Index, position: int, width: Index, splits: Index) -> T.Value:
+    return T.int64(time) * _TIME_DIGIT + (
+        position * _POSITION_DIGIT + width * _MOST_SPLITS + splits - 1
+    )
+
+
+def _position(plan: T.Value) -> T.Value:
+    return plan % _TIME_DIGIT // _POSITION_DIGIT
+
+
+def _width(plan: T.Value) -> T.Value:
+    return plan % _POSITION_DIGIT // _MOST_SPLITS
+
+
+def _allows(problem: GpuProblem, choice: Choice, width: int) -> Condition:
+    return (problem.tokens <= choice.most_tokens) & (
+        width == choice.tiling.tokens or problem.is_fast
+    )
+
+
 @T.inline
-def _quickest(
-    problem: GpuProblem, choices: tuple[Choice, ...], channels: Index, most_splits: int
-) -> T.Value:
+def _quickest(problem: GpuProblem, choices: tuple[Choice, ...], channels: Index) -> T.Value:
     """The plan for one launch."""
     least, multiprocessors = T.int64(_NEVER), T.multiprocessors()
     for position, choice in enumerate(choices):
         tiling = choice.tiling
-        tiles = T.ceildiv(problem.tokens, tiling.tokens) * T.ceildiv(channels, tiling.channels)
-        iterations = T.ceildiv(problem.depth, tiling.depth)
-        for splits in T.serial(1, 1 + (most_splits if tiling.can_split_k else 1), unroll=False):
+        columns, iterations = (
+            T.ceildiv(channels, tiling.channels),
+            T.ceildiv(problem.depth, tiling.depth),
+        )
+        for splits in T.serial(1, 1 + (_MOST_SPLITS if tiling.can_split_k else 1), unroll=False):
             # A cluster lies within one GPC, so large clusters leave some SMs idle.
             usable = T.Select(splits <= 2, multiprocessors, multiprocessors * 9 // 11)
-            waves = T.ceildiv(tiles * splits, usable)
-            fits = (splits == 1) | (splits <= iterations) & (waves <= tiling.ctas_per_sm)
-            fifths = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
             fixed = _LAUNCH + (splits > 1) * (choice.reduction + splits * _EACH_SPLIT)
-            turn = T.ceildiv(iterations, splits) * (tiling.steps * choice.step)
-            plan = (fifths * turn + fixed * _WAVE) * _TIME_DIGIT + (
-                position * _MOST_SPLITS + splits - 1
-            )
-            is_allowed = fits & (problem.tokens <= choice.most_tokens)
-            least = T.min(least, T.Select(is_allowed, plan, _NEVER))
+            turns = T.ceildiv(iterations, splits)
+            for width in tiling.widths:
+                waves = T.ceildiv(T.ceildiv(problem.tokens, width) * columns * splits, usable)
+                fits = (splits == 1) | (splits <= iterations) & (waves <= tiling.ctas_per_sm)
+                fifths = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
+                time = fifths * turns * choice.iteration(width) + fixed * _WAVE
+                plan = _plan(time, position, width, splits)
+                least = T.min(least, T.Select(fits & _allows(problem, choice, width), plan, _NEVER))
     return least
-
-
-def _position(plan: T.Value) -> T.Value:
-    return plan % _TIME_DIGIT // _MOST_SPLITS
 
 
 @T.inline
@@ -97,7 +121,7 @@ def multiply(problem: GpuProblem) -> None:
     if problem.parts > 1:
         multiply_in_narrow_tiles(problem)
         return
-    whole = _quickest(problem, CHOICES, problem.channels, _MOST_SPLITS)
+    whole = _quickest(problem, CHOICES, problem.channels)
     if _is_narrow_quicker(problem, whole):
         multiply_in_narrow_tiles(problem)
     else:
@@ -126,23 +150,28 @@ def multiply_in_narrow_tiles(problem: GpuProblem) -> None:
 
 @T.inline
 def multiply_in_waves(problem: GpuProblem, choices: tuple[Choice, ...]) -> None:
-    _launch_waves(problem, choices, _quickest(problem, choices, problem.channels, _MOST_SPLITS))
+    _launch_waves(problem, choices, _quickest(problem, choices, problem.channels))
 
 
 @T.inline
 def _with_last_wave_apart(
-    problem: GpuProblem, choices: tuple[Choice, ...], tiling: Tiling, best: tuple[T.Value, ...]
+    problem: GpuProblem, choices: tuple[Choice, ...], choice: Choice, best: tuple[T.Value, ...]
 ) -> tuple[T.Value, ...]:
     """A last wave that would leave most of the GPU idle gets a launch and a tiling of its own.
 
     That replaces `best` if it is quicker. Each is a time, the channels of the first launch, and the
     plans of the first launch and the last.
     """
-    channels, rows = problem.channels, T.ceildiv(problem.tokens, tiling.tokens)
+    channels, least_row = problem.channels, T.int64(_NEVER)
+    for width in choice.tiling.widths:
+        plan = _plan(T.ceildiv(problem.tokens, width) * choice.iteration(width), 0, width, 1)
+        least_row = T.min(least_row, T.Select(_allows(problem, choice, width), plan, _NEVER))
+    rows = T.max(T.ceildiv(problem.tokens, _width(least_row)), 1)
     waves = rows * T.ceildiv(channels, _COLUMN) // T.multiprocessors()
     cut = waves * T.multiprocessors() // rows * _COLUMN
-    first = _quickest(problem, choices, cut, 1)  # Whole waves leave no room for split-K.
-    last = _quickest(problem, choices, channels - cut, _MOST_SPLITS)
+    wave = least_row // _TIME_DIGIT // rows * T.ceildiv(problem.depth, choice.tiling.depth)
+    first = _plan((waves * wave + _LAUNCH) * _WAVE, choices.index(choice), _width(least_row), 1)
+    last = _quickest(problem, choices, channels - cut)
     time = first // _TIME_DIGIT + last // _TIME_DIGIT
     is_better = (cut > 0) & (cut < channels) & (time < best[0])
     pairs = zip((time, cut, first, last), best, strict=True)
@@ -152,8 +181,8 @@ def _with_last_wave_apart(
 @T.inline
 def _launch_waves(problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Value) -> None:
     _, cut, first, last = reduce(
-        lambda best, tiling: _with_last_wave_apart(problem, choices, tiling, best),
-        [choice.tiling for choice in choices if choice.tiling.channels == _COLUMN],
+        lambda best, choice: _with_last_wave_apart(problem, choices, choice, best),
+        [choice for choice in choices if choice.tiling.channels == _COLUMN],
         (whole // _TIME_DIGIT, problem.channels, whole, whole),
     )
     for launch in range(1 + (cut < problem.channels)):
@@ -164,4 +193,6 @@ def _launch_waves(problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Val
             # Unlike the test of `plan`, this one can be decided outside the loop.
             is_used = (_position(first) == position) | (_position(last) == position)
             if is_used & (_position(plan) == position):
-                ferrule.on_demand(multiply_with_wgmma, problem, choice.tiling, channels, splits)
+                ferrule.on_demand(
+                    multiply_with_wgmma, problem, choice.tiling, channels, _width(plan), splits
+                )

@@ -15,8 +15,8 @@ from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import TMA_LOAD, GpuProblem, on_host
-from ferrule.ops.matmul.hopper.wgmma_epilogue import WgmmaEpilogue
-from ferrule.ops.matmul.hopper.wgmma_tiles import TileScheduler, Tiling
+from ferrule.ops.matmul.hopper.wgmma_epilogue import ALL_CONSUMERS, WgmmaEpilogue
+from ferrule.ops.matmul.hopper.wgmma_tiles import TileScheduler, Tiling, tokens_in_a_tile
 from ferrule.tile import TmaRing
 
 
@@ -24,9 +24,9 @@ from ferrule.tile import TmaRing
 class _TensorMaps:
     """The tensor maps through which a stage is filled. TMA reads zeros outside a tensor."""
 
-    def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
+    def __init__(self, problem: GpuProblem, tiling: Tiling, tokens: T.Value) -> None:
         tiles, steps, loads = problem.packed.shape[:3]
-        self.x = T.tensor_map(problem.x, (tiling.tokens, TILE_K), swizzle=128)
+        self.x = T.tensor_map(problem.x, (tokens, TILE_K), swizzle=128)
         box = (tiling.channels // TILE_N, tiling.steps, problem.bits * 32)
         packed = problem.packed.view(tiles, steps, loads * 128)
         self.weights = T.tensor_map(packed, box, l2_promotion=256)
@@ -52,16 +52,32 @@ class _Stages:
         self.tables = pool.alloc((stages, tiling.table_words), "uint32", align=128)
         self.memory = T.decl_buffer((pool.offset,), "uint8", data=self.x.data)
 
+    @T.inline
+    def clear_rows_from(self, tokens: T.Value, threads: int) -> None:
+        """TMA never writes these rows of x, but `wgmma` may read them."""
+        rows = self.x.view("uint32").view(-1, self.x.shape[2] * TILE_K // 2)
+        for i in T.serial(
+            tokens * 32 + T.thread_id() * 4, rows.shape[1], threads * 4, unroll=False
+        ):
+            for step in T.serial(rows.shape[0], unroll=False):
+                rows.vstore([step, i], T.Broadcast(T.uint32(0), 4))
+        T.ptx.fence.proxy.async_.shared__cta()
+        T.ptx.bar.sync(ALL_CONSUMERS, threads)
+
 
 @T.inline
 def multiply_with_wgmma(
-    problem: GpuProblem, tiling: Tiling, channels: tuple[Index, Index], splits: Index
+    problem: GpuProblem, tiling: Tiling, channels: tuple[Index, Index], width: Index, splits: Index
 ) -> None:
-    """Compute the channels from `channels[0]` to `channels[1]`. K has at least `splits` stages."""
+    """Compute the channels from `channels[0]` to `channels[1]`, in tiles of up to `width` tokens.
+
+    K has at least `splits` stages.
+    """
     bits, dtype, warps = T.meta_var((problem.bits, problem.x.dtype, 4 * tiling.consumers))
-    epilogue = WgmmaEpilogue(problem, tiling, splits)
-    scheduler = TileScheduler(problem, tiling, channels, splits, epilogue.uses_tma)
-    maps = _TensorMaps(problem, tiling)
+    tokens = on_host(tokens_in_a_tile(problem, width))
+    epilogue = WgmmaEpilogue(problem, tiling, tokens, splits)
+    scheduler = TileScheduler(problem, tiling, channels, tokens, splits, epilogue.uses_tma)
+    maps = _TensorMaps(problem, tiling, tokens)
 
     T.device_entry(f"wgmma_{tiling.channels}x{tiling.tokens}")
     T.attr({"tirx.launch_bounds_min_blocks_per_sm": tiling.ctas_per_sm})
@@ -126,7 +142,7 @@ def multiply_with_wgmma(
     ) -> None:
         x = T.cuda.wgmma.descriptor(stages.x[ring.stage, :], swizzle=128)
         operand = "f16" if dtype == "float16" else "bf16"
-        shape = f"m64n{tiling.tokens}k16"
+        shape = f"m64n{2 * sums.size}k16"
         instruction = f"wgmma.mma_async.sync.aligned.{shape}.f32.{operand}.{operand}"
         T.ptx.wgmma.fence.sync.aligned()
         for a, (step, part) in zip(weights, places, strict=True):
@@ -180,8 +196,15 @@ def multiply_with_wgmma(
         T.ptx.wgmma.wait_group.sync.aligned(0)
         release(previous)
 
+    def multiply_fast_tile(sums: T.Buffer, per_channel: T.Value, widths: tuple[int, ...]) -> None:
+        if len(widths) > 1 and tokens > widths[0]:
+            multiply_fast_tile(sums, per_channel, widths[1:])
+        else:
+            multiply_tile(sums[: widths[0] // 2], partial(multiply_fast_stage, per_channel))
+
     def consume() -> None:
         sums = T.alloc_local((tiling.tokens // 2,), "float32")
+        stages.clear_rows_from(tokens, 32 * warps)
         T.ptx.griddepcontrol.wait()
         T.ptx.griddepcontrol.launch_dependents()
         tile = cluster
@@ -193,7 +216,7 @@ def multiply_with_wgmma(
             T.cuda.wgmma.noop_barrier(*sums)
             if problem.is_fast:
                 per_channel = problem.per_channel_scales(channel // TILE_N + warp)
-                multiply_tile(sums, partial(multiply_fast_stage, per_channel))
+                multiply_fast_tile(sums, per_channel, tiling.widths)
             else:
                 multiply_tile(sums, multiply_general_stage)
             T.cuda.wgmma.noop_barrier(*sums)

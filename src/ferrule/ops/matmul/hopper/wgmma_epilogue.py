@@ -6,6 +6,8 @@ results are transposed on their way through shared memory.
 
 from __future__ import annotations
 
+import itertools
+
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.epilogue import DTYPES
@@ -13,7 +15,7 @@ from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 from ferrule.ops.matmul.hopper.wgmma_tiles import WARPGROUP_N, Tiling
 
-_ALL_CONSUMERS = 1  # A named barrier. Each warpgroup has one of those that follow.
+ALL_CONSUMERS = 1  # A named barrier. Each warpgroup has one of those that follow.
 _ROWS_AT_ONCE = 4
 _COPY_TO_PEER = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
 _TMA_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group"
@@ -28,8 +30,8 @@ class WgmmaEpilogue:
     another tile, so each CTA computes only one.
     """
 
-    def __init__(self, problem: GpuProblem, tiling: Tiling, splits: Index) -> None:
-        self._problem, self._tiling = problem, tiling
+    def __init__(self, problem: GpuProblem, tiling: Tiling, tokens: T.Value, splits: Index) -> None:
+        self._problem, self._tiling, self._tokens = problem, tiling, tokens
         self._splits = on_host(splits) if tiling.can_split_k else 1
         self._epilogue = epilogue = problem.epilogue
         dtype, y, c = problem.x.dtype, epilogue.y, epilogue.c
@@ -49,7 +51,10 @@ class WgmmaEpilogue:
         self._has_quads = on_host(has_quads & is_aligned) != 0
         shape = (problem.tokens * self.uses_tma, problem.channels)
         rows = T.decl_buffer(shape, dtype, data=y.view(dtype).data)
-        self._map = T.tensor_map(rows, (tiling.subtile_tokens, WARPGROUP_N), swizzle=128)
+        self._whole_map, self._last_map = (
+            T.tensor_map(rows, (height, WARPGROUP_N), swizzle=128)
+            for height in (tiling.subtile_tokens, (tokens - 1) % tiling.subtile_tokens + 1)
+        )
 
     def allocate(self, pool: T.SMEMPool, stages: T.Buffer) -> None:
         tiling = self._tiling
@@ -90,11 +95,13 @@ class WgmmaEpilogue:
         is_leader, words = T.thread_id_in_wg() == 0, T.alloc_local((4,), "uint32")
         place = (lane // 16 * 8 + lane % 8) * 128 + warp % 4 * 32 + (lane & 8) * 2
         for number, first_row in enumerate(range(0, tiling.tokens, tiling.subtile_tokens)):
+            if number > 0 and first_row >= self._tokens:
+                return
             subtile = self._subtiles[group, number % tiling.subtile_buffers, :]
             if number == 0 or number >= tiling.subtile_buffers:
                 if is_leader:
                     T.ptx.cp.async_.bulk.wait_group.read(number and tiling.subtile_buffers - 1)
-                T.cuda.warpgroup_sync(_ALL_CONSUMERS + 1 + group)
+                T.cuda.warpgroup_sync(ALL_CONSUMERS + 1 + group)
             for row in T.serial(0, tiling.subtile_tokens, 16, unroll=True):
                 for i in T.serial(4, unroll=True):
                     scale, bias = factors[i % 2, :]
@@ -104,11 +111,13 @@ class WgmmaEpilogue:
                 target = subtile.ptr_to([T.cuda.swizzle(place, 128) + row * 128])
                 T.ptx.stmatrix.sync.aligned.m8n8.x4.trans.shared.b16(target, *words)
             T.ptx.fence.proxy.async_.shared__cta()
-            T.cuda.warpgroup_sync(_ALL_CONSUMERS + 1 + group)
+            T.cuda.warpgroup_sync(ALL_CONSUMERS + 1 + group)
             if is_leader:
-                T.ptx[_TMA_STORE](
-                    self._map, channel + group * WARPGROUP_N, token + first_row, subtile.data
-                )
+                corner = channel + group * WARPGROUP_N, token + first_row
+                if first_row + tiling.subtile_tokens < self._tokens:
+                    T.ptx[_TMA_STORE](self._whole_map, *corner, subtile.data)
+                else:
+                    T.ptx[_TMA_STORE](self._last_map, *corner, subtile.data)
                 T.ptx.cp.async_.bulk.commit_group()
 
     @T.inline
@@ -131,7 +140,7 @@ class WgmmaEpilogue:
     ) -> None:
         """Each CTA of the cluster reduces a share of the rows, in the same order on every run."""
         tiling, splits, thread = self._tiling, self._splits, T.thread_id()
-        T.ptx.bar.sync(_ALL_CONSUMERS, 128 * tiling.consumers)
+        T.ptx.bar.sync(ALL_CONSUMERS, 128 * tiling.consumers)
         if splits > 1 and thread < splits:
             theirs = T.cuda.map_shared_rank(self._all_have_room, thread)
             T.ptx.mbarrier.arrive.shared__cluster.b64(theirs)
@@ -140,8 +149,8 @@ class WgmmaEpilogue:
             own_channel = warp * TILE_N + half * 8 + thread % 32 // 4
             self._partial[row, own_channel] = sums[i] * factors[half, 0]
         T.ptx.fence.proxy.async_.shared__cta()
-        T.ptx.bar.sync(_ALL_CONSUMERS, 128 * tiling.consumers)
-        rows = T.int32(T.min(self._problem.tokens - token, tiling.tokens))
+        T.ptx.bar.sync(ALL_CONSUMERS, 128 * tiling.consumers)
+        rows = T.int32(T.min(self._problem.tokens - token, self._tokens))
         share = T.int32(T.uint32(rows + splits - 1) // T.uint32(splits))
         if splits > 1:
             self._exchange(rows, share, split)
@@ -191,13 +200,12 @@ class WgmmaEpilogue:
         epilogue, channels = self._epilogue, self._problem.channels
         tokens = [first + i * apart for i in range(_ROWS_AT_ONCE)]
         if not self._has_quads:
-            for i, token in enumerate(tokens):
-                for j in T.serial(T.min(channels - column, 4) if token < end else 0, unroll=False):
-                    quad = totals[i]
-                    total = (
-                        quad[0] if j == 0 else quad[1] if j == 1 else quad[2] if j == 2 else quad[3]
-                    )
-                    epilogue.store(token, column + j, total)
+            for j in T.serial(totals.size * 4, unroll=False):  # Rolled, to be quick to compile.
+                total = 0.0
+                for i, lane in itertools.product(range(_ROWS_AT_ONCE), range(4)):
+                    total = T.Select(j == i * 4 + lane, totals[i][lane], total)
+                if first + j // 4 * apart < end and column + j % 4 < channels:
+                    epilogue.store(first + j // 4 * apart, column + j % 4, total)
             return
         for i in T.unroll(_ROWS_AT_ONCE):
             totals[i] *= epilogue.alpha

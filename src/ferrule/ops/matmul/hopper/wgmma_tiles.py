@@ -19,11 +19,17 @@ _BAND = 1024  # The tokens whose activations stay in L2 while all the weights pa
 class Tiling:
     """What is fixed when a kernel is compiled."""
 
-    tokens: int
+    tokens: int  # The most in a tile.
     consumers: int = 2  # Warpgroups.
     steps: int = 1  # Weight tiles along K in a stage.
     batches: int = 2  # Commit groups in a stage. One runs while the next one's weights dequantize.
     ctas_per_sm: int = 1  # How many must fit at once.
+    narrower: tuple[int, ...] = ()  # The fast path also has main loops for so many tokens.
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The N of each main loop's instruction, in rising order."""
+        return (*self.narrower, self.tokens)
 
     @property
     def channels(self) -> int:
@@ -73,6 +79,12 @@ class Tiling:
         return min((_SHARED_BYTES // self.ctas_per_sm - 2048 - subtiles) // stage, 16)
 
 
+def tokens_in_a_tile(problem: GpuProblem, width: Index) -> T.Value:
+    """At most `width`, and evenly shared, since TMA is slow to fill what lies outside a tensor."""
+    tokens = T.max(problem.tokens, 1)
+    return T.ceildiv(tokens, T.ceildiv(tokens, width))
+
+
 @T.meta_class
 class TileScheduler:
     """The tiles of y in a range of channels. Made in host code, and used in the kernel.
@@ -86,6 +98,7 @@ class TileScheduler:
         problem: GpuProblem,
         tiling: Tiling,
         channels: tuple[Index, Index],
+        tokens: T.Value,
         splits: Index,
         is_persistent: T.Value,
     ) -> None:
@@ -93,7 +106,8 @@ class TileScheduler:
         self.iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
         self._first_channel = on_host(channels[0])
         self._columns = on_host(T.ceildiv(channels[1] - channels[0], tiling.channels))
-        self._rows = on_host(T.ceildiv(problem.tokens, tiling.tokens))
+        self._tokens = tokens
+        self._rows = on_host(T.ceildiv(problem.tokens, tokens))
         self.tiles = on_host(self._rows * self._columns)
         room = T.multiprocessors() * tiling.ctas_per_sm
         self.clusters = on_host(T.Select(is_persistent, T.min(self.tiles, room), self.tiles))
@@ -106,7 +120,7 @@ class TileScheduler:
         first_row = T.int32(band) * band_rows
         column, row = divmod(within, T.uint32(T.min(self._rows - first_row, band_rows)))
         return (
-            (first_row + T.int32(row)) * self.tiling.tokens,
+            (first_row + T.int32(row)) * self._tokens,
             self._first_channel + T.int32(column) * self.tiling.channels,
         )
 
