@@ -48,8 +48,11 @@ def kernel_times(pair, ours, theirs):
 def profiled_time(calls):
     """The sum of the kernels' durations in a call, as the profiler sees them."""
     calls[0]()
+    # Reading this empties L2, or a call would pay to write back what the last one left there.
+    other = new((torch.cuda.get_device_properties(0).L2_cache_size,), "float32").zero_()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls * 4:
+            other.sum().item()
             call()
             torch.cuda.synchronize()  # As ONNX Runtime does, so every host meets the same clock.
     kernels = [event for event in profile.key_averages() if event.key.endswith("_kernel")]
