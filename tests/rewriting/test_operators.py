@@ -58,7 +58,8 @@ def test_onnx_node_cases(modules, least, device, tmp_path):
             found, wanted = found.astype("f8"), wanted.astype("f8")
             np.testing.assert_allclose(found, wanted, case.rtol, 1e-4, err_msg=case.name)
         passed += 1
-    assert passed >= least
+    has_them_all = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
+    assert passed >= (least if has_them_all else 1)
 
 
 @pytest.mark.parametrize(
