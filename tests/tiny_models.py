@@ -72,7 +72,7 @@ def transformers_fp8(block):
             return None
         codes, scales = Fp8Quantize(quantizer).convert({"weight": weight}).values()
         parts = {"weight": codes, "weight_scale_inv": scales}
-        return parts, Fp8Dequantize(quantizer).convert(parts)["weight"]
+        return parts, Fp8Dequantize(quantizer)._dequantize_one(codes, scales)
 
     return pack, json.loads(config.to_json_string(use_diff=False))
 
