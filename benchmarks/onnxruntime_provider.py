@@ -113,7 +113,7 @@ def roi_align():
     yield Model("RoiAlign", [node], cases, tolerance=1e-4)
 
 
-def matmul(widths=(4096, 14336), layers=6, group=128):
+def matmul_layers(group, widths=(4096, 14336), layers=6):
     """Llama 3 8B's widest layers, up and down in turn. Their weights overflow the cache."""
     nodes, constants = [], {}
     for layer in range(layers):
@@ -127,8 +127,13 @@ def matmul(widths=(4096, 14336), layers=6, group=128):
         nodes.append(helper.make_node("MatMulNBits", inputs, [output], **fields))
     cases = {f"M = {m}": {"x0": normal(m, widths[0], dtype=np.float16)} for m in (1, 16, 256, 2048)}
     tunings = tuple({"ep.cuda.fpa_intb_gemm": value} for value in "01")
-    name = f"MatMulNBits, {layers} layers"
-    yield Model(name, nodes, cases, constants, 1e-2, "quantize", tunings, (False, True))
+    name = f"MatMulNBits, {layers} layers in groups of {group}"
+    return Model(name, nodes, cases, constants, 1e-2, "quantize", tunings, (False, True))
+
+
+def matmul():
+    """The provider's wheel has its fused CUTLASS kernel only for groups of 32."""
+    yield from map(matmul_layers, (128, 32))
 
 
 OPERATORS = {
