@@ -111,7 +111,7 @@ def test_a_direct_call_compiles_only_the_kernels_that_it_launches(monkeypatch, a
     with pytest.raises(InterruptedError) as stopped:
         plugin(np.zeros((m, 1536), np.float16))
     assert stopped.value.args[0] > 0
-    assert stopped.value.args[0].bit_count() == kernels
+    assert stopped.value.args[0].bit_count() == kernels + (arch == "sm_90a")  # And one path.
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import assert_never
 
 from ferrule.compiler.names import Names, string_literal
@@ -123,6 +124,7 @@ def _float32_literal(value: float) -> str:
     return f"{next(short for short in shortened if FLOAT32.convert(short) == value)!r}f"
 
 
+@cache
 def _operand_precedence(op: Intrinsic, template: str, position: int) -> int:
     if op in _BITWISE:
         return _PREFIX

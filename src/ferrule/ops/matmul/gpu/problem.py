@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING
 
 import ferrule
@@ -61,6 +62,12 @@ class GpuProblem:
         # With one scale for each channel and no zero points, the main loop need read no tables.
         self.has_tables = self.fast.span < TILE_K or on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
+
+    def on_path(self, is_fast: bool) -> GpuProblem:
+        """The same problem, for kernels that hold only the fast path or only the general one."""
+        known = copy.copy(self)
+        known.is_fast = is_fast
+        return known
 
     @T.inline
     def per_channel_scales(self, tile: T.Value) -> T.Value:

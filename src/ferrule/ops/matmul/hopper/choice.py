@@ -121,11 +121,24 @@ def multiply(problem: GpuProblem) -> None:
     if problem.parts > 1:
         multiply_in_narrow_tiles(problem)
         return
+    if not problem.is_always_fast:
+        problem = _with_needed_paths(problem)
     whole = _quickest(problem, CHOICES, problem.channels)
     if _is_narrow_quicker(problem, whole):
         multiply_in_narrow_tiles(problem)
     else:
         _launch_waves(problem, CHOICES, whole)
+
+
+@T.inline
+def _with_needed_paths(problem: GpuProblem) -> GpuProblem:
+    """A weight takes either the fast path or the general one, so a direct call compiles just one."""
+    compiled: list[bool] = []
+    if problem.is_fast:
+        ferrule.on_demand(compiled.append, True)
+    else:
+        ferrule.on_demand(compiled.append, False)
+    return problem.on_path(*compiled) if len(compiled) == 1 else problem
 
 
 @T.inline
