@@ -1,4 +1,4 @@
-"""The quantized matmul on a GPU, against Humming, PyTorch's int4 kernel and unquantized cuBLAS."""
+"""The quantized matmul on a GPU, against Humming, PyTorch's kernels and unquantized cuBLAS."""
 
 import argparse
 import copy
@@ -30,7 +30,7 @@ FORMATS = {
         "scale_2_type": "tensor",
     },
 }
-QUANTIZED_PEERS = ("Humming", "tinygemm")
+QUANTIZED_PEERS = ("Humming", "tinygemm", "scaled_mm")
 SHAPES = ("4096x4096", "14336x4096", "4096x14336")
 # N x K of the fused q, k and v, the attention's output, the fused gate and up, and down.
 MODELS = {
@@ -145,6 +145,22 @@ class Case:
         copies = [(packed.clone(), factors.clone()) for _ in range(self.copies)]
         return [lambda x, w=w, f=f: torch._weight_int4pack_mm(x, w, 128, f) for w, f in copies]
 
+    def scaled_mm(self):
+        """PyTorch's FP8 product, behind Humming's kernel that quantizes x."""
+        from humming.ops import process_input
+
+        def call(codes, x):
+            rounded, _, rows = process_input(
+                x, quant_mode="dynamic_token", quant_dtype="float8e4m3", use_pdl=True
+            )
+            return torch._scaled_mm(
+                rounded, codes.T, rows.view(-1, 1), scales, out_dtype=x.dtype, use_fast_accum=True
+            )
+
+        scales = torch.tensor(self.weight.scales).cuda().view(1, -1)
+        codes = torch.tensor(self.weight.codes.view("uint8")).cuda().view(torch.float8_e4m3fn)
+        return [partial(call, codes.clone()) for _ in range(self.copies)]
+
 
 def measure(case, token_counts, arch, quantized_peers):
     """A record for each M, with the microseconds of each peer."""
@@ -153,16 +169,18 @@ def measure(case, token_counts, arch, quantized_peers):
         peers["Humming"] = case.humming()
     if "tinygemm" in quantized_peers and case.dtype == torch.bfloat16 and case.format == "int4":
         peers["tinygemm"] = case.tinygemm()
+    if "scaled_mm" in quantized_peers and case.dtype == torch.bfloat16 and case.format == "fp8":
+        peers["scaled_mm"] = case.scaled_mm()
     for m in token_counts:
         x = torch.randn(m, case.k, dtype=case.dtype, device="cuda")
         expected = x[:64].double() @ case.dense.T
         times = {"read": read_time(case.nbytes)}
         for name, layers in peers.items():
-            if name == "tinygemm" and m > 16:
+            if name in ("tinygemm", "scaled_mm") and m > 16:  # One is slow, the other rounds x.
                 continue
             # Humming quantizes the matrix again by its own rule, so it has the format's error.
             allowed = max(2 * torch.finfo(case.dtype).eps, 1e-5)
-            if name == "Humming":
+            if name in ("Humming", "scaled_mm"):
                 allowed = 0.05 if case.weight.bits == 8 else 0.25
             error = relative_error(layers[0](x)[:64], expected)
             assert error <= allowed, f"{name} is wrong at M = {m}: the error is {error}"
