@@ -14,6 +14,7 @@ from ferrule.torch import PluginModule
 
 CREATORS = [
     ops.AttentionPlugin,
+    ops.FloatQuantizedMatmulPlugin,
     ops.NmsPlugin,
     ops.GridSamplePlugin,
     ops.DeformableAttentionPlugin,

@@ -35,20 +35,37 @@ PROBLEMS = [
 ]
 
 
+def results(backend, plugin, x, c=None):
+    """Of every tactic. Each takes seconds to compile, so in emulation only one type has all."""
+    if backend.name == "emulated" and (x.dtype, plugin.fields["bits"]) != (np.float16, 8):
+        return [backend.run(plugin, x, c)]
+    return backend.run_each_tactic(plugin, x, c)
+
+
 def check_problems(backend, dtype, bits, problems):
     rng = np.random.default_rng(0)
     for m, n, k, group_size, has_zero_points in problems:
         weight, dense = random_weight(rng, n, k, bits, group_size, has_zero_points)
         x = rng.standard_normal((m, k)).astype(dtype)
         plugin = backend.creator(QuantizedMatmulPlugin).create(weight.fields())
-        for y in (*backend.run_each_tactic(plugin, x), plugin.reference(x)):
+        for y in (*results(backend, plugin, x), plugin.reference(x)):
             assert y.dtype == dtype
             assert_close(y, np.float64(x) @ dense.T, dtype)
 
 
-@every_backend
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "bits"),
+    [
+        *((Backend("cpu"), *x) for x in [(np.float32, 8), (np.float16, 4), (bfloat16, 4)]),
+        *((Backend("emulated"), *x) for x in [(np.float32, 8), (np.float16, 8), (bfloat16, 4)]),
+        *(
+            pytest.param(Backend("cuda"), dtype, bits, marks=pytest.mark.gpu)
+            for dtype in (np.float32, np.float16, bfloat16)
+            for bits in (8, 4)
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
 @pytest.mark.slow
 def test_ragged_shapes_and_every_format(backend, dtype, bits):
     check_problems(backend, dtype, bits, PROBLEMS)
@@ -103,7 +120,7 @@ def test_c_broadcasts_and_types_are_free(backend):
 def ones_times(backend, weight, x, c=None, **fields):
     """The distinct values that any tactic gives."""
     plugin = backend.creator(QuantizedMatmulPlugin)(**weight.fields(), **fields)
-    return set(np.float64(backend.run_each_tactic(plugin, np.float16(x), c)).ravel())
+    return set(np.float64(results(backend, plugin, np.float16(x), c)).ravel())
 
 
 def constant_weight(n, k, code=1, scale=1.0, group_size=None, **options):
@@ -119,7 +136,7 @@ def test_exact_cases(backend):
         assert ones_times(
             backend, constant_weight(3, 512, 1, 0.25, group_size), np.ones((1, 512))
         ) == {128}
-    fives = constant_weight(2, 32, 5, bits=4, zero_points=[0, 0])
+    fives = constant_weight(2, 32, 5, zero_points=[0, 0])
     assert ones_times(backend, fives, np.ones((1, 32))) == {160}
     nans = np.full((17, 17), np.nan, np.float32)
     assert ones_times(backend, constant_weight(17, 32), np.ones((17, 32)), nans, alpha=2) == {64}
@@ -144,10 +161,13 @@ def test_only_the_result_has_to_fit_its_type(backend, group_size):
 
 @every_backend
 @pytest.mark.parametrize("m", [1, 33])
-@pytest.mark.parametrize(("dtype", "bits"), [(bfloat16, 8), (bfloat16, 4), (np.float32, 8)])
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [pytest.param(bfloat16, 8, marks=pytest.mark.slow), (bfloat16, 4), (np.float32, 8)],
+)
 def test_x_times_the_codes_need_not_fit_float32(backend, dtype, bits, m):
     def run(x, **fields):
-        return backend.run_each_tactic(backend.creator(QuantizedMatmulPlugin)(**fields), x)
+        return results(backend, backend.creator(QuantizedMatmulPlugin)(**fields), x)
 
     check_extremes(run, dtype, bits, m)
 

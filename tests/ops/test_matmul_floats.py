@@ -14,7 +14,6 @@ FORMATS = {8: ["tensor", (1, 0), (128, 128), (5, 192)], 4: ["mxfp4", "nvfp4"]}
 SIZES = [(1, 1, 1), (1, 33, 1088), (7, 130, 333), (16, 20, 640), (70, 17, 200), (0, 5, 16)]
 SIZES += [(2, 0, 16)]
 TYPES = [np.float32, np.float16, bfloat16]
-NO_C = np.zeros(1, np.float32)
 
 
 def each_variant(*elsewhere):
@@ -51,7 +50,7 @@ def test_ragged_shapes_in_every_format(backend, dtype, bits):
         for m, n, k in sizes:
             fields, dense = random_floats(rng, n, k, format)
             plugin, x = plugin_on(backend, fields), rng.standard_normal((m, k)).astype(dtype)
-            for y in (*backend.run_each_tactic(plugin, x, NO_C), plugin.reference(x)):
+            for y in (*backend.run_each_tactic(plugin, x), plugin.reference(x)):
                 assert_close(y, np.float64(x) @ dense.T, dtype)
 
 
@@ -61,7 +60,7 @@ def test_every_code_is_exact_in_every_place(backend, dtype, bits):
     codes = (np.arange(max(len(values), 32))[:, None] + np.arange(64)) % len(values)
     codes[codes % 128 == 127] = 0
     plugin = plugin_on(backend, float_fields(codes, bits, scales=0.5))
-    y = backend.run(plugin, np.eye(64, dtype=dtype), NO_C)
+    y = backend.run(plugin, np.eye(64, dtype=dtype))
     np.testing.assert_array_equal(np.float64(y), values[codes].T / 2)
 
 
@@ -77,7 +76,7 @@ def test_8_bit_scales_are_applied_exactly(backend, dtype, bits):
     ):
         fields = float_fields(codes, bits, scales=rows, group_size=size, **{name: raw})
         plugin = plugin_on(backend, fields | {"output_dtype": "float32"})
-        y = backend.run(plugin, np.eye(128, dtype=dtype)[::2].copy(), NO_C)
+        y = backend.run(plugin, np.eye(128, dtype=dtype)[::2].copy())
         expected = values * scales.repeat(size, 1) * rows[:, None]
         np.testing.assert_allclose(y, expected.T[::2], rtol=3e-7)
 
@@ -91,7 +90,7 @@ def test_only_the_result_has_to_fit_its_type(backend, dtype, bits):
         fields = float_fields(
             np.full((2, 256), code), bits, scales=1, group_size=64, e8m0_scales=exponents
         )
-        y = backend.run(plugin_on(backend, fields), np.full((40, 256), 2.0**x_power, dtype), NO_C)
+        y = backend.run(plugin_on(backend, fields), np.full((40, 256), 2.0**x_power, dtype))
         assert set(np.float64(y).ravel()) == {256 * value * 2.0 ** (x_power + power)}
 
 
@@ -103,7 +102,7 @@ def test_a_nan_scale_reaches_its_own_channel_only(backend, dtype, bits):
             [[one, one], [one, nan], [0, one]],
         )
         fields = float_fields(codes, bits, scales=1, group_size=64, **{name: scales})
-        y = backend.run(plugin_on(backend, fields), np.ones((40, 128), dtype), NO_C)
+        y = backend.run(plugin_on(backend, fields), np.ones((40, 128), dtype))
         np.testing.assert_array_equal(np.float64(y[-1]), [128, np.nan, 64])
 
 
@@ -114,14 +113,14 @@ def test_the_function_takes_what_quantize_gives(device, format, block):
     rng = np.random.default_rng(2)
     weight = ferrule.quantize(rng.standard_normal((130, 201)), format=format, block=block)
     x = rng.standard_normal((3, 201), np.float32)
-    y = quantized_matmul(to_device(x, device), weight, to_device(NO_C, device))
+    y = quantized_matmul(to_device(x, device), weight)
     assert_close(to_numpy(y), np.float64(x) @ weight.dequantize().T, np.float32)
 
 
 def test_a_nan_code_is_refused(device):
     plugin = FloatQuantizedMatmulPlugin(**float_fields(np.array([[1, 255, 2]]), 8, scales=1))
     with pytest.raises(ferrule.ExecutionError, match="an FP8 weight is NaN"):
-        to_numpy(plugin(*(to_device(x, device) for x in (np.ones(3, np.float32), NO_C))))
+        to_numpy(plugin(to_device(np.ones(3, np.float32), device)))
 
 
 @pytest.mark.parametrize(

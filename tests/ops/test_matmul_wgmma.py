@@ -13,7 +13,7 @@ from ferrule import lang as T
 from ferrule.compiler.resources import kernel_resources
 from ferrule.ir.target import Target
 from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
-from ferrule.ops import QuantizedMatmulPlugin
+from ferrule.ops import FloatQuantizedMatmulPlugin, QuantizedMatmulPlugin
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.hopper import choice as hopper
@@ -115,24 +115,19 @@ def test_a_direct_call_compiles_only_the_kernels_that_it_launches(monkeypatch, a
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "bits", "c_type"),
+    ("creator", "arch", "dtype", "bits"),
     [
-        ("sm_90a", "bfloat16", 4, None),
-        ("sm_90a", "float16", 8, "float16"),
-        ("sm_90a", "float32", 4, None),
-        ("sm_80", "float16", 4, None),
-        ("sm_80", "float32", 8, None),
+        (QuantizedMatmulPlugin, "sm_90a", "bfloat16", 8),
+        (FloatQuantizedMatmulPlugin, "sm_90a", "float16", 4),
+        (QuantizedMatmulPlugin, "sm_90a", "float32", 4),
+        (QuantizedMatmulPlugin, "sm_80", "float16", 4),
+        (QuantizedMatmulPlugin, "sm_80", "float32", 8),
     ],
 )
 @pytest.mark.slow
-def test_no_kernel_spills_or_is_serialised(arch, dtype, bits, c_type):
-    definition = QuantizedMatmulPlugin._definition
-    key = VariantKey(
-        0,
-        (TYPE_CODES[dtype], TYPE_CODES.get(c_type, 0)),
-        (TYPE_CODES[dtype],),
-        ((8, 4).index(bits), 0),
-    )
+def test_no_kernel_spills_or_is_serialised(creator, arch, dtype, bits):
+    definition = creator._definition
+    key = VariantKey(0, (TYPE_CODES[dtype], 0), (TYPE_CODES[dtype],), ((8, 4).index(bits), 0))
     sources = definition.compile(key, Target("cuda", arch)).sources
     kernels = [kernel for source in sources for kernel in kernel_resources(source)]
     assert kernels

@@ -132,7 +132,7 @@ def multiply(problem: GpuProblem) -> None:
 
 @T.inline
 def _with_needed_paths(problem: GpuProblem) -> GpuProblem:
-    """A weight takes either the fast path or the general one, so a direct call compiles just one."""
+    """A weight takes the fast path or the general one, so a direct call compiles only that."""
     compiled: list[bool] = []
     if problem.is_fast:
         ferrule.on_demand(compiled.append, True)
