@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ def calibrated(matrix: NDArray[Any], scheme: Scheme, moments: Floats) -> Quantiz
     Columns are rounded from the most used to the least, and each makes up for the errors of those
     before it. The scales are chosen first, so groups stay together in spite of that order.
     """
+    # Each layer's results split the holes that activations leave in the heap, and glibc keeps
+    # those. Without this, resident memory grows with every layer.
+    ctypes.CDLL(None).malloc_trim(0)
     hessian = _damped(moments)
     grid = clipped_grid(matrix, scheme, hessian.diagonal())
     order = np.argsort(-hessian.diagonal(), kind="stable")

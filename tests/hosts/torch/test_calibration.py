@@ -131,3 +131,13 @@ def test_a_failure_leaves_the_model_as_it_was(batches, kind, message):
     assert torch.equal(model(torch.ones(2, K)), before)
     assert model.training
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu(x):
+    original = nn.Sequential(nn.Linear(K, K), nn.ReLU(), nn.Linear(K, K)).to("cuda", torch.bfloat16)
+    x = x.to("cuda", torch.bfloat16)
+    plain = quantize_model(copy.deepcopy(original), 4, 16)
+    with torch.inference_mode():
+        model = quantize_model(copy.deepcopy(original), 4, 16, calibration=x.split(20))
+        assert (model(x) - original(x)).norm() < (plain(x) - original(x)).norm() / 2
