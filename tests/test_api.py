@@ -20,7 +20,7 @@ INTERNAL = {
     "KernelError": {"callers"},
     "Executable": {"name", "target"},
     "Tensor": {"prefix"},
-    "Input": {"dtypes", "inplace", "like", "ndim", "shape_length"},
+    "Input": {"dtypes", "inplace", "like", "ndim", "none_if_absent", "shape_length"},
     "ShapeInput": {"shape_length"},
     "Creator": {"fingerprint"},
     "PrimFunc": {"ir_for"},
