@@ -51,11 +51,13 @@ def undeclared_uses(body: Body, visible: set[Var]) -> Iterator[tuple[Stmt, Var]]
     visible = set(visible)
     for stmt in body:
         for expr in visit.subexpressions(*visit.expressions(stmt)):
-            strides = expr.buffer.strides if isinstance(expr, Load | Address) else ()
-            for used in (expr, *visit.subexpressions(*strides)):
-                if isinstance(used, Var) and used not in visible:
-                    yield stmt, used
-        for inner in visit.bodies(stmt):
+            if isinstance(expr, Var):
+                if expr not in visible:
+                    yield stmt, expr
+            elif isinstance(expr, (Load, Address)):
+                strides = visit.subexpressions(*expr.buffer.strides)
+                yield from ((stmt, x) for x in strides if isinstance(x, Var) and x not in visible)
+        for inner in filter(None, visit.bodies(stmt)):
             yield from undeclared_uses(
                 inner, visible | {stmt.var} if isinstance(stmt, For) else visible
             )
@@ -73,7 +75,8 @@ def _verify_body(body: Body, side: str, exits: frozenset[object]) -> None:
     for stmt in body:
         problems = [*_statement_problems(stmt, side, exits)]
         for expr in visit.subexpressions(*visit.expressions(stmt)):
-            problems += _expression_problems(expr, side)
+            if not isinstance(expr, Var):
+                problems += _expression_problems(expr, side)
         if problems:
             raise InvalidIRError(stmt, problems[0])
         for inner in visit.bodies(stmt):

@@ -31,6 +31,8 @@ from ferrule.ir.nodes import (
     While,
 )
 
+_WITH_A_BODY = (For, While, Block, Launch)
+
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
     match expr:
@@ -46,11 +48,14 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
 
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
     """The expressions and all that they contain, parents first."""
-    pending = list(reversed(roots))
+    pending = [*roots[::-1]]
     while pending:
-        expr = pending.pop()
-        yield expr
-        pending.extend(reversed(operands(expr)))
+        yield (expr := pending.pop())
+        # The compiler's hottest loop, so the common kinds do not go through `operands`.
+        if type(expr) is Call:
+            pending += expr.args[::-1]
+        elif type(expr) is not Var and type(expr) is not Const:
+            pending += operands(expr)[::-1]
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
@@ -81,15 +86,16 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
 def bodies(stmt: Stmt) -> tuple[Body, ...]:
     if isinstance(stmt, If):
         return (stmt.then, stmt.otherwise)
-    return (stmt.body,) if isinstance(stmt, For | While | Block | Launch) else ()
+    return (stmt.body,) if isinstance(stmt, _WITH_A_BODY) else ()
 
 
 def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement in program order, nested ones included."""
-    for stmt in body:
-        yield stmt
-        for inner in bodies(stmt):
-            yield from statements(inner)
+    pending = [*body][::-1]
+    while pending:
+        yield (stmt := pending.pop())
+        for inner in bodies(stmt)[::-1]:
+            pending += inner[::-1]
 
 
 def all_expressions(body: Iterable[Stmt]) -> Iterator[Expr]:
@@ -161,7 +167,7 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
     if isinstance(stmt, If):
         return If(stmt.condition, change(stmt.then), change(stmt.otherwise), stmt.span)
-    if isinstance(stmt, For | While | Block | Launch):
+    if isinstance(stmt, _WITH_A_BODY):
         return replace(stmt, body=change(stmt.body))
     return stmt
 
