@@ -9,6 +9,8 @@ from ferrule.ops._nonzero import NonZeroPlugin, nonzero, nonzero_padded
 from ferrule.ops._roi_align import RoiAlignPlugin, roi_align
 from ferrule.ops._scatter_reduce import ScatterReducePlugin, scatter_reduce
 from ferrule.ops._unique import UniquePlugin, unique, unique_padded
+from ferrule.ops.experts.call import quantized_experts
+from ferrule.ops.experts.plugin import QuantizedExpertsPlugin
 from ferrule.ops.matmul.call import quantized_matmul
 from ferrule.ops.matmul.floats import FloatQuantizedMatmulPlugin
 from ferrule.ops.matmul.integers import QuantizedMatmulPlugin
@@ -23,6 +25,7 @@ __all__ = [
     "GridSamplePlugin",
     "NmsPlugin",
     "NonZeroPlugin",
+    "QuantizedExpertsPlugin",
     "QuantizedMatmulPlugin",
     "RoiAlignPlugin",
     "ScatterReducePlugin",
@@ -36,6 +39,7 @@ __all__ = [
     "nms_padded",
     "nonzero",
     "nonzero_padded",
+    "quantized_experts",
     "quantized_matmul",
     "roi_align",
     "scatter_reduce",

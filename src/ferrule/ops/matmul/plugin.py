@@ -17,7 +17,7 @@ from ferrule.ops.matmul.cpu import panels as cpu_panels
 from ferrule.ops.matmul.epilogue import Epilogue, FloatTensor
 from ferrule.ops.matmul.gpu import fragments, tables
 from ferrule.ops.matmul.gpu.cuda_cores import multiply_in_float32
-from ferrule.ops.matmul.gpu.problem import GpuProblem
+from ferrule.ops.matmul.gpu.problem import GpuProblem, TokenTiles
 from ferrule.ops.matmul.hopper import choice as hopper
 from ferrule.ops.matmul.mma.streaming import multiply_streaming
 from ferrule.ops.matmul.stored import StoredWeights
@@ -146,7 +146,9 @@ class Matmul(MatmulShapes):
             if hopper.is_possible(problem):
                 on_hopper(problem)
                 return
-        multiply_in_float32(rows, self.packed_for(x.dtype), stored, epilogue)
+        packed = self.packed_for(x.dtype)
+        token_tiles = TokenTiles(rows.shape[0], packed.shape[0])
+        multiply_in_float32(rows, packed, stored, epilogue, token_tiles)
 
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         result: np.ndarray = self.alpha * (x.astype(np.float64) @ self._dequantized().T)

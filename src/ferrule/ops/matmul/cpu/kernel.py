@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import ml_dtypes
 
@@ -21,7 +22,7 @@ from ferrule.ops.matmul.epilogue import DTYPES, Epilogue
 from ferrule.ops.matmul.stored import FLOAT_CODES, StoredWeights
 
 _TILES = (6, 4, 2, 1)  # Of tokens. The first makes as many sums as the registers hold.
-_MOST_TOKENS_PER_TASK = 132
+MOST_TOKENS_PER_TASK = 132
 _SPANS_AHEAD = 2  # How far ahead scales and zero points are prefetched,
 _WORDS_AHEAD = 1024  # and codes.
 _PREFETCHING_TOKENS = 24  # By then the next codes have come, and more requests only crowd L1.
@@ -44,41 +45,57 @@ def multiply_on_cpu(
     width, tokens, panel_count = vectors * lanes, x.shape[0], panels[0].shape[0]
     spans = Spans(stored)
     activations = Activations(x, spans, rounds_x)
-    runs = T.ceildiv(tokens, _MOST_TOKENS_PER_TASK)
+    runs = T.ceildiv(tokens, MOST_TOKENS_PER_TASK)
     run_length = T.ceildiv(tokens, runs * _TILES[0]) * _TILES[0]
     for task in T.parallel(panel_count * runs):
         run, panel = divmod(task, panel_count)
         first = run * run_length
         count = T.min(tokens - first, run_length)
-        results = T.alloc_local((_MOST_TOKENS_PER_TASK, vectors), f"float32x{lanes}")
-        decoded = T.alloc_local((LONGEST_SPAN, vectors), f"float32x{lanes}")
-        for i in range(count * vectors):
-            results.view(-1)[i] = 0.0
         columns = T.min(stored.channels - panel * width, width)
-        for index in range(spans.count):
-            factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
-            kind = _FloatSpan if stored.is_float else _Span
-            span = kind(panels, panel, index, codes_ahead, stored.bits, activations, first, results)
-            for factors in panels[1:]:
-                _prefetch_row(factors, factors_ahead)
-            if count > 1 and not rounds_x:
-                span.decode(decoded)
-            token = T.int64(0)
-            while token < count:
-                size = _next_tile(count - token)
-                for tile in _TILES:
-                    if size != tile:
-                        pass
-                    elif rounds_x:
-                        span.add_rounded(token, tile)
-                    elif tile == 1 and count == 1:
-                        span.add_exact(token, tile, None)
-                    else:
-                        span.add_exact(token, tile, decoded)
-                if index == spans.count - 1:  # The next tile's arithmetic hides these stores.
-                    sums = results.view("float32")[token:, :][:size, :]
-                    _store_rows(epilogue, sums, first + token, panel * width, columns)
-                token += size
+        store = partial(_store_rows, epilogue, channel=panel * width, columns=columns)
+        multiply_panel(panels, panel, stored, activations, first, count, rounds_x, store)
+
+
+@T.inline
+def multiply_panel(
+    panels: tuple[T.Buffer, ...],
+    panel: Index,
+    stored: StoredWeights,
+    activations: Activations,
+    first: Index,
+    count: Index,
+    rounds_x: Condition,
+    store: Callable[[T.Buffer, Index], None],
+) -> None:
+    """One task, for `count` tokens. `store` gets some rows of sums, and the token of the first."""
+    (vectors, lanes), span_count = panel_shape(), panels[0].shape[1]
+    results = T.alloc_local((MOST_TOKENS_PER_TASK, vectors), f"float32x{lanes}")
+    decoded = T.alloc_local((LONGEST_SPAN, vectors), f"float32x{lanes}")
+    for i in range(count * vectors):
+        results.view(-1)[i] = 0.0
+    for index in range(span_count):
+        factors_ahead, codes_ahead = _rows_ahead(panels[0], panel, index, count)
+        kind = _FloatSpan if stored.is_float else _Span
+        span = kind(panels, panel, index, codes_ahead, stored.bits, activations, first, results)
+        for factors in panels[1:]:
+            _prefetch_row(factors, factors_ahead)
+        if count > 1 and not rounds_x:
+            span.decode(decoded)
+        token = T.int64(0)
+        while token < count:
+            size = _next_tile(count - token)
+            for tile in _TILES:
+                if size != tile:
+                    pass
+                elif rounds_x:
+                    span.add_rounded(token, tile)
+                elif tile == 1 and count == 1:
+                    span.add_exact(token, tile, None)
+                else:
+                    span.add_exact(token, tile, decoded)
+            if index == span_count - 1:  # The next tile's arithmetic hides these stores.
+                store(results.view("float32")[token:, :][:size, :], first + token)
+            token += size
 
 
 @T.inline

@@ -8,26 +8,33 @@ from ferrule import lang as T
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.decoding import general_decoder
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N, position_in_tile
+from ferrule.ops.matmul.gpu.problem import TokenTiles
 from ferrule.ops.matmul.stored import StoredWeights
 
-_WARPS, _TOKENS = 8, 4
+_WARPS, TOKENS = 8, 4
 
 
 @T.inline
 def multiply_in_float32(
-    x: T.Buffer, packed: T.Buffer, stored: StoredWeights, epilogue: Epilogue
+    x: T.Buffer,
+    packed: T.Buffer,
+    stored: StoredWeights,
+    epilogue: Epilogue,
+    token_tiles: TokenTiles,
 ) -> None:
-    tokens, decoder = x.shape[0], general_decoder(stored, x.dtype)
+    decoder = general_decoder(stored, x.dtype)
     depth, group_size = T.int32(stored.depth), T.int32(stored.group_size)
-    tiles, steps = packed.shape[0], T.int32(packed.shape[1])
+    tiles, steps = token_tiles.weight_tiles, T.int32(packed.shape[1])
     T.device_entry("multiply_in_float32")
-    token_cta, tile = divmod(T.cta_id([tiles * T.ceildiv(tokens, _TOKENS)]), tiles)
+    token_cta, tile = divmod(T.cta_id([tiles * token_tiles.count(TOKENS)]), tiles)
     lane, warp = T.thread_id([32, _WARPS])
-    rows = [T.min(token_cta * _TOKENS + i, tokens - 1) for i in range(_TOKENS)]
+    first, tokens, base = token_tiles.locate(token_cta, TOKENS)
+    tile += base
+    rows = [first + T.min(i, tokens - 1) for i in range(TOKENS)]
     channels = [
         T.min(tile * TILE_N + lane // 4 + half * 8, stored.channels - 1) for half in range(2)
     ]
-    sums = T.alloc_local((_TOKENS, 2), "float32")
+    sums = T.alloc_local((TOKENS, 2), "float32")
     for j in T.unroll(sums.size):
         sums.view(-1)[j] = 0.0
 
@@ -53,14 +60,14 @@ def multiply_in_float32(
         for index in T.serial(stored.bits, unroll=False):
             add_word(step, index)
 
-    partial = T.alloc_shared((_WARPS, _TOKENS, TILE_N), "float32")
-    for token in T.unroll(_TOKENS):
+    partial = T.alloc_shared((_WARPS, TOKENS, TILE_N), "float32")
+    for token in T.unroll(TOKENS):
         for i in T.unroll(2):
             total = T.cuda.warp_sum(sums[token, i], 4)
             if lane % 4 == 0:
                 partial[warp, token, lane // 4 + i * 8] = total
     T.cuda.cta_sync()
     row, column = divmod(warp * 32 + lane, TILE_N)
-    token, channel = token_cta * _TOKENS + row, tile * TILE_N + column
-    if row < _TOKENS and token < tokens and channel < stored.channels:
+    token, channel = first + row, tile * TILE_N + column
+    if row < tokens and channel < stored.channels:
         epilogue.store(token, channel, sum(partial[other, row, column] for other in range(_WARPS)))

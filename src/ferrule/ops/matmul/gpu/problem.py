@@ -29,6 +29,24 @@ def on_host(expression: Index) -> T.Value:
 
 
 @T.meta_class
+class TokenTiles:
+    """Divides the tokens among CTAs. Unlike the tokens of experts, all meet the same weights."""
+
+    def __init__(self, tokens: Index, weight_tiles: Index) -> None:
+        self._tokens = tokens
+        self.weight_tiles = weight_tiles  # How many, along the channels, each token meets.
+
+    def count(self, height: int) -> Index:
+        return T.ceildiv(self._tokens, height)
+
+    @T.inline
+    def locate(self, index: T.Value, height: int) -> tuple[T.Value, T.Value, Index]:
+        """In a kernel: a tile's first token, its number of tokens, and its first weight tile."""
+        first = T.int64(index) * height
+        return first, T.int32(T.min(self._tokens - first, height)), T.int32(0)
+
+
+@T.meta_class
 class GpuProblem:
     """The operands in their packed forms, and the facts about the format that kernels branch on."""
 
@@ -62,6 +80,7 @@ class GpuProblem:
         # With one scale for each channel and no zero points, the main loop need read no tables.
         self.has_tables = self.fast.span < TILE_K or on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue
+        self.token_tiles = TokenTiles(self.tokens, self.packed.shape[0])
 
     def on_path(self, is_fast: bool) -> GpuProblem:
         """The same problem, for kernels that hold only the fast path or only the general one."""
@@ -83,6 +102,8 @@ class GpuProblem:
 @T.inline
 def _with_padded_rows(x: T.Buffer, multiple: int) -> T.Buffer:
     """x itself, if it needs no padding."""
+    if multiple == 1:
+        return x
     tokens, depth = x.shape
     width = T.ceildiv(depth, multiple) * multiple
     padded = ferrule.workspace((0 if width == depth else tokens, width), x.dtype)

@@ -108,7 +108,8 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
         sync_consumers()  # The reduction reuses the ring's memory.
         start = shared.view("float32").ptr_to([column * partition.rows * sums_words])
         reduction = T.decl_buffer((partition.rows, sums_words), data=start)
-        sums.reduce_and_store(reduction, row, first_token, sync_consumers)
+        tokens = T.int32(T.min(problem.tokens - first_token, tiling.tokens))
+        sums.reduce_and_store(reduction, row, first_token, tokens, sync_consumers)
 
     if warp == consumers:
         stage.prefetch_maps()

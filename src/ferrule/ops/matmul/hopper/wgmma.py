@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
@@ -16,27 +17,49 @@ from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import TMA_LOAD, GpuProblem, on_host
 from ferrule.ops.matmul.hopper.wgmma_epilogue import ALL_CONSUMERS, WgmmaEpilogue
-from ferrule.ops.matmul.hopper.wgmma_tiles import TileScheduler, Tiling, tokens_in_a_tile
+from ferrule.ops.matmul.hopper.wgmma_tiles import Place, TileScheduler, Tiling, tokens_in_a_tile
 from ferrule.tile import TmaRing
+
+
+class Scheduler(Protocol):
+    """Says which tiles there are, as a `TileScheduler` does."""
+
+    clusters: T.Value
+    splits: Index
+    heights: list[T.Value]  # A tile loads the fewest of so many rows of x that hold its tokens.
+
+    def count_tiles(self, cluster: T.Value) -> T.Value: ...
+    def locate(self, tile: T.Value) -> Place: ...
+    def first_iteration(self, split: T.Value) -> T.Value: ...
+
+
+class TileEpilogue(Protocol):
+    """Takes each tile's sums, as a `WgmmaEpilogue` does."""
+
+    def allocate(self, pool: T.SMEMPool, stages: T.Buffer) -> None: ...
+    def start(self) -> None: ...
+    def read_factors(self, first_channel: T.Value, warp: T.Value) -> T.Buffer: ...
+    def store(
+        self, sums: T.Buffer, factors: T.Buffer, place: Place, warp: T.Value, split: T.Value
+    ) -> None: ...
+    def finish(self) -> None: ...
 
 
 @T.meta_class
 class _TensorMaps:
     """The tensor maps through which a stage is filled. TMA reads zeros outside a tensor."""
 
-    def __init__(self, problem: GpuProblem, tiling: Tiling, tokens: T.Value) -> None:
+    def __init__(self, problem: GpuProblem, tiling: Tiling, heights: list[T.Value]) -> None:
         tiles, steps, loads = problem.packed.shape[:3]
-        self.x = T.tensor_map(problem.x, (tokens, TILE_K), swizzle=128)
+        self.x = [T.tensor_map(problem.x, (height, TILE_K), swizzle=128) for height in heights]
         box = (tiling.channels // TILE_N, tiling.steps, problem.bits * 32)
         packed = problem.packed.view(tiles, steps, loads * 128)
         self.weights = T.tensor_map(packed, box, l2_promotion=256)
         self.row_words = on_host(T.max(tiling.depth >> problem.span_shift, 1) * problem.span_words)
         tables = problem.tables.view(tiles, problem.tables.shape[1] * problem.span_words)
         self.tables = T.tensor_map(tables, (box[0], self.row_words))
-        self.stage_bytes = on_host(
-            tiling.steps * self.x.box_bytes
-            + self.weights.box_bytes
-            + problem.has_tables * self.tables.box_bytes
+        self.weight_bytes = on_host(
+            self.weights.box_bytes + problem.has_tables * self.tables.box_bytes
         )
 
 
@@ -73,11 +96,19 @@ def multiply_with_wgmma(
 
     K has at least `splits` stages.
     """
-    bits, dtype, warps = T.meta_var((problem.bits, problem.x.dtype, 4 * tiling.consumers))
     tokens = on_host(tokens_in_a_tile(problem, width))
     epilogue = WgmmaEpilogue(problem, tiling, tokens, splits)
     scheduler = TileScheduler(problem, tiling, channels, tokens, splits, epilogue.uses_tma)
-    maps = _TensorMaps(problem, tiling, tokens)
+    multiply_tiles(problem, tiling, scheduler, epilogue)
+
+
+@T.inline
+def multiply_tiles(
+    problem: GpuProblem, tiling: Tiling, scheduler: Scheduler, epilogue: TileEpilogue
+) -> None:
+    bits, dtype, warps = T.meta_var((problem.bits, problem.x.dtype, 4 * tiling.consumers))
+    heights = scheduler.heights
+    maps = _TensorMaps(problem, tiling, heights)
 
     T.device_entry(f"wgmma_{tiling.channels}x{tiling.tokens}")
     T.attr({"tirx.launch_bounds_min_blocks_per_sm": tiling.ctas_per_sm})
@@ -91,10 +122,19 @@ def multiply_with_wgmma(
     epilogue.allocate(pool, stages.memory)
     pool.commit()
     first, last = scheduler.first_iteration(split), scheduler.first_iteration(split + 1)
+    own_tokens = heights[-1]  # In a consumer's tile.
 
-    def fetch_weights(stage: Index, channel: T.Value, index: T.Value) -> None:
+    def height_for(tokens: T.Value) -> T.Value:
+        height = heights[-1]
+        for lower in reversed(heights[:-1]):
+            height = (
+                lower if (tiling.shares_loop or problem.is_fast) and tokens <= lower else height
+            )
+        return height
+
+    def fetch_weights(stage: Index, channel: T.Value, height: T.Value, index: T.Value) -> None:
         full = ring.barrier(stage)
-        ring.expect(stage, maps.stage_bytes)
+        ring.expect(stage, maps.weight_bytes + height * (2 * tiling.depth))
         corner = (0, index * tiling.steps, channel // TILE_N)
         T.ptx[TMA_LOAD.format(3)](stages.weights[stage, :].data, maps.weights, *corner, full)
         if problem.has_tables:
@@ -102,27 +142,31 @@ def multiply_with_wgmma(
             target = stages.tables[stage, :].data
             T.ptx[TMA_LOAD.format(2)](target, maps.tables, word, channel // TILE_N, full)
 
-    def fetch_activations(stage: Index, token: T.Value, index: T.Value) -> None:
-        for step in T.unroll(tiling.steps):
-            k, full = (index * tiling.steps + step) * TILE_K, ring.barrier(stage)
-            T.ptx[TMA_LOAD.format(2)](stages.x[stage, step, :].data, maps.x, k, token, full)
+    def fetch_activations(stage: Index, token: T.Value, height: T.Value, index: T.Value) -> None:
+        for source, own_height in zip(maps.x, heights, strict=True):
+            if len(heights) == 1 or height == own_height:
+                for step in T.unroll(tiling.steps):
+                    k, full = (index * tiling.steps + step) * TILE_K, ring.barrier(stage)
+                    T.ptx[TMA_LOAD.format(2)](stages.x[stage, step, :].data, source, k, token, full)
+                return
 
-    def produce() -> None:
+    def produce(tiles: T.Value) -> None:
         # The weights do not come from the previous kernel, so their first loads need not wait.
-        ahead, (_, first_channel) = T.min(last - first, stages.count), scheduler.corner(cluster)
+        ahead, (_, channel, tokens) = T.min(last - first, stages.count), scheduler.locate(cluster)
         for stage in T.serial(ahead, unroll=False):
-            fetch_weights(stage, first_channel, first + stage)
+            fetch_weights(stage, channel, height_for(tokens), first + stage)
         T.ptx.griddepcontrol.wait()
         tile = cluster
-        while tile < scheduler.tiles:
-            token, channel = scheduler.corner(tile)
+        while tile < tiles:
+            token, channel, tokens = scheduler.locate(tile)
+            height = height_for(tokens)
             for index in T.serial(first, last, unroll=False):
                 if ahead > 0:
                     ahead -= 1
                 else:
                     ring.acquire()
-                    fetch_weights(ring.stage, channel, index)
-                fetch_activations(ring.stage, token, index)
+                    fetch_weights(ring.stage, channel, height, index)
+                fetch_activations(ring.stage, token, height, index)
                 ring.advance()
             tile += scheduler.clusters
 
@@ -142,13 +186,15 @@ def multiply_with_wgmma(
     ) -> None:
         x = T.cuda.wgmma.descriptor(stages.x[ring.stage, :], swizzle=128)
         operand = "f16" if dtype == "float16" else "bf16"
-        shape = f"m64n{2 * sums.size}k16"
-        instruction = f"wgmma.mma_async.sync.aligned.{shape}.f32.{operand}.{operand}"
-        T.ptx.wgmma.fence.sync.aligned()
-        for a, (step, part) in zip(weights, places, strict=True):
-            offset = T.uint32(step * tiling.tokens * TILE_K + part * 16) // 8
-            T.ptx[instruction](*sums, *a, x + offset, True, 1, 1, 0)
-        T.ptx.wgmma.commit_group.sync.aligned()
+        for width in tiling.widths if tiling.shares_loop else (2 * sums.size,):
+            if width == 2 * sums.size or own_tokens <= width:
+                instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{operand}.{operand}"
+                T.ptx.wgmma.fence.sync.aligned()
+                for a, (step, part) in zip(weights, places, strict=True):
+                    offset = T.uint32(step * tiling.tokens * TILE_K + part * 16) // 8
+                    T.ptx[instruction](*sums[: width // 2], *a, x + offset, True, 1, 1, 0)
+                T.ptx.wgmma.commit_group.sync.aligned()
+                return
 
     def multiply_fast_stage(per_channel: T.Value, sums: T.Buffer, previous: Index) -> None:
         decoder = problem.fast
@@ -197,19 +243,21 @@ def multiply_with_wgmma(
         release(previous)
 
     def multiply_fast_tile(sums: T.Buffer, per_channel: T.Value, widths: tuple[int, ...]) -> None:
-        if len(widths) > 1 and tokens > widths[0]:
+        if len(widths) > 1 and (tiling.shares_loop or own_tokens > widths[0]):
             multiply_fast_tile(sums, per_channel, widths[1:])
         else:
             multiply_tile(sums[: widths[0] // 2], partial(multiply_fast_stage, per_channel))
 
-    def consume() -> None:
+    def consume(tiles: T.Value) -> None:
+        nonlocal own_tokens
         sums = T.alloc_local((tiling.tokens // 2,), "float32")
-        stages.clear_rows_from(tokens, 32 * warps)
+        stages.clear_rows_from(heights[-1], 32 * warps)
         T.ptx.griddepcontrol.wait()
         T.ptx.griddepcontrol.launch_dependents()
         tile = cluster
-        while tile < scheduler.tiles:
-            token, channel = scheduler.corner(tile)
+        while tile < tiles:
+            token, channel, tokens = scheduler.locate(tile)
+            own_tokens = tokens if len(heights) == 1 else T.tvm_warp_shuffle(0xFFFFFFFF, tokens, 0)
             factors = epilogue.read_factors(channel, warp)
             for i in T.serial(sums.size, unroll=True):
                 sums[i] = 0.0
@@ -223,15 +271,12 @@ def multiply_with_wgmma(
             if problem.fast.shrinkage != 1:
                 for i in T.serial(sums.size, unroll=True):
                     sums[i] *= problem.fast.shrinkage if problem.is_fast else 1.0
-            if epilogue.uses_tma:
-                epilogue.store_with_tma(sums, factors, token, channel, warp)
-            else:
-                epilogue.reduce_and_store(sums, factors, token, channel, warp, split)
+            epilogue.store(sums, factors, (token, channel, tokens), warp, split)
             tile += scheduler.clusters
         epilogue.finish()
 
     if warp == warps:
-        for source in (maps.weights, maps.tables, maps.x):
+        for source in (maps.weights, maps.tables, *maps.x):
             T.ptx.prefetch.tensormap(source)
     ring.initialize(warps)
     epilogue.start()
@@ -240,10 +285,11 @@ def multiply_with_wgmma(
         T.ptx.barrier.cluster.arrive.relaxed()
         T.ptx.barrier.cluster.wait()
     T.cuda.cta_sync()
+    count = scheduler.count_tiles(cluster)
     if warp >= warps:
         T.ptx.setmaxnreg.dec.sync.aligned.u32(tiling.registers[0])
         if warp == warps and T.cuda.elect_sync():
-            produce()
+            produce(count)
     else:
         T.ptx.setmaxnreg.inc.sync.aligned.u32(tiling.registers[1])
-        consume()
+        consume(count)

@@ -13,7 +13,7 @@ from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.epilogue import DTYPES
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
-from ferrule.ops.matmul.hopper.wgmma_tiles import WARPGROUP_N, Tiling
+from ferrule.ops.matmul.hopper.wgmma_tiles import WARPGROUP_N, Place, Tiling
 
 ALL_CONSUMERS = 1  # A named barrier. Each warpgroup has one of those that follow.
 _ROWS_AT_ONCE = 4
@@ -85,6 +85,16 @@ class WgmmaEpilogue:
             factors[half, 0] = self._problem.channel_factors[channel]
             factors[half, 1] = self._epilogue.finish(0, channel, 0.0)
         return factors
+
+    @T.inline
+    def store(
+        self, sums: T.Buffer, factors: T.Buffer, place: Place, warp: T.Value, split: T.Value
+    ) -> None:
+        token, channel, _ = place
+        if self.uses_tma:
+            self.store_with_tma(sums, factors, token, channel, warp)
+        else:
+            self.reduce_and_store(sums, factors, token, channel, warp, split)
 
     @T.inline
     def store_with_tma(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
@@ -13,6 +14,8 @@ from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 WARPGROUP_N = 4 * TILE_N  # The channels of one wgmma, and so of one consumer.
 _SHARED_BYTES = 228 * 1024  # Of an SM, which reserves 1 KiB for each CTA.
 _BAND = 1024  # The tokens whose activations stay in L2 while all the weights pass by.
+# A tile's first token, its first channel, and how many tokens it has at most.
+Place: TypeAlias = tuple[T.Value, T.Value, T.Value]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Tiling:
     batches: int = 2  # Commit groups in a stage. One runs while the next one's weights dequantize.
     ctas_per_sm: int = 1  # How many must fit at once.
     narrower: tuple[int, ...] = ()  # The fast path also has main loops for so many tokens.
+    # Or each path has one loop, which chooses a width for each batch. Every loop takes registers.
+    shares_loop: bool = False
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -106,15 +111,17 @@ class TileScheduler:
         self.iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
         self._first_channel = on_host(channels[0])
         self._columns = on_host(T.ceildiv(channels[1] - channels[0], tiling.channels))
-        self._tokens = tokens
+        self._tokens, self.heights = tokens, [tokens]
         self._rows = on_host(T.ceildiv(problem.tokens, tokens))
         self.tiles = on_host(self._rows * self._columns)
         room = T.multiprocessors() * tiling.ctas_per_sm
         self.clusters = on_host(T.Select(is_persistent, T.min(self.tiles, room), self.tiles))
 
+    def count_tiles(self, cluster: T.Value) -> T.Value:
+        return self.tiles
+
     @T.inline
-    def corner(self, tile: T.Value) -> tuple[T.Value, T.Value]:
-        """A tile's first token and first channel."""
+    def locate(self, tile: T.Value) -> Place:
         band_rows = _BAND // self.tiling.tokens
         band, within = divmod(T.uint32(tile), T.uint32(band_rows * self._columns))
         first_row = T.int32(band) * band_rows
@@ -122,6 +129,7 @@ class TileScheduler:
         return (
             (first_row + T.int32(row)) * self._tokens,
             self._first_channel + T.int32(column) * self.tiling.channels,
+            self._tokens,
         )
 
     @T.inline

@@ -104,8 +104,8 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     layout = _Stage(problem, tiling)
     steps, width = T.int32(problem.packed.shape[1]), T.int32(problem.x.shape[1])
     runs = T.ceildiv(steps, tiling.run)
-    channel_ctas = T.uint32(T.ceildiv(problem.packed.shape[0], tiling.tiles))
-    ctas = channel_ctas * T.ceildiv(problem.tokens, tiling.tokens)
+    channel_ctas = T.uint32(T.ceildiv(problem.token_tiles.weight_tiles, tiling.tiles))
+    ctas = channel_ctas * problem.token_tiles.count(tiling.tokens)
     sums_words = partial_words(tiling.tiles, tiling.tokens)
     wanted = T.multiprocessors() * tiling.warps_per_sm // T.max(ctas, 1)
     room = _SHARED_WORDS // T.max(tiling.stages * layout.words, sums_words)
@@ -123,14 +123,10 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
     token_cta, channel_cta = divmod(T.cta_id([ctas], dtype="uint32"), T.max(channel_ctas, 1))
     lane, warp = T.thread_id([32, warps])
     shared = T.alloc_buffer((warps, warp_words), "uint32", scope="shared.dyn")
-    first_token, first_tile = (
-        T.int64(token_cta) * tiling.tokens,
-        T.int32(channel_cta) * tiling.tiles,
-    )
-    tokens = T.int32(T.min(problem.tokens - first_token, tiling.tokens))
-    tiles = [
-        T.min(first_tile + i, T.int32(problem.packed.shape[0]) - 1) for i in range(tiling.tiles)
-    ]
+    first_token, tokens, base = problem.token_tiles.locate(token_cta, tiling.tokens)
+    first_tile = base + T.int32(channel_cta) * tiling.tiles
+    end_tile = T.min(first_tile + tiling.tiles, base + T.int32(problem.token_tiles.weight_tiles))
+    tiles = [T.min(first_tile + i, end_tile - 1) for i in range(tiling.tiles)]
     weights = [problem.packed.ptr_to([tile, 0, 0, lane, 0]) for tile in tiles]
     tables = [problem.tables.ptr_to([tile, 0, 0, 0]) for tile in tiles]
     memory = shared[warp, :]
@@ -199,7 +195,7 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         else:
             sums.add_step(words, b, table, tiling.span)
 
-    sums = WarpSums(problem, (first_tile, first_tile + tiling.tiles), tiling.tiles, tiling.tokens)
+    sums = WarpSums(problem, (first_tile, end_tile), tiling.tiles, tiling.tokens)
     own_turns = turns - T.int32(warp + (turns - 1) * warps >= runs)
     ring = CopyRing(tiling.stages, tiling.stages, own_turns, fetch, layout.words)
     # No kernel writes the weights, so they are fetched while the previous kernel still runs.
@@ -218,4 +214,4 @@ def stream_weights(problem: GpuProblem, tiling: Tiling) -> None:
         ring.advance()
     if tiling.is_fast:
         sums.undo_shrinkage()
-    sums.reduce_and_store(shared.view("float32"), warp, first_token, T.cuda.cta_sync)
+    sums.reduce_and_store(shared.view("float32"), warp, first_token, tokens, T.cuda.cta_sync)

@@ -120,7 +120,12 @@ class WarpSums:
 
     @T.inline
     def reduce_and_store(
-        self, partial: T.Buffer, warp: T.Value, first_token: T.Value, sync: Callable[[], None]
+        self,
+        partial: T.Buffer,
+        warp: T.Value,
+        first_token: T.Value,
+        tokens: T.Value,
+        sync: Callable[[], None],
     ) -> None:
         """Reduces over the warps that split K, in a fixed order, and runs the epilogue.
 
@@ -134,7 +139,6 @@ class WarpSums:
             scaled = sums[i, group, j] * self._scales[i, j // 2]
             partial[warp, row * (columns + 4) + column] = scaled
         sync()
-        tokens = T.int32(T.min(problem.tokens - first_token, sums.shape[1] * 8))
         end = T.min(self._end_tile * TILE_N, T.int32(problem.channels))
         result = warp * 32 + lane
         while result < tokens // problem.parts * columns:

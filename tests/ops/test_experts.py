@@ -1,0 +1,247 @@
+"""The expert layer, against sums that are worked out here a token at a time."""
+
+import numpy as np
+import pytest
+import torch
+from arrays import to_device, to_numpy
+from backends import Backend, every_backend
+from ml_dtypes import bfloat16
+from quantized import assert_close, random_floats, random_weight
+
+import ferrule
+from ferrule import ops
+from ferrule.ops import QuantizedExpertsPlugin
+
+GPT_OSS = {"alpha": 1.702, "limit": 0.75, "up_offset": 1.0}  # With a limit that many values reach.
+ARRAYS = ("weight", "scales", "zero_points", "e4m3_scales", "e8m0_scales")
+
+
+class Layer:
+    """`format` is what `random_weight` or `random_floats` takes after the sizes."""
+
+    def __init__(self, format, experts=5, hidden=144, inner=80, has_biases=False, **options):
+        self.rng, self.options = np.random.default_rng(0), options
+        self.experts, self.hidden = experts, hidden
+        self.fields = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
+        self.dense, self.biases = [], []
+        for name, n, k in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+            if is_integer := len(format) == 3:
+                weight, dense = random_weight(self.rng, experts * n, k, *format)
+                own = weight.fields()
+            else:
+                own, dense = random_floats(self.rng, experts * n, k, format)
+            self.fields |= {f"{name}_{array}": own[array] for array in ARRAYS if array in own}
+            self.fields |= {x: own[x] for x in ("group_size", "group_rows") if x in own}
+            self.fields["format"] = f"{'int' if is_integer else 'fp'}{own['bits']}"
+            self.dense.append(dense.reshape(experts, n, k))
+            self.biases += [np.float32(self.rng.standard_normal((experts, n)))] * has_biases
+        self.fields |= options
+
+    def inputs(self, dtype, tokens, top_k=2):
+        x = self.rng.standard_normal((tokens, self.hidden)) / self.hidden**0.5 / self.dense[0].std()
+        ids = self.rng.integers(0, self.experts, (tokens, top_k))
+        return x.astype(dtype), ids, np.float32(self.rng.uniform(-1, 1, ids.shape)), *self.biases
+
+    def expected(self, x, ids, weights, first_bias=None, last_bias=None):
+        y, options = np.zeros(x.shape), {"alpha": 1, "limit": np.inf, "up_offset": 0} | self.options
+        for (token, slot), expert in np.ndenumerate(ids):
+            both = self.dense[0][expert] @ np.float64(x[token])
+            gate, up = np.split(both + (0 if first_bias is None else first_bias[expert]), 2)
+            gate, up = gate.clip(max=options["limit"]), up.clip(-options["limit"], options["limit"])
+            if options.get("activation") == "gelu_tanh":
+                gate = torch.nn.functional.gelu(torch.tensor(gate), approximate="tanh").numpy()
+            else:
+                gate = gate / (1 + np.exp(-options["alpha"] * gate))
+            row = self.dense[1][expert] @ (gate * (up + options["up_offset"]))
+            y[token] += float(weights[token, slot]) * (
+                row + (0 if last_bias is None else last_bias[expert])
+            )
+        return y
+
+    def plugin(self, backend):
+        return backend.creator(QuantizedExpertsPlugin)(**self.fields)
+
+    def check(self, backend, *inputs):
+        y = backend.run(self.plugin(backend), *inputs)
+        assert y.dtype == inputs[0].dtype
+        assert_close(y, self.expected(*inputs), y.dtype)
+        return y
+
+
+INT4 = (4, 64, False)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        (INT4, {}),
+        ((4, None, False), {"activation": "gelu_tanh"}),
+        ((4, 32, True), {"has_biases": True, **GPT_OSS}),
+    ],
+)
+def test_groups_activations_and_biases(backend, format, options):
+    layer = Layer(format, **options)
+    for tokens, top_k in ((1, 1), (1, 11), (13, 3)):
+        layer.check(backend, *layer.inputs(np.float16, tokens, top_k))
+
+
+@every_backend
+def test_all_tokens_at_one_expert(backend):
+    layer = Layer(INT4, experts=70, hidden=48, inner=16)
+    x, ids, weights = layer.inputs(np.float16, 141)
+    for expert in (0, 69):
+        layer.check(backend, x, np.full_like(ids, expert), weights)
+
+
+@every_backend
+def test_a_tokens_result_does_not_depend_on_the_others(backend):
+    layer = Layer(INT4)
+    x, ids, weights = layer.inputs(np.float16, 20)
+    y = layer.check(backend, x, ids, weights)
+    x[0], ids[1:10] = np.nan, 3
+    other = backend.run(
+        layer.plugin(backend), x[::-1].copy(), np.int32(ids[::-1]), weights[::-1].copy()
+    )
+    np.testing.assert_array_equal(other[:10][::-1], y[10:])
+    assert np.isnan(other[-1]).all()
+
+
+@every_backend
+def test_no_tokens_and_unaligned_ones(backend):
+    layer = Layer(INT4)
+    assert backend.run(layer.plugin(backend), *layer.inputs(np.float16, 0)).shape == (0, 144)
+    x, ids, weights = layer.inputs(np.float16, 3)
+    shifted = to_device(np.append(x[0, 0], x), backend.device)[1:].reshape(x.shape)
+    y = layer.plugin(backend)(shifted, *(to_device(a, backend.device) for a in (ids, weights)))
+    assert_close(to_numpy(y), layer.expected(x, ids, weights), np.float16)
+
+
+@every_backend
+@pytest.mark.parametrize("bad", [-1, 5, 2**32 + 1])
+def test_a_bad_id_is_reported(backend, bad):
+    layer = Layer(INT4)
+    x, ids, weights = layer.inputs(np.float16, 4)
+    plugin, wrong = layer.plugin(backend), ids.copy()
+    wrong[2, 1] = bad
+    results = []
+    with pytest.raises(ferrule.ExecutionError, match="an expert id is negative, or not less"):  # noqa: PT012
+        results.append(backend.run(plugin, x, wrong, weights))
+        backend.run(plugin, x, ids, weights)  # A GPU's failure is raised by the next call.
+    for y in results:
+        assert np.isnan(y).any(1).tolist() == [False, False, True, False]
+    layer.check(backend, x, ids, weights)
+
+
+@pytest.mark.slow
+def test_each_width_of_hoppers_large_tiles():
+    layer = Layer("mxfp4", experts=7, hidden=208, inner=112, has_biases=True, **GPT_OSS)
+    counts = [20, 50, 0, 81, 128, 130, 301]
+    x, ids, *others = layer.inputs(bfloat16, sum(counts) // 2)
+    ids = layer.rng.permutation(np.arange(7).repeat(counts)).reshape(ids.shape)
+    layer.check(Backend("emulated"), x, ids, *others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "dtype", "format", "tokens"),
+    [
+        ("sm_80", bfloat16, (16, 64), 3),
+        ("sm_80", bfloat16, (16, 64), 90),
+        ("sm_75", np.float16, (8, 16, True), 9),
+    ],
+)
+def test_other_gpus_under_the_checker(arch, dtype, format, tokens):
+    layer = Layer(format, has_biases=True)
+    inputs = layer.inputs(dtype, tokens)
+    y = ferrule.emulated(QuantizedExpertsPlugin, arch, check=True)(**layer.fields)(*inputs)
+    assert_close(y, layer.expected(*inputs), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "format"),
+    [
+        (bfloat16, (4, 128, True)),
+        (bfloat16, (8, None, False)),
+        (np.float16, (128, 128)),
+        (bfloat16, "mxfp4"),
+        (np.float16, "nvfp4"),
+        (np.float32, (8, 32, True)),
+    ],
+)
+def test_formats_with_few_and_many_tokens(dtype, format):
+    layer = Layer(format, experts=8, hidden=464, inner=272, has_biases=True, **GPT_OSS)
+    for tokens in (1, 9, 40, 150, 500, 1300):
+        layer.check(Backend("cuda"), *layer.inputs(dtype, tokens))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_new_ids():
+    layer = Layer(INT4)
+    plugin = layer.plugin(Backend("cuda"))
+    tensors = [to_device(x, "cuda") for x in layer.inputs(np.float16, 9)]
+    plugin(*tensors)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = plugin(*tensors)
+    for only in (None, 4, None):
+        x, ids, weights = layer.inputs(np.float16, 9)
+        ids[:] = ids if only is None else only
+        for tensor, array in zip(tensors, (x, ids, weights), strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        graph.replay()
+        assert_close(to_numpy(y), layer.expected(x, ids, weights), np.float16)
+
+
+def test_the_function_takes_stacked_weights():
+    layer = Layer(INT4, has_biases=True, **GPT_OSS)
+    weights = [ferrule.quantize(x.reshape(-1, x.shape[2]), 4, 32) for x in layer.dense]
+    layer.dense = [w.dequantize().reshape(5, -1, w.shape[1]) for w in weights]
+    inputs = layer.inputs(np.float16, 6)
+    for layer.options in (GPT_OSS, {}):
+        y = ops.quantized_experts(*inputs[:3], *weights, *inputs[3:], **layer.options)
+        assert_close(y, layer.expected(*inputs), np.float16)
+
+
+@pytest.mark.parametrize(
+    ("gate_up", "down", "problem"),
+    [
+        (((64, 32), 4), ((64, 32), 4), r"gate_up must be \[E \* 2I, H\]"),
+        (((64, 32), 4), ((64, 16), 8), "need one format"),
+        (((32, 32), 4), ((64, 8), 4), "intermediate_size is a multiple of 16"),
+        (((64, 32), 4, 24), ((64, 16), 4, 24), "a multiple of 16; not 24"),
+        (((64, 16), 4), ((32, 16), 4), "take a last axis of 16"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(gate_up, down, problem):
+    weights = (ferrule.quantize(np.ones(shape), *format) for shape, *format in (gate_up, down))
+    inputs = np.ones((1, 32), np.float16), np.int32([[0]]), np.float32([[1]])
+    with pytest.raises(ferrule.FerruleError, match=problem):
+        ops.quantized_experts(*inputs, *weights)
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"experts": 6}, "gate_up_weight has"),
+        ({"experts": 1025}, "from 1 to 1024 experts"),
+        ({"down_scales": [1, 2]}, "down_scales needs 1440 numbers"),
+        ({"down_zero_points": [1]}, "but 1 zero points"),
+        ({"down_e8m0_scales": [1]}, "integers cannot have"),
+        ({"format": "fp4", "down_e8m0_scales": [1]}, "down needs 1440 8-bit scales"),
+        ({"activation": "relu"}, "gelu_tanh"),
+        ({"limit": -1.0}, "limit is positive"),
+    ],
+)
+def test_fields_that_do_not_fit_are_refused(changes, problem):
+    with pytest.raises(ferrule.PluginError, match=problem):
+        QuantizedExpertsPlugin(**Layer(INT4).fields | changes)
+
+
+@pytest.mark.parametrize("position", range(1, 5))
+def test_inputs_of_other_shapes_are_refused(position):
+    layer = Layer(INT4, has_biases=True)
+    inputs = list(layer.inputs(np.float16, 3))
+    inputs[position] = inputs[position][1:]
+    with pytest.raises(ferrule.ArgumentError, match="must have shape"):
+        QuantizedExpertsPlugin(**layer.fields)(*inputs)
