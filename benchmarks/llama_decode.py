@@ -1,6 +1,7 @@
 """One decode step of a Llama-3-8B-shaped model with random weights, in a CUDA graph.
 
-As in inference servers, the Q, K and V projections are one layer, and so are gate and up.
+As in inference servers, the Q, K and V projections are one layer, and so are gate and up. What
+lies between the linear layers is under `torch.compile`, and is the same code for every format.
 """
 
 import argparse
@@ -14,12 +15,40 @@ from torch import nn
 from ferrule.torch import QuantizedLinear
 
 HIDDEN, INNER, HEAD, QUERY_HEADS, KEY_HEADS, VOCABULARY = 4096, 14336, 128, 32, 8, 128256
-FORMATS = {"int8": (8, None), "int4, groups of 128": (4, 128)}
+FORMATS = {
+    "int8": {"format": "int8"},
+    "FP8": {"format": "fp8"},
+    "int4, groups of 128": {"format": "int4", "group_size": 128},
+}
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
 
 
 def linear(inputs, outputs):
     return nn.utils.skip_init(nn.Linear, inputs, outputs, bias=False, **ON_GPU)
+
+
+def add_and_normalize(x, change, gain):
+    x = x + change
+    return x, F.rms_norm(x, gain.shape, gain, 1e-5)
+
+
+def rotate_and_store(qkv, cos, signed_sin, cache, position):
+    heads = qkv.view(len(qkv), -1, HEAD)
+    turned = heads * cos + heads.roll(HEAD // 2, -1) * signed_sin
+    cache[:, :, position] = turned[:, QUERY_HEADS:, None]
+    return turned[:, :QUERY_HEADS, None].contiguous()
+
+
+def activate(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def compiled_pieces(dependent_launch):
+    """With dependent launch, a kernel starts while the one before it finishes."""
+    options = {"triton.enable_pdl": dependent_launch}
+    pieces = add_and_normalize, rotate_and_store, activate
+    return [torch.compile(f, fullgraph=True, dynamic=False, options=options) for f in pieces]
 
 
 class Block(nn.Module):
@@ -29,49 +58,54 @@ class Block(nn.Module):
         self.out = linear(HIDDEN, HIDDEN)
         self.gate_up = linear(HIDDEN, 2 * INNER)
         self.down = linear(INNER, HIDDEN)
-        self.norms = nn.ModuleList(nn.RMSNorm(HIDDEN, 1e-5, **ON_GPU) for _ in range(2))
-        self.keys, self.values = torch.randn(2, batch, KEY_HEADS, context, HEAD, **ON_GPU)
-
-    def forward(self, x, cos, signed_sin):
-        heads = self.qkv(self.norms[0](x)).view(len(x), -1, HEAD)
-        turning = heads[:, : QUERY_HEADS + KEY_HEADS]
-        turned = torch.addcmul(turning * cos, turning.roll(HEAD // 2, -1), signed_sin)
-        self.keys[:, :, -1], self.values[:, :, -1] = turned[:, QUERY_HEADS:], heads[:, -KEY_HEADS:]
-        queries = turned[:, :QUERY_HEADS, None]
-        attended = F.scaled_dot_product_attention(queries, self.keys, self.values, enable_gqa=True)
-        x = x + self.out(attended.reshape(len(x), HIDDEN))
-        gate, up = self.gate_up(self.norms[1](x)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
+        self.gains = [torch.ones(HIDDEN, **ON_GPU) for _ in range(2)]
+        self.cache = torch.randn(batch, 2 * KEY_HEADS, context, HEAD, **ON_GPU)
 
 
 class Llama(nn.Module):
-    def __init__(self, layers, batch, context):
+    def __init__(self, layers, batch, context, pieces):
         super().__init__()
+        self.pieces = pieces
         self.embedding = torch.randn(VOCABULARY, HIDDEN, **ON_GPU)
         self.blocks = nn.ModuleList(Block(batch, context) for _ in range(layers))
-        self.norm = nn.RMSNorm(HIDDEN, 1e-5, **ON_GPU)
+        self.gain, self.zeros = torch.ones(HIDDEN, **ON_GPU), torch.zeros(batch, HIDDEN, **ON_GPU)
         self.head = linear(HIDDEN, VOCABULARY)
+        self.position = torch.tensor([context - 1], device="cuda")
         angles = (context - 1) * 500_000.0 ** -(torch.arange(0, HEAD, 2) / HEAD)
-        self.cos = angles.cos().repeat(2).to(**ON_GPU)
-        self.signed_sin = torch.cat([-angles.sin(), angles.sin()]).to(**ON_GPU)
+        # Values turn by no angle, so that one formula serves all the heads.
+        angles = (
+            angles * (torch.arange(QUERY_HEADS + 2 * KEY_HEADS) < QUERY_HEADS + KEY_HEADS)[:, None]
+        )
+        self.cos = angles.cos().repeat(1, 2).to(**ON_GPU)
+        self.signed_sin = torch.cat([-angles.sin(), angles.sin()], -1).to(**ON_GPU)
 
     def forward(self, tokens):
-        x = self.embedding[tokens]
+        normalize, rotate, activate = self.pieces
+        x, change = self.embedding[tokens], self.zeros
         for block in self.blocks:
-            x = block(x, self.cos, self.signed_sin)
-        return self.head(self.norm(x))
+            x, normal = normalize(x, change, block.gains[0])
+            q = rotate(block.qkv(normal), self.cos, self.signed_sin, block.cache, self.position)
+            attended = F.scaled_dot_product_attention(q, *block.cache.chunk(2, 1), enable_gqa=True)
+            x, normal = normalize(x, block.out(attended.reshape(-1, HIDDEN)), block.gains[1])
+            change = block.down(activate(block.gate_up(normal)))
+        self.logits = self.head(normalize(x, change, self.gain)[1])  # A graph's replay refills it.
+        return self.logits
 
 
-def random_layer(dense, bits, group_size):
+def random_layer(dense, form):
     """A layer of random codes, made on the GPU. `dense` gets the weights that they stand for."""
     rows, columns = dense.weight.shape
-    layer = QuantizedLinear(columns, rows, False, bits=bits, group_size=group_size, device="meta")
-    top = (1 << bits - 1) - 1
-    codes = torch.randint(-top, top + 1, (rows, columns), dtype=torch.int8, device="cuda")
+    layer = QuantizedLinear(columns, rows, False, **form, device="meta")
+    top = (1 << layer.bits - 1) - 1
+    codes = stored = torch.randint(-top, top + 1, (rows, columns), dtype=torch.int8, device="cuda")
+    if layer.format == "fp8":
+        stored = codes.to(torch.float8_e4m3fn).view(torch.int8)
+        codes = stored.view(torch.float8_e4m3fn).float()
+    elif layer.format == "int4":
+        stored = codes[:, ::2] & 15 | codes[:, 1::2] << 4
     scales = (torch.rand(layer.scales.shape, device="cuda") + 1) / (top * columns**0.5)
     dense.weight.copy_((codes.view(*scales.shape, -1) * scales[..., None]).view(rows, columns))
-    stored = codes if bits == 8 else codes[:, ::2] & 15 | codes[:, 1::2] << 4
-    layer.load_state_dict({"weight": stored, "scales": scales}, assign=True)
+    layer.weight, layer.scales = stored, scales
     return layer
 
 
@@ -85,8 +119,8 @@ def milliseconds(model, layers, tokens):
     inputs = {width: torch.randn(len(tokens), width, **ON_GPU) for width in (HIDDEN, INNER)}
     calls = [lambda layer=layer: layer(inputs[layer.in_features]) for layer in layers.values()]
     install(model, layers)
-    step = graph_time([lambda: model(tokens)], least_calls=1)
-    return graph_time(calls) * len(calls) / 1000, step / 1000
+    linears = graph_time(calls) * len(calls)
+    return linears / 1000, graph_time([lambda: model(tokens)], least_calls=1) / 1000
 
 
 def gpu_bytes_per_weight(layer):
@@ -106,22 +140,23 @@ def main():
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--dependent-launch", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.manual_seed(0)
-    model = Llama(options.layers, options.batch, options.context)
+    pieces = compiled_pieces(options.dependent_launch)
+    model = Llama(options.layers, options.batch, options.context, pieces)
     dense = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
     tokens, rows = torch.randint(VOCABULARY, (options.batch,), device="cuda"), []
     for title, form in FORMATS.items():
-        quantized = {name: random_layer(layer, *form) for name, layer in dense.items()}
+        quantized = {name: random_layer(layer, form) for name, layer in dense.items()}
         install(model, dense)
         expected = model(tokens)
         if not rows:
             base = milliseconds(model, dense, tokens)
             rows.append(["bfloat16", base[0], 1.0, base[1], 1.0, 2.0, None])
-        install(model, quantized)
-        error = relative_error(model(tokens), expected)
-        assert error < 0.1, f"{title}: the logits differ by {error}"
         linears, step = milliseconds(model, quantized, tokens)
+        error = relative_error(model.logits, expected)
+        assert error < 0.1, f"{title}: the logits differ by {error}"
         held = gpu_bytes_per_weight(quantized["head"])
         rows.append([title, linears, base[0] / linears, step, base[1] / step, held, error])
     print(f"{describe_machine('cuda')}; batch {options.batch}, context {options.context}")
