@@ -44,12 +44,17 @@ def _recomputing_hooks(layer: Any) -> list[Any]:
 
 def added_behaviour(module: Any, kind: Any) -> str | None:
     """What a call of the module does, or may do, that a call of a plain `kind` does not."""
-    if any(name in vars(module) for name in _CALLS):
-        return "its `forward` has been replaced"
     if any(getattr(type(module), name) is not getattr(kind, name) for name in _CALLS):
         return f"it is a {type(module).__name__}, which has a `forward` of its own"
     if getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__:
         return f"the `forward` of the class {kind.__name__} has been replaced"
+    return added_to_instance(module)
+
+
+def added_to_instance(module: torch.nn.Module) -> str | None:
+    """The same, for what its class does not do."""
+    if any(name in vars(module) for name in _CALLS):
+        return "its `forward` has been replaced"
     for name, hook in hooks_of(module):
         # PyTorch's reparametrizations also bring hooks that save and load their tensors.
         home = getattr(hook, "__module__", None) or ""
@@ -59,18 +64,23 @@ def added_behaviour(module: Any, kind: Any) -> str | None:
     return None
 
 
+def unusual_tensor(module: torch.nn.Module) -> str | None:
+    """One that is more than its memory, as a DTensor is."""
+    for name, tensor in *module.named_parameters(), *module.named_buffers():
+        if has_own_dispatch(type(tensor)) or has_own_functions(type(tensor)):
+            return f"its `{name}` is a {type(tensor).__name__}"
+    return None
+
+
 def obstacle(layer: Any) -> str | None:
     """Why a `QuantizedLinear` in this linear layer's place could change a model, if it could."""
     if torch.nn.utils.parametrize.is_parametrized(layer):
         return "it has a parametrization"
     if type(layer) is not torch.nn.Linear and not is_transposed(layer):
         return f"it is a {type(layer).__name__}, a subclass of nn.Linear"
-    if behaviour := added_behaviour(layer, type(layer)):
+    if behaviour := added_behaviour(layer, type(layer)) or unusual_tensor(layer):
         return behaviour
     held = dict(layer.named_parameters()) | dict(layer.named_buffers())
-    for name, tensor in held.items():
-        if has_own_dispatch(type(tensor)) or has_own_functions(type(tensor)):
-            return f"its `{name}` is a {type(tensor).__name__}"
     own = ("weight_", "bias_") if is_recomputed(layer) else ()
     for name in *dict(layer.named_children()), *held:
         if name not in ("weight", "bias") and not name.startswith(own):

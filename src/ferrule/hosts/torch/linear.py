@@ -313,12 +313,13 @@ def activations_of(layer: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(layer, name, None))}
 
 
-def format_of(holder: QuantizedWeight | QuantizedLinear) -> dict[str, Any]:
+def format_of(holder: Scheme | QuantizedWeight | torch.nn.Module) -> dict[str, Any]:
     """The arguments with which `ferrule.quantize` or a `QuantizedLinear` has the same format."""
-    if holder.format.startswith("int"):
-        symmetric = holder.zero_points is None
-        return {"format": holder.format, "group_size": holder.group_size, "symmetric": symmetric}
-    return {"format": holder.format, "block": holder.block}
+    name = holder.format.name if isinstance(holder, Scheme) else holder.format
+    if not name.startswith("int"):
+        return {"format": name, "block": holder.block}
+    symmetric = holder.symmetric if isinstance(holder, Scheme) else holder.zero_points is None
+    return {"format": name, "group_size": holder.group_size, "symmetric": symmetric}
 
 
 def _array_shapes(scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[int, int]]:

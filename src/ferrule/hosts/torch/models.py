@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.hosts.torch.experts import QuantizedExperts, stacked_scheme
+from ferrule.hosts.torch.float_experts import is_experts, layout_of, matrices_of
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.pretrained.saved import record_formats
 from ferrule.quantization.activations import rounding_fields
-from ferrule.quantization.formats import Block, scheme_of
+from ferrule.quantization.formats import Block, Scheme, scheme_of
 
 # A larger share of the weights, left in floats though not excluded, gets a warning.
 _USUAL_SHARE = 0.1
@@ -35,7 +37,7 @@ def quantize_model(
     exclude: Iterable[str] | str = (),
     int8_activations: bool = False,
 ) -> Any:
-    """Turns each `nn.Linear` into a `QuantizedLinear`, in place, and returns the model.
+    """Quantizes each `nn.Linear`, and transformers' experts, in place, and returns the model.
 
     `exclude` has names from `model.named_modules()`, or patterns such as "*.gate". Excluding a
     module excludes all that is inside it. A layer that does more than multiply is kept, and a
@@ -44,36 +46,47 @@ def quantize_model(
     """
     rounding: dict[str, Any] = {"bits": bits, "group_size": group_size}
     rounding |= {"symmetric": bool(symmetric), "format": format, "block": block}
-    if scheme_of(**rounding).format.float_type is not None and int8_activations:
+    scheme = scheme_of(**rounding)
+    if scheme.format.float_type is not None and int8_activations:
         raise ArgumentError(f"int8_activations is for integer weights, not {format}")
     if activations is not None:
-        rounding_fields(scheme_of(**rounding), activations, None)  # It refuses a bad pairing.
-    places, excluded = linear_places(model), _excluded(model, exclude)
+        rounding_fields(scheme, activations, None)  # It refuses a bad pairing.
+    places, excluded = layer_places(model), _excluded(model, exclude)
     places = [names for names in places if not any(f"{n}.".startswith(excluded) for n in names)]
-    reasons = {names[0]: obstacle(model.get_submodule(names[0])) for names in places}
+    reasons = {names[0]: _obstacle(model.get_submodule(names[0]), scheme) for names in places}
     kept = {name: reason for name, reason in reasons.items() if reason}
     places = [
         names
         for names in places
-        if names[0] not in kept and model.get_submodule(names[0]).weight.numel()
+        if names[0] not in kept and _matrices(model.get_submodule(names[0]))[0].numel()
     ]
     # Checked first, so that a bad weight does not leave the model half converted.
     for name, *_ in places:
-        matrix = matrix_of(model.get_submodule(name))
-        if not matrix.is_meta and not all(x.isfinite() for x in matrix.detach().aminmax()):
-            raise ArgumentError(f"the weight of `{name}` is not finite. Correct it, or exclude it")
+        for matrix in _matrices(model.get_submodule(name)):
+            if not matrix.is_meta and not all(x.isfinite() for x in matrix.detach().aminmax()):
+                raise ArgumentError(
+                    f"the weight of `{name}` is not finite. Correct it, or exclude it"
+                )
     # Before any change too, for those who make warnings errors.
     _report(model, {name for names in places for name in names}, kept, excluded)
     weights = {}
     if calibration is not None:
         from ferrule.hosts.torch.calibration import calibrate  # Only this needs greenlet.
 
-        weights = calibrate(
-            model, [name for name, *_ in places], scheme_of(**rounding), calibration
-        )
+        linear = [name for name, *_ in places if is_linear(model.get_submodule(name))]
+        if len(linear) < len(places):
+            warnings.warn(
+                "`calibration` does not reach into experts, so their weights are rounded to the "
+                "nearest codes",
+                stacklevel=2,
+            )
+        weights = calibrate(model, linear, scheme, calibration)
     # One at a time, so that each float weight is freed before the next layer is made.
     for names in places:
         old = model.get_submodule(names[0])
+        if is_experts(old):
+            replace(model, names, QuantizedExperts.from_floats(old, layout_of(old), scheme, clip))
+            continue
         if weight := weights.pop(names[0], None):
             layer = QuantizedLinear.from_weight(weight, old.bias, device=old.weight.device)
         else:
@@ -82,6 +95,20 @@ def quantize_model(
         replace(model, names, layer.round_activations(activations))
     record_formats(model)
     return model
+
+
+def _obstacle(layer: torch.nn.Module, scheme: Scheme) -> str | None:
+    if not is_experts(layer):
+        return obstacle(layer)
+    try:
+        stacked_scheme(layout_of(layer), [scheme])
+    except ArgumentError as error:
+        return str(error)
+    return None
+
+
+def _matrices(layer: torch.nn.Module) -> tuple[torch.Tensor, ...]:
+    return matrices_of(layer) if is_experts(layer) else (matrix_of(layer),)
 
 
 def _excluded(model: Any, exclude: Iterable[str] | str) -> tuple[str, ...]:
@@ -104,7 +131,7 @@ def _report(
     """Says what share of the weights stays in floats. Biases and other vectors are not counted."""
     layers = set(map(model.get_submodule, converted))
     earlier = (m for m in model.modules() if isinstance(m, QuantizedLinear))
-    done = sum(m.weight.numel() for m in layers)
+    done = sum(matrix.numel() for m in layers for matrix in _matrices(m))
     done += sum(m.in_features * m.out_features for m in earlier)
     left: dict[int, tuple[int, str]] = {}
     chosen = set()
@@ -132,8 +159,8 @@ def _report(
         logging.getLogger("ferrule").info(message)
 
 
-def linear_places(model: Any) -> list[list[str]]:
-    """For each linear layer, all the names that it has."""
+def layer_places(model: Any) -> list[list[str]]:
+    """For each linear layer and each module of experts, all the names that it has."""
     if not isinstance(model, torch.nn.Module) or type(model) is torch.nn.Linear:
         raise ArgumentError(
             f"expected a module that holds linear layers, but got a {type(model).__name__}. For "
@@ -141,18 +168,19 @@ def linear_places(model: Any) -> list[list[str]]:
         )
     places: dict[int, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if name and is_linear(module):
+        if name and (is_linear(module) or is_experts(module)):
             places.setdefault(id(module), []).append(name)
     return list(places.values())
 
 
-def replace(model: Any, names: list[str], layer: QuantizedLinear) -> None:
+def replace(model: Any, names: list[str], layer: QuantizedLinear | QuantizedExperts) -> None:
     old = model.get_submodule(names[0])
     layer.train(old.training)
     layer.__dict__.update(
         {key: value for key, value in vars(old).items() if not hasattr(layer, key)}
     )
-    layer._replaces = names[0], tuple(old.weight.shape), old.weight.dtype
+    if isinstance(layer, QuantizedLinear):
+        layer._replaces = names[0], tuple(old.weight.shape), old.weight.dtype
     for name in names:
         *path, last = name.split(".")
         parent = model

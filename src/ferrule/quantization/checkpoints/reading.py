@@ -89,7 +89,7 @@ class Checkpoint:
                     f"`{renamed[name].key}` and `{key}` of {self.path} would both be `{name}`"
                 )
         self.tensors = renamed
-        del self.layers
+        vars(self).pop("layers", None)
 
     def layer(self, name: str) -> Layer:
         """It refuses whatever is unsupported, and reads no codes."""

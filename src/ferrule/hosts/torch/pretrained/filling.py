@@ -15,7 +15,7 @@ import torch
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike
 from ferrule.hosts.torch.float_layers import is_linear
-from ferrule.hosts.torch.models import linear_places
+from ferrule.hosts.torch.models import layer_places
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.replacements import (
     Replacement,
@@ -51,7 +51,7 @@ def load_quantized(model: Any, path: PathLike) -> Any:
     The checkpoint's quantized layers become `QuantizedLinear`, and its other tensors are copied.
     """
     checkpoint = Checkpoint(path)
-    linear_places(model)  # It refuses what is not a model.
+    layer_places(model)  # It refuses what is not a model.
     fill(model, checkpoint, {}, iter)
     return model
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,13 +11,16 @@ import torch
 
 from ferrule.errors import FileError, did_you_mean
 from ferrule.hosts.torch.embedding import give_codes
+from ferrule.hosts.torch.experts import QuantizedExperts
+from ferrule.hosts.torch.float_experts import is_experts, layout_of
 from ferrule.hosts.torch.float_layers import is_linear, is_recomputed, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.models import replace
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.saved import recorded_formats
+from ferrule.hosts.torch.pretrained.stacking import plan_experts
 from ferrule.onnx_files.plugin_nodes import TACTIC
-from ferrule.quantization.checkpoints.reading import Checkpoint
+from ferrule.quantization.checkpoints.reading import Checkpoint, owner
 from ferrule.quantization.checkpoints.settings import OURS
 from ferrule.quantization.checkpoints.tensors import Stored
 from ferrule.quantization.formats import Scheme, scheme_of
@@ -35,7 +39,8 @@ def install(model: torch.nn.Module, names: list[str], new: Any) -> None:
     if isinstance(old, torch.nn.Embedding):
         give_codes(old, names[0], new)
     else:
-        replace(model, names, new if old.weight.is_meta else new.to(old.weight.device))
+        weight = next(old.parameters())
+        replace(model, names, new if weight.is_meta else new.to(weight.device))
 
 
 def replaced_tensors(model: torch.nn.Module, names: list[str]) -> set[str]:
@@ -52,12 +57,17 @@ def replacements(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Replace
         formats = recorded_formats(checkpoint)
         # Only a part may have been converted, such as the model without its head.
         parts = (f"{name}." if name else "" for name, _ in model.named_modules())
-        stored = checkpoint.tensors
-        part = next(
-            (p for p in parts if all(f"{p}{name}.scales" in stored for name in formats)), ""
-        )
+        scaled = (key for key in checkpoint.tensors if key.endswith(".scales"))
+        stored = {home for key in scaled for home in (owner(key), owner(owner(key)))}
+        part = next((p for p in parts if all(p + name in stored for name in formats)), "")
         return [planner.saved(part + name, options) for name, options in formats.items()]
-    found = [planner.foreign(name, name) for name in checkpoint.layers]
+    found, experts = [], defaultdict(list)
+    for name in checkpoint.layers:
+        if planner.has_experts(home := owner(owner(name))):
+            experts[home].append(name)
+        else:
+            found.append(planner.foreign(name, name))
+    found += [planner.foreign_experts(*each) for each in experts.items()]
     return found + [planner.foreign(*each) for each in planner.tied_to_embeddings()]
 
 
@@ -71,15 +81,19 @@ class _Planner:
         self._modules = {
             name: module
             for name, module in model.named_modules(remove_duplicate=False)
-            if name and (is_linear(module) or isinstance(module, torch.nn.Embedding))
+            if name
+            and (is_linear(module) or is_experts(module) or isinstance(module, torch.nn.Embedding))
         }
         self._aliases: dict[int, list[str]] = {}
         for name, module in self._modules.items():
             self._aliases.setdefault(id(module), []).append(name)
 
+    def has_experts(self, name: str) -> bool:
+        return name in self._modules and is_experts(self._modules[name])
+
     def _place(self, name: str) -> tuple[Any, tuple[int, ...]]:
         """The float module, and its [N, K]."""
-        if name not in self._modules:
+        if name not in self._modules or self.has_experts(name):
             raise FileError(
                 f"{self._path} has the quantized layer `{name}`, but the model has no such linear "
                 f"layer; {did_you_mean(name, self._modules) or 'is it the right model?'}"
@@ -138,52 +152,72 @@ class _Planner:
             lambda: QuantizedLinear.from_weight(weight(QuantizedWeight), bias),
         )
 
+    def foreign_experts(self, name: str, layers: list[str]) -> Replacement:
+        old, checkpoint = self._modules[name], self._checkpoint
+        with checkpoint.blaming(name):
+            scheme, read = plan_experts(
+                checkpoint, name, layout_of(old), layers, old.down_proj.dtype
+            )
+        sources = {
+            f"{layer}.{part}": stored
+            for layer in layers
+            for part, stored in checkpoint.layers[layer].items()
+        }
+        return Replacement(self._aliases[id(old)], sources, scheme, read)
+
     def tied_to_embeddings(self) -> Iterator[tuple[str, str]]:
         """Each module that has no weight of its own in the checkpoint, and its embedding."""
         layers = self._checkpoint.layers
         tables = {
             id(module.weight): name
             for name in layers
-            if isinstance(module := self._modules[name], torch.nn.Embedding)
+            if isinstance(module := self._modules.get(name), torch.nn.Embedding)
         }
         for names in self._aliases.values() if tables else ():
             is_stored = any(name in layers or f"{name}.weight" in self._tensors for name in names)
-            if not is_stored and (table := tables.get(id(self._modules[names[0]].weight))):
+            weight = getattr(self._modules[names[0]], "weight", None)
+            if not is_stored and (table := tables.get(id(weight))):
                 yield names[0], table
 
     def saved(self, name: str, options: dict[str, Any]) -> Replacement:
-        """A layer that Ferrule saved, whose tensors are its `state_dict`."""
-        (old, (rows, columns)), options = self._place(name), dict(options)
-        bias, rounds_x = self._bias(name, old, rows), options.pop("int8_activations", False)
+        """A module that Ferrule saved, whose tensors are its `state_dict`."""
+        options = dict(options)
+        rounds_x = bool(options.pop("int8_activations", False))
         rounding = options.pop("activations", None), options.pop("activation_scale", None)
+        blank: QuantizedExperts | QuantizedLinear
         with self._checkpoint.blaming(name):
-            blank = QuantizedLinear(columns, rows, bias=False, **options, device="meta")
-            blank.round_activations(*rounding)
-        blank.int8_activations = bool(rounds_x)
-        parts = *blank.state_dict(), "format", "input_order", TACTIC
-        keys = {part: f"{name}.{part}" for part in parts}
+            scheme = scheme_of(**options)
+            if self.has_experts(name):
+                old = self._modules[name]
+                dtype, extras = old.down_proj.dtype, ("gate_up.format", "down.format")
+                blank = QuantizedExperts(layout_of(old), [scheme], dtype, "meta")
+            else:
+                (old, (rows, columns)), extras = self._place(name), ("format", "input_order")
+                dtype, has_bias = old.weight.dtype, self._bias(name, old, rows) is not None
+                blank = QuantizedLinear(columns, rows, has_bias, **options, device="meta")
+                blank.round_activations(*rounding).int8_activations = rounds_x
+        keys = {part: f"{name}.{part}" for part in (*blank.state_dict(), *extras, TACTIC)}
         if isinstance(old, torch.nn.Embedding):
             keys["weight"] = f"{name}.codes"
-        is_reordered = keys["input_order"] in self._tensors
-        self._check_embedding(name, blank.format.startswith("int") and not is_reordered)
+            is_reordered = keys["input_order"] in self._tensors
+            self._check_embedding(name, not (scheme.format.float_type or is_reordered))
         for key, wanted in blank.named_buffers():
             stored = self._tensors.get(keys[key])
             found = stored and (getattr(torch, stored.dtype.name), stored.shape)
-            if found != (wanted.dtype, wanted.shape):
+            if not found or found != (found[0] if "bias" in key else wanted.dtype, wanted.shape):
                 raise FileError(
                     f"by the settings of {self._path}, `{keys[key]}` is {wanted.dtype} of shape "
                     f"{tuple(wanted.shape)}, but it is {found or 'missing'}"
                 )
         present = {key: self._tensors[full] for key, full in keys.items() if full in self._tensors}
 
-        def read() -> QuantizedLinear:
+        def read() -> torch.nn.Module:
             state = {key: to_tensor(stored.read()) for key, stored in present.items()}
             try:
                 blank.load_state_dict(state, assign=True)
             except RuntimeError as error:
                 raise FileError(f"{self._path}: `{name}` cannot be read: {error}") from None
-            blank.bias = bias
-            return blank
+            return blank.to(dtype)
 
         sources = {keys[key]: stored for key, stored in present.items()} | self._sources(name, ())
-        return Replacement(self._aliases[id(old)], sources, scheme_of(**options), read)
+        return Replacement(self._aliases[id(old)], sources, scheme, read)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.errors import FileError
 from ferrule.hosts.torch.embedding import QuantizedEmbedding
+from ferrule.hosts.torch.experts import QuantizedExperts
 from ferrule.hosts.torch.linear import QuantizedLinear, activations_of, format_of
 from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.checkpoints.settings import OURS
@@ -23,8 +24,12 @@ def record_formats(model: Any) -> None:
     if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
         return
     groups: dict[tuple[tuple[str, Any], ...], list[str]] = defaultdict(list)
+    stacks: set[object] = set()
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+        if isinstance(module, QuantizedExperts):
+            stacks |= {*module.children()}
+            groups[tuple(format_of(module.down).items())].append(name)
+        elif isinstance(module, QuantizedLinear | QuantizedEmbedding) and module not in stacks:
             options = format_of(module) | activations_of(module)
             groups[tuple(options.items())].append(name)
     if groups:

@@ -81,15 +81,15 @@ def adapt(checkpoint: Checkpoint, model: Any) -> dict[str, Source]:
 
     Returns what it makes of those.
     """
-    if checkpoint.settings.method == OURS:
-        modules = dict(model.named_modules())
-        if recorded_formats(checkpoint).keys() <= modules.keys():
-            return {}  # It was converted as a whole, and so was saved as it is.
+    modules = dict(model.named_modules())
+    if checkpoint.settings.method == OURS and recorded_formats(checkpoint).keys() <= modules.keys():
+        return {}  # It was converted as a whole, and so was saved as it is.
     transforms = get_model_conversion_mapping(model)
     checkpoint.rename(_new_names(checkpoint, model, transforms).get)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state = model.state_dict()
+    experts: dict[str, str] = {}
     groups: dict[str, list[tuple[str, str, Source]]] = defaultdict(list)
     for key in sorted(checkpoint.tensors, key=dot_natural_key) if converters else ():
         is_quantized = owner(key) in checkpoint.layers or _is_saved_codes(checkpoint, key)
@@ -97,12 +97,17 @@ def adapt(checkpoint: Checkpoint, model: Any) -> dict[str, Source]:
         target, pattern = rename_source_key(weight, [], converters)
         if pattern is None or target not in state:
             continue
-        if is_quantized:
+        if not is_quantized:
+            groups[target].append((key, pattern, Source.of(checkpoint.tensors.pop(key))))
+        elif projection := _projection(by_pattern[pattern], pattern, target):
+            *_, expert, _, part = key.split(".")
+            experts[key] = f"{owner(target)}.{expert}.{projection}.{part}"
+        else:
             raise FileError(
                 f"transformers rearranges `{weight}` of {checkpoint.path} into `{target}`, which "
                 "cannot be done to quantized weights"
             )
-        groups[target].append((key, pattern, Source.of(checkpoint.tensors.pop(key))))
+    checkpoint.rename(lambda key: experts.get(key, key))
 
     def convert(target: str, is_real: bool) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(by_pattern[groups[target][0][1]])
@@ -122,6 +127,17 @@ def adapt(checkpoint: Checkpoint, model: Any) -> dict[str, Source]:
         for target in groups
         for key, like in convert(target, is_real=False).items()
     }
+
+
+def _projection(converter: Any, pattern: str, target: str) -> str | None:
+    """Which of an expert's matrices has this pattern, if the converter only stacks them."""
+    steps = [(type(each).__name__, getattr(each, "dim", None)) for each in converter.operations]
+    stacking = ("MergeModulelist", 0)
+    if target.endswith(".down_proj") and steps == [stacking]:
+        return "down_proj"
+    if target.endswith(".gate_up_proj") and steps == [stacking, ("Concatenate", 1)]:
+        return ("gate_proj", "up_proj")[converter.source_patterns.index(pattern)]
+    return None
 
 
 def _is_saved_codes(checkpoint: Checkpoint, key: str) -> bool:

@@ -1,0 +1,151 @@
+"""The oracle is transformers' own loop over its experts, on the floats that codes stand for."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import (
+    IDS,
+    check_same,
+    compressed_tensors,
+    tiny,
+    transformers_fp8,
+    write_quantized,
+)
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import ferrule
+from ferrule.hosts.torch.experts import QuantizedExperts
+from ferrule.quantization.checkpoints.tensors import Stored
+from ferrule.torch import from_pretrained, quantize_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:quantize_model left")
+SETTINGS = {
+    "mixtral": {"num_local_experts": 11},  # So that expert 10 sorts before expert 2.
+    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 128, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 3, "intermediate_size": 96, "num_experts_per_tok": 2},
+}
+
+
+def mixture(kind, **settings):
+    model = tiny(kind, experts_implementation="eager", **SETTINGS[kind] | settings)
+    for name, parameter in experts_of(model).named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=4)  # Enough for gpt-oss to clamp.
+    return model
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def check_loaded(folder, wanted, device="cpu"):
+    loaded = from_pretrained(folder, device=device)
+    loaded.save_pretrained(folder / "again")
+    for model in (loaded, from_pretrained(folder / "again", device=device)):
+        assert isinstance(experts_of(model), QuantizedExperts)
+        check_same(model, wanted)
+    tokens = loaded.generate(IDS.to(device), max_new_tokens=2)
+    assert tokens.tolist() == wanted.generate(IDS, max_new_tokens=2).tolist()
+    return experts_of(loaded)
+
+
+@pytest.mark.parametrize(
+    ("kind", "presets"),
+    [
+        ("mixtral", None),
+        ("mixtral", {"w1": "FP8", "w2": "FP8_BLOCK", "w3": "FP8_DYNAMIC"}),
+        ("qwen3_moe", {"gate_proj": "W4A16", "up_proj": "W4A16_ASYM", "down_proj": "W4A16"}),
+        ("qwen3_moe", dict.fromkeys(["gate_proj", "up_proj", "down_proj"], "NVFP4")),
+    ],
+    ids=["fp8 blocks", "any fp8", "int4", "nvfp4"],
+)
+def test_a_layer_for_each_expert_is_stacked_without_loss(kind, presets, tmp_path, device):
+    packing = compressed_tensors(presets) if presets else transformers_fp8((128, 128))
+    wanted = write_quantized(mixture(kind), tmp_path, *packing)
+    experts, floats = check_loaded(tmp_path, wanted, device), experts_of(wanted)
+    for stack, matrices in [
+        (experts.gate_up, floats.gate_up_proj),
+        (experts.down, floats.down_proj),
+    ]:
+        weights = torch.from_numpy(stack.quantized_weight().dequantize())
+        rtol = 3e-7 * (stack.format == "nvfp4")
+        torch.testing.assert_close(weights, matrices.flatten(0, 1), rtol=rtol, atol=0)
+
+
+def test_gpt_oss(tmp_path, device):
+    def pack(name, weight):
+        if not name.endswith("_proj") or weight.ndim != 3:
+            return None
+        shape = len(weight), weight.shape[2], weight.shape[1] // 32
+        blocks, scales = (
+            torch.randint(256, (*shape, 16)).byte(),
+            torch.randint(119, 123, shape).byte(),
+        )
+        floats = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        return {"_blocks": blocks, "_scales": scales}, floats
+
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    wanted = write_quantized(mixture("gpt_oss"), tmp_path, pack, settings)
+    down = check_loaded(tmp_path, wanted, device).down.quantized_weight().dequantize()
+    assert torch.equal(torch.from_numpy(down), experts_of(wanted).down_proj.mT.flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "form"),
+    [
+        ("gpt_oss", {}, {"format": "fp8", "block": (128, 128)}),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, {"bits": 4, "group_size": 32}),
+    ],
+)
+def test_quantize_model_converts_experts(kind, settings, form, device):
+    model = mixture(kind, **settings)
+    wanted, options = copy.deepcopy(model), form | {"exclude": ["lm_head", "*.self_attn"]}
+    floats = experts_of(wanted)
+    if kind == "gpt_oss":
+        fused = floats.gate_up_proj.mT
+        matrices = *fused[:, ::2], *fused[:, 1::2], *floats.down_proj.mT
+    else:
+        matrices = *floats.gate_up_proj.flatten(0, 1).split(128), *floats.down_proj
+    for matrix in matrices:
+        matrix.copy_(torch.from_numpy(ferrule.quantize(matrix.contiguous(), **form).dequantize()))
+    blank = quantize_model(copy.deepcopy(model).to("meta"), **options)
+    check_same(quantize_model(model, **options).to(device), wanted)
+
+    experts_of(blank).load_state_dict(experts_of(model).state_dict(), assign=True)
+    inputs = torch.randn(3, 128), torch.tensor([[0, 2], [1, 0], [2, 1]]), torch.rand(3, 2)
+    compiled = torch.compile(experts_of(blank).to(device), fullgraph=True, backend="aot_eager")
+    result = compiled(*(x.to(device) for x in inputs)).cpu()
+    torch.testing.assert_close(result, floats(*inputs), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "form", "reason"),
+    [
+        ({"hidden_act": "gelu"}, {}, "its activation is not"),
+        ({"moe_intermediate_size": 24}, {}, "multiples of 16"),
+        ({}, {"group_size": 24}, "not 24"),
+    ],
+)
+def test_experts_that_the_plugin_cannot_run_are_kept_by_name(settings, form, reason):
+    model = mixture("qwen3_moe", **settings)
+    with pytest.warns(UserWarning, match=f"mlp.experts` was kept, because .*{reason}"):
+        quantize_model(model, **form)
+    assert experts_of(model).down_proj.dtype == torch.float32
+
+
+def test_experts_that_cannot_be_stacked_are_refused_before_they_are_read(tmp_path, monkeypatch):
+    write_quantized(mixture("qwen3_moe"), tmp_path, *transformers_fp8((128, 128)))
+    state, layer = load_file(file := tmp_path / "model.safetensors"), "experts.1.up_proj"
+    codes = next(key for key in state if key.endswith(f"{layer}.weight"))
+    fp4 = {codes: torch.zeros(128, 64).byte(), f"{codes}_scale_inv": torch.zeros(128, 4).byte()}
+    monkeypatch.delattr(Stored, "read")
+    for tensors, message in [
+        ({key: x for key, x in state.items() if layer not in key}, f"{layer}` is missing"),
+        (state | fp4, "differ in their format"),
+    ]:
+        save_file({key: x.clone() for key, x in tensors.items()}, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)
+        with pytest.raises(ferrule.FileError, match=message):
+            from_pretrained(tmp_path)
