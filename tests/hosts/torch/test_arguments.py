@@ -84,6 +84,7 @@ def test_an_array_follows_a_cast_of_its_model(dtype, device):
         assert model(*inputs).tolist() == compiled(*inputs).tolist() == [23, 46]
 
 
+@pytest.mark.slow
 def test_onnx_gets_each_part_and_the_array_in_its_declared_type(tmp_path):
     pytest.importorskip("onnxscript")
     export_onnx(Model().half().eval(), halves(), path := tmp_path / "model.onnx", verbose=False)

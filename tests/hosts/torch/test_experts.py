@@ -51,6 +51,7 @@ def check_loaded(folder, wanted, device="cpu"):
     return experts_of(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "presets"),
     [
@@ -92,6 +93,7 @@ def test_gpt_oss(tmp_path, device):
     assert torch.equal(torch.from_numpy(down), experts_of(wanted).down_proj.mT.flatten(0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings", "form"),
     [

@@ -156,6 +156,7 @@ def test_activations_are_rounded_only_on_request():
     assert 1e-4 < (rounded - quantize_model(model)(x)).abs().max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [{"format": "int8"}, {"format": "fp8", "block": (128, 128)}])
 def test_a_model_takes_8_bit_activations(form, device):
     model, x = nn.Sequential(nn.Linear(256, 16)), torch.randn(4, 256)

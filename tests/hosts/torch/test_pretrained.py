@@ -62,6 +62,7 @@ def test_a_model_generates_with_a_layer_that_its_library_packed(name, tmp_path, 
     assert loaded.generate(IDS.to(device)).tolist() == wanted.generate(IDS).tolist()
 
 
+@pytest.mark.slow
 def test_each_layer_may_have_a_format_of_its_own(tmp_path):
     presets = {"q_proj": "FP8", "k_proj": "FP8_DYNAMIC", "v_proj": "W8A8", "o_proj": "NVFP4"}
     presets |= {"gate_proj": "MXFP4", "up_proj": "FP8_BLOCK", "down_proj": "W4A16_ASYM"}
@@ -74,6 +75,7 @@ def test_each_layer_may_have_a_format_of_its_own(tmp_path):
     check_weights(from_pretrained(tmp_path / "again"), wanted, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "preset"), [("llama", "W8A16"), ("gemma", "W4A16_ASYM")])
 def test_a_packed_embedding_also_serves_the_head_that_is_tied_to_it(kind, preset, tmp_path):
     model = tiny(kind, tie_word_embeddings=True)
@@ -87,6 +89,7 @@ def test_a_packed_embedding_also_serves_the_head_that_is_tied_to_it(kind, preset
     assert torch.equal(table.bfloat16()(IDS), floats.bfloat16()(IDS))
 
 
+@pytest.mark.slow
 def test_a_nested_config_and_the_names_of_an_older_release(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     config = transformers.LlavaConfig(
@@ -117,6 +120,7 @@ def test_float_experts_are_stacked_as_transformers_does(tmp_path):
     check_same(from_pretrained(tmp_path, experts_implementation="eager"), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings", "form"),
     [
@@ -138,6 +142,7 @@ def test_a_model_that_ferrule_quantized_saves_and_loads(kind, settings, form, tm
     assert from_pretrained(tmp_path, dtype=torch.bfloat16).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_saving_does_not_rearrange_codes_and_a_part_may_be_converted(tmp_path):
     # transformers stores this model's q, k and v as one tensor.
     fused = transformers.NomicBertModel(transformers.NomicBertConfig(**SIZES, pad_token_id=0))
