@@ -7,15 +7,49 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.runtime import torch_internals as internals
 
 version_of = internals.version_of
+
+
+_prepared: WeakSet[torch.UntypedStorage] = WeakSet()
+
+
+def follow_optimizers(array: object) -> None:
+    """Makes each step of an optimizer count as a write to a constant array that it trains.
+
+    Fused optimizers, and those that go through `.data`, leave a parameter's version as it was.
+    """
+    if _has_storage(array):
+        _watch_steps()
+        _prepared.add(array.untyped_storage())
+
+
+def _has_storage(x: object) -> TypeGuard[Tensor]:
+    is_dense = isinstance(x, Tensor) and x.layout is torch.strided
+    return is_dense and not internals.has_own_dispatch(type(x))
+
+
+@cache
+def _watch_steps() -> None:
+    register_optimizer_step_post_hook(_count_step)
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():  # A compiled step counts its own writes.
+        return
+    for group in optimizer.param_groups:
+        for each in group["params"]:
+            if each.grad is not None and _has_storage(each) and each.untyped_storage() in _prepared:
+                torch.autograd.graph.increment_version(each)
 
 
 def describe_type(kind: type) -> tuple[bool, tuple[object, ...]] | None:

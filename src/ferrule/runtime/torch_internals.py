@@ -1,7 +1,8 @@
 """Every use of PyTorch's private API, so that a new release has one file to be checked against.
 
 The exceptions are the members that a subclass of `nn.Module` uses or overrides, such as `_buffers`,
-and the mark that `traceable` sets in `plugins/calling/watched.py`, which must not import PyTorch.
+the mark that `traceable` sets in `plugins/calling/watched.py`, which must not import PyTorch, and
+Inductor's lowering in `hosts/torch/inductor.py`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
-from ferrule.errors import ToolchainError
 from ferrule.ir.types import TYPE_CODES
 
 # While one of these dispatch keys is on for a thread, something must see each of its operators.
@@ -266,35 +266,6 @@ def call_below_autograd(overload: Any, keys: Any, given: Sequence[object]) -> An
     """Under `torch.no_grad()` instead, `torch.compile` would hide its writes from autograd."""
     with torch._C._AutoDispatchBelowAutograd():
         return overload.redispatch(keys & torch._C._after_autograd_keyset, *given)
-
-
-def keep_inductor_from_reusing(overload: Any, arrays_of: Callable[[Any], Iterable[Any]]) -> None:
-    """For the fake kernel of `overload`, which Inductor runs as it lowers each call.
-
-    Inductor refills its own buffers without counting the write, so an array that the graph computes
-    could pass for an earlier one. `arrays_of(node)` gives the FX nodes of a call's arrays.
-    """
-    try:
-        from torch._inductor.virtualized import V
-
-        node = V.current_node
-        if getattr(node, "target", None) is not overload:
-            return
-        # The call gets an array's own buffer, or one that was made just for the call.
-        graph = V.graph
-        computed = [
-            graph.env[x] for x in arrays_of(node) if x.op not in ("placeholder", "get_attr")
-        ]
-        for array in computed:
-            array.realize()
-        copies = (each for each in graph.buffers if node in each.origins)
-        graph.never_reuse_buffers.update(each.get_name() for each in (*computed, *copies))
-    except (ImportError, AttributeError) as error:
-        raise ToolchainError(
-            f"Ferrule cannot keep the Inductor of PyTorch {torch.__version__} from reusing the "
-            f"memory of the constant arrays of {overload}, and its results could be stale "
-            f"({error}). Upgrade Ferrule, or use an earlier PyTorch"
-        ) from error
 
 
 def hooks_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:

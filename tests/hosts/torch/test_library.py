@@ -112,7 +112,6 @@ def test_an_array_may_follow_a_cast_of_its_model(ops, device):
         b = torch.nn.Parameter(floats([0.5, 3], device).to(dtype))
         assert ops.NativeAffine(x, b).tolist() == [1.5, 5]
         assert ops.NativeAffine(x, b.detach().add_(1), a=2).tolist() == [3.5, 8]
-        assert ops.NativeAffine(x.to("meta"), b.to("meta")).shape == (2,)
 
 
 def test_a_variadic_input_is_a_list(ops, device):
@@ -215,6 +214,8 @@ def test_fixed_shapes_are_traced_with_no_python_of_ferrules(ops):
     assert program.module()(floats([5])).tolist() == [10] * 4
     with pytest.raises(RuntimeError, match=r"depends on data.*ferrule\.torch\.operator"):
         ops.NativeAppend(torch.empty(3, device="meta"))
+    with pytest.raises(RuntimeError, match=r"change `b` unseen.*ferrule\.torch\.operator"):
+        ops.NativeAffine(*torch.empty(2, 3, device="meta"))
 
 
 def test_python_adopts_a_loaded_operator_and_traces_any_shape(ops):
@@ -229,6 +230,14 @@ def test_python_adopts_a_loaded_operator_and_traces_any_shape(ops):
 
 
 @pytest.mark.slow
+def test_an_adopted_operator_follows_a_fused_optimizer(ops):
+    lookup, table = ferrule.torch.operator(native.Lookup), torch.nn.Parameter(floats([3]))
+    assert lookup(indices([0]), table).item() == 9
+    table.grad = floats([1])
+    torch.optim.SGD([table], lr=1, fused=True).step()
+    assert lookup(indices([0]), table).item() == 4
+
+
 def test_an_operator_that_was_there_first_stays(library):
     script = """if True:
         import sys, torch

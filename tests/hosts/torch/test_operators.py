@@ -179,6 +179,40 @@ def test_arrays_that_a_compiled_graph_computes_are_told_apart(device):
     assert lists(y) == ([1, 4], [25, 36], [61**2, 62**2])
 
 
+@pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore:`torch.jit.script_method`")
+def test_a_compiled_graph_sees_writes_to_its_arrays(device):
+    lookup = operator(Lookup)
+
+    def read(x, rows, bits, halves, state):
+        arrays = state, rows[1], rows.view(-1), rows.chunk(2)[1], bits[1].view(torch.float32)
+        arrays += halves.view(torch.float32)[1], halves[1].view(torch.float32)
+        before = [lookup(x, array) for array in arrays]
+        state[x.long()] = before[0]
+        return *before, lookup(x, state)
+
+    x, state = torch.tensor([1], dtype=torch.int32, device=device), torch.zeros(2, device=device)
+    tables = [torch.zeros(2, 4, device=device) for _ in range(3)]
+    given = tables[0], tables[1].view(torch.int32), tables[2].view(torch.int16)
+    with torch._inductor.config.patch(QUICK_INDUCTOR):
+        compiled = torch.compile(read, fullgraph=True)
+        for n in (2, 3):
+            for each in (*tables, state):
+                each.fill_(n)
+            assert [y.item() for y in compiled(x, *given, state)] == [n**2] * 7 + [n**4]
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_a_step_of_a_fused_optimizer_is_a_write(is_direct, device):
+    lookup = Lookup(constant_inputs="table") if is_direct else operator(Lookup)
+    x = torch.zeros(1, dtype=torch.int32, device=device)
+    table = torch.nn.Parameter(torch.full((1,), 3.0, device=device))
+    optimizer = torch.optim.SGD([table], lr=1, fused=True)
+    for wanted in (9, 4, 1):
+        assert lookup(x, table).item() == wanted
+        table.grad = torch.ones_like(table)
+        optimizer.step()
+
+
 def test_an_inductor_that_has_moved_is_reported(monkeypatch):
     x, table = torch.zeros(1, dtype=torch.int32, device="meta"), torch.ones(2, device="meta")
     monkeypatch.setitem(sys.modules, "torch._inductor.virtualized", None)

@@ -25,6 +25,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
 from ferrule.runtime.tensor import numpy_dtype
+from ferrule.runtime.torch_calls import follow_optimizers
 from ferrule.runtime.torch_internals import version_of
 
 _MOST_SETTINGS = 32
@@ -92,6 +93,7 @@ class Instances:
         given = self._schema.given(self._schema.arrays, arguments)
         widened = {}
         for name, array in given.items():
+            follow_optimizers(array)
             if is_widened(array.dtype, wanted := getattr(torch, self._schema.array_types[name])):
                 widened[name] = self._widen(name, array, wanted)
             elif array.dtype != wanted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ferrule.hosts.torch.dtypes import DTYPES
 from ferrule.hosts.torch.fake import fake_outputs, plugin_without_arrays
 from ferrule.hosts.torch.functional import define_functional
 from ferrule.hosts.torch.gradients import Backward, Gradients
+from ferrule.hosts.torch.inductor import lower_with_arrays
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.onnx_nodes import translation
 from ferrule.hosts.torch.schema import Key, Schema, key_of
@@ -25,6 +26,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import torch_internals
 from ferrule.runtime.torch_calls import (
+    follow_optimizers,
     needs_gradient,
     no_gradient,
     record_dependence,
@@ -108,6 +110,8 @@ class Operator:
         namespace, name = self.wiring[:2]
         qualified = f"{namespace}::{name}"
         is_loaded = _is_in_a_loaded_library(self.wiring, schema)
+        # A library's own kernel cannot ask to hear of an optimizer's steps.
+        self._library_arrays = tuple(schema.arrays.values()) if is_loaded else ()
         try:
             self.library = torch.library.Library(namespace, "FRAGMENT")
             if not is_loaded:
@@ -176,7 +180,7 @@ class Operator:
 
     def _run_fake(self, *given: Any) -> Any:
         if self.schema.arrays:
-            torch_internals.keep_inductor_from_reusing(self.overload, self._arrays_of)
+            lower_with_arrays(self.overload, self.schema.arrays.values())
         return self.wiring.returned(self._fake_outputs(*given))
 
     def _fake_outputs(self, *given: Any) -> Any:
@@ -197,14 +201,13 @@ class Operator:
         with torch_internals.without_autocast():
             return self.overload(*self.wiring.with_inputs(arguments, cast))
 
-    def _arrays_of(self, node: Any) -> Iterable[Any]:
-        arguments = self.schema.complete(node.args, node.kwargs)
-        return self.schema.given(self.schema.arrays, arguments).values()
-
     def _differentiate(self, keys: Any, *given: Any) -> Any:
         """PyTorch's own kernel would drop a tangent, and fail obscurely under `torch.func.grad`."""
         tensors = [*given, *given[self.schema.inputs[-1]]] if self.schema.is_variadic else given
         refuse_tangents(self.key[0], tensors)
+        for position in self._library_arrays:
+            if position < len(given):
+                follow_optimizers(given[position])
         if torch_internals.is_transforming() and needs_gradient(tensors):
             if self.gradients.backward:
                 raise PluginError(

@@ -279,6 +279,8 @@ class _Version:
             mark: object = zlib.crc32(np.ravel(tensor).view(np.uint8).data)
         elif bridge.library_of(tensor) == "torch" and not tensor.is_inference():
             mark = bridge.torch_calls().version_of(tensor)
+            if self.seen[0] is not tensor or self.seen[1] != mark:
+                bridge.torch_calls().follow_optimizers(tensor)
         else:
             mark = object()  # There is no telling, so it is prepared again.
         seen = self.seen

@@ -156,12 +156,14 @@ class Call {
         check(fail(FERRULE_BAD_ARGUMENT,
                    "`%s` must be contiguous. Call .contiguous() once, and keep the result",
                    info.name));
-      if (place_.is_meta()) {
-        if (array.is_widened()) array.view.type = info.type;
-      } else {
-        array.view.data = tensor.data();
-        array.is_field = array.is_widened() || (place_.is_cuda() && tensor.place().is_cpu());
-      }
+      // This may be Inductor, whose writes only the operator from Python can keep track of.
+      if (place_.is_meta())
+        check(fail(FERRULE_UNSUPPORTED,
+                   "compiled code could change `%s` unseen. To trace a call with a constant array, "
+                   "call ferrule.torch.operator for the plugin first",
+                   info.name));
+      array.view.data = tensor.data();
+      array.is_field = array.is_widened() || (place_.is_cuda() && tensor.place().is_cpu());
       if (!array.is_field) input_at(call_.input_count) = array.view;
       arrays.push_back(array);
     });
@@ -223,7 +225,7 @@ class Call {
     std::vector<int64_t> versions;
     append(key, index_);
     for (const Array& array : arrays) {
-      const bool is_copied = !place_.is_meta() && (array.is_field || operator_.has_prepare_steps);
+      const bool is_copied = array.is_field || operator_.has_prepare_steps;
       append(key, array.name), append(key, array.is_field), append(key, is_copied);
       if (!is_copied) continue;
       append(key, array.view);
