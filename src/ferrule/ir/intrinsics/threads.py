@@ -40,6 +40,16 @@ WARP_BARRIER = _collective(
     "warp_sync", "__syncwarp($0)", "fr::ballot(thread, $0, true)", "warp_barrier"
 )
 BALLOT = _collective("ballot_sync", "$0 = __ballot_sync($1, $2)", "$0 = fr::ballot(thread, $1, $2)")
+# Only `elect.sync` tells the assembler that one lane runs on. Otherwise it wraps each TMA copy in a
+# loop over the lanes.
+ELECT = _collective(
+    "elect_sync",
+    "if constexpr (__CUDA_ARCH__ >= 900) "
+    'asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.b32 %0, 1, 0, p; }" '
+    ': "=r"($0) : "r"($1)); '
+    "else $0 = __ffs(__ballot_sync($1, true)) == ($2) + 1",
+    "$0 = __builtin_ctz(fr::ballot(thread, $1, true)) == ($2)",
+)
 SHUFFLES = {
     mode: _collective(
         f"shuffle_{mode}",

@@ -98,8 +98,7 @@ def all_sync(mask: Any, condition: Any) -> Value:
 
 def elect_sync(mask: Any = FULL_MASK) -> Value:
     """True in exactly one lane of `mask`: the lowest that has not ended."""
-    present = ballot_sync(mask, True)
-    return (present & -present) == values.cast(1, "uint32") << ids.lane_id()
+    return perform(threads.ELECT, _mask(mask), ids.lane_id().expr, result=UINT32) != 0
 
 
 def _shuffle(mode: str, mask: Any, value: Any, lane: Any, width: Any) -> Value:

@@ -87,7 +87,8 @@ def _make(window: Window, form: Sequence[Expr], rows: int, columns: int) -> Mapp
 def _coordinates(window: Window) -> list[Value]:
     """As TMA takes them: int32, and the innermost first."""
     starts = map(Value, reversed(window.scalars()[-len(window.corner) :]))
-    return [let("at", T.int32(T.min(T.max(T.int64(x), -_FAR), _FAR))) for x in starts]
+    wide = (x if x.dtype == "int32" else T.int64(x) for x in starts)
+    return [let("at", T.int32(T.min(T.max(x, -_FAR), _FAR))) for x in wide]
 
 
 def box_rows(rows: int, parts: int) -> int:
