@@ -48,7 +48,9 @@ def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         return
     for group in optimizer.param_groups:
         for each in group["params"]:
-            if each.grad is not None and _has_storage(each) and each.untyped_storage() in _prepared:
+            # An optimizer's own hook may have cleared the gradient already.
+            is_trained = each.requires_grad or each.grad is not None
+            if is_trained and _has_storage(each) and each.untyped_storage() in _prepared:
                 torch.autograd.graph.increment_version(each)
 
 

@@ -207,6 +207,7 @@ def test_a_step_of_a_fused_optimizer_is_a_write(is_direct, device):
     x = torch.zeros(1, dtype=torch.int32, device=device)
     table = torch.nn.Parameter(torch.full((1,), 3.0, device=device))
     optimizer = torch.optim.SGD([table], lr=1, fused=True)
+    optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
     for wanted in (9, 4, 1):
         assert lookup(x, table).item() == wanted
         table.grad = torch.ones_like(table)
