@@ -31,7 +31,7 @@ def require_passing(creator, place, wanted):
             for case in cases
             if case.is_wanted or (case.parent and case.parent.is_wanted and is_short(case))
         ]
-    if place.name == "sm_90a" and creator in ON_TILES:
+    if place.name == "sm_90a" and creator in (*ON_TILES, ferrule.ops.QuantizedExpertsPlugin):
         cases = [case for case in cases if case.is_wanted]  # Each emulated tile takes a while.
     results = judge(creator, place, cases, seconds=1e6)
     assert first_failure(results) == ""

@@ -19,6 +19,7 @@ CREATORS = [
     ops.GridSamplePlugin,
     ops.DeformableAttentionPlugin,
     ops.DeformConv2dPlugin,
+    ops.QuantizedExpertsPlugin,
     ops.RoiAlignPlugin,
     ops.ScatterReducePlugin,
     ops.UniquePlugin,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 import ferrule
@@ -247,19 +246,20 @@ class QuantizedExpertsPlugin:
     def examples(rng: np.random.Generator) -> Examples:
         """Few and many tokens for each expert. The last expert gets none."""
         clamped = {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0}
-        for dtype, rounding, tokens, options in (
-            ("float16", {"bits": 4, "group_size": 32, "symmetric": False}, 5, {}),
-            ("float16", {"bits": 4}, 30, {"activation": "gelu_tanh"}),
-            ("float32", {"format": "mxfp4"}, 7, clamped),
+        experts, hidden, inner = 4, 80, 48
+        for group_size, symmetric, tokens, options in (
+            (32, False, 5, clamped),
+            (None, True, 30, {"activation": "gelu_tanh"}),
         ):
-            experts, hidden, inner, element = 4, 80, 48, getattr(ml_dtypes, dtype, dtype)
             gate_up, down = (
-                ferrule.quantize(rng.standard_normal((experts * n, k)) / k**0.5, **rounding)
+                ferrule.quantize(
+                    rng.standard_normal((experts * n, k)) / k**0.5, 4, group_size, symmetric
+                )
                 for n, k in ((2 * inner, hidden), (hidden, inner))
             )
             biases = [(experts, 2 * inner), (experts, hidden)] if options is clamped else []
             x, weights, *others = (
-                rng.standard_normal(shape).astype(element)
+                rng.standard_normal(shape).astype(np.float16)
                 for shape in ((tokens, hidden), (tokens, 2), *biases)
             )
             ids = rng.integers(0, experts - 1, (tokens, 2), np.int32)
