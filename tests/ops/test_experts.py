@@ -19,7 +19,7 @@ ARRAYS = ("weight", "scales", "zero_points", "e4m3_scales", "e8m0_scales")
 class Layer:
     """`format` is what `random_weight` or `random_floats` takes after the sizes."""
 
-    def __init__(self, format, experts=5, hidden=144, inner=80, has_biases=False, **options):
+    def __init__(self, format, experts=5, hidden=192, inner=64, has_biases=False, **options):
         self.rng, self.options = np.random.default_rng(0), options
         self.experts, self.hidden = experts, hidden
         self.fields = {"experts": experts, "hidden_size": hidden, "intermediate_size": inner}
@@ -34,7 +34,8 @@ class Layer:
             self.fields |= {x: own[x] for x in ("group_size", "group_rows") if x in own}
             self.fields["format"] = f"{'int' if is_integer else 'fp'}{own['bits']}"
             self.dense.append(dense.reshape(experts, n, k))
-            self.biases += [np.float32(self.rng.standard_normal((experts, n)))] * has_biases
+            bias = self.rng.standard_normal((experts, n))
+            self.biases += [bias.astype(bfloat16 if name == "down" else np.float32)] * has_biases
         self.fields |= options
 
     def inputs(self, dtype, tokens, top_k=2):
@@ -77,18 +78,19 @@ INT4 = (4, 64, False)
     [
         (INT4, {}),
         ((4, None, False), {"activation": "gelu_tanh"}),
+        (INT4, {"hidden": 144, "inner": 80}),
         ((4, 32, True), {"has_biases": True, **GPT_OSS}),
     ],
 )
 def test_groups_activations_and_biases(backend, format, options):
     layer = Layer(format, **options)
-    for tokens, top_k in ((1, 1), (1, 11), (13, 3)):
+    for tokens, top_k in ((1, 1), (1, 11), (15, 3)):
         layer.check(backend, *layer.inputs(np.float16, tokens, top_k))
 
 
 @every_backend
 def test_all_tokens_at_one_expert(backend):
-    layer = Layer(INT4, experts=70, hidden=48, inner=16)
+    layer = Layer(INT4, experts=70, hidden=64, inner=64)
     x, ids, weights = layer.inputs(np.float16, 141)
     for expert in (0, 69):
         layer.check(backend, x, np.full_like(ids, expert), weights)
@@ -110,7 +112,7 @@ def test_a_tokens_result_does_not_depend_on_the_others(backend):
 @every_backend
 def test_no_tokens_and_unaligned_ones(backend):
     layer = Layer(INT4)
-    assert backend.run(layer.plugin(backend), *layer.inputs(np.float16, 0)).shape == (0, 144)
+    assert backend.run(layer.plugin(backend), *layer.inputs(np.float16, 0)).shape == (0, 192)
     x, ids, weights = layer.inputs(np.float16, 3)
     shifted = to_device(np.append(x[0, 0], x), backend.device)[1:].reshape(x.shape)
     y = layer.plugin(backend)(shifted, *(to_device(a, backend.device) for a in (ids, weights)))
@@ -171,8 +173,8 @@ def test_other_gpus_under_the_checker(arch, dtype, format, tokens):
     ],
 )
 def test_formats_with_few_and_many_tokens(dtype, format):
-    layer = Layer(format, experts=8, hidden=464, inner=272, has_biases=True, **GPT_OSS)
-    for tokens in (1, 9, 40, 150, 500, 1300):
+    layer = Layer(format, experts=8, hidden=1216, inner=448, has_biases=True, **GPT_OSS)
+    for tokens in (1, 9, 40, 150, 500, 700):
         layer.check(Backend("cuda"), *layer.inputs(dtype, tokens))
 
 
@@ -225,10 +227,10 @@ def test_weights_that_do_not_fit_are_refused(gate_up, down, problem):
     [
         ({"experts": 6}, "gate_up_weight has"),
         ({"experts": 1025}, "from 1 to 1024 experts"),
-        ({"down_scales": [1, 2]}, "down_scales needs 1440 numbers"),
+        ({"down_scales": [1, 2]}, "down_scales needs 960 numbers"),
         ({"down_zero_points": [1]}, "but 1 zero points"),
         ({"down_e8m0_scales": [1]}, "integers cannot have"),
-        ({"format": "fp4", "down_e8m0_scales": [1]}, "down needs 1440 8-bit scales"),
+        ({"format": "fp4", "down_e8m0_scales": [1]}, "down needs 960 8-bit scales"),
         ({"activation": "relu"}, "gelu_tanh"),
         ({"limit": -1.0}, "limit is positive"),
     ],

@@ -32,7 +32,7 @@ class Activation:
 
 
 @T.inline
-def _numbers(plugin: QuantizedExpertsPlugin) -> tuple[T.Value, T.Value, T.Value, T.Value]:
+def _numbers(plugin: QuantizedExpertsPlugin) -> tuple[T.Value, T.Value, T.Value, float]:
     is_gelu = plugin.activation == "gelu_tanh"
     slope: T.let = -math.log2(math.e) * plugin.alpha * (_GELU_SLOPE if is_gelu else 1.0)
     cubic: T.let = slope * _GELU_CUBIC if is_gelu else 0.0

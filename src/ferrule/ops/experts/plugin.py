@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -11,20 +11,33 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Examples, Index, InputSpec
 from ferrule.ops.any_floats import FLOATS, AnyFloats, UntypedTensor
-from ferrule.ops.experts import hopper, portable, projections
+from ferrule.ops.experts import portable, projections
 from ferrule.ops.experts.activation import Activation
 from ferrule.ops.experts.fields import dequantized, fields_of
+from ferrule.ops.experts.hopper import narrow, wgmma
 from ferrule.ops.experts.projections import NAMES, Projection, either
 from ferrule.ops.experts.routing import ID_TYPES, MOST_EXPERTS, Routing, add_up
 from ferrule.ops.matmul.cpu import kernel as cpu
 from ferrule.ops.matmul.cpu.panels import pack_panels
 from ferrule.ops.matmul.epilogue import FloatTensor, any_floats
 from ferrule.ops.matmul.gpu import cuda_cores
-from ferrule.ops.matmul.gpu.fragments import TILE_N
+from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 
 # With these, the kernels can count rows, channels and tiles in 32 bits.
 _MOST_FEATURES, _MOST_CHOICES, _MOST_PAIRS = 1 << 16, 1024, 1 << 24
-_Tilings: TypeAlias = Sequence[tuple[hopper.Tiling | portable.Tiling, int]]
+# Each tiling with the most rows that an expert has, on average, where it is chosen.
+_Tilings: TypeAlias = Sequence[tuple[narrow.Tiling | wgmma.Tiling | portable.Tiling, int]]
+_ON_HOPPER: _Tilings = (
+    (narrow.Tiling(), 16),
+    (
+        wgmma.Tiling(160, consumers=3, narrower=(32, 64, 96, 128, 144), shares_loop=True),
+        _MOST_PAIRS,
+    ),
+)
+_ELSEWHERE: _Tilings = (
+    (portable.Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_sm=24, span=16), 6),
+    (portable.Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_sm=8, span=16), _MOST_PAIRS),
+)
 
 
 @ferrule.plugin(namespace="ferrule")
@@ -179,6 +192,8 @@ class QuantizedExpertsPlugin:
         pairs, inner = x.shape[0] * expert_ids.shape[1], self.intermediate_size
         tilings = self._tilings(is_fused) if has_tilings else ()
         chosen = self._choose(tilings, pairs)
+        if is_fused and (self.hidden_size % TILE_K != 0 or inner % TILE_K != 0):
+            chosen = T.max(chosen, 1)  # The narrow kernel reads x in whole steps.
         height = T.int64(cpu.MOST_TOKENS_PER_TASK if is_cpu else cuda_cores.TOKENS)
         for position, (tiling, _) in enumerate(tilings):
             height = T.Select(chosen == position, tiling.tokens, height)
@@ -201,17 +216,18 @@ class QuantizedExpertsPlugin:
                 portable.multiply_on_cpu(rows, projection, routing, results)
             elif not has_tilings:
                 portable.multiply_on_cuda_cores(rows, projection, routing, results)
-            for position, (tiling, _) in enumerate(tilings):
-                if chosen == position:
-                    launch = hopper.multiply if is_fused else portable.multiply_streaming
-                    arguments = tiling, rows, projection, routing, results
-                    ferrule.on_demand(launch, *arguments, *([activation] if is_fused else []))
+            else:
+                problem = portable.problem_of(rows, projection, routing, results)
+                for position, (tiling, _) in enumerate(tilings):
+                    if chosen == position:
+                        launch = cast(Callable[..., None], tiling.multiply)
+                        ferrule.on_demand(launch, problem, projection, routing, results, activation)
             if not is_fused and not is_down:
                 portable.activate(activation, first, activated)
         add_up(routing, last, AnyFloats(routing_weights), y)
 
     def _tilings(self, is_fused: bool) -> _Tilings:
-        return hopper.TILINGS if is_fused else portable.TILINGS
+        return _ON_HOPPER if is_fused else _ELSEWHERE
 
     def _choose(self, tilings: _Tilings, pairs: Index) -> Index:
         """The first that suits an expert's average number of rows."""
@@ -246,10 +262,10 @@ class QuantizedExpertsPlugin:
     def examples(rng: np.random.Generator) -> Examples:
         """Few and many tokens for each expert. The last expert gets none."""
         clamped = {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0}
-        experts, hidden, inner = 4, 80, 48
-        for group_size, symmetric, tokens, options in (
-            (32, False, 5, clamped),
-            (None, True, 30, {"activation": "gelu_tanh"}),
+        experts = 4
+        for hidden, inner, group_size, symmetric, tokens, options in (
+            (64, 64, 32, False, 5, clamped),
+            (80, 48, None, True, 17, {"activation": "gelu_tanh"}),
         ):
             gate_up, down = (
                 ferrule.quantize(

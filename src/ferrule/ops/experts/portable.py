@@ -17,13 +17,7 @@ from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu import cuda_cores
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, TokenTiles
-from ferrule.ops.matmul.mma.streaming import Tiling, stream_weights
-
-# Each with the most rows for an expert, on average, for which it is chosen.
-TILINGS = (
-    (Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_sm=24, span=16), 6),
-    (Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_sm=8, span=16), 1 << 30),
-)
+from ferrule.ops.matmul.mma import streaming
 
 
 @T.meta_class
@@ -57,13 +51,17 @@ class _Sums:
         self._sums[row, column] = product + self._projection.bias(channel)
 
 
-def multiply_streaming(
-    tiling: Tiling, x: T.Buffer, projection: Projection, routing: Routing, sums: T.Buffer
-) -> None:
+def problem_of(x: T.Buffer, projection: Projection, routing: Routing, sums: T.Buffer) -> GpuProblem:
+    """For any of the tensor-core kernels. Hopper's have their own schedule and epilogue."""
     problem = GpuProblem(projection, x, cast(Epilogue, _Sums(projection, sums)), row_multiple=1)
     problem.token_tiles = _ListedTiles(projection, routing)
-    fast = replace(tiling, span=problem.fast.span, is_fast=True)
-    stream_weights(problem, fast if problem.is_always_fast else tiling)
+    return problem
+
+
+class Tiling(streaming.Tiling):
+    def multiply(self, problem: GpuProblem, *others: object) -> None:
+        fast = replace(self, span=problem.fast.span, is_fast=True)
+        streaming.stream_weights(problem, fast if problem.is_always_fast else self)
 
 
 def multiply_on_cuda_cores(

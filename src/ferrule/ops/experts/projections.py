@@ -5,12 +5,13 @@ Host code goes over the two in a run-time loop, so that each kernel is compiled 
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, cast
 
 import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Condition, Index
-from ferrule.ops.matmul.epilogue import AnyFloats
+from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats
 from ferrule.ops.matmul.gpu import fragments, tables
 from ferrule.ops.matmul.gpu.decoding import operand_type
 from ferrule.ops.matmul.gpu.fragments import TILE_N
@@ -60,7 +61,7 @@ def stored(plugin: QuantizedExpertsPlugin, is_down: Condition) -> StoredWeights:
 
 
 @T.inline
-def row_of_interleaved(channel: Index, inner: Index) -> T.Value:
+def _row_of_interleaved(channel: Index, inner: Index) -> T.Value:
     """Which row of the gate and up stack a channel is, when each weight tile has 8 rows of each.
 
     A lane's two channels are then a gate and its up projection, so it can apply the activation.
@@ -78,16 +79,16 @@ class _Interleaved(StoredWeights):
         self._plain, self._inner = plain, inner
 
     def code(self, channel: Index, k: Index) -> T.Value:
-        return self._plain.code(T.int64(row_of_interleaved(channel, self._inner)), k)
+        return self._plain.code(T.int64(_row_of_interleaved(channel, self._inner)), k)
 
     def scale(self, channel: Index, group: Index) -> T.Value:
-        return self._plain.scale(row_of_interleaved(channel, self._inner), group)
+        return self._plain.scale(_row_of_interleaved(channel, self._inner), group)
 
     def zero_point(self, channel: Index, group: Index) -> T.Value:
-        return self._plain.zero_point(row_of_interleaved(channel, self._inner), group)
+        return self._plain.zero_point(_row_of_interleaved(channel, self._inner), group)
 
     def as_factor(self, channel: Index, largest_scale: T.Value) -> T.Value:
-        return self._plain.as_factor(row_of_interleaved(channel, self._inner), largest_scale)
+        return self._plain.as_factor(_row_of_interleaved(channel, self._inner), largest_scale)
 
     def check_codes(self) -> None:
         self._plain.check_codes()
@@ -131,6 +132,8 @@ class Projection:
         pairs = zip(prepared[:half], prepared[half:], strict=True)
         self.prepared = tuple(either(is_down, *pair) for pair in pairs)
         self.float16_scales = self.bfloat16_scales = self.prepared[1:]
+        self.hidden, self.down_weights = on_host(plugin.hidden_size), prepared[half]
+        self._last_tile = on_host(self._stored.channels - TILE_N)
         gate_up, down = biases
         dtype_index = on_host(T.Select(is_down, down.dtype_index, gate_up.dtype_index))
         self._bias = AnyFloats(either(is_down, gate_up.raw, down.raw), dtype_index)
@@ -145,3 +148,32 @@ class Projection:
     def bias(self, row: Index) -> T.Value:
         """For a row of the whole stack."""
         return self._bias.load(row) if self._bias.raw.size > 0 else T.float32(0)
+
+    @T.inline
+    def load_biases(self, tile_start: T.Value) -> T.Buffer:
+        """The bits of the biases of a lane's two channels of an interleaved weight tile.
+
+        To convert them, which `as_biases` does after the main loop, is to wait for them.
+        """
+        bits, bias = T.alloc_local((2,), "uint32"), self._bias
+        bits[0] = bits[1] = 0
+        if bias.raw.size > 0:
+            channel, inner = (
+                T.min(tile_start, self._last_tile) + T.lane_id() // 4,
+                self.channels // 2,
+            )
+            row = channel if self.is_down else _row_of_interleaved(channel, inner)
+            for half, own in enumerate((row, row + (8 if self.is_down else inner))):
+                if bias.dtype_index == DTYPES.index("float32"):
+                    bits[half] = bias.view("float32").view("uint32")[own]
+                else:
+                    bits[half] = bias.view("float16").view("uint16")[own]
+        return bits.view("float32")
+
+    def as_biases(self, bits: T.Buffer) -> list[T.Value]:
+        biases = [bits[0], bits[1]]
+        for dtype, half in itertools.product(("float16", "bfloat16"), range(2)):
+            narrow = T.reinterpret(dtype, T.uint16(T.reinterpret("uint32", bits[half])))
+            is_held = self._bias.dtype_index == DTYPES.index(dtype)
+            biases[half] = T.Select(is_held, T.float32(narrow), biases[half])
+        return biases

@@ -65,12 +65,12 @@ class Routing:
 
 
 @T.inline
-def _sum_of_earlier_lanes(own: T.Value) -> T.Value:
+def _sum_of_earlier_lanes(own: Index) -> T.Value:
     total = own
     for distance in (1, 2, 4, 8, 16):
         earlier = T.tvm_warp_shuffle_up(_WHOLE_WARP, total, distance, 32)
         total += earlier if T.lane_id() >= distance else 0
-    return total - own
+    return T.int32(total - own)
 
 
 @T.inline
@@ -92,6 +92,7 @@ def _sort(routing: Routing, x: T.Buffer, ids: _Ids, experts: T.Value) -> None:
     # Each expert's pairs before this CTA's, and its others. The first then become its next row.
     counts = T.alloc_shared((2, MOST_EXPERTS), "int32")
     first = T.min(cta * share, pairs)
+    line = T.meta_var(8 if x.dtype == "float32" else 16)  # The elements in a sector of the cache.
     per_lane = T.ceildiv(experts, 32)
     own_experts = T.min(lane * per_lane, experts), T.min((lane + 1) * per_lane, experts)
 
@@ -156,6 +157,8 @@ def _sort(routing: Routing, x: T.Buffer, ids: _Ids, experts: T.Value) -> None:
     T.ptx.griddepcontrol.launch_dependents()
     T.cuda.cta_sync()
     T.ptx.griddepcontrol.wait()
+    if first < pairs and thread * line < x.shape[1]:  # The first row to copy comes meanwhile.
+        T.ptx["prefetch.global.L1"](x.ptr_to([T.uint32(first) // T.uint32(top_k), thread * line]))
     count()
     T.cuda.cta_sync()
     if warp == 0:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import ferrule
 from ferrule import lang as T
@@ -13,9 +13,7 @@ from ferrule.ops.matmul.gpu.decoding import fast_decoder, general_decoder
 from ferrule.ops.matmul.gpu.float32_parts import PARTS, in_bfloat16_parts
 from ferrule.ops.matmul.gpu.fragments import TILE_K
 from ferrule.ops.matmul.gpu.tables import scale_planes, span_shift
-
-if TYPE_CHECKING:
-    from ferrule.ops.matmul.plugin import Matmul
+from ferrule.ops.matmul.stored import StoredWeights
 
 TMA_LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _THREADS = 256
@@ -26,6 +24,13 @@ def on_host(expression: Index) -> T.Value:
     """An int32 that the kernel gets as a parameter, instead of working it out at each use."""
     number: T.let = T.int32(expression)
     return number  # type: ignore[no-any-return]
+
+
+class Weights(Protocol):
+    """They also have the prepared tables, under the names that a `Matmul` has for them."""
+
+    def stored(self) -> StoredWeights: ...
+    def packed_for(self, dtype: str) -> T.Buffer: ...
 
 
 @T.meta_class
@@ -51,7 +56,7 @@ class GpuProblem:
     """The operands in their packed forms, and the facts about the format that kernels branch on."""
 
     def __init__(
-        self, plugin: Matmul, x: T.Buffer, epilogue: Epilogue, row_multiple: int = 8
+        self, plugin: Weights, x: T.Buffer, epilogue: Epilogue, row_multiple: int = 8
     ) -> None:
         """`self.x` has its rows padded to a multiple of `row_multiple`: 16-byte copies need 8."""
         stored = plugin.stored()
@@ -64,7 +69,7 @@ class GpuProblem:
         self.tables: T.Buffer
         self.channel_factors: T.Buffer
         if self.parts > 1:
-            self.tables = plugin.float32_tables
+            self.tables = getattr(plugin, f"{x.dtype}_tables")
         else:
             self.channel_factors, self.tables = getattr(plugin, f"{x.dtype}_scales")
         self.general, self.fast = general_decoder(stored, x.dtype), fast_decoder(stored, x.dtype)

@@ -27,7 +27,7 @@ _LEAD = 72 * _KIB
 def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
     """The rows of x must be padded to a multiple of TILE_K, since its tensor map has such rows."""
     partition = Partition(problem, tiling)
-    stage = Stage(problem, tiling, partition)
+    stage = Stage(problem, tiling, partition, T.min(problem.tokens, tiling.tokens))
     iterations = on_host(T.ceildiv(problem.packed.shape[1], stage.steps))
     stages = on_host(T.min(T.min(_HALF_ROOM // stage.words, _MOST_STAGES), iterations))
     launch_next_at = on_host(iterations - 1 - _LEAD // stage.words)
@@ -75,7 +75,7 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
     def multiply_step(
         sums: WarpSums, offsets: LaneOffsets, memory: T.Buffer, step: int, is_fast: bool
     ) -> None:
-        b, weights = offsets.activations(memory, step), offsets.weights(memory, step)
+        b, weights = offsets.activations(memory, step, tiling.tokens), offsets.weights(memory, step)
         if is_fast:
             sums.add_fast_step(weights, b, offsets.fast_scales(memory, step))
         else:

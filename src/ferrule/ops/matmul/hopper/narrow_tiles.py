@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
@@ -21,6 +22,17 @@ class Tiling:
 
     tokens: int  # A multiple of 8.
     steps: int  # For each warp in a stage: 1 or 2.
+
+
+class WarpGrid(Protocol):
+    """A CTA's consumer warps, as a `Partition` has them."""
+
+    @property
+    def rows(self) -> Index: ...
+    @property
+    def columns(self) -> Index: ...
+    @property
+    def most_tiles(self) -> Index: ...
 
 
 @T.meta_class
@@ -60,11 +72,13 @@ class Stage:
     Offsets are in 32-bit words. TMA fills whatever lies outside a tensor with zeros.
     """
 
-    def __init__(self, problem: GpuProblem, tiling: Tiling, partition: Partition) -> None:
+    def __init__(
+        self, problem: GpuProblem, tiling: Tiling, partition: WarpGrid, tokens: Index
+    ) -> None:
         self.problem, self._most_tiles = problem, partition.most_tiles
         all_tiles, all_steps, loads = problem.packed.shape[:3]
         self.steps = on_host(partition.rows * tiling.steps)
-        self.tokens = on_host(T.min(problem.tokens, tiling.tokens))
+        self.tokens = on_host(tokens)
         x = problem.x.view(problem.tokens, all_steps, TILE_K).permute(1, 0, 2)
         self._x = T.tensor_map(x, (self.steps, self.tokens, TILE_K), swizzle=128)
         packed = problem.packed.view(all_tiles, all_steps, loads * 128)
@@ -89,13 +103,13 @@ class Stage:
         for source in (self._weights, self._fewer_weights, self._tables, self._x):
             T.ptx.prefetch.tensormap(source)
 
-    def bytes(self, tiles: T.Value) -> T.Value:
+    def bytes(self, tiles: Index) -> T.Value:
         """What TMA copies into a stage of a CTA that has so many tiles."""
         return 4 * (self._used_words - (self._most_tiles - tiles) * self.tile_words)
 
     @T.inline
     def fetch_weights(
-        self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, tiles: T.Value
+        self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, tiles: Index
     ) -> None:
         target, step = memory.ptr_to([self.weights_at]), index * self.steps
         if tiles == self._most_tiles:
@@ -126,7 +140,7 @@ class LaneOffsets:
         row: T.Value,
         first_tile: T.Value,
         cta_start: T.Value,
-        tiles: T.Value,
+        tiles: Index,
     ) -> None:
         """`first_tile` counts from the CTA's first, which is `cta_start`."""
         self._stage, self._problem = stage, stage.problem
@@ -136,7 +150,7 @@ class LaneOffsets:
 
     @T.inline
     def _find(
-        self, tiling: Tiling, row: T.Value, first_tile: T.Value, tiles: T.Value
+        self, tiling: Tiling, row: T.Value, first_tile: T.Value, tiles: Index
     ) -> tuple[list[list[list[Index]]], list[T.Value], list[T.Value]]:
         stage, problem, lane, first_step = (
             self._stage,
@@ -163,8 +177,9 @@ class LaneOffsets:
             [table + tile * stage.row_words for tile in own_tiles],
         )
 
-    def activations(self, memory: T.Buffer, step: int) -> list[T.Buffer]:
-        return [load_activations([memory.ptr_to([at]) for at in both]) for both in self._x[step]]
+    def activations(self, memory: T.Buffer, step: int, tokens: int) -> list[T.Buffer]:
+        groups = self._x[step][: tokens // 8]
+        return [load_activations([memory.ptr_to([at]) for at in both]) for both in groups]
 
     def weights(self, memory: T.Buffer, step: int) -> list[list[T.Value]]:
         bits = self._problem.bits

@@ -118,6 +118,12 @@ class WarpSums:
                     earlier = self._sums[i, group, j]
                     self._sums[i, group, j] = T.fma(totals[group, j], exact[j // 2], earlier)
 
+    def scaled(self, tile: int, group: int) -> T.Value:
+        """The lane's results: two tokens for its first channel, then for its second."""
+        return T.vector(
+            *(self._sums[tile, group, j] * self._scales[tile, j // 2] for j in range(4))
+        )
+
     @T.inline
     def reduce_and_store(
         self,

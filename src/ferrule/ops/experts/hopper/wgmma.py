@@ -1,74 +1,44 @@
-"""On Hopper: the matmul's `wgmma` kernel, on the tiles that the sort lists."""
+"""For many tokens an expert: the matmul's `wgmma` kernel, on the tiles that the sort lists."""
 
 from __future__ import annotations
 
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.experts.activation import Activation
-from ferrule.ops.experts.projections import Projection, row_of_interleaved
+from ferrule.ops.experts.hopper.schedule import Schedule
+from ferrule.ops.experts.projections import Projection
 from ferrule.ops.experts.routing import Routing
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
+from ferrule.ops.matmul.hopper import wgmma_tiles
 from ferrule.ops.matmul.hopper.wgmma import multiply_tiles
 from ferrule.ops.matmul.hopper.wgmma_epilogue import ALL_CONSUMERS
-from ferrule.ops.matmul.hopper.wgmma_tiles import WARPGROUP_N, Place, Tiling
-
-# Each with the most rows for an expert, on average, for which it is chosen.
-TILINGS = (
-    (Tiling(16, consumers=1, steps=2, ctas_per_sm=4, narrower=(8,), shares_loop=True), 12),
-    (Tiling(160, consumers=3, narrower=(32, 64, 96, 128, 144), shares_loop=True), 1 << 30),
-)
+from ferrule.ops.matmul.hopper.wgmma_tiles import WARPGROUP_N, Place
 
 
-@T.inline
-def multiply(
-    tiling: Tiling,
-    x: T.Buffer,
-    projection: Projection,
-    routing: Routing,
-    results: T.Buffer,
-    activation: Activation,
-) -> None:
-    problem = GpuProblem(projection, x, None, row_multiple=1)
-    scheduler = _Scheduler(tiling, problem, projection, routing)
-    epilogue = _Epilogue(tiling, problem, projection, activation, results)
-    multiply_tiles(problem, tiling, scheduler, epilogue)
+class Tiling(wgmma_tiles.Tiling):
+    def multiply(
+        self,
+        problem: GpuProblem,
+        projection: Projection,
+        routing: Routing,
+        results: T.Buffer,
+        activation: Activation,
+    ) -> None:
+        scheduler = _Scheduler(self, problem, projection, routing)
+        epilogue = _Epilogue(self, problem, projection, activation, results)
+        multiply_tiles(problem, self, scheduler, epilogue)
 
 
 @T.meta_class
-class _Scheduler:
-    """Persistent CTAs take the columns of each token tile in turn."""
-
-    splits = 1
-
+class _Scheduler(Schedule):
     def __init__(
         self, tiling: Tiling, problem: GpuProblem, projection: Projection, routing: Routing
     ) -> None:
-        self._tiling, self._projection, self._routing = tiling, projection, routing
-        self._columns = on_host(T.ceildiv(projection.channels, tiling.channels))
-        self._iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
-        room = T.multiprocessors() * tiling.ctas_per_sm
-        self.clusters = on_host(T.min(routing.tiles.shape[0] * self._columns, room))
+        super().__init__(projection, routing, tiling.channels, tiling.ctas_per_sm)
+        self.splits: Index = 1
         self.heights = [on_host(T.min(width, routing.height)) for width in tiling.widths]
-
-    @T.inline
-    def _entry(self, tile: T.Value) -> list[T.Value]:
-        return self._routing.tile(T.uint32(tile) // T.uint32(self._columns))
-
-    @T.inline
-    def count_tiles(self, cluster: T.Value) -> T.Value:
-        """Ends a CTA that has none."""
-        T.ptx.griddepcontrol.wait()
-        # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
-        count = T.tvm_warp_shuffle(0xFFFFFFFF, self._entry(cluster)[3], 0) * self._columns
-        if cluster >= count:
-            T.thread_return()
-        return count
-
-    @T.inline
-    def locate(self, tile: T.Value) -> Place:
-        expert, first, rows, _ = self._entry(tile)
-        column = T.int32(T.uint32(tile) % T.uint32(self._columns))
-        return first, expert * self._projection.channels + column * self._tiling.channels, rows
+        self._iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
 
     def first_iteration(self, split: T.Value) -> T.Value:
         return split * self._iterations
@@ -102,13 +72,12 @@ class _Epilogue:
 
     @T.inline
     def read_factors(self, first_channel: T.Value, warp: T.Value) -> T.Buffer:
-        factors, projection = T.alloc_local((2, 2), "float32"), self._projection
-        tile_start = T.min(first_channel + warp * TILE_N, T.int32(self._problem.channels) - TILE_N)
-        channel, inner = tile_start + T.lane_id() // 4, projection.channels // 2
-        row = channel if projection.is_down else row_of_interleaved(channel, inner)
+        factors, start = T.alloc_local((2, 2), "float32"), first_channel + warp * TILE_N
+        channel = T.min(start, T.int32(self._problem.channels) - TILE_N) + T.lane_id() // 4
+        biases = self._projection.load_biases(start)
         for half in T.unroll(2):
-            factors[half, 0] = self._problem.channel_factors[channel + half * 8]
-            factors[half, 1] = projection.bias(row + half * (8 if projection.is_down else inner))
+            factors[0, half] = self._problem.channel_factors[channel + half * 8]
+            factors[1, half] = biases[half]
         return factors
 
     @T.inline
@@ -121,6 +90,7 @@ class _Epilogue:
         within = T.int32(T.uint32(channel) % T.uint32(self._projection.channels))
         column = (within + group * WARPGROUP_N >> halvings) + piece * 8
         has_piece = piece < 8 >> halvings and column < results.shape[1]
+        biases = self._projection.as_biases(factors[1, :])
         for number, start in enumerate(range(0, tiling.tokens, tiling.subtile_tokens)):
             if start >= rows:
                 return
@@ -128,8 +98,8 @@ class _Epilogue:
             if number == 0 or tiling.subtile_buffers == 1:
                 T.cuda.warpgroup_sync(ALL_CONSUMERS + 1 + group)
             for row in tuple(range(0, tiling.subtile_tokens, 16)):
-                own = [sums[(start + row) // 2 + i] for i in range(8)]
-                values = [T.fma(x, *factors[i // 2 % 2, :]) for i, x in enumerate(own)]
+                own = [(sums[(start + row) // 2 + i], i // 2 % 2) for i in range(8)]
+                values = [T.fma(x, factors[0, half], biases[half]) for x, half in own]
                 self._transpose(values, subtile[row * WARPGROUP_N :], warp % 4)
             T.cuda.warpgroup_sync(ALL_CONSUMERS + 1 + group)
             for row in T.unroll(0, tiling.subtile_tokens, 16):

@@ -1,0 +1,1 @@
+"""Hopper's kernels, which are persistent and apply the activation themselves."""

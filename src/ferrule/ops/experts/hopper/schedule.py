@@ -1,0 +1,47 @@
+"""Which tiles a persistent CTA computes."""
+
+from __future__ import annotations
+
+from ferrule import lang as T
+from ferrule.ops.experts.projections import Projection
+from ferrule.ops.experts.routing import Routing
+from ferrule.ops.matmul.gpu.problem import on_host
+from ferrule.ops.matmul.hopper.wgmma_tiles import Place
+
+
+@T.meta_class
+class Schedule:
+    """The CTAs take in turn the *columns* of each token tile, which have so many channels.
+
+    An expert's last column may reach into the next expert's weights. Those sums are not stored.
+    """
+
+    def __init__(
+        self, projection: Projection, routing: Routing, channels: int, ctas_per_sm: int
+    ) -> None:
+        self._projection, self._routing, self._channels = projection, routing, channels
+        self._columns = on_host(T.ceildiv(projection.channels, channels))
+        room = T.multiprocessors() * ctas_per_sm
+        self.clusters = on_host(T.min(routing.tiles.shape[0] * self._columns, room))
+
+    def _entry(self, tile: T.Value) -> list[T.Value]:
+        return self._routing.tile(T.uint32(tile) // T.uint32(self._columns))
+
+    @T.inline
+    def count_tiles(self, cluster: T.Value) -> T.Value:
+        """Waits for the kernel before, and ends a CTA that has no tile."""
+        T.ptx.griddepcontrol.wait()
+        # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
+        count = T.tvm_warp_shuffle(0xFFFFFFFF, self._entry(cluster)[3], 0) * self._columns
+        if cluster >= count:
+            T.thread_return()
+        return count
+
+    @T.inline
+    def locate(self, tile: T.Value) -> Place:
+        expert, first, rows, _ = self._entry(tile)
+        return first, expert * self._projection.channels + self.first_channel(tile), rows
+
+    def first_channel(self, tile: T.Value) -> T.Value:
+        """Among its expert's."""
+        return T.int32(T.uint32(tile) % T.uint32(self._columns)) * self._channels
