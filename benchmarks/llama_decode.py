@@ -6,10 +6,11 @@ lies between the linear layers is under `torch.compile`, and is the same code fo
 
 import argparse
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import describe_machine, graph_time, print_table, relative_error
+from timing import describe_machine, graph_times, print_table, relative_error
 from torch import nn
 
 from ferrule.torch import QuantizedLinear
@@ -46,7 +47,7 @@ def activate(gate_up):
 
 def compiled_pieces(dependent_launch):
     """With dependent launch, a kernel starts while the one before it finishes."""
-    options = {"triton.enable_pdl": dependent_launch}
+    options = {"triton.enable_pdl": dependent_launch, "combo_kernels": True}
     pieces = add_and_normalize, rotate_and_store, activate
     return [torch.compile(f, fullgraph=True, dynamic=False, options=options) for f in pieces]
 
@@ -88,8 +89,7 @@ class Llama(nn.Module):
             attended = F.scaled_dot_product_attention(q, *block.cache.chunk(2, 1), enable_gqa=True)
             x, normal = normalize(x, block.out(attended.reshape(-1, HIDDEN)), block.gains[1])
             change = block.down(activate(block.gate_up(normal)))
-        self.logits = self.head(normalize(x, change, self.gain)[1])  # A graph's replay refills it.
-        return self.logits
+        return self.head(normalize(x, change, self.gain)[1])
 
 
 def random_layer(dense, form):
@@ -114,13 +114,22 @@ def install(model, layers):
         model.set_submodule(name, layer)
 
 
-def milliseconds(model, layers, tokens):
-    """For the linear layers alone, and for the whole step."""
-    inputs = {width: torch.randn(len(tokens), width, **ON_GPU) for width in (HIDDEN, INNER)}
-    calls = [lambda layer=layer: layer(inputs[layer.in_features]) for layer in layers.values()]
+def step_with(model, layers, tokens, logits):
+    """A graph's replay refills what this leaves in `logits`."""
     install(model, layers)
-    linears = graph_time(calls) * len(calls)
-    return linears / 1000, graph_time([lambda: model(tokens)], least_calls=1) / 1000
+    logits[:] = [model(tokens)]
+
+
+def linears_alone(layers, inputs):
+    for layer in layers.values():
+        layer(inputs[layer.in_features])
+
+
+def milliseconds(calls):
+    """The formats take turns, since a GPU's clock follows the power that it draws."""
+    peers = {title: [call] for title, call in calls.items()}
+    times = graph_times(peers, least_calls=1, settle_seconds=0.04)
+    return {title: microseconds / 1000 for title, microseconds in times.items()}
 
 
 def gpu_bytes_per_weight(layer):
@@ -146,19 +155,24 @@ def main():
     pieces = compiled_pieces(options.dependent_launch)
     model = Llama(options.layers, options.batch, options.context, pieces)
     dense = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
-    tokens, rows = torch.randint(VOCABULARY, (options.batch,), device="cuda"), []
+    tokens = torch.randint(VOCABULARY, (options.batch,), device="cuda")
+    layers, expected = {"bfloat16": dense}, {}
     for title, form in FORMATS.items():
-        quantized = {name: random_layer(layer, form) for name, layer in dense.items()}
-        install(model, dense)
-        expected = model(tokens)
-        if not rows:
-            base = milliseconds(model, dense, tokens)
-            rows.append(["bfloat16", base[0], 1.0, base[1], 1.0, 2.0, None])
-        linears, step = milliseconds(model, quantized, tokens)
-        error = relative_error(model.logits, expected)
-        assert error < 0.1, f"{title}: the logits differ by {error}"
-        held = gpu_bytes_per_weight(quantized["head"])
-        rows.append([title, linears, base[0] / linears, step, base[1] / step, held, error])
+        layers[title] = {name: random_layer(layer, form) for name, layer in dense.items()}
+        expected[title] = model(tokens)
+    logits = {title: [] for title in layers}
+    steps = milliseconds(
+        {t: partial(step_with, model, layers[t], tokens, logits[t]) for t in layers}
+    )
+    errors = {title: relative_error(logits[title][0], expected[title]) for title in FORMATS}
+    assert max(errors.values()) < 0.1, f"the logits differ by {errors}"
+    inputs = {width: torch.randn(options.batch, width, **ON_GPU) for width in (HIDDEN, INNER)}
+    alone = milliseconds({title: partial(linears_alone, layers[title], inputs) for title in layers})
+    rows = []
+    for title in layers:
+        times = [x for ms in (alone, steps) for x in (ms[title], ms["bfloat16"] / ms[title])]
+        held = gpu_bytes_per_weight(layers[title]["blocks.0.gate_up"])
+        rows.append([title, *times, held, errors.get(title)])
     print(f"{describe_machine('cuda')}; batch {options.batch}, context {options.context}")
     header = ["Weights", "Linear layers, ms", "Speed-up", "Whole step, ms", "Speed-up"]
     print_table([*header, "GPU bytes a weight", "Logits' RMS error"], rows)
