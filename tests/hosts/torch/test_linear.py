@@ -108,7 +108,7 @@ def test_a_layer_is_copied_saved_and_loaded(form, device):
     for other in (blank, assigned, emptied, copied):
         assert not other.weight.is_inference()
         assert torch.equal(other(x), wanted)
-    assert torch.equal(layer(x), layer.bias.expand(3, 16))
+    assert torch.equal(layer(input=x), layer.bias.expand(3, 16))
 
 
 def test_a_checkpoint_of_another_kind_is_refused():
@@ -199,7 +199,7 @@ def test_a_refused_model_is_left_as_it_was():
         (lambda: quantize_model(model), "`4` is not finite"),
         (lambda: quantize_model(model, exclude=["head"]), "matches no module"),
         (lambda: quantize_model(model, bits=3), "bits is 8 or 4"),
-        (lambda: quantize_model(model, activations="fp8"), "need fp8 weights"),
+        (lambda: quantize_model(model, 4, activations="fp8"), "need fp8 weights"),
         (lambda: quantize_model(model[0]), "from_linear"),
     ]:
         with pytest.raises(ferrule.ArgumentError, match=message):

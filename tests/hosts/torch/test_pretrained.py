@@ -1,5 +1,6 @@
 """Whole transformers models. The oracle is transformers, on floats that each library decodes."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -114,9 +115,11 @@ def test_a_nested_config_and_the_names_of_an_older_release(tmp_path):
         check_same(model, wanted)
 
 
-def test_float_experts_are_stacked_as_transformers_does(tmp_path):
+def test_float_experts_are_stacked_and_a_router_is_expanded(tmp_path):
     model = tiny("mixtral", num_local_experts=11, intermediate_size=16)
-    wanted = write_quantized(model, tmp_path, *compressed_tensors({"q_proj": "W8A16"}))
+    wanted = write_quantized(
+        model, tmp_path, *compressed_tensors({"q_proj": "W8A16", ".gate": "W8A16"})
+    )
     check_same(from_pretrained(tmp_path, experts_implementation="eager"), wanted)
 
 
@@ -133,13 +136,13 @@ def test_a_model_that_ferrule_quantized_saves_and_loads(kind, settings, form, tm
     model = quantize_model(tiny(kind, **settings), **form)
     layer = next(each for each in model.modules() if isinstance(each, QuantizedLinear))
     layer._pinned_tactic, layer.int8_activations = 0, False
-    quantize_model(model, exclude="*")
-    model.save_pretrained(tmp_path)
+    assert not hasattr(model.config, "quantization_config")  # A float model may share it.
+    copy.deepcopy(model).save_pretrained(tmp_path)
     loaded = from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
     assert not loaded.training
-    assert from_pretrained(tmp_path, dtype=torch.bfloat16).dtype == torch.bfloat16
+    assert from_pretrained(tmp_path, dtype="bfloat16").dtype == torch.bfloat16
 
 
 @pytest.mark.slow
@@ -208,10 +211,13 @@ def test_activations_are_rounded_on_request_where_the_weights_allow(tmp_path):
     write_quantized(tiny(), tmp_path, pack, settings)
     stored = {"model.layers.0.self_attn.q_proj.input_scale": torch.tensor([0.25]).bfloat16()}
     save_file(load_file(file := tmp_path / "model.safetensors") | stored, file)
-    from_pretrained(tmp_path, activations="fp8").save_pretrained(tmp_path / "again")
+    save_file(stored, tmp_path / "consolidated.safetensors")
+    model = from_pretrained(tmp_path, activations="fp8")
+    model.model.layers[0].self_attn.k_proj.round_activations("fp8", "group")
+    model.save_pretrained(tmp_path / "again")
     for folder, wanted in [
         (tmp_path, [(None, None)] * 3),
-        (tmp_path / "again", [("fp8", 0.25), ("fp8", None), (None, None)]),
+        (tmp_path / "again", [("fp8", 0.25), ("fp8", "group"), (None, None)]),
     ]:
         layers = [m for m in from_pretrained(folder).modules() if isinstance(m, QuantizedLinear)]
         assert [(layer.activations, layer.activation_scale) for layer in layers] == wanted
@@ -221,7 +227,8 @@ def test_mistaken_arguments_are_explained(fp8):
     for path, options, message in [
         (fp8 / "floats", {}, "no quantized layers"),
         (fp8 / "absent", {}, "not a folder"),
-        (fp8, {"dtype": "auto"}, "dtype is one of"),
+        (fp8, {"dtype": torch.int8}, "dtype is one of"),
+        (fp8, {"trust_remote_code": True}, "runs no code"),
         (fp8, {"activations": "int8"}, "no layer .* need int8 weights"),
         (fp8, {"device": "gpu"}, "the device 'gpu'"),
         (fp8, {"device_map": "auto"}, "`device_map` is not an option"),

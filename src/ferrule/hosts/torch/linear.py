@@ -198,8 +198,8 @@ class QuantizedLinear(ArrayModule):
             input_order=None if self.input_order is None else self.input_order.cpu(),
         )
 
-    def forward(self, x: Any) -> Any:
-        return self._multiply(x, None)
+    def forward(self, x: Any = None, input: Any = None) -> Any:
+        return self._multiply(input if x is None else x, None)  # nn.Linear calls it `input`.
 
     def _multiply(self, x: Any, output_dtype: str | None) -> Any:
         buffers = self._buffers  # Much quicker than attributes, which go through `__getattr__`.

@@ -15,7 +15,7 @@ from ferrule.hosts.torch.experts import QuantizedExperts, stacked_scheme
 from ferrule.hosts.torch.float_experts import is_experts, layout_of, matrices_of
 from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.hosts.torch.pretrained.saved import record_formats
+from ferrule.hosts.torch.pretrained.saved import make_savable
 from ferrule.quantization.activations import rounding_fields
 from ferrule.quantization.formats import Block, Scheme, scheme_of
 
@@ -44,6 +44,8 @@ def quantize_model(
     warning names it. With `calibration`, batches of what the model takes, weights are rounded by
     GPTQ. A mapping is passed by keyword, and a tuple or list by position.
     """
+    if format is None and activations == "fp8" and bits == 8:
+        format = "fp8"
     rounding: dict[str, Any] = {"bits": bits, "group_size": group_size}
     rounding |= {"symmetric": bool(symmetric), "format": format, "block": block}
     scheme = scheme_of(**rounding)
@@ -93,7 +95,7 @@ def quantize_model(
             layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, clip=clip, **rounding)
         layer.int8_activations = bool(int8_activations)
         replace(model, names, layer.round_activations(activations))
-    record_formats(model)
+    make_savable(model)
     return model
 
 

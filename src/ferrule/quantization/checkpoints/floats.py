@@ -97,6 +97,6 @@ def _fp8_block(shape: tuple[int, int], scales: tuple[int, ...], settings: Settin
         if (-(-shape[0] // down), -(-shape[1] // across)) == scales
     ]
     if len(fits) != 1:
-        found = f"the settings have {sorted(stated)}" if stated else "put config.json beside it"
+        found = f"the settings have {sorted(stated)}" if stated else "no config.json states one"
         raise ArgumentError(f"no single block gives {scales} scales to {shape} weights; {found}")
     return fits[0]

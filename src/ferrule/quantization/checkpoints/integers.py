@@ -168,6 +168,6 @@ def _group_size(columns: int, groups: int, settings: Settings) -> int:
     candidates = stated or ({columns // groups} & {1 << power for power in range(31)})
     fits = [size for size in candidates if size > 0 and -(-columns // size) == groups]
     if len(fits) != 1:
-        found = f"config.json has {sorted(stated)}" if stated else "put its config.json beside it"
+        found = f"config.json has {sorted(stated)}" if stated else "no config.json states one"
         raise ArgumentError(f"no single group size gives {groups} groups of K = {columns}; {found}")
     return fits[0]

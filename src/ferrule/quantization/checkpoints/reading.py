@@ -37,6 +37,12 @@ class Checkpoint:
         if self.settings.method == "mxfp4":
             self._unstack_experts()
         if not self.layers and self.settings.method != OURS:
+            if any(key.endswith(".scales") for key in self.tensors):
+                raise FileError(
+                    f"{path} seems to hold the `state_dict` of a model that Ferrule converted, but "
+                    "no config.json names its formats. Convert a model in the same way, and call "
+                    "its load_state_dict"
+                )
             raise FileError(
                 f"{path} has no quantized layers. For float weights, use ferrule.quantize or "
                 "ferrule.torch.quantize_model"

@@ -14,6 +14,7 @@ import torch
 
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike
+from ferrule.hosts.torch.float_experts import is_experts
 from ferrule.hosts.torch.float_layers import is_linear
 from ferrule.hosts.torch.models import layer_places
 from ferrule.hosts.torch.modules import to_tensor
@@ -23,11 +24,12 @@ from ferrule.hosts.torch.pretrained.replacements import (
     replaced_tensors,
     replacements,
 )
-from ferrule.hosts.torch.pretrained.saved import record_formats
+from ferrule.hosts.torch.pretrained.saved import make_savable
 from ferrule.quantization.activations import rounding_fields
-from ferrule.quantization.checkpoints.layers import ACTIVATION_PARTS
+from ferrule.quantization.checkpoints.layers import ACTIVATION_PARTS, Layer
 from ferrule.quantization.checkpoints.reading import Checkpoint, owner
 from ferrule.quantization.checkpoints.tensors import Stored
+from ferrule.quantization.weights import QuantizedWeight
 
 # Earlier versions of transformers saved these tables, which a model computes from its settings.
 _COMPUTED = (".inv_freq", ".position_ids", ".masked_bias", ".attn.bias", ".attention.bias")
@@ -64,6 +66,7 @@ def fill(
     activations: str | None = None,
 ) -> None:
     """`derived` has the model's tensors that are computed from some of the checkpoint's."""
+    derived = {**derived, **_take_routers(model, checkpoint)}
     planned = replacements(model, checkpoint)
     roundings = _activation_scales(model, checkpoint, planned, activations) if activations else {}
     replaced = {key for each in planned for key in replaced_tensors(model, each.names)}
@@ -104,7 +107,29 @@ def fill(
         if names[0] in roundings:
             module.round_activations(activations, roundings[names[0]])
         install(model, list(names), module)
-    record_formats(model)
+    make_savable(model)
+
+
+def _take_routers(model: torch.nn.Module, checkpoint: Checkpoint) -> dict[str, Source]:
+    """transformers' routers multiply by their own small `weight`, so they need it as floats."""
+    routers = {
+        f"{name}.{key}"
+        for name, module in model.named_modules()
+        if any(map(is_experts, module.children()))
+        for key, child in module.named_children()
+        if hasattr(child, "weight") and type(child) is not torch.nn.Linear
+    } & checkpoint.layers.keys()
+
+    def source(layer: Layer, name: str) -> Source:
+        def read() -> torch.Tensor:
+            with checkpoint.blaming(name):
+                return to_tensor(layer.read(QuantizedWeight).dequantize())
+
+        return Source(torch.empty(layer.shape, device="meta"), read)
+
+    sources = {f"{name}.weight": source(checkpoint.layer(name), name) for name in routers}
+    checkpoint.rename(lambda key: None if owner(key) in routers and key[-5:] != ".bias" else key)
+    return sources
 
 
 def _activation_scales(

@@ -17,14 +17,14 @@ from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.checkpoints.settings import Settings
 from ferrule.quantization.checkpoints.tensors import indexed_files
 
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
+_DTYPES = "auto", "float32", "float16", "bfloat16"
 
 
 def from_pretrained(
     folder_or_name: PathLike,
     *,
     device: str | torch.device = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     activations: str | None = None,
     revision: str | None = None,
     **options: Any,
@@ -41,8 +41,14 @@ def from_pretrained(
         )
     from ferrule.hosts.torch.pretrained import transformers_models as models
 
-    if dtype is not None and dtype not in _DTYPES:
-        raise ArgumentError(f"dtype is one of {_DTYPES}, not {dtype!r:.60}")
+    name = str(dtype or "auto").removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ArgumentError(f"dtype is one of {', '.join(_DTYPES)}; not {dtype!r:.60}")
+    if options.pop("trust_remote_code", None):
+        raise ArgumentError(
+            "from_pretrained runs no code from a checkpoint. Leave out `trust_remote_code`, or "
+            "build the model yourself and call load_quantized"
+        )
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -52,8 +58,9 @@ def from_pretrained(
         folder = _download(folder_or_name, revision)
     elif revision is not None:
         raise ArgumentError(f"{folder} is a folder, so it has no revisions")
-    checkpoint = Checkpoint(folder)
-    model = models.blank_model(folder, dtype, options)
+    whole = folder / "model.safetensors"  # As in transformers, other files then do not count.
+    checkpoint = Checkpoint(whole if whole.exists() and not indexed_files(folder) else folder)
+    model = models.blank_model(folder, getattr(torch, name, None), options)
     derived = models.adapt(checkpoint, model)
     progress = partial(models.progress_bar, desc="Loading weights")
     fill(model, checkpoint, derived, progress, activations)
@@ -69,10 +76,13 @@ def _download(name: PathLike, revision: str | None) -> Path:
         raise FileError(f"{name} is not a folder, nor the name of a model on the Hub")
 
     def fetch(*patterns: str) -> Path:
-        try:  # Subfolders hold the same weights again, for other libraries.
+        try:  # What is left out holds the same weights again, for other libraries.
             return Path(
                 snapshot_download(
-                    name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"
+                    name,
+                    revision=revision,
+                    allow_patterns=[*patterns],
+                    ignore_patterns=["*/*", "consolidated*"],
                 )
             )
         except (OSError, ValueError) as error:

@@ -19,10 +19,19 @@ _OPTIONS = (
 )
 
 
-def record_formats(model: Any) -> None:
-    """Any other model is left alone."""
-    if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+def make_savable(model: Any) -> None:
+    """Any model but one of transformers is left alone."""
+    if not any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__):
         return
+    from ferrule.hosts.torch.pretrained.quantizer import SavingQuantizer
+
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = SavingQuantizer(_record_formats)
+    if model.base_model is model:  # It may be saved as a part of a model that shares its config.
+        _record_formats(model)
+
+
+def _record_formats(model: Any) -> None:
     groups: dict[tuple[tuple[str, Any], ...], list[str]] = defaultdict(list)
     stacks: set[object] = set()
     for name, module in model.named_modules():

@@ -1,4 +1,4 @@
-"""All that imports transformers, private API too: a blank model, and the names of its tensors."""
+"""What loading uses of transformers, private too: a blank model, and the names of its tensors."""
 
 from __future__ import annotations
 
