@@ -81,6 +81,11 @@ def test_a_checkpoints_bits_are_kept():
     assert np.array_equal(weight.dequantize(), np.float32(code * sign * step))
     assert weight.fields()["weight"].tobytes() == codes.tobytes()
     assert weight.fields()["e4m3_scales"].tobytes() == scales.tobytes()
+    pairs = torch.tensor(codes).view(torch.float4_e2m1fn_x2)
+    powers = torch.tensor(scales[:, :8]).view(torch.float8_e8m0fnu)
+    fields = QuantizedWeight.from_packed(pairs, powers, "mxfp4").fields()
+    assert fields["weight"].tobytes() == codes.tobytes()
+    assert fields["e8m0_scales"].tobytes() == scales[:, :8].tobytes()
     tensor = torch.tensor(codes[:, :127]).view(torch.float8_e4m3fn)
     weight = QuantizedWeight.from_packed(tensor, torch.tensor([2.0]), "fp8")
     assert weight.block == "tensor"

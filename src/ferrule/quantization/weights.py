@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,13 @@ from ferrule.quantization.rounding import Grid, clipped_grid, covering_grid
 from ferrule.runtime.tensor import as_array
 
 
+def _has_torch_type(value: object, name: str) -> bool:
+    return str(getattr(value, "dtype", "")) == f"torch.{name}"
+
+
 def _as_array(value: Any, name: str, *, integers: bool) -> NDArray[Any]:
+    if _has_torch_type(value, E8M0.name):  # No tensor of the runtime has this type.
+        value = as_array(value.view(sys.modules["torch"].uint8), name).view(E8M0)
     array = as_array(value, name)
     if array.dtype.kind not in "iu" and (integers or "float" not in array.dtype.name):
         raise ArgumentError(
@@ -325,6 +332,8 @@ def _float_codes(
     codes: Any, scheme: Scheme, in_features: int | None
 ) -> tuple[NDArray[np.uint8], int]:
     """A packed copy, and K."""
+    if scheme.format.bits == 4 and _has_torch_type(codes, "float4_e2m1fn_x2"):
+        codes = codes.view(sys.modules["torch"].uint8)  # An element is a byte with two codes.
     given, format = _as_matrix(codes, "codes", integers=False), scheme.format
     assert format.float_type is not None
     if given.dtype == format.float_type:
