@@ -152,7 +152,7 @@ def n_bits(inputs):
         (5, behind(node("Cast", "w", "t", to="FLOAT")), "names its type as text"),
         (21, behind(node("Neg", "w", "t")), "come from Neg"),
         (21, behind(helper.make_node("Constant", [], ["t"], sparse_value=SPARSE)), "from Constant"),
-        (21, [node("QuantizeLinear", "w,one", "q"), *dequantized("q,one")], "'q' is not constant"),
+        (21, [node("QuantizeLinear", "w,one", "q"), *dequantized("q,one")], "by QuantizeLinear"),
         (10, dequantized("codes,scales"), "before opset 13"),
         (19, dequantized("codes,column", block_size=16), "no attribute 'block_size'"),
         (21, dequantized("codes,scales", axis=3), "axis 3"),

@@ -163,7 +163,9 @@ class WeightReader:
     def _constant(self, node: ir.Node, position: int) -> TensorProto:
         value = input_at(node, position)
         if (tensor := self._model.constant(value)) is None:
-            raise Unconvertible(f"{node.op_type}'s input {name_of(value)!r} is not constant")
+            source = value.producer() if value else None
+            problem = f"is computed by {source.op_type}" if source else "is not constant"
+            raise Unconvertible(f"{node.op_type}'s input {name_of(value)!r} {problem}")
         return tensor
 
     def _values(self, tensor: TensorProto) -> NDArray[Any]:
