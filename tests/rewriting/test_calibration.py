@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -116,3 +117,70 @@ def test_one_array_cannot_stand_for_several_inputs():
     save(nodes, {"w": W}, inputs=[declare("i", "int64", ["m", K])])
     np.save("samples.npy", np.ones((4, K)))
     assert "an array for each input" in refusal(*OPTIONS, "samples.npy")
+
+
+def assert_rounded_for(position, matrix, x):
+    expected = calibrated(matrix.T, scheme_of(4, 16), x.T @ x).fields()["weight"]
+    assert (written(position) == expected).mean() > 0.99
+
+
+def test_a_model_of_bfloat16_is_calibrated():
+    square, w, half = (each.astype(ml_dtypes.bfloat16) for each in (SQUARE, W, np.array(0.5)))
+    halving = helper.make_graph(
+        [node("Mul", ["a", "half"], ["b"])], "branch", [], [declare("b", "bfloat16", None)]
+    )
+    nodes = [
+        node("Cast", ["x"], ["narrow"], to=TensorProto.BFLOAT16),
+        node("Constant", [], ["half"], value=numpy_helper.from_array(half)),
+        node("MatMul", ["narrow", "v"], ["a"], "first"),
+        node("If", ["flag"], ["h"], then_branch=halving, else_branch=halving),
+        node("MatMul", ["h", "w"], ["product"]),
+        node("Cast", ["product"], ["y"], to=TensorProto.FLOAT),
+    ]
+    save(nodes, {"v": square, "w": w, "flag": np.array(True)})
+    np.savez("samples.npz", x=SAMPLES)
+    quantize(*OPTIONS, "samples.npz", "--exclude", "first")
+    assert_rounded_for(0, w, SAMPLES @ np.float32(square) / 2)
+    assert len(quantize(*OPTIONS, "samples.npz")["converted"]) == 2
+
+
+def test_a_layer_is_calibrated_behind_one_of_fp4():
+    codes = (SQUARE * 20).astype(ml_dtypes.float4_e2m1fn)
+    nodes = [
+        node("DequantizeLinear", ["codes", "scale"], ["v"]),
+        node("MatMul", ["x", "v"], ["h"]),
+        node("MatMul", ["h", "w"], ["y"]),
+    ]
+    save(nodes, {"codes": codes, "scale": np.float32(0.5), "w": W}, opset=23, ir_version=11)
+    np.savez("samples.npz", x=SAMPLES)
+    quantize(*OPTIONS, "samples.npz")
+    assert_rounded_for(1, W, SAMPLES @ np.float32(codes) / 2)
+
+
+def test_padding_is_left_out_of_a_flattened_batch():
+    nodes = [node("Reshape", ["tokens", "rows"], ["h"]), node("Gemm", ["h", "w"], ["y"])]
+    inputs = [
+        declare("tokens", "float32", ["m", 6, K]),
+        declare("attention_mask", "int64", ["m", 6]),
+    ]
+    save(nodes, {"w": W, "rows": np.int64([-1, K])}, inputs=inputs)
+    tokens = np.hstack([SAMPLES.reshape(20, 5, K), RANDOM.standard_normal((20, 1, K)) * 50])
+    mask = np.tile(np.arange(6) < 5, (20, 1))
+    np.savez("samples.npz", x=SAMPLES[:20], tokens=tokens, attention_mask=mask)
+    quantize(*OPTIONS, "samples.npz")
+    assert_rounded_for(0, W, SAMPLES)
+
+
+def test_a_plugin_in_front_of_a_layer_is_named():
+    nodes = [node("MatMul", ["x", "v"], ["h"], "first"), node("MatMul", ["h", "w"], ["y"])]
+    save(nodes, {"v": SQUARE, "w": W})
+    quantize("--exclude", "w")
+    Path("out.onnx").replace("in.onnx")
+    np.savez("samples.npz", x=SAMPLES)
+    assert "cannot run 'first', which is a Quantized" in refusal(*OPTIONS, "samples.npz")
+
+
+def test_the_samples_are_not_overwritten():
+    save([node("MatMul", ["x", "w"], ["y"])], {"w": W})
+    np.savez("samples.npz", x=SAMPLES)
+    assert "is read by this command" in refusal(*OPTIONS, "samples.npz", output="samples.npz")

@@ -382,3 +382,8 @@ def test_bad_input_leaves_no_file():
     assert "is not UTF-8" in refusal()
     Path("in.onnx").write_text("a text")
     assert "cannot be read as an ONNX model" in refusal()
+
+
+def test_bits_must_agree_with_the_format():
+    save([node("MatMul", ["x", "w"], ["y"])], {"w": W})
+    assert "nvfp4 has 4 bits, not 8" in refusal("--format", "nvfp4", "--bits", 8)

@@ -151,7 +151,8 @@ class _Rewriter:
                 if (key := self._key(site, layer)) not in self._weights:
                     self._weights[key] = self._round(layer, _tokens(layer, inputs, batches))
                 layers.append((site, layer, key))
-                if stepper and proto and self._weights[key].error:
+                # Codes that exist are replaced too: ONNX Runtime cannot dequantize every format.
+                if stepper and proto and layer.source is not site.node:
                     stepper.replace_weights(proto, partial(_operand, proto, self._weights[key]))
         for site, layer, key in layers:
             with self._noting(site.name, site.node):
@@ -337,8 +338,9 @@ def _tokens(
     """For each batch, the layer's input, less any tokens that are padding."""
     for given, batch in zip(inputs, batches, strict=False):
         x, mask = given.T if layer.transposes_x else given, batch.get("attention_mask")
-        is_masked = mask is not None and mask.shape == x.shape[:-1]
-        yield (x[mask != 0] if is_masked else x).astype(np.float32, copy=False)
+        if mask is not None and gptq.is_masked_by(x.shape, mask.shape):
+            x = x[mask.reshape(x.shape[:-1]) != 0]
+        yield x.astype(np.float32, copy=False)
 
 
 def _moments(tokens: Iterator[NDArray[np.float32]], depth: int) -> NDArray[np.float32] | None:

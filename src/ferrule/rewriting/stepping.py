@@ -6,18 +6,23 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+import ml_dtypes
+import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from ferrule.errors import ExecutionError, ToolchainError
+from ferrule.errors import ArgumentError, ExecutionError, ToolchainError
 from ferrule.onnx_files import storage
 from ferrule.onnx_files.editing import EditedModel, name_of
-from ferrule.onnx_files.models import all_graphs, inner_graphs
+from ferrule.onnx_files.models import all_graphs, all_nodes, inner_graphs, nodes_of
+from ferrule.onnx_files.plugin_nodes import VERSION
 from ferrule.runtime.host_arrays import Array
 
 Batch: TypeAlias = Mapping[str, Array]
 _Value: TypeAlias = Array | list[Array]
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ONLY_FATAL_MESSAGES = 4  # It would log each error that it also raises.
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "stash_type", "softmax_precision")
 
 
 class Stepper:
@@ -31,7 +36,9 @@ class Stepper:
         self, model: EditedModel, batches: Sequence[Batch], layers: Iterable[NodeProto]
     ) -> None:
         self._model, graph = model, model.proto.graph
-        self._held: list[dict[str, _Value]] = [dict(batch) for batch in batches]
+        self._held: list[dict[str, _Value]] = [
+            {name: _widened(array) for name, array in batch.items()} for batch in batches
+        ]
         self._nodes = list(graph.node)
         self._givers = {
             name: i for i, node in enumerate(self._nodes) for name in node.output if name
@@ -88,6 +95,12 @@ class Stepper:
         given = (name for node in nodes for name in node.output if name not in self._fixed)
         outputs = list({target: None} | {name: None for name in given if self._readers[name] > 0})
         piece, constants = self._piece(nodes, outputs)
+        for name, node in nodes_of(piece.graph):
+            if any(each.name == VERSION for each in node.attribute):
+                raise ArgumentError(
+                    f"calibration cannot run {name!r}, which is a {node.op_type}. Calibrate first, "
+                    "and then put plugins in the model"
+                )
         inputs = [value.name for value in piece.graph.input if value.name not in constants]
         try:
             import onnxruntime
@@ -126,12 +139,14 @@ class Stepper:
         for node in graph.node:
             if weights := self._weights.get(node.output[0]):
                 node.input[1] = self._model.fresh_name("rounded weights")
-                constants[node.input[1]] = weights()
+                constants[node.input[1]] = _widened(weights())
         reads = dict.fromkeys(name for node in graph.node for name in _reads(node))
         for tensor in (self._stored[name] for name in (*reads, *outputs) if name in self._stored):
-            is_float = tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            if is_float and storage.byte_size(tensor) > storage.SMALL_TENSOR_BYTES:
-                constants[tensor.name] = storage.read_values(tensor, source)
+            if (
+                tensor.data_type in _FLOATS
+                and storage.byte_size(tensor) > storage.SMALL_TENSOR_BYTES
+            ):
+                constants[tensor.name] = _widened(storage.read_values(tensor, source))
             else:
                 graph.initializer.append(tensor)
         graph.sparse_initializer.extend(
@@ -139,6 +154,7 @@ class Stepper:
         )
         for tensor, _ in storage.stored_tensors(piece):
             storage.Placer(None, "").carry_over(tensor, source, may_leave=False)
+        _widen_bfloat16(piece)
         held = {name: value for name, value in self._held[0].items() if name in reads}
         graph.input.extend(_declared(*each) for each in (held | constants).items())
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
@@ -151,6 +167,26 @@ def _reads(node: NodeProto) -> Iterator[str]:
     for graph in (each for inner in inner_graphs(node) for each in all_graphs(inner)):
         yield from (name for each in graph.node for name in each.input if name)
         yield from (value.name for value in graph.output)
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+
+
+def _widen_bfloat16(model: onnx.ModelProto) -> None:
+    """ONNX Runtime has few CPU kernels for that type, so float32 stands in for it."""
+    for tensor, _ in storage.stored_tensors(model):
+        if tensor.data_type == TensorProto.BFLOAT16:
+            values = _widened(numpy_helper.to_array(tensor))
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for _, node in all_nodes(model):
+        for each in node.attribute:
+            if each.name in _TYPE_ATTRIBUTES and each.i == TensorProto.BFLOAT16:
+                each.i = TensorProto.FLOAT
+        for graph in inner_graphs(node):
+            for value in (*graph.input, *graph.value_info, *graph.output):
+                if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+                    value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def _declared(name: str, value: _Value) -> onnx.ValueInfoProto:

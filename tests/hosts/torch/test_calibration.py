@@ -65,6 +65,32 @@ def test_each_layer_is_rounded_for_what_the_rounded_ones_before_it_give(x):
     assert (model.dropout.training, model.config.use_cache, torch.is_grad_enabled()) == (True,) * 3
 
 
+class Flattening(nn.Sequential):
+    def forward(self, x, attention_mask):
+        return self[0](x.flatten(0, 1))
+
+
+def test_padding_is_left_out_of_a_flattened_batch(x):
+    original = Flattening(nn.Linear(K, K))
+    padded = torch.cat([x.view(2, 30, K), torch.randn(2, 9, K) * 50], dim=1)
+    batch = {"x": padded, "attention_mask": (torch.arange(39) < 30).expand(2, 39)}
+    model = quantize_model(copy.deepcopy(original), 4, 16, calibration=[batch])
+    assert_rounded_for(model[0], original[0], x)
+    with pytest.warns(UserWarning, match="did not reach 1 of the layers"):
+        quantize_model(original, calibration=[batch | {"attention_mask": torch.zeros(2, 39)}])
+
+
+def test_a_mode_that_the_model_enters_does_not_leak(x):
+    class Exiting(nn.Sequential):
+        @torch.inference_mode()
+        def forward(self, x, depth):
+            for layer in list(self)[:depth]:
+                x = layer(x)
+
+    quantize_model(Exiting(nn.Linear(K, K), nn.Linear(K, K)), calibration=[(x, 1), (x, 2)])
+    assert not torch.is_inference_mode_enabled()
+
+
 class Experts(nn.ModuleList):
     def forward(self, x, choice):
         return self[-1](self[choice](x))
@@ -117,6 +143,7 @@ def test_clip_searches_the_scales():
     [
         ([], ferrule.ArgumentError, "has no batches"),
         (torch.ones(2, K), ferrule.ArgumentError, r"calibration=\[batch\]"),
+        ([np.ones((2, K))], ferrule.ArgumentError, "`0` takes a tensor, but .* ndarray"),
         ([torch.ones(2, 5)], ferrule.ArgumentError, "`0` takes 32 features"),
         ([torch.full((2, K), torch.nan)], ferrule.ArgumentError, "`0` cannot be calibrated"),
         ([torch.ones(2, K), torch.ones(3, K)], RuntimeError, "batch 1 of `calibration`"),

@@ -31,7 +31,9 @@ def command(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The model to write.")
     ],
-    bits: Annotated[int, typer.Option(metavar="8|4", help="The size of a weight.")] = 8,
+    bits: Annotated[
+        int | None, typer.Option(metavar="8|4", help="The size of a weight; 8 by default.")
+    ] = None,
     group_size: Annotated[
         int | None,
         typer.Option(
@@ -94,9 +96,11 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Replace a model's matmuls by the quantized plugin."""
+    from ferrule.files import refuse_overwriting
     from ferrule.rewriting.quantization import Settings, quantize_model
 
-    if activations == "fp8" and bits == 8:
+    refuse_overwriting([output, Path(f"{output}.data")], calibration or ())
+    if activations == "fp8" and bits in (None, 8):
         format = format or "fp8"
     if int8_activations and activations:
         raise ArgumentError("give --activations, for GPUs, or --int8-activations, for CPUs")
@@ -135,16 +139,22 @@ def command(
 
 
 def _scheme(
-    bits: int, group_size: int | None, asymmetric: bool, format: str | None, block: str | None
+    bits: int | None,
+    group_size: int | None,
+    asymmetric: bool,
+    format: str | None,
+    block: str | None,
 ) -> Scheme:
     from ferrule.quantization.formats import scheme_of
 
-    chosen = scheme_of(bits, format=format).format
+    chosen = scheme_of(8 if bits is None else bits, format=format).format
+    if bits not in (None, chosen.bits):
+        raise ArgumentError(f"{format} has {chosen.bits} bits, not {bits}")
     if chosen.float_type is not None and group_size is not None:
         raise ArgumentError(f"--group-size is for integers. For {format}, use --block, as in 1x128")
     if group_size is None and chosen.name == "int4":
         group_size = _INT4_GROUP_SIZE
-    return scheme_of(bits, group_size or None, not asymmetric, format, _block(block))
+    return scheme_of(chosen.bits, group_size or None, not asymmetric, format, _block(block))
 
 
 def _block(given: str | None) -> Block:

@@ -18,7 +18,7 @@ from greenlet import getcurrent, greenlet
 from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.float_layers import matrix_of
 from ferrule.quantization.formats import Scheme
-from ferrule.quantization.gptq import calibrated
+from ferrule.quantization.gptq import calibrated, is_masked_by
 from ferrule.quantization.weights import QuantizedWeight
 
 
@@ -49,13 +49,11 @@ class _Run(greenlet):
             self.parent.switch()
         self.stop = None
 
-    def tokens(self) -> torch.Tensor:
-        """The rows of the input at which it has stopped, less any that are padding."""
-        assert self.stop is not None
-        x = self.stop[1]
+    def tokens_in(self, x: torch.Tensor) -> torch.Tensor:
+        """The rows of a layer's input, less any that are padding."""
         mask = self._batch.get("attention_mask") if isinstance(self._batch, Mapping) else None
-        if isinstance(mask, torch.Tensor) and mask.shape == x.shape[:-1]:
-            x = x[mask.to(x.device) != 0]
+        if isinstance(mask, torch.Tensor) and is_masked_by(x.shape, mask.shape):
+            x = x[mask.to(x.device).reshape(x.shape[:-1]) != 0]
         return x.reshape(-1, x.shape[-1])
 
 
@@ -83,7 +81,11 @@ class _Calibration:
         layer, run = self._layers[name], getcurrent()
         if not isinstance(run, _Run):
             raise ArgumentError(f"calibration cannot follow `{name}`: another thread calls it")
-        if name not in self.weights and input.numel():
+        if not isinstance(input, torch.Tensor):
+            raise ArgumentError(
+                f"`{name}` takes a tensor, but `calibration` gives it a {type(input).__name__}"
+            )
+        if name not in self.weights and run.tokens_in(input).numel():
             run.wait_at(name, input)
         if name not in self._latest:
             matrix = matrix_of(layer)
@@ -111,7 +113,8 @@ class _Calibration:
         matrix = matrix_of(self._layers[name]).detach()
         moments = matrix.new_zeros(matrix.shape[1], matrix.shape[1], dtype=torch.float32)
         for run in runs:
-            x = run.tokens().to(moments)
+            assert run.stop is not None
+            x = run.tokens_in(run.stop[1]).to(moments)
             if x.shape[1] != len(moments):
                 raise ArgumentError(
                     f"`{name}` takes {len(moments)} features, but `calibration` gives {x.shape[1]}"
@@ -141,6 +144,8 @@ def calibrate(
         return {}
     calibration = _Calibration(layers, scheme)
     with contextlib.ExitStack() as stack:
+        # A model may enter this mode, and its batches then need not leave it in order.
+        stack.enter_context(torch.inference_mode(torch.is_inference_mode_enabled()))
         stack.enter_context(torch.no_grad())
         _prepare(model, stack)
         for name, layer in layers.items():
