@@ -35,8 +35,8 @@ _ON_HOPPER: _Tilings = (
     ),
 )
 _ELSEWHERE: _Tilings = (
-    (portable.Tiling(tiles=2, tokens=8, run=2, stages=2, warps_per_sm=24, span=16), 6),
-    (portable.Tiling(tiles=4, tokens=32, run=1, stages=3, warps_per_sm=8, span=16), _MOST_PAIRS),
+    (portable.Tiling((8, 16), warps=8, most_slices=4, most_stages=6), 12),
+    (portable.Tiling((16, 32, 48, 64), warps=4, most_slices=1, most_stages=4), _MOST_PAIRS),
 )
 
 

@@ -17,7 +17,8 @@ from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu import cuda_cores
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, TokenTiles
-from ferrule.ops.matmul.mma import streaming
+from ferrule.ops.matmul.mma import tiles as mma
+from ferrule.ops.matmul.mma.pipelined import multiply_pipelined
 
 
 @T.meta_class
@@ -25,11 +26,11 @@ class _ListedTiles(TokenTiles):
     def __init__(self, projection: Projection, routing: Routing) -> None:
         self._routing, self.weight_tiles = routing, projection.channels // TILE_N
 
-    def count(self, height: int) -> Index:
+    def count(self, height: Index) -> Index:
         return self._routing.tiles.shape[0]
 
     @T.inline
-    def locate(self, index: T.Value, height: int) -> tuple[T.Value, T.Value, Index]:
+    def locate(self, index: T.Value, height: Index) -> tuple[T.Value, T.Value, Index]:
         """Ends a CTA whose tile is a spare one."""
         T.ptx.griddepcontrol.wait()
         expert, first, rows, _ = self._routing.tile(index)
@@ -50,6 +51,11 @@ class _Sums:
         column = T.uint32(channel) % T.uint32(self._projection.channels)
         self._sums[row, column] = product + self._projection.bias(channel)
 
+    @T.inline
+    def store_four(self, row: Index, channel: Index, products: T.Value) -> None:
+        for i in T.unroll(4):
+            self.store(row, channel + i, products[i])
+
 
 def problem_of(x: T.Buffer, projection: Projection, routing: Routing, sums: T.Buffer) -> GpuProblem:
     """For any of the tensor-core kernels. Hopper's have their own schedule and epilogue."""
@@ -58,10 +64,10 @@ def problem_of(x: T.Buffer, projection: Projection, routing: Routing, sums: T.Bu
     return problem
 
 
-class Tiling(streaming.Tiling):
+class Tiling(mma.Tiling):
     def multiply(self, problem: GpuProblem, *others: object) -> None:
-        fast = replace(self, span=problem.fast.span, is_fast=True)
-        streaming.stream_weights(problem, fast if problem.is_always_fast else self)
+        plan = mma.Plan(self.tokens, self.most_slices, splits=1)
+        multiply_pipelined(problem, replace(self, is_fast=problem.is_always_fast), plan)
 
 
 def multiply_on_cuda_cores(

@@ -96,6 +96,21 @@ class Epilogue:
     def store(self, token: Index, channel: Index, product: Numeric) -> None:
         self.y.store(T.int64(token) * self.channels + channel, self.finish(token, channel, product))
 
+    @T.inline
+    def store_four(self, token: T.Value, channel: T.Value, products: T.Value) -> None:
+        """A vector of sums from a channel that is a multiple of 4. The last ones may not exist."""
+        if self.channels % 4 == 0 and T.is_aligned(self.y.raw, 16):
+            results = T.vector(*[self.finish(token, channel + i, products[i]) for i in range(4)])
+            for dtype_index, dtype in enumerate(DTYPES):
+                if self.y.dtype_index == dtype_index:
+                    at = token * self.channels + channel
+                    self.y.view(dtype).vstore([at], T.cast(results, f"{dtype}x4"))
+        else:
+            rest = products
+            for i in T.serial(T.min(self.channels - channel, 4), unroll=False):
+                self.store(token, channel + i, rest[0])
+                rest = T.vector(*[rest[j] for j in (1, 2, 3, 0)])  # `rest[i]` takes local memory.
+
 
 @T.inline
 def _rows_of_c(c: FloatTensor, y: FloatTensor) -> T.Buffer:

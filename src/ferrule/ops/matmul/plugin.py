@@ -19,7 +19,7 @@ from ferrule.ops.matmul.gpu import fragments, tables
 from ferrule.ops.matmul.gpu.cuda_cores import multiply_in_float32
 from ferrule.ops.matmul.gpu.problem import GpuProblem, TokenTiles
 from ferrule.ops.matmul.hopper import choice as hopper
-from ferrule.ops.matmul.mma.streaming import multiply_streaming
+from ferrule.ops.matmul.mma import choice as mma
 from ferrule.ops.matmul.stored import StoredWeights
 
 _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
@@ -27,6 +27,10 @@ _MOST_FEATURES = 1 << 26  # Offsets within a tile of weights then fit 32 bits.
 
 def _has_16_bit_activations(plugin: Matmul, x: InputSpec, c: InputSpec | None = None) -> bool:
     return x.dtype != "float32"
+
+
+def _is_plain_bfloat16(plugin: Matmul, x: InputSpec, c: InputSpec | None = None) -> bool:
+    return x.dtype == "bfloat16" and c is None
 
 
 class MatmulShapes:
@@ -119,6 +123,11 @@ class Matmul(MatmulShapes):
     def narrow_mma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
         self._multiply(x, c, y, hopper.multiply_in_narrow_tiles, fragments.TILE_K)
 
+    @ferrule.tactic(103, device="cuda", compute_capability=(90, 90), when=_is_plain_bfloat16)
+    def pipelined_mma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+        """What other GPUs run. It is here to be tested and timed, so few variants have it."""
+        self._multiply(x, c, y, mma.multiply)
+
     def _multiply(
         self,
         x: T.Buffer,
@@ -141,7 +150,7 @@ class Matmul(MatmulShapes):
         ):
             problem = GpuProblem(self, rows, epilogue, row_multiple)
             if target.arch != "sm_90a":
-                multiply_streaming(problem)
+                mma.multiply(problem)
                 return
             if hopper.is_possible(problem):
                 on_hopper(problem)

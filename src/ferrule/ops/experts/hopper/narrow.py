@@ -118,7 +118,7 @@ def _multiply(
                 if is_fast:
                     sums.add_fast_step(weights, b, offsets.fast_scales(own, step))
                 else:
-                    sums.add_step(weights, b, partial(offsets.table_word, own, step), 16)
+                    sums.add_step(weights, b, partial(offsets.table_word, own, step))
             T.cuda.warp_sync()
             ring.release(ring.stage, lane == 0)
             ring.advance()

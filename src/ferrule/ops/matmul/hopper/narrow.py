@@ -79,7 +79,7 @@ def multiply_narrow(problem: GpuProblem, tiling: Tiling) -> None:
         if is_fast:
             sums.add_fast_step(weights, b, offsets.fast_scales(memory, step))
         else:
-            sums.add_step(weights, b, partial(offsets.table_word, memory, step), 16)
+            sums.add_step(weights, b, partial(offsets.table_word, memory, step))
 
     def multiply_all(sums: WarpSums, offsets: LaneOffsets, is_fast: bool) -> None:
         def multiply_stage(position: Index) -> None:

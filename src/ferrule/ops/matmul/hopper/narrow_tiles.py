@@ -177,9 +177,11 @@ class LaneOffsets:
             [table + tile * stage.row_words for tile in own_tiles],
         )
 
-    def activations(self, memory: T.Buffer, step: int, tokens: int) -> list[T.Buffer]:
-        groups = self._x[step][: tokens // 8]
-        return [load_activations([memory.ptr_to([at]) for at in both]) for both in groups]
+    def activations(self, memory: T.Buffer, step: int, tokens: int) -> T.Buffer:
+        b = T.alloc_local((tokens // 8, 8), "uint32")
+        for group, both in enumerate(self._x[step][: tokens // 8]):
+            load_activations(b[group, :], [memory.ptr_to([at]) for at in both])
+        return b
 
     def weights(self, memory: T.Buffer, step: int) -> list[list[T.Value]]:
         bits = self._problem.bits

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.gpu.float32_parts import SHRINKAGE
-from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
+from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 
 _MMA = {
@@ -23,19 +23,17 @@ def partial_words(tiles: int, tokens: int) -> int:
 
 
 @T.inline
-def load_activations(halves: list[T.Value]) -> T.Buffer:
-    """Operand B for 8 tokens and a step of K, from the lane's two addresses for `ldmatrix`."""
-    b = T.alloc_local((8,), "uint32")
+def load_activations(b: T.Buffer, halves: list[T.Value]) -> None:
+    """Operand B for 8 tokens, from the lane's address for `ldmatrix` in each half of a step."""
     for half, address in enumerate(halves):
         registers = T.meta_var([b[half * 4 + i] for i in range(4)])
         T.ptx.ldmatrix.sync.aligned.m8n8.x4.shared.b16(*registers, address)
-    return b
 
 
 @T.inline
 def _zeros(shape: tuple[Index, ...]) -> T.Buffer:
     sums = T.alloc_local(shape, "float32")
-    for j in T.unroll(sums.size):
+    for j in T.serial(sums.size, unroll=True):
         sums.view(-1)[j] = 0.0
     return sums
 
@@ -46,12 +44,19 @@ class WarpSums:
 
     `own_tiles` holds the warp's first tile and the end of the CTA's; no result past that is stored.
     In the methods, `words` has the lane's words of each weight tile, `b` has operand B for each
-    group of tokens, and `table(tile, k, plane)` reads the lane's word of the tables.
+    group of tokens, and `table(tile, k, plane)` reads the lane's word of the tables. `parts` are
+    the sixteens of K to multiply: the whole step, or the half that `b` holds.
     """
 
     def __init__(
-        self, problem: GpuProblem, own_tiles: tuple[T.Value, T.Value], tiles: int, tokens: int
+        self,
+        problem: GpuProblem,
+        own_tiles: tuple[T.Value, T.Value],
+        tiles: int,
+        tokens: int,
+        is_needed: Callable[[Index], Condition] = lambda group: True,
     ) -> None:
+        self.tokens, self._is_needed = tokens, is_needed
         self._problem, (self._first_tile, self._end_tile) = problem, own_tiles
         self._dtype = problem.x.dtype
         self._sums = _zeros((tiles, tokens // 8, 4))
@@ -69,14 +74,19 @@ class WarpSums:
         return scales
 
     @T.inline
-    def _accumulate(self, totals: T.Buffer, a: list[T.Value], b: list[T.Buffer], part: int) -> None:
-        for group, operand in enumerate(b):
+    def _accumulate(self, totals: T.Buffer, a: list[T.Value], b: T.Buffer, part: int) -> None:
+        for group in T.serial(b.shape[0], unroll=True):
             d = T.meta_var([totals[group, j] for j in range(4)])
-            T.ptx[_MMA[self._dtype]](*d, *a, operand[2 * part], operand[2 * part + 1], *d)
+            pair = T.meta_var([b[group, (2 * part + j) % b.shape[1]] for j in range(2)])
+            T.ptx[_MMA[self._dtype]](*d, *a, *pair, *d, pred=self._is_needed(group))
 
     @T.inline
     def add_fast_step(
-        self, words: list[list[T.Value]], b: list[T.Buffer], scales: list[list[T.Value]]
+        self,
+        words: list[list[T.Value]],
+        b: T.Buffer,
+        scales: list[list[T.Value]],
+        parts: Sequence[int] = (0, 1, 2, 3),
     ) -> None:
         """For a problem that `is_fast`. Call `undo_shrinkage` after the last step.
 
@@ -84,39 +94,49 @@ class WarpSums:
         """
         decoder = self._problem.fast
         factors = [[decoder.factors(word) for word in span] for span in scales]
-        for part, i in itertools.product(range(4), range(len(words))):
+        for part, i in itertools.product(parts, range(len(words))):
             a = decoder.fragment(words[i], part, factors[part * 16 // decoder.span][i])
             self._accumulate(self._sums[i, :], a, b, part)
 
     @T.inline
     def undo_shrinkage(self) -> None:
-        for j in T.unroll(self._sums.size):
+        for j in T.serial(self._sums.size, unroll=True):
             self._sums.view(-1)[j] *= self._problem.fast.shrinkage
 
     @T.inline
     def add_step(
         self,
         words: list[list[T.Value]],
-        b: list[T.Buffer],
+        b: T.Buffer,
         table: Callable[[int, int, int], T.Value],
-        span: int,
+        parts: Sequence[int] = (0, 1, 2, 3),
     ) -> None:
-        """The general path, for any format whose scales are constant over `span` of K."""
+        """The general path, for any scales and zero points."""
         problem, decoder = self._problem, self._problem.general
         has_parts, unit = T.meta_var((problem.parts > 1, decoder.table_factor / SHRINKAGE))
-        for k, i in itertools.product(range(0, TILE_K, span), range(len(words))):
+        for part, i in itertools.product(parts, range(len(words))):
+            k = T.meta_var(part * 16)
             symmetric = decoder.symmetric_offsets()
             offsets = table(i, k, problem.scale_planes) if problem.has_offsets else symmetric
             scales = decoder.pair(unit, unit) if has_parts else table(i, k, 0)
             factors = decoder.factors(scales, offsets)
             totals = _zeros(self._sums.shape[1:]) if has_parts else self._sums[i, :]
-            for part in tuple(range(k // 16, (k + span) // 16)):
-                self._accumulate(totals, decoder.fragment(words[i], part, factors), b, part)
+            self._accumulate(totals, decoder.fragment(words[i], part, factors), b, part)
             if has_parts:
                 exact = [T.reinterpret("float32", table(i, k, half)) for half in range(2)]
-                for group, j in itertools.product(*map(range, totals.shape)):
-                    earlier = self._sums[i, group, j]
-                    self._sums[i, group, j] = T.fma(totals[group, j], exact[j // 2], earlier)
+                for group in T.serial(totals.shape[0], unroll=True):
+                    for j in T.unroll(4):
+                        earlier = self._sums[i, group, j]
+                        self._sums[i, group, j] = T.fma(totals[group, j], exact[j // 2], earlier)
+
+    @T.inline
+    def write(self, target: T.Buffer, first: int = 0) -> None:
+        """The scaled sums of the tokens from `first` on, as many as `target` has rows."""
+        lane = T.lane_id()
+        for group in T.serial(target.shape[0] // 8, unroll=True):
+            for i, j in itertools.product(range(self._sums.shape[0]), range(4)):
+                row, column = group * 8 + lane % 4 * 2 + j % 2, i * TILE_N + lane // 4 + j // 2 * 8
+                target[row, column] = self._sums[i, first // 8 + group, j] * self._scales[i, j // 2]
 
     def scaled(self, tile: int, group: int) -> T.Value:
         """The lane's results: two tokens for its first channel, then for its second."""
@@ -140,10 +160,7 @@ class WarpSums:
         """
         problem, sums, lane = self._problem, self._sums, T.lane_id()
         warps, columns = T.int32(partial.shape[0]), sums.shape[0] * TILE_N
-        for i, group, j in itertools.product(*map(range, sums.shape)):
-            row, column = group * 8 + lane % 4 * 2 + j % 2, i * TILE_N + lane // 4 + j // 2 * 8
-            scaled = sums[i, group, j] * self._scales[i, j // 2]
-            partial[warp, row * (columns + 4) + column] = scaled
+        self.write(partial[warp, :].view(-1, columns + 4))
         sync()
         end = T.min(self._end_tile * TILE_N, T.int32(problem.channels))
         result = warp * 32 + lane
