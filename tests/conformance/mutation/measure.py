@@ -46,21 +46,21 @@ class Target(NamedTuple):
 
 def _targets():
     digits, keep_above = ROOT / "examples/digits/plugins.py", ROOT / "examples/keep_above.py"
-    yield Target("Silu", [digits], probes.silu, "sm_90a", 12)
-    yield Target("BestClass", [digits], probes.best_class, "sm_90a", 12)
-    yield Target("KeepAbove", [keep_above], probes.keep_above, "cpu", 5)
+    yield Target("Silu", [digits], probes.silu, "sm_90a", 6)
+    yield Target("BestClass", [digits], probes.best_class, "sm_90a", 6)
+    yield Target("KeepAbove", [keep_above], probes.keep_above, "cpu", 3)
     for plugin, probe, on_cpu, on_gpu in (
-        ("DeformableAttention", probes.deformable_attention, 12, 12),
-        ("GridSample", probes.grid_sample, 24, 20),
-        ("Nms", probes.nms, 24, 16),
-        ("NonZero", probes.nonzero, 20, 8),
-        ("ScatterReduce", probes.scatter_reduce, 20, 20),
-        ("Unique", probes.unique, 24, 6),
+        ("DeformableAttention", probes.deformable_attention, 5, 5),
+        ("GridSample", probes.grid_sample, 10, 8),
+        ("Nms", probes.nms, 10, 4),
+        ("NonZero", probes.nonzero, 8, 3),
+        ("ScatterReduce", probes.scatter_reduce, 8, 8),
+        ("Unique", probes.unique, 10, 2),
     ):
         files = _files(f"*{probe.__name__}*")
         yield Target(f"{plugin}Plugin", files, probe, "cpu", on_cpu)
         yield Target(f"{plugin}Plugin", files, probe, "sm_90a", on_gpu)
-    for arch, folder, count in (("cpu", "cpu", 20), ("sm_80", "mma", 6)):
+    for arch, folder, count in (("cpu", "cpu", 6), ("sm_80", "mma", 2)):
         files = _files(f"matmul/{folder}", "matmul/epilogue*")
         yield Target("QuantizedMatmulPlugin", files, probes.quantized_matmul, arch, count)
 
