@@ -171,7 +171,8 @@ def main():
     rows = []
     for title in layers:
         times = [x for ms in (alone, steps) for x in (ms[title], ms["bfloat16"] / ms[title])]
-        held = gpu_bytes_per_weight(layers[title]["blocks.0.gate_up"])
+        layer = layers[title]["blocks.0.gate_up"]
+        held = gpu_bytes_per_weight(layer) if title in FORMATS else layer.weight.element_size()
         rows.append([title, *times, held, errors.get(title)])
     print(f"{describe_machine('cuda')}; batch {options.batch}, context {options.context}")
     header = ["Weights", "Linear layers, ms", "Speed-up", "Whole step, ms", "Speed-up"]
