@@ -78,8 +78,8 @@ def test_the_reference_is_that_of_onnx():
     ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("float16", "bfloat16"))],
 )
 def test_layers(backend, dtype):
-    for layer in LAYERS:
-        inputs = [x.astype(dtype) for x in layer.inputs]
+    for layer, given in (*((layer, 5) for layer in LAYERS), (LAYERS[1], 3), (UNEVEN, 4)):
+        inputs = [x.astype(dtype) for x in layer.inputs[:given]]
         found = backend.run_checked(DeformConv2dPlugin, *inputs, **layer.fields)
         assert_close(found, layer.exact(inputs), dtype)
 

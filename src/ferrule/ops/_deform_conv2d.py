@@ -18,7 +18,7 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule import tile
-from ferrule.ops.annotations import DLPackTensor, Examples, Index, InputSpec, TensorT
+from ferrule.ops.annotations import DLPackTensor, Examples, Index, InputSpec, RawTensor, TensorT
 from ferrule.ops.calls import reused
 from ferrule.plugins.calling.access import direct
 
@@ -40,8 +40,8 @@ class DeformConv2dPlugin:
     x = ferrule.Input("float32", "float16", "bfloat16", ndim=4)
     weight = ferrule.Input(like="x", ndim=4)  # [O, C / groups, kh, kw]
     offset = ferrule.Input(like="x", ndim=4)  # [N, offset groups * kh * kw * 2, h, w]: y, then x
-    bias = ferrule.Input(like="x", ndim=1)
-    mask = ferrule.Input(like="x", ndim=4)  # [N, offset groups * kh * kw, h, w]
+    bias = ferrule.Input(like="x", ndim=1, none_if_absent=False)
+    mask = ferrule.Input(like="x", ndim=4, none_if_absent=False)  # As offset, one for each pair.
     stride_h: int = 1
     stride_w: int = 1
     pad_top: int = 0
@@ -108,8 +108,8 @@ class DeformConv2dPlugin:
         x: T.Buffer,
         weight: T.Buffer,
         offset: T.Buffer,
-        bias: T.Buffer | None,
-        mask: T.Buffer | None,
+        bias: RawTensor,
+        mask: RawTensor,
         y: T.Buffer,
     ) -> None:
         if y.size == 0:
@@ -140,6 +140,7 @@ class DeformConv2dPlugin:
         memory = ferrule.workspace(
             (parts * T.min(batch * pixels * groups * depth, one_pass),), dtype
         )
+        biases, scales = (each.raw.view(x.dtype) for each in (bias, mask))
         has_runs = weight.shape[1] % _RUN == 0 and channels // offset_groups % _RUN == 0
         for lanes in (_RUN, 1):
             if has_runs == (lanes > 1):
@@ -149,8 +150,8 @@ class DeformConv2dPlugin:
             columns = T.decl_buffer((parts, groups, count, depth), dtype, data=memory.data)
             for lanes in (_RUN, 1):
                 if has_runs == (lanes > 1):
-                    self.sample(x, weight, images, offset, mask, columns, first, lanes)
-            _multiply(columns, filters, bias, y.view(batch, groups, group_filters, pixels), first)
+                    self.sample(x, weight, images, offset, scales, columns, first, lanes)
+            _multiply(columns, filters, biases, y.view(batch, groups, group_filters, pixels), first)
 
     def sample(
         self,
@@ -158,7 +159,7 @@ class DeformConv2dPlugin:
         weight: T.Buffer,
         images: T.Buffer,
         offset: T.Buffer,
-        mask: T.Buffer | None,
+        scales: T.Buffer,
         columns: T.Buffer,
         first: Index,
         lanes: int,
@@ -177,7 +178,7 @@ class DeformConv2dPlugin:
         dilation_h, dilation_w = T.int32(self.dilation_h), T.int32(self.dilation_w)
         pad_top, pad_left = T.int32(self.pad_top), T.int32(self.pad_left)
         source, moves = images.view(-1), offset.view(-1)
-        scales = None if mask is None else mask.view(-1)
+        has_mask = scales.size > 0
         narrow, wide = _vector(x.dtype, lanes), _vector("float32", lanes)
 
         for worker in T.parallel(count * runs * shares):
@@ -194,7 +195,7 @@ class DeformConv2dPlugin:
             for tap in T.serial(first_tap, T.min(first_tap + share, taps), unroll=False):
                 plane = (image * offset_groups + offset_group) * taps + tap
                 at = 2 * plane * pixels + pixel
-                scale = 1.0 if scales is None else T.float32(scales[plane * pixels + pixel])
+                scale = T.float32(scales[plane * pixels + pixel]) if has_mask else 1.0
                 top, down = _cell(line * stride_h + i * dilation_h - pad_top, moves[at])
                 left, right = _cell(
                     column * stride_w + j * dilation_w - pad_left, moves[at + pixels]
@@ -361,7 +362,7 @@ def _scatter(planes: T.Buffer, places: tile.Tile, first_filter: T.Value, sums: t
 def _multiply(
     columns: T.Buffer,
     filters: T.Buffer,
-    bias: T.Optional(T.Buffer),  # type: ignore[valid-type]
+    bias: T.Buffer,
     y: T.Buffer,
     first: T.int64,
     PIXELS: T.constexpr,
@@ -386,14 +387,13 @@ def _multiply(
     shape = (splits, groups, group_filters, count)
     room = T.min(T.max(T.prod(shape) * (splits > 1), 0), _MOST_CTAS * PIXELS * FILTERS)
     partial_sums = T.decl_buffer(shape, data=ferrule.workspace((room,), "float32").data)
-    biases = None if bias is None else bias.view(groups, group_filters)
+    biases = T.decl_buffer((groups * (bias.size > 0), group_filters), bias.dtype, data=bias.data)
 
     extents, sizes = (splits, groups, count, group_filters), (1, 1, PIXELS, FILTERS)
     for split, group, m, n in tile.blocks(extents, sizes, warps=PIXELS // 16):
         # Tensor cores truncate their sums, so the small terms are kept apart from the large.
         sums, small = tile.zeros((PIXELS, FILTERS)), tile.zeros((PIXELS, FILTERS))
-        if biases is not None:
-            sums += tile.load(biases, (group if split == 0 else -1, n), FILTERS)
+        sums += tile.load(biases, (group if split == 0 else -1, n), FILTERS)
         for k in range(split * span, T.min((split + 1) * span, depth), step):
             a = [tile.load(columns, (part, group, m, k), (PIXELS, step)) for part in range(parts)]
             b = [tile.load(filters, (part, group, n, k), (FILTERS, step)) for part in range(parts)]

@@ -42,3 +42,9 @@ TensorT = TypeVar("TensorT", bound=DLPackTensor)
 def shape_of(tensor: object) -> tuple[int, ...]:
     """DLPack promises no such attribute, but every library's tensors have it."""
     return tuple(getattr(tensor, "shape", ()))
+
+
+class RawTensor(Protocol):
+    """An input that may be absent, and then has no bytes."""
+
+    raw: T.Buffer

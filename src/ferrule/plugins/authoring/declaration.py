@@ -53,10 +53,6 @@ class Input:
         for name, flag in (("inplace", inplace), ("none_if_absent", none_if_absent)):
             if not isinstance(flag, bool):
                 raise ArgumentError(f"an Input's {name} is True or False, not {flag!r:.80}")
-        if ndim is not None and not none_if_absent:
-            raise ArgumentError(
-                "an Input with an ndim is None if absent, since it has no axes then"
-            )
         self.dtypes = tuple(dict.fromkeys(map(dtype_name, dtypes or SCALARS)))
         self.like = like
         self.ndim = ndim
