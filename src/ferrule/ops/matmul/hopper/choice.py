@@ -37,23 +37,23 @@ class Choice:
         return whole * (width + _DECODING) // (self.tiling.tokens + _DECODING)
 
 
-SQUARE = Choice(Tiling(128, steps=2, narrower=(80, 112)), step=325, reduction=3000)
+SQUARE = Choice(Tiling(128, steps=2, narrower=(80, 112)), step=325, reduction=2800)
 WIDE = Choice(Tiling(256, narrower=(160, 208)), step=630, reduction=0)
 # Dequantizing the weights takes most of a small tile's time, so more tokens get a larger one.
 CHOICES = (
     Choice(
-        Tiling(32, consumers=1, steps=2, ctas_per_sm=2), step=104, reduction=900, most_tokens=32
+        Tiling(32, consumers=1, steps=2, ctas_per_sm=2), step=104, reduction=800, most_tokens=32
     ),
     Choice(
-        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(48,)), step=128, reduction=1200
+        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(48,)), step=128, reduction=1100
     ),
     SQUARE,
     WIDE,
 )
 _NARROW_ROUND = {8: 200, 16: 300}  # By tokens: the narrow kernel's time for one step in each warp.
-_LAUNCH, _EACH_SPLIT = 3000, 300  # Nanoseconds, as in a Choice.
-# In fifths of a wave. A CTA is slower without a second one on its SM to hide its stalls.
-_WAVE, _ALONE = 5, 6
+_LAUNCH, _EACH_SPLIT = 3000, 350  # Nanoseconds, as in a Choice.
+# In quarters of a wave. A CTA is slower without a second one on its SM to hide its stalls.
+_WAVE, _ALONE = 4, 5
 _DECODING = 24  # Decoding the weights adds as much to a step as this many tokens.
 _MOST_SPLITS = 8
 _COLUMN = 128  # A multiple of every tiling's channels.
@@ -103,14 +103,16 @@ def _quickest(problem: GpuProblem, choices: tuple[Choice, ...], channels: Index)
         )
         for splits in T.serial(1, 1 + (_MOST_SPLITS if tiling.can_split_k else 1), unroll=False):
             # A cluster lies within one GPC, so large clusters leave some SMs idle.
-            usable = T.Select(splits <= 2, multiprocessors, multiprocessors * 9 // 11)
+            usable = (
+                multiprocessors * T.Select(splits <= 2, 33, T.Select(splits <= 4, 28, 27)) // 33
+            )
             fixed = _LAUNCH + (splits > 1) * (choice.reduction + splits * _EACH_SPLIT)
             turns = T.ceildiv(iterations, splits)
             for width in tiling.widths:
                 waves = T.ceildiv(T.ceildiv(problem.tokens, width) * columns * splits, usable)
                 fits = (splits == 1) | (splits <= iterations) & (waves <= tiling.ctas_per_sm)
-                fifths = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
-                time = fifths * turns * choice.iteration(width) + fixed * _WAVE
+                quarters = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
+                time = quarters * turns * choice.iteration(width) + fixed * _WAVE
                 plan = _plan(time, position, width, splits)
                 least = T.min(least, T.Select(fits & _allows(problem, choice, width), plan, _NEVER))
     return least

@@ -74,6 +74,9 @@ class WgmmaEpilogue:
         if T.thread_id() == 32:
             T.ptx.mbarrier.init.shared.b64(self._all_have_room, self._splits)
             T.ptx.mbarrier.init.shared.b64(self._received, 1)
+            if self.uses_tma:
+                for target in (self._whole_map, self._last_map):
+                    T.ptx.prefetch.tensormap(target)
 
     @T.inline
     def read_factors(self, first_channel: T.Value, warp: T.Value) -> T.Buffer:
