@@ -26,14 +26,13 @@ def with_a_given_plan(creator):
         """Small problems can reach every tiling, and Hopper the variants that its tactic lacks."""
 
         position: int = 0
-        width: int = 8
         slices: int = 1
         splits: int = 1
 
         @ferrule.tactic(PLANNED)
         def planned(self, x, c, y):
             rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
-            chosen = self.position, Plan(self.width, self.slices, self.splits)
+            chosen = self.position, Plan(self.slices, self.splits)
             choice.multiply(GpuProblem(self, rows, Epilogue(self, c, y)), lambda *_: chosen)
 
     return Planned
@@ -45,11 +44,11 @@ INTEGERS, FLOATS = map(with_a_given_plan, (QuantizedMatmulPlugin, FloatQuantized
 def plans(tilings):
     """Each width of each tiling, with M, N, K and the shape of c. The rings go round twice."""
     for position, tiling in enumerate(tilings):
-        for i, width in enumerate(tiling.widths):
+        tokens = (tiling.tokens + 3, *tiling.widths)
+        for i, m in enumerate(tokens):
             slices, splits = max(tiling.most_slices >> i, 1), (1, 3)[i % 2]
-            m, n = width + 3, (260, 37, 35, 132)[i]
-            k = 64 * slices * (2 * tiling.most_stages + 1) - 28
-            plan = {"position": position, "width": width, "slices": slices, "splits": splits}
+            n, k = (260, 37, 35, 132)[i], 64 * slices * (2 * tiling.most_stages + 1) - 28
+            plan = {"position": position, "slices": slices, "splits": splits}
             yield plan, (m, n, k), ((n,), (m, 1), None, (m, n))[i]
 
 

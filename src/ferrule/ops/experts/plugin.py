@@ -36,7 +36,7 @@ _ON_HOPPER: _Tilings = (
 )
 _ELSEWHERE: _Tilings = (
     (portable.Tiling((8, 16), warps=8, most_slices=4, most_stages=6), 12),
-    (portable.Tiling((16, 32, 48, 64), warps=4, most_slices=1, most_stages=4), _MOST_PAIRS),
+    (portable.Tiling((32, 64), warps=4, most_slices=1, most_stages=4), _MOST_PAIRS),
 )
 
 

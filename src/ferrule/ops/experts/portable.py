@@ -26,11 +26,11 @@ class _ListedTiles(TokenTiles):
     def __init__(self, projection: Projection, routing: Routing) -> None:
         self._routing, self.weight_tiles = routing, projection.channels // TILE_N
 
-    def count(self, height: Index) -> Index:
+    def count(self, height: int) -> Index:
         return self._routing.tiles.shape[0]
 
     @T.inline
-    def locate(self, index: T.Value, height: Index) -> tuple[T.Value, T.Value, Index]:
+    def locate(self, index: T.Value, height: int) -> tuple[T.Value, T.Value, Index]:
         """Ends a CTA whose tile is a spare one."""
         T.ptx.griddepcontrol.wait()
         expert, first, rows, _ = self._routing.tile(index)
@@ -66,7 +66,7 @@ def problem_of(x: T.Buffer, projection: Projection, routing: Routing, sums: T.Bu
 
 class Tiling(mma.Tiling):
     def multiply(self, problem: GpuProblem, *others: object) -> None:
-        plan = mma.Plan(self.tokens, self.most_slices, splits=1)
+        plan = mma.Plan(self.most_slices, splits=1)
         multiply_pipelined(problem, replace(self, is_fast=problem.is_always_fast), plan)
 
 

@@ -24,37 +24,39 @@ Chooser: TypeAlias = Callable[[GpuProblem, tuple[Tiling, ...]], tuple[Index, Pla
 FAST = (
     Tiling((8, 16), warps=8, most_slices=4, most_stages=6, is_fast=True),
     Tiling((24, 32), warps=8, most_slices=4, most_stages=6, is_fast=True),
-    Tiling((40, 48, 56, 64), warps=4, most_slices=2, most_stages=3, tiles=4, is_fast=True),
-    Tiling((80, 96, 112, 128), warps=4, most_slices=1, most_stages=3, is_fast=True),
+    Tiling((64,), warps=4, most_slices=2, most_stages=3, tiles=4, is_fast=True),
+    Tiling((128,), warps=4, most_slices=1, most_stages=3, is_fast=True),
 )
 GENERAL = (
-    Tiling((8, 16, 32), warps=8, most_slices=4, most_stages=6),
-    Tiling((48, 64, 96, 128), warps=4, most_slices=1, most_stages=3),
+    Tiling((8, 16, 32), warps=8, most_slices=2, most_stages=6),
+    Tiling((128,), warps=4, most_slices=1, most_stages=3),
 )
 FLOAT32 = (
     Tiling((8, 16), warps=8, most_slices=4, most_stages=6),
-    Tiling((32, 48, 64), warps=4, most_slices=2, most_stages=3),
+    Tiling((64,), warps=4, most_slices=2, most_stages=3),
 )
 _MOST_SPLITS = 16
 _MOST_SUMS = 128 * 128  # In any tiling's CTA.
-# A plan and its time are one number, so that the quickest is the least. Its digits are bytes: the
-# splits, the slices, the width and the tiling's position, and above those the time.
-_DIGIT = 256
-_LONGEST, _NEVER = 1 << 29, 1 << 62
+# A plan and its time are one number, so that the quickest is the least. Its lowest bytes are the
+# splits, the slices and the tiling's position.
+_BYTE = 256
+_LONGEST, _NEVER = 1 << 37, 1 << 62
 
 
 def _estimate(problem: GpuProblem, tiling: Tiling, plan: Plan, ctas: Index) -> Index:
-    """An SM's four schedulers overlap little with `mma.sync`, so the costs of its warps add up."""
-    warps = T.max(
-        T.ceildiv(ctas * plan.splits, T.multiprocessors()) * tiling.warps, tiling.warps + 2
-    )
-    copying = plan.slices * plan.width // tiling.warps
-    turn = 50 + tiling.tiles * (20 + plan.width * 23 // 10) + copying
+    """An SM overlaps little else with `mma.sync`, so the times of a scheduler's warps add up."""
+    width: Index = tiling.tokens
+    for narrower in reversed(tiling.widths[:-1]):
+        width = T.Select(problem.tokens <= narrower, narrower, width)
+    # A CTA that is alone on its SM has nothing to hide its stalls.
+    in_sm = T.ceildiv(ctas * plan.splits, T.multiprocessors())
+    warps = T.max(in_sm * tiling.warps, tiling.warps + 2)
     turns = T.ceildiv(problem.packed.shape[1], plan.slices * plan.splits)
+    turn = 50 + tiling.tiles * (20 + width * 23 // 10) + plan.slices * width // tiling.warps
+    storing = 8 * tiling.tiles * width
     reduction = 1300 + plan.splits * (
         60 + problem.tokens // problem.parts * problem.channels // 650
     )
-    storing = 8 * tiling.tiles * plan.width
     return warps * (turns * turn + storing) // 4 + T.Select(plan.splits > 1, reduction, 0)
 
 
@@ -62,18 +64,18 @@ def _estimate(problem: GpuProblem, tiling: Tiling, plan: Plan, ctas: Index) -> I
 def _quickest(problem: GpuProblem, tilings: tuple[Tiling, ...]) -> tuple[T.Value, Plan]:
     least = T.int64(_NEVER)
     for position, tiling in enumerate(tilings):
+        rows = T.ceildiv(problem.tokens, tiling.tokens // problem.parts * problem.parts)
         for slices in tuple(n for n in (1, 2, 4) if n <= tiling.most_slices):
-            columns = T.ceildiv(problem.channels, tiling.warps // slices * tiling.tiles * TILE_N)
-            for width in tiling.widths:
-                ctas = columns * T.ceildiv(problem.tokens, width // problem.parts * problem.parts)
-                # K is split only to give each SM one CTA or two.
-                for each in T.serial(3, unroll=False):
-                    splits = T.min(each * T.multiprocessors() // T.max(ctas, 1), _MOST_SPLITS)
-                    plan = Plan(width, slices, T.max(splits, 1))
-                    time = T.min(_estimate(problem, tiling, plan, ctas) // 64, _LONGEST)
-                    digits = ((time * _DIGIT + position) * _DIGIT + width) * _DIGIT + slices
-                    least = T.min(least, digits * _DIGIT + plan.splits)
-    chosen, *rest = [least // _DIGIT**place % _DIGIT for place in (3, 2, 1, 0)]
+            channels = tiling.warps // slices * tiling.tiles * TILE_N
+            ctas = rows * T.ceildiv(problem.channels, channels)
+            # K is split only to give each SM one CTA or two.
+            for each in T.serial(3, unroll=False):
+                splits = T.min(each * T.multiprocessors() // T.max(ctas, 1), _MOST_SPLITS)
+                plan = Plan(slices, T.max(splits, 1))
+                time = T.min(_estimate(problem, tiling, plan, ctas), _LONGEST)
+                digits = ((time * _BYTE + position) * _BYTE + slices) * _BYTE + plan.splits
+                least = T.min(least, digits)
+    chosen, *rest = [least // _BYTE**place % _BYTE for place in (2, 1, 0)]
     return chosen, Plan(*rest)
 
 

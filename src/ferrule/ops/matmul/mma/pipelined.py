@@ -34,31 +34,39 @@ def multiply_pipelined(
     stages = Stages(problem, tiling, partition, place, shared)
     ring = CopyRing(layout.stages, ahead, partition.turns, stages.fetch, layout.words)
 
-    def multiply_stage(sums: WarpSums) -> None:
+    def multiply_stage(sums: WarpSums, width: int) -> None:
         weights, table = stages.weights(ring.stage), partial(stages.table_word, ring.stage)
         spans = tuple(range(0, TILE_K, layout.span))
         scales = [[table(i, k, 0) for i in range(tiling.tiles)] for k in spans]
         for half, parts in enumerate(((0, 1), (2, 3))):
-            b = stages.activations(ring.stage, half)
+            b = stages.activations(ring.stage, half, width)
             if tiling.is_fast:
                 sums.add_fast_step(weights, b, scales, parts)
             else:
                 sums.add_step(weights, b, table, parts)
 
+    def multiply_all(sums: WarpSums, widths: tuple[int, ...]) -> None:
+        # One loop with predicates on `mma.sync` would be shorter, but is about 15% slower.
+        if len(widths) > 1 and place.tokens > widths[0]:
+            multiply_all(sums, widths[1:])
+            return
+        for turn in T.serial(partition.turns, unroll=False):
+            ring.wait()
+            T.cuda.cta_sync()
+            ring.refill(turn)
+            multiply_stage(sums, widths[0])
+            ring.advance()
+
     # No kernel writes the weights, so they are fetched while the previous kernel still runs.
     for turn in T.serial(T.min(ahead, partition.turns), unroll=False):
         stages.fetch_weights(turn, turn * layout.words)
-    own_tiles, is_needed = (place.first_tile, place.end_tile), partial(tiling.needs, place.tokens)
-    sums = WarpSums(problem, own_tiles, tiling.tiles, tiling.tokens, is_needed)
+    sums = WarpSums(problem, (place.first_tile, place.end_tile), tiling.tiles, tiling.tokens)
     T.ptx.griddepcontrol.wait()
     T.ptx.griddepcontrol.launch_dependents()
     ring.start(stages.fetch_activations)
-    for turn in T.serial(partition.turns, unroll=False):
-        ring.wait()
-        T.cuda.cta_sync()
-        ring.refill(turn)
-        multiply_stage(sums)
-        ring.advance()
+    multiply_all(sums, tiling.widths)
+    if tiling.tiles > 2:
+        sums.read_scales()  # Again, so that the main loop need not keep them in registers.
     if tiling.is_fast:
         sums.undo_shrinkage()
     reused = T.decl_buffer(scratch, data=shared.view("float32").data)

@@ -147,10 +147,10 @@ class Stages:
         return span[tile * self._layout.table_words + plane * 8]
 
     @T.inline
-    def activations(self, stage: Index, half: int) -> T.Buffer:
+    def activations(self, stage: Index, half: int, tokens: int) -> T.Buffer:
         """Half a step at a time, since a whole one would take too many registers."""
         rows = self._shared[stage + self._x_at[half] :]
-        b = T.alloc_local((self._tiling.tokens // 8, 4), "uint32")
+        b = T.alloc_local((tokens // 8, 4), "uint32")
         for group in T.serial(b.shape[0], unroll=True):
             load_activations(b[group, :], [rows.ptr_to([group * 8 * _ROW_WORDS])])
         return b

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Condition, Index
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 
@@ -16,7 +15,7 @@ from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 class Tiling:
     """What a kernel is compiled for."""
 
-    widths: tuple[int, ...]  # The tokens that a CTA can multiply, rising to a power of two.
+    widths: tuple[int, ...]  # The tokens that it has a main loop for, rising to a power of two.
     warps: int
     most_slices: int
     most_stages: int
@@ -27,16 +26,10 @@ class Tiling:
     def tokens(self) -> int:
         return self.widths[-1]
 
-    def needs(self, tokens: T.Value, group: Index) -> Condition:
-        """Whether a group of 8 tokens lies within the least width that holds so many."""
-        below = sum(T.Select(group * 8 >= b, b - a, 0) for a, b in pairwise((0, *self.widths)))
-        return (below == 0) | (tokens > below)
-
 
 class Plan(NamedTuple):
     """What is chosen for each launch."""
 
-    width: Index
     slices: Index  # A CTA's warps form so many *slices*, which take K's steps in turn: 1, 2 or 4.
     splits: Index  # K is first cut into so many ranges, each with CTAs of its own.
 
@@ -49,7 +42,7 @@ class Partition:
         self.slices, self.splits = on_host(plan.slices), on_host(plan.splits)
         self.columns = on_host(tiling.warps // plan.slices)
         self.tiles = on_host(self.columns * tiling.tiles)
-        self.tokens = on_host(plan.width // problem.parts * problem.parts)
+        self.tokens = tiling.tokens // problem.parts * problem.parts
         self.channel_ctas = on_host(T.ceildiv(problem.token_tiles.weight_tiles, self.tiles))
         self.ctas = self.channel_ctas * problem.token_tiles.count(self.tokens)
         self.turns = on_host(T.ceildiv(problem.packed.shape[1], plan.slices * plan.splits))

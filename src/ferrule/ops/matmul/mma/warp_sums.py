@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Condition, Index
+from ferrule.ops.annotations import Index
 from ferrule.ops.matmul.gpu.float32_parts import SHRINKAGE
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem
@@ -49,36 +49,31 @@ class WarpSums:
     """
 
     def __init__(
-        self,
-        problem: GpuProblem,
-        own_tiles: tuple[T.Value, T.Value],
-        tiles: int,
-        tokens: int,
-        is_needed: Callable[[Index], Condition] = lambda group: True,
+        self, problem: GpuProblem, own_tiles: tuple[T.Value, T.Value], tiles: int, tokens: int
     ) -> None:
-        self.tokens, self._is_needed = tokens, is_needed
+        self.tokens = tokens
         self._problem, (self._first_tile, self._end_tile) = problem, own_tiles
         self._dtype = problem.x.dtype
         self._sums = _zeros((tiles, tokens // 8, 4))
-        self._scales = self._read_scales()
+        self._scales = T.alloc_local((tiles, 2), "float32")
+        self.read_scales()  # Before the main loop, so that it hides their latency.
 
     @T.inline
-    def _read_scales(self) -> T.Buffer:
-        """The epilogue's factors, loaded before the main loop so that it hides their latency."""
-        scales = T.alloc_local((self._sums.shape[0], 2), "float32")
+    def read_scales(self) -> None:
+        """The epilogue's factors."""
+        scales = self._scales
         for i, half in itertools.product(*map(range, scales.shape)):
             channel = (self._first_tile + i) * TILE_N + T.lane_id() // 4 + half * 8
             channel = T.min(channel, T.int32(self._problem.channels) - 1)
             has_parts = T.meta_var(self._problem.parts > 1)
             scales[i, half] = SHRINKAGE if has_parts else self._problem.channel_factors[channel]
-        return scales
 
     @T.inline
     def _accumulate(self, totals: T.Buffer, a: list[T.Value], b: T.Buffer, part: int) -> None:
         for group in T.serial(b.shape[0], unroll=True):
             d = T.meta_var([totals[group, j] for j in range(4)])
             pair = T.meta_var([b[group, (2 * part + j) % b.shape[1]] for j in range(2)])
-            T.ptx[_MMA[self._dtype]](*d, *a, *pair, *d, pred=self._is_needed(group))
+            T.ptx[_MMA[self._dtype]](*d, *a, *pair, *d)
 
     @T.inline
     def add_fast_step(
@@ -120,7 +115,7 @@ class WarpSums:
             offsets = table(i, k, problem.scale_planes) if problem.has_offsets else symmetric
             scales = decoder.pair(unit, unit) if has_parts else table(i, k, 0)
             factors = decoder.factors(scales, offsets)
-            totals = _zeros(self._sums.shape[1:]) if has_parts else self._sums[i, :]
+            totals = _zeros((b.shape[0], 4)) if has_parts else self._sums[i, :]
             self._accumulate(totals, decoder.fragment(words[i], part, factors), b, part)
             if has_parts:
                 exact = [T.reinterpret("float32", table(i, k, half)) for half in range(2)]
