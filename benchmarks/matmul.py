@@ -162,9 +162,11 @@ class Case:
         return [partial(call, codes.clone()) for _ in range(self.copies)]
 
 
-def measure(case, token_counts, arch, quantized_peers):
+def measure(case, token_counts, arch, quantized_peers, tactic=0):
     """A record for each M, with the microseconds of each peer."""
     peers = {"Ferrule": case.ferrule(arch), "cuBLAS": case.cublas()}
+    if tactic:
+        peers["Ferrule"] = [partial(layer, tactic=tactic) for layer in peers["Ferrule"]]
     if "Humming" in quantized_peers and case.dtype != torch.float32:
         peers["Humming"] = case.humming()
     if "tinygemm" in quantized_peers and case.dtype == torch.bfloat16 and case.format == "int4":
@@ -270,6 +272,7 @@ def main():
     parser.add_argument(
         "--arch", help="time an export: compute_80 has the kernels of all but Hopper"
     )
+    parser.add_argument("--tactic", type=int, default=0, help="103 is what other GPUs run")
     parser.add_argument("--peers", nargs="*", choices=QUANTIZED_PEERS, default=QUANTIZED_PEERS)
     parser.add_argument("--save", type=Path, help="write the figures as JSON")
     parser.add_argument("--load", type=Path, help="report saved figures instead of measuring")
@@ -290,7 +293,7 @@ def main():
         records = [
             record
             for case in cases
-            for record in measure(case, options.tokens, options.arch, options.peers)
+            for record in measure(case, options.tokens, options.arch, options.peers, options.tactic)
         ]
     report(records)
     if options.save:
