@@ -10,8 +10,8 @@ if importlib.util.find_spec("torch") is None:
 
 from ferrule.engine.building.tuning import CallTimer, winner
 from ferrule.hosts.torch import direct_calls
+from ferrule.hosts.torch.converting.models import quantize_model
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.hosts.torch.models import quantize_model
 from ferrule.hosts.torch.modules import PluginModule
 from ferrule.hosts.torch.onnx_export import export_onnx, onnx_translations
 from ferrule.hosts.torch.operators import operator

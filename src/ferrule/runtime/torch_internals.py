@@ -2,7 +2,7 @@
 
 The exceptions are the members that a subclass of `nn.Module` uses or overrides, such as `_buffers`,
 the mark that `traceable` sets in `plugins/calling/watched.py`, which must not import PyTorch, and
-Inductor's lowering in `hosts/torch/inductor.py`.
+Inductor's lowering in `hosts/torch/dispatch/inductor.py`.
 """
 
 from __future__ import annotations

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.autocast import autocast
-from ferrule.hosts.torch.bound import bound_operator
+from ferrule.hosts.torch.dispatch.autocast import autocast
+from ferrule.hosts.torch.dispatch.bound import bound_operator
 from ferrule.hosts.torch.operators import registered
 from ferrule.hosts.torch.schema import key_of
 from ferrule.plugins.calling import registry
@@ -65,7 +65,7 @@ def _has_operator(plugin: Plugin) -> bool:
 
 def in_graph(finder: int, options: tuple[Any, ...]) -> Any:
     # Not at the top: it imports Dynamo, which takes seconds.
-    from ferrule.hosts.torch import graph_calls
+    from ferrule.hosts.torch.dispatch import graph_calls
 
     return graph_calls.in_graph(finder, options)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.float_experts import Layout, matrices_of
+from ferrule.hosts.torch.converting.float_experts import Layout, matrices_of
 from ferrule.hosts.torch.linear import QuantizedLinear, format_of
 from ferrule.hosts.torch.modules import ArrayModule
 from ferrule.hosts.torch.operators import operator_for, registered

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.dtypes import CODES, is_widened
+from ferrule.hosts.torch.dispatch.dtypes import CODES, is_widened
 from ferrule.hosts.torch.schema import Schema
 from ferrule.ir.types import TYPE_NAMES
 from ferrule.plugins.calling.access import remember

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.float_layers import added_behaviour, matrix_of
+from ferrule.hosts.torch.converting.float_layers import added_behaviour, matrix_of
 from ferrule.hosts.torch.modules import ArrayModule, to_tensor
 from ferrule.hosts.torch.operators import operator_for, registered
 from ferrule.hosts.torch.replaced_weight import ReplacedWeight, is_read_by_a_model

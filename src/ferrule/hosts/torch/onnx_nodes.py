@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from ferrule import registry
+from ferrule.hosts.torch.dispatch.wiring import wiring_of
 from ferrule.hosts.torch.schema import Key, Schema, key_of
-from ferrule.hosts.torch.wiring import wiring_of
 from ferrule.onnx_files.plugin_nodes import make_node, pin_tactic
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi

@@ -10,17 +10,17 @@ import torch
 
 from ferrule import forks, registry
 from ferrule.errors import ArgumentError, OutOfMemoryError, PluginError
-from ferrule.hosts.torch.autocast import Rule, autocast, check_rule
-from ferrule.hosts.torch.dtypes import DTYPES
-from ferrule.hosts.torch.fake import fake_outputs, plugin_without_arrays
-from ferrule.hosts.torch.functional import define_functional
-from ferrule.hosts.torch.gradients import Backward, Gradients
-from ferrule.hosts.torch.inductor import lower_with_arrays
+from ferrule.hosts.torch.dispatch.autocast import Rule, autocast, check_rule
+from ferrule.hosts.torch.dispatch.dtypes import DTYPES
+from ferrule.hosts.torch.dispatch.fake import fake_outputs, plugin_without_arrays
+from ferrule.hosts.torch.dispatch.functional import define_functional
+from ferrule.hosts.torch.dispatch.gradients import Backward, Gradients
+from ferrule.hosts.torch.dispatch.inductor import lower_with_arrays
+from ferrule.hosts.torch.dispatch.wiring import Wiring, wiring_of
 from ferrule.hosts.torch.instances import Instances
 from ferrule.hosts.torch.onnx_nodes import translation
 from ferrule.hosts.torch.schema import Key, Schema, key_of
 from ferrule.hosts.torch.threads import host_address
-from ferrule.hosts.torch.wiring import Wiring, wiring_of
 from ferrule.plugins.calling.access import host_call
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin

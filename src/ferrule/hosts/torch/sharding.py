@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.float_layers import added_behaviour
+from ferrule.hosts.torch.converting.float_layers import added_behaviour
 from ferrule.hosts.torch.linear import QuantizedLinear
 
 

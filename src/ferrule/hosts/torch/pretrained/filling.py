@@ -14,9 +14,9 @@ import torch
 
 from ferrule.errors import ArgumentError, FileError
 from ferrule.files import PathLike
-from ferrule.hosts.torch.float_experts import is_experts
-from ferrule.hosts.torch.float_layers import is_linear
-from ferrule.hosts.torch.models import layer_places
+from ferrule.hosts.torch.converting.float_experts import is_experts
+from ferrule.hosts.torch.converting.float_layers import is_linear
+from ferrule.hosts.torch.converting.models import layer_places
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.replacements import (
     Replacement,

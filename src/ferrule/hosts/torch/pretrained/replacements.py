@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.errors import FileError, did_you_mean
+from ferrule.hosts.torch.converting.float_experts import is_experts, layout_of
+from ferrule.hosts.torch.converting.float_layers import (
+    is_linear,
+    is_recomputed,
+    matrix_of,
+    obstacle,
+)
+from ferrule.hosts.torch.converting.models import replace
 from ferrule.hosts.torch.embedding import give_codes
 from ferrule.hosts.torch.experts import QuantizedExperts
-from ferrule.hosts.torch.float_experts import is_experts, layout_of
-from ferrule.hosts.torch.float_layers import is_linear, is_recomputed, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
-from ferrule.hosts.torch.models import replace
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.saved import recorded_formats
 from ferrule.hosts.torch.pretrained.stacking import plan_experts

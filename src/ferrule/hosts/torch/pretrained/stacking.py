@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError
+from ferrule.hosts.torch.converting.float_experts import Layout
 from ferrule.hosts.torch.experts import QuantizedExperts, stacked_scheme
-from ferrule.hosts.torch.float_experts import Layout
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.quantization.checkpoints.reading import Checkpoint
 from ferrule.quantization.formats import Scheme

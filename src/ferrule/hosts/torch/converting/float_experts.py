@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.float_layers import added_to_instance, unusual_tensor
+from ferrule.hosts.torch.converting.float_layers import added_to_instance, unusual_tensor
 
 
 class Layout(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.fake import takes_types
+from ferrule.hosts.torch.dispatch.fake import takes_types
 from ferrule.ir.types import MAX_RANK
 from ferrule.onnx_files.plugin_nodes import constant_count
 from ferrule.plugins.calling.access import inputs_for

@@ -16,8 +16,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ferrule.errors import FerruleError
-from ferrule.hosts.torch.bound import bound_operator, untraced
-from ferrule.hosts.torch.wiring import Wiring
+from ferrule.hosts.torch.dispatch.bound import bound_operator, untraced
+from ferrule.hosts.torch.dispatch.wiring import Wiring
 from ferrule.plugins.calling.watched import finders
 from ferrule.quantization.weights import QuantizedWeight
 from ferrule.runtime.torch_internals import break_graph

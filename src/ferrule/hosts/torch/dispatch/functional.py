@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ferrule.hosts.torch.dispatch.wiring import Wiring
 from ferrule.hosts.torch.schema import Schema
-from ferrule.hosts.torch.wiring import Wiring
 from ferrule.runtime.torch_internals import functionalize_for_onnx
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ferrule.errors import PluginError
+from ferrule.hosts.torch.dispatch.wiring import wiring_of
 from ferrule.hosts.torch.schema import Schema, key_of
-from ferrule.hosts.torch.wiring import wiring_of
 from ferrule.plugins.calling.library import Creator
 from ferrule.runtime.torch_calls import form_of, no_gradient, refusal
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError, FerruleError
-from ferrule.hosts.torch.dtypes import CODES, DTYPES, is_widened, type_code
+from ferrule.hosts.torch.dispatch.dtypes import CODES, DTYPES, is_widened, type_code
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
 from ferrule.plugins.calling.access import inputs_for, native_library, native_plugin
 from ferrule.plugins.calling.library import Creator

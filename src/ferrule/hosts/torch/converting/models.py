@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError, did_you_mean
+from ferrule.hosts.torch.converting.float_experts import is_experts, layout_of, matrices_of
+from ferrule.hosts.torch.converting.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.experts import QuantizedExperts, stacked_scheme
-from ferrule.hosts.torch.float_experts import is_experts, layout_of, matrices_of
-from ferrule.hosts.torch.float_layers import is_linear, matrix_of, obstacle
 from ferrule.hosts.torch.linear import QuantizedLinear
 from ferrule.hosts.torch.pretrained.saved import make_savable
 from ferrule.quantization.activations import rounding_fields
@@ -73,7 +73,9 @@ def quantize_model(
     _report(model, {name for names in places for name in names}, kept, excluded)
     weights = {}
     if calibration is not None:
-        from ferrule.hosts.torch.calibration import calibrate  # Only this needs greenlet.
+        from ferrule.hosts.torch.converting.calibration import (
+            calibrate,  # Only this needs greenlet.
+        )
 
         linear = [name for name, *_ in places if is_linear(model.get_submodule(name))]
         if len(linear) < len(places):

@@ -16,7 +16,7 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.float_layers import matrix_of
+from ferrule.hosts.torch.converting.float_layers import matrix_of
 from ferrule.quantization.formats import Scheme
 from ferrule.quantization.gptq import calibrated, is_masked_by
 from ferrule.quantization.weights import QuantizedWeight

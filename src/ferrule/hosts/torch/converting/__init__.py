@@ -1,0 +1,1 @@
+"""Replacing the float layers of a model with quantized ones."""

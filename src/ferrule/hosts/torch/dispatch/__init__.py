@@ -1,0 +1,1 @@
+"""What an operator tells PyTorch about itself: shapes, autocast, gradients and tracing."""
