@@ -33,6 +33,9 @@ def require_passing(creator, place, wanted):
         ]
     if place.name == "sm_90a" and creator in (*ON_TILES, ferrule.ops.QuantizedExpertsPlugin):
         cases = [case for case in cases if case.is_wanted]  # Each emulated tile takes a while.
+    if place.name == "sm_90a" and creator is ferrule.ops.W8A8MatmulPlugin:
+        # Its own tests check int8, which would double the compiling here.
+        cases = [case for case in cases if case.all_fields(creator)["format"] == "fp8"]
     results = judge(creator, place, cases, seconds=1e6)
     assert first_failure(results) == ""
     for result in results:

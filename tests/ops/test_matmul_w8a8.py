@@ -82,6 +82,7 @@ def assert_agrees(place, y, x, w, scale, alpha=1.0, added=0.0):
     left, right = rounded(x, w.format, scale), np.float64(w.dequantize()).T
     # Within a group, FP8 tensor cores keep about 13 bits.
     sums = 2.0**-11 if w.format == "fp8" and place in ("cuda", "compute_89") else 2.0**-20
+    sums += x.shape[-1] // 128 * 2.0**-25  # Each group's is rounded into a float32.
     own = {"float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}[y.dtype.name]
     expected = alpha * left @ right + added
     allowed = sums * (abs(left) @ abs(right)) + own * (abs(expected) + abs(added))
@@ -95,6 +96,7 @@ def test_ragged_shapes_with_each_scaling(run, place):
     shapes = [(1, 1, 1), (3, 260, 333), (0, 5, 16), (2, 0, 16), (2, 5, 0)]
     if place != "cpu":
         shapes += [(17, 99, 20200), (250, 4104, 264), (600, 2048, 256), (2050, 2056, 400)]
+        shapes += [(250, 14330, 140), (4090, 4090, 140)]
     for format, block, scale in SCALINGS if place == "cpu" else ALL_SCALINGS:
         for i, (m, n, k) in enumerate(shapes):
             x = (rng.normal(size=(m, k)) * np.exp2(np.arange(k) // 100 % 3)).astype(
@@ -132,9 +134,14 @@ def test_ties_go_to_even_and_a_stored_scale_saturates(run, place, format):
 @pytest.mark.parametrize("place", GPUS)
 @pytest.mark.parametrize(("format", "block", "scale"), SCALINGS)
 def test_long_sums_of_one_sign_lose_nothing_more_than_short_ones(run, place, format, block, scale):
-    """Left in Hopper's tensor cores, such a sum of FP8 falls short by several per cent."""
+    """Left in Hopper's tensor cores, such a sum of FP8 falls short. Each shape has other tiles."""
     rng = np.random.default_rng(3)
-    for m, n, k in [(2, 8, 2**17 + 8192), (16384, 64, 8192), (16384, 256, 8192)]:
+    for m, n, k in [
+        (2, 8, 2**17 + 8192),
+        (16384, 64, 8192),
+        (16384, 224, 8192),
+        (16384, 256, 8192),
+    ]:
         w = ferrule.quantize(rng.random((n, k), np.float32) + 30, format=format, block=block)
         x = np.tile(np.float16(rng.random((2, k)) + 30), (m // 2, 1))
         assert_agrees(place, run(place, w, scale, x, output_dtype="float32")[-2:], x[-2:], w, scale)
@@ -169,8 +176,8 @@ def in_tiles(
     ("arch", "tiling", "dtype", "has_groups"),
     [
         (HOPPER, kernel.HOPPER_TILINGS[-1], "float8_e4m3fn", True),
-        (HOPPER, kernel.HOPPER_TILINGS[-1], "int8", False),
-        (HOPPER, kernel.HOPPER_TILINGS[1], "float8_e4m3fn", False),
+        (HOPPER, kernel.HOPPER_TILINGS[2], "float8_e4m3fn", False),
+        (HOPPER, kernel.HOPPER_TILINGS[1], "int8", False),
         (AMPERE, kernel.MMA_TILINGS[-1], "float8_e4m3fn", True),
     ],
 )

@@ -81,7 +81,7 @@ def in_blocks(a: T.Buffer, b: T.Buffer, table: T.Buffer, out: T.Buffer, SHAPE: T
 
 
 @forms(slow=[HOPPER])
-@pytest.mark.parametrize("shape", [(128, 128), (64, 256)])
+@pytest.mark.parametrize("shape", [(128, 128), pytest.param((64, 256), marks=pytest.mark.gpu)])
 def test_a_large_product_is_scaled_and_added_in_pieces(form, shape):
     arguments = a, b, table, _ = (
         *(small((rows, 96), "int8") for rows in (150, 200)),

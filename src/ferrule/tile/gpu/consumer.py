@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import product as combinations
 from typing import TypeAlias
 
 from ferrule import lang as T
@@ -73,6 +72,8 @@ class Consumer(ABC):
     def __init__(self, plan: Plan, team: Team) -> None:
         self.plan, self.team, self.in_flight = plan, team, InFlight()
         self.staged: dict[Variable, SwizzledTile] = {}
+        # What a subclass does while a promoted product's piece of some number runs.
+        self.meanwhile: dict[Product, Callable[[int], None]] = {}
         self._placement, self._target = plan.placement, plan.target
         self._registers: dict[tuple[Variable, Layout], Registers] = {}
         self._pieces: dict[Product, Multiplication] = {}
@@ -352,8 +353,13 @@ class Consumer(ABC):
         piece = Registers("piece", product.target.dtype, promotion.piece.sums)
         piece.fill(lambda _: T.cast(0, str(piece.dtype)), self._target)
         self._pieces[product] = work = self._multiplication(product, piece, self._operands(product))
+        self._start_piece(promotion, work, 0)
+
+    def _start_piece(self, promotion: Promotion, work: Multiplication, number: int) -> None:
         products.multiply_with_wgmma(work, accumulates=False)
-        self.in_flight.add(product, piece)
+        self.in_flight.add(promotion.product, work.sums)
+        if action := self.meanwhile.get(promotion.product):
+            action(number)
 
     def _add_pieces(self, promotion: Promotion) -> None:
         """While one warpgroup adds a piece to its sums, the tensor cores work for another."""
@@ -368,12 +374,10 @@ class Consumer(ABC):
         known: dict[tuple[Variable, Layout | None], Elements] = dict(operands)
         known[product.target, layout] = from_piece
         added = partial(self._element, layout, known, addition.value)
-        starts = (range(0, n, step) for n, step in zip(sums.counts, piece.counts, strict=True))
-        for row, column in combinations(*starts):
-            if row or column:
+        for number, (row, column) in enumerate(promotion.corners):
+            if number:
                 later = replace(work, first_band=row // 2, first_column=column * 4)
-                products.multiply_with_wgmma(later, accumulates=False)
-                self.in_flight.add(product, piece)
+                self._start_piece(promotion, later, number)
                 self.in_flight.finish_all()
             with unrolled(piece.counts, sums.packing) as (i, j):
                 at = [row + i, column + j]

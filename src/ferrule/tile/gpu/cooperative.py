@@ -75,8 +75,7 @@ class _Cooperative(Consumer):
         header, builder, group = loop.statement, current(), ring.groups[0]
         assert isinstance(header, For)
         start, stride = let("start", Value(header.start)), let("stride", Value(header.step))
-        distance = T.int64(Value(header.stop)) - T.int64(start)
-        steps = let("steps", T.int32(T.min(T.max(T.ceildiv(distance, stride), 0), 1 << 30)))
+        steps = let("steps", loop.count_turns())
 
         def fetch(step: Value, stage: Index) -> None:
             tiles = self.plan.stage_tiles(ring, group, let("stage", stage))

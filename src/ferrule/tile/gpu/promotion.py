@@ -1,14 +1,14 @@
-"""Products that are added to their sums apart, and are too large to be held beside them.
+"""Products that are added to their sums apart from the tensor cores.
 
-That is how FP8 products are *promoted* to float32, and how products in blocks get their scales.
-Such a product is made in pieces, each of which is added before the next one takes its registers.
+That is how FP8 products are *promoted* to float32, and how products in blocks get their scales. One
+that is too large to be held beside its sums is made in pieces, each added before the next begins.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ferrule.tile.gpu.layouts import WarpGrid
+from ferrule.tile.gpu.layouts import WarpGrid, register_counts
 from ferrule.tile.gpu.placement import Placement
 from ferrule.tile.program.formulas import whole
 from ferrule.tile.program.operations import Compute, Operation, Product
@@ -24,19 +24,32 @@ class Promotion:
 
     product: Product
     addition: Compute
+    grid: WarpGrid
     piece: WarpGrid
+
+    @property
+    def corners(self) -> list[tuple[int, int]]:
+        """Each piece's first register, along the rows and the columns."""
+        (rows, columns), (high, wide) = (register_counts(x.sums) for x in (self.grid, self.piece))
+        return [(i, j) for i in range(0, rows, high) for j in range(0, columns, wide)]
 
 
 def find_promotions(program: Program, placement: Placement) -> dict[Operation, Promotion]:
     """Each one under both of its operations."""
     found: dict[Operation, Promotion] = {}
     for node, product in program.steps if placement.uses_wgmma else ():
-        if not isinstance(product, Product) or not (piece := _piece(placement, product)):
+        if not isinstance(product, Product) or not (addition := _addition(program, node, product)):
             continue
-        addition = _addition(program, node, product)
-        if addition and addition not in found and _moves_nothing(placement, product, addition):
-            found[product] = found[addition] = Promotion(product, addition, piece)
+        grid = placement.grid(product.shape)
+        piece = _piece(placement, product) or (grid if _is_alone_in_a_loop(node) else None)
+        if piece and addition not in found and _moves_nothing(placement, product, addition):
+            found[product] = found[addition] = Promotion(product, addition, grid, piece)
     return found
+
+
+def _is_alone_in_a_loop(node: Node) -> bool:
+    operations = node.parent.operations() if node.parent and node.parent.is_loop else []
+    return sum(isinstance(x, Product) for x in operations) == 1
 
 
 def _piece(placement: Placement, product: Product) -> WarpGrid | None:

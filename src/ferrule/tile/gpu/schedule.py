@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from ferrule.errors import KernelError
 from ferrule.ir import build
-from ferrule.ir.nodes import Allocate, Effect, For
+from ferrule.ir.nodes import Allocate, Effect
 from ferrule.ir.target import Target
 from ferrule.lang.builtins.launch import current_kernel
 from ferrule.lang.core.values import Index
@@ -207,7 +207,7 @@ class Schedule:
     def _loop_rings(self, groups: list[Group]) -> list[Ring]:
         """One for each innermost `for` whose loads follow from its index; one for each other."""
         rings, left = list[Ring](), list(groups)
-        for loop in filter(_is_counted, reversed(self._program.nodes)):
+        for loop in (x for x in reversed(self._program.nodes) if x.is_counted):
             own = [x for x in left if x.nodes[0].parent is loop and not self._is_contended(x)]
             nodes = sorted((node for x in own for node in x.nodes), key=lambda node: node.start)
             is_outer = any(ring.loop and ring.loop in loop for ring in rings)
@@ -346,11 +346,6 @@ def _with_rows_joined(groups: list[Group]) -> list[Group]:
         else:
             joined.append(replace(group, nodes=list(group.nodes)))
     return joined[::-1]
-
-
-def _is_counted(loop: Node) -> bool:
-    """Whether it is a `for`, and no jump cuts a turn of it short."""
-    return isinstance(loop.statement, For) and not any(node.may_escape for node in loop.blocks[0])
 
 
 def _overlap(first: _Span, second: _Span) -> bool:

@@ -21,6 +21,7 @@ from ferrule.tile.gpu import tma
 from ferrule.tile.gpu.consumer import Consumer, Plan
 from ferrule.tile.gpu.copies import copy_to_shared
 from ferrule.tile.gpu.layouts import WARP, Team
+from ferrule.tile.gpu.promotion import Promotion
 from ferrule.tile.gpu.registers import Elements
 from ferrule.tile.gpu.schedule import Group, Ring
 from ferrule.tile.gpu.shared import SwizzledTile
@@ -238,6 +239,7 @@ class _Specialised(Consumer):
         self._shared = shared
         self._held: dict[Group, Value] = {}
         self._carried: set[Group] = set()
+        self._promoted: set[Group] = set()
 
     def finish_stores(self) -> None:
         if self.plan.schedule.piece_bytes:
@@ -245,7 +247,8 @@ class _Specialised(Consumer):
 
     def statement(self, node: Node) -> None:
         shared = self._shared
-        for group, ring in shared.ring_of.items():
+        rings = [(x, ring) for x, ring in shared.ring_of.items() if x not in self._promoted]
+        for group, ring in rings:
             if node is min(group.nodes[-1], group.first_use, key=lambda x: x.start):
                 # The producer is about to need a stage, so this must not keep them all from it.
                 self.in_flight.limit(ring, min(ring.stages - 1, 1))
@@ -258,9 +261,11 @@ class _Specialised(Consumer):
             self.finish_stores()
         if carried := self._can_carry(node):
             self._overlap_turns(node, carried)
+        elif promoting := self._can_promote(node):
+            self._promote_turns(node, *promoting)
         else:
             self.lower(node)
-        for group, ring in shared.ring_of.items():
+        for group, ring in rings:
             if node is group.last_use and group not in self._carried:
                 release = partial(self._release, ring, self._held[group])
                 self.in_flight.after([x.target for x in group.loads], ring, release)
@@ -326,6 +331,48 @@ class _Specialised(Consumer):
         for sums in dict.fromkeys(running):
             sums.pin()
         release_previous()
+
+    def _can_promote(self, node: Node) -> tuple[Group, Promotion] | None:
+        """The stage and the product of a loop that has one of each, and promotes the product."""
+        ring_of = self._shared.ring_of
+        groups = [x for x in ring_of if x.first_use in node and x.first_use is not node]
+        products = [x for x in node.operations() if isinstance(x, Product)]
+        if not node.is_counted or len(groups) != 1 or len(products) != 1:
+            return None
+        (group,), promotion = groups, self.plan.promotions.get(products[0])
+        if promotion is None or group.last_use.operation is not promotion.addition:
+            return None
+        has_room = ring_of[group].stages > 1
+        return (group, promotion) if has_room and group.last_use.parent is node else None
+
+    def _promote_turns(self, node: Node, group: Group, promotion: Promotion) -> None:
+        """Between two pieces a warpgroup only adds. It sees to the stages while a piece runs."""
+        ring = self._shared.ring_of[group]
+        stages = self._shared.rings[ring]
+        previous, left = T.local_scalar("int32"), T.local_scalar("int32")
+        assign(previous, -1)
+        assign(left, node.count_turns())
+
+        def meanwhile(piece: int) -> None:
+            if piece == 0:
+                self._release(ring, previous, previous >= 0)
+            if piece == len(promotion.corners) - 1:
+                assign(previous, stages.stage)
+                assign(left, left - 1)
+                stages.advance()
+                with when(left > 0):
+                    stages.wait()
+
+        def turn(nodes: list[Node]) -> None:
+            self.staged |= self.plan.stage_tiles(ring, group, let("stage", stages.stage))
+            self.block(nodes)
+
+        self.meanwhile[promotion.product] = meanwhile
+        self._promoted.add(group)
+        with when(left > 0):
+            stages.wait()
+        node.emit(turn)
+        self._release(ring, previous, previous >= 0)
 
     def store_by_tma(self, store: Store, elements: Elements) -> bool:
         plan, dtype = self.plan, store.window.buffer.dtype

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ferrule import lang as T
 from ferrule.errors import KernelError
 from ferrule.ir import visit
 from ferrule.ir.nodes import Block, Body, Expr, For, If, Jump, Stmt, While
 from ferrule.lang.core.context import current
+from ferrule.lang.core.values import Value
 from ferrule.tile.program.formulas import Variable
 from ferrule.tile.program.operations import Definition, Operation, Reduce, operation_of
 
@@ -35,6 +37,17 @@ class Node:
     @property
     def is_in_loop(self) -> bool:
         return any(outer.is_loop for outer in self.ancestors())
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it is a `for`, and no jump cuts a turn of it short."""
+        return isinstance(self.statement, For) and not any(x.may_escape for x in self.blocks[0])
+
+    def count_turns(self) -> Value:
+        header = self.statement
+        assert isinstance(header, For)
+        distance = T.int64(Value(header.stop)) - T.int64(Value(header.start))
+        return T.int32(T.min(T.max(T.ceildiv(distance, Value(header.step)), 0), 1 << 30))
 
     def ancestors(self) -> Iterator[Node]:
         """From the innermost."""

@@ -18,10 +18,9 @@ class Tiling:
     tokens: int
     channels: int
     warps: int
-    groups: int = 1  # In a turn of the loop. Small products run together, to hide their latency.
 
 
-HOPPER_TILINGS = Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 2), Tiling(128, 256, 8)
+HOPPER_TILINGS = Tiling(64, 64, 4), Tiling(128, 64, 8), Tiling(128, 224, 8), Tiling(128, 256, 8)
 MMA_TILINGS = Tiling(32, 32, 4), Tiling(128, 128, 8)
 CPU_TILING = Tiling(16, 64, 1)
 
@@ -41,41 +40,21 @@ class Problem:
     y: AnyFloats
 
 
-def _product(p: Problem, m: T.Value, n: T.Value, group: Index, tiling: Tiling) -> tile.Tile:
-    x = tile.load(p.x, (m, group * GROUP), (tiling.tokens, GROUP))
-    return x @ tile.load(p.w, (group, n, 0), (tiling.channels, GROUP)).T
-
-
-def _scales(p: Problem, m: T.Value, n: T.Value, group: Index, tiling: Tiling) -> list[tile.Tile]:
-    """Those of the tokens, and that of each block of weights."""
-    own = tile.load(p.x_scales, (T.min(group, p.x_scales.shape[0] - 1), m), tiling.tokens)
-    starts = range(0, tiling.channels, GROUP)
-    return [own, *(tile.load(p.block_scales, ((n + i) // GROUP, group, 0), 1) for i in starts)]
-
-
-def _added(sums: tile.Tile, scales: list[tile.Tile] | None, product: tile.Tile) -> tile.Tile:
-    """Sums of int8 are exact. The library promotes each product of FP8 to float32."""
-    if scales is None:
-        return sums + product
-    own, block, *others = scales
-    for i, other in enumerate(others, 1):
-        block = tile.where(tile.arange(sums.shape[1]) < i * GROUP, block, other)
-    return cast(tile.Tile, T.fma(product.astype("float32"), own[:, None] * block, sums))
-
-
-def _after_turn(
-    sums: tile.Tile,
-    p: Problem,
-    m: T.Value,
-    n: T.Value,
-    first: Index,
-    tiling: Tiling,
-    has_groups: bool,
+def _with_group(
+    sums: tile.Tile, p: Problem, m: T.Value, n: T.Value, group: Index, has_scales: bool
 ) -> tile.Tile:
-    places = [(p, m, n, first + i, tiling) for i in range(tiling.groups)]
-    for term in [(_scales(*at) if has_groups else None, _product(*at)) for at in places]:
-        sums = _added(sums, *term)
-    return sums
+    """Sums of int8 are exact. The library promotes each product of FP8 to float32."""
+    tokens, channels = sums.shape
+    if has_scales:  # Loaded just before the codes, these arrive in the same stage.
+        own = tile.load(p.x_scales, (T.min(group, p.x_scales.shape[0] - 1), m), tokens)
+        starts = range(0, channels, GROUP)
+        blocks = [tile.load(p.block_scales, ((n + i) // GROUP, group, 0), 1) for i in starts]
+    x = tile.load(p.x, (m, group * GROUP), (tokens, GROUP))
+    product = x @ tile.load(p.w, (group, n, 0), (channels, GROUP)).T
+    if not has_scales:
+        return sums + product
+    theirs = tile.where(tile.arange(channels) < GROUP, *blocks) if blocks[1:] else blocks[0]
+    return cast(tile.Tile, T.fma(product.astype("float32"), own[:, None] * theirs, sums))
 
 
 @T.inline
@@ -85,8 +64,8 @@ def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
     is_exact = T.meta_var(p.x.dtype == "int8" and not has_groups)
     for m, n in tile.blocks(extents, steps, warps=tiling.warps, stages=16):
         sums = tile.zeros(steps, "int32" if is_exact else "float32")
-        for first in range(0, p.w.shape[0], tiling.groups):
-            sums = _after_turn(sums, p, m, n, first, tiling, has_groups)
+        for group in range(p.w.shape[0]):
+            sums = _with_group(sums, p, m, n, group, has_groups)
         own = 1.0 if has_groups else tile.load(p.x_scales, (0, m), tiling.tokens)[:, None]
         channel_scales = tile.load(p.channel_scales, (0, n), tiling.channels)
         result = sums * (p.alpha * own) * channel_scales
@@ -100,23 +79,33 @@ def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
             tile.store(outputs[2], (m, n), result)
 
 
+def _tilings(has_groups: bool) -> list[Tiling]:
+    """With groups, a tile lies within a block of weights, or starts where one does."""
+    usual = HOPPER_TILINGS if ferrule.target().arch == "sm_90a" else MMA_TILINGS
+    return [x for x in usual if not has_groups or x.channels.bit_count() == 1]
+
+
 def _duration(p: Problem, tiling: Tiling) -> T.Value:
-    """Tiles run in waves, and each takes as long as its products and its loads."""
+    """Tiles run in waves of 132, and each takes as long as its products and its loads."""
     tiles = T.ceildiv(p.x.shape[0], tiling.tokens) * T.ceildiv(p.w.shape[1], tiling.channels)
     each = tiling.tokens * tiling.channels + 64 * (tiling.tokens + tiling.channels)
     return T.ceildiv(tiles, 132) * each
 
 
 @T.inline
-def multiply(p: Problem, has_groups: Condition) -> None:
-    if ferrule.target().device == "cpu":
-        multiply_in_tiles(p, CPU_TILING, True)
-        return
-    tilings = T.meta_var(HOPPER_TILINGS if ferrule.target().arch == "sm_90a" else MMA_TILINGS)
+def _multiply_on_gpu(p: Problem, has_groups: bool) -> None:
+    tilings = T.meta_var(_tilings(has_groups))
     ranks = [_duration(p, tiling) * len(tilings) + i for i, tiling in enumerate(tilings)]
     for i, tiling in enumerate(tilings):
         if ranks[i] == min(*ranks):
-            if has_groups:
-                ferrule.on_demand(multiply_in_tiles, p, tiling, True)
-            else:
-                ferrule.on_demand(multiply_in_tiles, p, tiling, False)
+            ferrule.on_demand(multiply_in_tiles, p, tiling, has_groups)
+
+
+@T.inline
+def multiply(p: Problem, has_groups: Condition) -> None:
+    if ferrule.target().device == "cpu":
+        multiply_in_tiles(p, CPU_TILING, True)
+    elif has_groups:
+        _multiply_on_gpu(p, True)
+    else:
+        _multiply_on_gpu(p, False)

@@ -164,11 +164,10 @@ class W8A8MatmulPlugin(MatmulShapes):
     def examples(rng: np.random.Generator) -> Examples:
         """Ragged sizes with each kind of scale. Other numbers of rows are generated from these."""
         for dtype, format, block, scale, n, x_shape, c_shape in (
-            ("float16", "fp8", None, "token", 40, (13, 272), None),
-            ("float16", "fp8", (128, 128), "group", 136, (3, 141), None),
-            ("float32", "fp8", None, "token", 3, (1, 4141), None),
-            ("bfloat16", "int8", None, 0.02, 72, (13, 200), (72,)),
-            ("bfloat16", "int8", None, "group", 17, (2, 3, 177), (2, 1, 17)),
+            ("float16", "fp8", None, "token", 40, (13, 272), (40,)),
+            ("bfloat16", "fp8", (128, 128), "group", 136, (2, 3, 141), (2, 1, 136)),
+            ("float32", "fp8", None, 0.01, 3, (1, 4141), None),
+            ("bfloat16", "int8", None, "token", 72, (13, 200), None),
         ):
             matrix = rng.standard_normal((n, x_shape[-1]))
             weight = ferrule.quantize(matrix, format=format, block=block)

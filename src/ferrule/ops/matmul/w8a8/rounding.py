@@ -69,7 +69,7 @@ def round_x(
     elif depth <= 4 * RUN_OF_A_WARP:
         ferrule.on_demand(round_tokens, x, depth, stored, codes, scales, 4)
     else:
-        ferrule.on_demand(round_tokens, x, depth, stored, codes, scales, 8)
+        ferrule.on_demand(round_tokens, x, depth, stored, codes, scales, 16)
 
 
 @T.inline
