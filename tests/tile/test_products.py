@@ -98,6 +98,23 @@ def test_a_large_product_is_scaled_and_added_in_pieces(form, shape):
         )
 
 
+@T.jit
+def promoted_runs(a: T.Buffer, b: T.Buffer, out: T.Buffer):
+    for m, n in tile.blocks(out.shape, (64, 32), stages=2):
+        sums, left = tile.zeros((64, 32)), tile.load(a, (m, 0), (64, 32))
+        for turns in range(4):  # The inner loop has no turn at first.
+            for k in range(turns * 32, 0, -32):
+                sums += left @ tile.load(b, (n, k), (32, 32)).T
+            sums += left @ tile.load(b, (n, 0), (32, 32)).T
+        tile.store(out, (m, n), sums)
+
+
+@forms(slow=[HOPPER])
+def test_a_loop_that_promotes_shares_its_stages(form):
+    a, b = small((128, 32), "float8_e4m3fn"), small((96, 128), "float8_e4m3fn")
+    form.compare(promoted_runs, (a, b, small((128, 96))))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((5, 3, 7), "float16"), ((1, 24, 40), "int8"), ((9, 1, 1), "float32")]
