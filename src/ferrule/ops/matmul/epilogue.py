@@ -69,15 +69,13 @@ def any_floats(tensor: FloatTensor) -> AnyFloats:
 class Epilogue:
     """Scales a sum, adds its element of c, and stores it. Made in host code for the kernels."""
 
-    def __init__(self, plugin: MatmulShapes, c: FloatTensor | None, y: FloatTensor) -> None:
+    def __init__(self, plugin: MatmulShapes, c: FloatTensor, y: FloatTensor) -> None:
         self.alpha, self.beta = plugin.alpha, plugin.beta
         self.channels = y.shape[-1]
-        self.y = any_floats(y)
-        self.c = None if c is None else any_floats(c)
-        if c is not None:
-            self.c_columns, self.c_rows = c.shape[-1], T.prod(c.shape[:-1])
-            self.row_of_c = _rows_of_c(c, y)
-            self.is_mapped = self.row_of_c.size > 0
+        self.y, self.c = any_floats(y), any_floats(c)
+        self.c_columns, self.c_rows = c.shape[-1], T.prod(c.shape[:-1])
+        self.row_of_c = _rows_of_c(c, y)
+        self.is_mapped = self.row_of_c.size > 0
 
     @T.inline
     def start_of_c(self, token: Index) -> Index:
@@ -87,7 +85,7 @@ class Epilogue:
     @T.inline
     def finish(self, token: Index, channel: Index, product: Numeric) -> Numeric:
         result = self.alpha * product
-        if self.c is not None and self.beta != 0:  # With beta = 0, even a NaN in c is ignored.
+        if self.beta != 0:  # Otherwise c may be absent, and even a NaN in it is ignored.
             column = channel if self.c_columns > 1 else 0
             result += self.beta * self.c.load(self.start_of_c(token) + column)
         return result

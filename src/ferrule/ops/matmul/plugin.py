@@ -108,30 +108,30 @@ class Matmul(MatmulShapes):
     def float32_tables(self) -> T.Buffer:
         return tables.group_tables(self.stored(), None, "float32")
 
-    def enqueue(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+    def enqueue(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         self._multiply(x, c, y, hopper.multiply)
 
     @ferrule.tactic(100, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
-    def square_wgmma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+    def square_wgmma_tiles(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         self._multiply(x, c, y, partial(hopper.multiply_in_waves, choices=(hopper.SQUARE,)))
 
     @ferrule.tactic(101, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
-    def wide_wgmma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+    def wide_wgmma_tiles(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         self._multiply(x, c, y, partial(hopper.multiply_in_waves, choices=(hopper.WIDE,)))
 
     @ferrule.tactic(102, device="cuda", compute_capability=(90, 90), when=_has_16_bit_activations)
-    def narrow_mma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+    def narrow_mma_tiles(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         self._multiply(x, c, y, hopper.multiply_in_narrow_tiles, fragments.TILE_K)
 
     @ferrule.tactic(103, device="cuda", compute_capability=(90, 90), when=_is_plain_bfloat16)
-    def pipelined_mma_tiles(self, x: T.Buffer, c: FloatTensor | None, y: FloatTensor) -> None:
+    def pipelined_mma_tiles(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         """What other GPUs run. It is here to be tested and timed, so few variants have it."""
         self._multiply(x, c, y, mma.multiply)
 
     def _multiply(
         self,
         x: T.Buffer,
-        c: FloatTensor | None,
+        c: FloatTensor,
         y: FloatTensor,
         on_hopper: Callable[[GpuProblem], None],
         row_multiple: int = 8,
@@ -166,7 +166,7 @@ class Matmul(MatmulShapes):
         return result.astype(self.output_dtype or x.dtype)
 
 
-def unpacked(weight: np.ndarray, shape: tuple[int, int], bits: int) -> np.ndarray:
+def unpacked(weight: ferrule.Array[np.int8], shape: tuple[int, int], bits: int) -> np.ndarray:
     """For references: the bits of each code."""
     rows = weight.view(np.uint8).reshape(shape[0], -(-shape[1] * bits // 8))
     bit = np.arange(shape[1]) * bits

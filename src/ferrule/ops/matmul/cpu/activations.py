@@ -66,7 +66,7 @@ def _stage(
 
 
 @T.inline
-def _copy(source: T.Buffer, length: Index, target: T.Buffer) -> T.Value:
+def _copy(source: T.Buffer, length: Index, target: T.Buffer) -> Index:
     """Fills the rest of `target` with zeros, and gives the bits of the largest magnitude."""
     largest = _LEAST_RANGE
     for i in range(length):

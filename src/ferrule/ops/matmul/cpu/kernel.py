@@ -99,7 +99,7 @@ def multiply_panel(
 
 
 @T.inline
-def _next_tile(tokens: T.Value) -> T.Value:
+def _next_tile(tokens: T.Value) -> Index:
     """4 + 4 beats 6 + 2, since a tile of 2 waits on its own sums."""
     return 6 if tokens >= 6 and tokens != 8 else 4 if tokens >= 4 else T.min(tokens, 2)
 
@@ -317,7 +317,7 @@ def _store_rows(
     for i in range(addends.size):
         addends[i] = -0.0
     for row in range(sums.shape[0]):
-        if epilogue.c is not None and epilogue.beta != 0 and (row == 0 or epilogue.c_rows > 1):
+        if epilogue.beta != 0 and (row == 0 or epilogue.c_rows > 1):
             start = epilogue.start_of_c(first + row)
             if epilogue.c_columns == 1:
                 addend = epilogue.beta * epilogue.c.load(start)

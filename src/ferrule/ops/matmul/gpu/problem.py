@@ -7,7 +7,7 @@ from typing import Protocol
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.decoding import fast_decoder, general_decoder
 from ferrule.ops.matmul.gpu.float32_parts import PARTS, in_bfloat16_parts
@@ -81,7 +81,9 @@ class GpuProblem:
         # Whether the fast decoder applies. Where that is a constant, kernels have a single path.
         self.is_coarse = stored.has_spans_of(self.fast.span)
         self.is_always_fast = stored.is_float and self.parts == 1
-        self.is_fast = self.is_always_fast or on_host((planes == 1) & self.is_coarse) != 0
+        self.is_fast: Condition = (
+            self.is_always_fast or on_host((planes == 1) & self.is_coarse) != 0
+        )
         # With one scale for each channel and no zero points, the main loop need read no tables.
         self.has_tables = self.fast.span < TILE_K or on_host((planes > 1) | (spans > 1)) != 0
         self.epilogue = epilogue

@@ -195,10 +195,11 @@ def _with_last_wave_apart(
 
 @T.inline
 def _launch_waves(problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Value) -> None:
+    unsplit: tuple[T.Value, ...] = (whole // _TIME_DIGIT, T.int64(problem.channels), whole, whole)
     _, cut, first, last = reduce(
         lambda best, choice: _with_last_wave_apart(problem, choices, choice, best),
         [choice for choice in choices if choice.tiling.channels == _COLUMN],
-        (whole // _TIME_DIGIT, problem.channels, whole, whole),
+        unsplit,
     )
     for launch in range(1 + (cut < problem.channels)):
         plan = T.Select(launch == 0, first, last)

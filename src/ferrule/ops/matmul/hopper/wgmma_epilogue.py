@@ -43,10 +43,9 @@ class WgmmaEpilogue:
         )
         # A quad is four adjacent channels, which can take one vector access if all are aligned.
         has_quads = problem.channels % 4 == 0
-        if c is not None:
-            uses_tma &= (epilogue.beta == 0) | (epilogue.c_rows == 1)
-            is_regular = (epilogue.c_columns > 1) & (epilogue.is_mapped == 0)
-            has_quads &= (epilogue.beta == 0) | (is_regular & T.is_aligned(c.raw, 16))
+        uses_tma &= (epilogue.beta == 0) | (epilogue.c_rows == 1)
+        is_regular = (epilogue.c_columns > 1) & (epilogue.is_mapped == 0)
+        has_quads &= (epilogue.beta == 0) | (is_regular & T.is_aligned(c.raw, 16))
         self.uses_tma = on_host(uses_tma & is_aligned) != 0
         self._has_quads = on_host(has_quads & is_aligned) != 0
         shape = (problem.tokens * self.uses_tma, problem.channels)
@@ -223,11 +222,7 @@ class WgmmaEpilogue:
         for i in T.unroll(_ROWS_AT_ONCE):
             totals[i] *= epilogue.alpha
         for dtype_index, dtype in enumerate(DTYPES):
-            if (
-                epilogue.c is not None
-                and epilogue.beta != 0
-                and epilogue.c.dtype_index == dtype_index
-            ):
+            if epilogue.beta != 0 and epilogue.c.dtype_index == dtype_index:
                 for i, token in enumerate(tokens):
                     at = T.min(T.int64(token), epilogue.c_rows - 1) * channels + column
                     addend = epilogue.c.view(dtype).vload([at], f"{dtype}x4")
