@@ -103,7 +103,7 @@ def test_a_short_list_of_outputs_works_or_is_refused(run):
 def test_an_output_that_is_written_with_its_size_is_cut_to_it(run):
     values, count = run(node("Append", ["x"], ["values", "count"]), x=X)
     assert (sorted(values), count) == ([0.5, 2, 4], 3)
-    with pytest.raises(Exception, match="beyond the end of .*`values`|`count` is outside its"):
+    with pytest.raises(Exception, match=r"beyond the end of .*`values`|`count` is outside its"):
         run(node("Append", ["x"], ["values", "count"], most=2), x=X)
 
 

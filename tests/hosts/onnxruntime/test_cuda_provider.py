@@ -68,7 +68,7 @@ def test_without_the_wait_a_fault_is_logged_and_fails_no_run(load, capfd):
 def test_a_node_that_waits_for_a_size_fails_its_own_run_in_any_case(load):
     append = node("Append", ["x"], ["values", "count"], most=2)
     session = load(model_of([append], [declare("x", "float32", [3])], ["values"]), **NO_WAIT)
-    with pytest.raises(Exception, match="beyond the end of .*`values`|`count` is outside its"):
+    with pytest.raises(Exception, match=r"beyond the end of .*`values`|`count` is outside its"):
         session.run(None, {"x": B})
     assert session.run(None, {"x": B - 2})[0].tolist() == [1]
 
