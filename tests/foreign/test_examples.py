@@ -63,9 +63,10 @@ def test_launches_mean_the_same_in_another_release(release):
 def test_an_export_holds_each_gpus_code_and_runs_without_triton(tmp_path):
     archs = [runnable_cpu_archs()[-1], "sm_90a", "sm_120", "compute_80"]
     uses = [Use(example("keep_positive").KeepPositive(), ("float32",))]
-    written = onnxruntime.export(uses, tmp_path / "lib.so", archs=archs)
-    (note,) = written.notes
+    (note,) = onnxruntime.export(uses, tmp_path / "narrow.so", archs=archs[:-1]).notes
     assert "sm_120 runs only on compute capability 12.0" in note
+    written = onnxruntime.export(uses, tmp_path / "lib.so", archs=archs)
+    assert not written.notes  # The PTX serves the rest.
     assert written.path.read_bytes().count(b"\n.target sm_80\n") >= 4  # Two kernels, in two forms.
 
     x = np.float32([3, -1, 0, 2])

@@ -69,11 +69,12 @@ def move_into_helper(failure: Exception, call: Span) -> None:
     is_placed = isinstance(failure, KernelError) and failure.span != call
     if is_placed or isinstance(failure, RecursionError):
         return
-    frames = traceback.extract_tb(failure.__traceback__)
+    launcher = _depth_of_foreign_launcher(failure)
+    frames = traceback.extract_tb(failure.__traceback__, launcher)
     own = [frame for frame in frames if is_users_file(frame.filename)]
     if own:
         frame = own[-1]
-        if _is_from_foreign_launcher(failure):
+        if launcher is not None:
             failure = error(
                 f"`{frame.name}` is a plain Python function, so it cannot launch a kernel",
                 "decorate it with @T.inline",
@@ -86,13 +87,11 @@ def move_into_helper(failure: Exception, call: Span) -> None:
         raise moved from failure
 
 
-def _is_from_foreign_launcher(failure: Exception) -> bool:
-    """Whether Triton itself tried to launch a kernel, on tensors that hold no data."""
-    return any(
-        frame.f_code.co_name == "run"
-        and frame.f_globals.get("__name__", "").partition(".")[0] in stand_ins
-        for frame, _ in traceback.walk_tb(failure.__traceback__)
-    )
+def _depth_of_foreign_launcher(failure: Exception) -> int | None:
+    """Where the traceback enters Triton, if that tried to launch on tensors that hold no data."""
+    frames = [frame for frame, _ in traceback.walk_tb(failure.__traceback__)]
+    foreign = [x for x in frames if x.f_globals.get("__name__", "").partition(".")[0] in stand_ins]
+    return frames.index(foreign[0]) if any(x.f_code.co_name == "run" for x in foreign) else None
 
 
 def located(failure: Exception, span: Span) -> KernelError:
