@@ -50,6 +50,16 @@ every_backend = pytest.mark.parametrize(
     [Backend("cpu"), Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu)],
     ids=lambda backend: backend.name,
 )
+# For plugins with so many kernels that each emulated variant takes many seconds to compile.
+every_backend_slowly = pytest.mark.parametrize(
+    "backend",
+    [
+        Backend("cpu"),
+        pytest.param(Backend("emulated"), marks=pytest.mark.slow),
+        pytest.param(Backend("cuda"), marks=pytest.mark.gpu),
+    ],
+    ids=lambda backend: backend.name,
+)
 on_hopper = pytest.mark.parametrize(
     "backend",
     [Backend("emulated"), pytest.param(Backend("cuda"), marks=pytest.mark.gpu("sm_90a"))],

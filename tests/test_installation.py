@@ -58,6 +58,7 @@ def build(project, *command):
     subprocess.run([sys.executable, *command], cwd=project, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_an_export_with_no_compiler_and_writes_nothing(tmp_path):
     build(ROOT, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")

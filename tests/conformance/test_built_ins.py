@@ -16,7 +16,13 @@ ON_TILES = (
     ferrule.ops.W8A8MatmulPlugin,
 )
 MATMULS = (ferrule.ops.QuantizedMatmulPlugin, ferrule.ops.FloatQuantizedMatmulPlugin)
-SLOW = (*ON_TILES, *MATMULS, ferrule.ops.QuantizedExpertsPlugin, ferrule.ops.RoiAlignPlugin)
+SLOW = (
+    *ON_TILES,
+    *MATMULS,
+    ferrule.ops.QuantizedExpertsPlugin,
+    ferrule.ops.RoiAlignPlugin,
+    ferrule.ops.DynamicNmsPlugin,
+)
 each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 
 

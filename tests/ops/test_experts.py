@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from arrays import to_device, to_numpy
-from backends import Backend, every_backend
+from backends import Backend, every_backend_slowly
 from ml_dtypes import bfloat16
 from quantized import assert_close, random_floats, random_weight
 
@@ -72,7 +72,7 @@ class Layer:
 INT4 = (4, 64, False)
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize(
     ("format", "options"),
     [
@@ -88,7 +88,7 @@ def test_groups_activations_and_biases(backend, format, options):
         layer.check(backend, *layer.inputs(np.float16, tokens, top_k))
 
 
-@every_backend
+@every_backend_slowly
 def test_all_tokens_at_one_expert(backend):
     layer = Layer(INT4, experts=70, hidden=64, inner=64)
     x, ids, weights = layer.inputs(np.float16, 141)
@@ -96,7 +96,7 @@ def test_all_tokens_at_one_expert(backend):
         layer.check(backend, x, np.full_like(ids, expert), weights)
 
 
-@every_backend
+@every_backend_slowly
 def test_a_tokens_result_does_not_depend_on_the_others(backend):
     layer = Layer(INT4)
     x, ids, weights = layer.inputs(np.float16, 20)
@@ -109,7 +109,7 @@ def test_a_tokens_result_does_not_depend_on_the_others(backend):
     assert np.isnan(other[-1]).all()
 
 
-@every_backend
+@every_backend_slowly
 def test_no_tokens_and_unaligned_ones(backend):
     layer = Layer(INT4)
     assert backend.run(layer.plugin(backend), *layer.inputs(np.float16, 0)).shape == (0, 192)
@@ -119,7 +119,7 @@ def test_no_tokens_and_unaligned_ones(backend):
     assert_close(to_numpy(y), layer.expected(x, ids, weights), np.float16)
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize("bad", [-1, 5, 2**32 + 1])
 def test_a_bad_id_is_reported(backend, bad):
     layer = Layer(INT4)

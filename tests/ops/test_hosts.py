@@ -48,6 +48,7 @@ def in_tensorrt(tmp_path_factory):
     return {creator.name: creator for creator in tensorrt.open_library(path).creators}
 
 
+@pytest.mark.slow
 @each_operator
 def test_tensorrt(creator, in_tensorrt, device):
     fields, inputs = example(creator)

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from backends import Backend, every_backend
+from backends import Backend, every_backend_slowly
 from quantized import assert_close, check_extremes, random_weight
 
 import ferrule
@@ -81,6 +81,7 @@ def test_shapes_that_fill_a_gpu(dtype, bits):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64-v3", "x86-64"])
 def test_older_cpus(arch):
     from ferrule.ir.target import runnable_cpu_archs
@@ -99,7 +100,7 @@ def test_older_cpus(arch):
     )
 
 
-@every_backend
+@every_backend_slowly
 def test_c_broadcasts_and_types_are_free(backend):
     rng = np.random.default_rng(1)
     weight, dense = random_weight(rng, 19, 40, 8, None, False)
@@ -128,7 +129,7 @@ def constant_weight(n, k, code=1, scale=1.0, group_size=None, **options):
     return QuantizedWeight(np.full((n, k), code), scales, group_size=group_size, **options)
 
 
-@every_backend
+@every_backend_slowly
 def test_exact_cases(backend):
     for k in (96, 7392):
         assert ones_times(backend, constant_weight(3, k), np.ones((1, k))) == {k}
@@ -142,7 +143,7 @@ def test_exact_cases(backend):
     assert ones_times(backend, constant_weight(17, 32), np.ones((17, 32)), nans, alpha=2) == {64}
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize("m", [1, 16, 33])
 def test_partial_sums_are_never_narrow(backend, m):
     x = np.zeros((m, 2560))
@@ -150,7 +151,7 @@ def test_partial_sums_are_never_narrow(backend, m):
     assert ones_times(backend, constant_weight(3, 2560), x) == {2052}
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize("group_size", [None, 32])
 def test_only_the_result_has_to_fit_its_type(backend, group_size):
     huge = constant_weight(2, 64, 127, 2.0**20, group_size)
@@ -159,11 +160,11 @@ def test_only_the_result_has_to_fit_its_type(backend, group_size):
     assert ones_times(backend, tiny, np.full((1, 64), 2.0**15)) == {127 * 64 / 2**15}
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize("m", [1, 33])
 @pytest.mark.parametrize(
     ("dtype", "bits"),
-    [pytest.param(bfloat16, 8, marks=pytest.mark.slow), (bfloat16, 4), (np.float32, 8)],
+    [(bfloat16, 8), (bfloat16, 4), (np.float32, 8)],
 )
 def test_x_times_the_codes_need_not_fit_float32(backend, dtype, bits, m):
     def run(x, **fields):
@@ -172,7 +173,7 @@ def test_x_times_the_codes_need_not_fit_float32(backend, dtype, bits, m):
     check_extremes(run, dtype, bits, m)
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize("m", [1, 9])
 def test_float32_keeps_every_bit_large_or_small(backend, m):
     def times(weight, values):
@@ -189,7 +190,7 @@ def test_float32_keeps_every_bit_large_or_small(backend, m):
         np.testing.assert_array_equal(times(small, np.full(64, special)), [special] * 2)
 
 
-@every_backend
+@every_backend_slowly
 def test_one_scale_for_all_and_the_smallest_set_of_fields(backend):
     codes = np.int8([[1, -2, 3], [4, 5, -128]])
     assert ones_times(backend, QuantizedWeight(codes, 0.5), np.ones((1, 3))) == {1, -59.5}
