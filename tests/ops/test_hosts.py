@@ -35,6 +35,8 @@ def check(results, plugin, inputs):
     both = (x if isinstance(x, tuple) else (x,) for x in (results, plugin.reference(*inputs)))
     for found, expected in zip(*both, strict=True):
         tolerances = (2e-3, 2e-3) if expected.dtype == np.float16 else (1e-4, 1e-5)
+        if plugin.creator is ops.QuantizedExpertsPlugin:  # It rounds between its two products.
+            tolerances = 2e-3, 2e-3 * np.abs(expected).max()
         np.testing.assert_allclose(to_numpy(found), expected, *tolerances, strict=True)
 
 

@@ -28,7 +28,8 @@ _MOST_FEATURES, _MOST_CHOICES, _MOST_PAIRS = 1 << 16, 1024, 1 << 24
 # Each tiling with the most rows that an expert has, on average, where it is chosen.
 _Tilings: TypeAlias = Sequence[tuple[narrow.Tiling | wgmma.Tiling | portable.Tiling, int]]
 _ON_HOPPER: _Tilings = (
-    (narrow.Tiling(), 16),
+    (narrow.Tiling(), 12),
+    (wgmma.Tiling(96, consumers=3, steps=2, narrower=(32, 48, 64, 80), shares_loop=True), 72),
     (
         wgmma.Tiling(160, consumers=3, narrower=(32, 64, 96, 128, 144), shares_loop=True),
         _MOST_PAIRS,

@@ -132,7 +132,6 @@ class Projection:
         pairs = zip(prepared[:half], prepared[half:], strict=True)
         self.prepared = tuple(either(is_down, *pair) for pair in pairs)
         self.float16_scales = self.bfloat16_scales = self.prepared[1:]
-        self.hidden, self.down_weights = on_host(plugin.hidden_size), prepared[half]
         self._last_tile = on_host(self._stored.channels - TILE_N)
         gate_up, down = biases
         dtype_index = on_host(T.Select(is_down, down.dtype_index, gate_up.dtype_index))

@@ -13,7 +13,7 @@ ID_TYPES = ("int32", "int64")
 _WHOLE_WARP = 0xFFFFFFFF
 _BATCH = 8  # Loads that a thread has in flight.
 _TILE_MULTIPLE = 16  # Of the rows of a tile, but for an expert's last.
-_SUM_THREADS, _SUM_LANES = 128, 4
+_SUM_THREADS, _SUM_LANES = 128, 8
 
 
 @T.meta_class

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from ferrule import lang as T
+from ferrule.ops.annotations import Index
 from ferrule.ops.experts.activation import Activation
 from ferrule.ops.experts.hopper.schedule import Schedule
 from ferrule.ops.experts.projections import Projection
 from ferrule.ops.experts.routing import Routing
-from ferrule.ops.matmul.gpu.fragments import TILE_N
+from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 from ferrule.ops.matmul.hopper import narrow_tiles
 from ferrule.ops.matmul.hopper.narrow_tiles import WARP_TILES, LaneOffsets, Stage
@@ -22,7 +23,7 @@ from ferrule.ops.matmul.mma.warp_sums import WarpSums
 from ferrule.tile import TmaRing
 
 _SHARED_WORDS, _RESERVED_WORDS = 228 * 256, 256  # Of an SM, and by the driver for each CTA.
-_MOST_STAGES = 16
+_MOST_STAGES, _WHOLE_WARP = 16, 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class Tiling:
     """The consumer warps form a grid, whose columns split the channels and whose rows split K."""
 
     tokens: int = 16
-    columns: int = 4
-    ctas_per_sm: int = 2
+    columns: int = 2
+    teams: int = 4
+    ctas_per_sm: int = 1
+    share: int = 1
     depth: int = 8  # A warp's steps in a stage, times the bits of a weight.
-    prefetch: int = 6144
     rows = WARP_TILES  # So that each warp of a column finishes one of its tiles.
 
     @property
@@ -51,6 +53,25 @@ class Tiling:
         _multiply(self, problem, projection, routing, results, activation)
 
 
+class _Offsets(LaneOffsets):
+    def pin(self, table_bytes: list[T.Value]) -> None:
+        """Keeps the assembler from working the offsets out again in every turn of the main loop.
+
+        It cannot see through a shuffle. `table_bytes` has the host's offset for each 16 of K.
+        """
+
+        def kept(at: Index) -> T.Value:
+            return T.tvm_warp_shuffle(_WHOLE_WARP, at, T.lane_id())
+
+        self._x = [[[kept(at) for at in both] for both in groups] for groups in self._x]
+        self._table_bytes = table_bytes
+
+    def table_word(self, memory: T.Buffer, step: int, tile: int, k: int, plane: int) -> T.Value:
+        later = self._table_bytes[(step * TILE_K + k) // 16]
+        start = T.ptx.addr(memory.ptr_to([self._tables[tile]]), later)
+        return T.decl_buffer((16,), "uint32", data=start)[plane * 8]
+
+
 @T.inline
 def _multiply(
     tiling: Tiling,
@@ -63,56 +84,56 @@ def _multiply(
     tiles, consumers = T.meta_var((tiling.most_tiles, tiling.rows * tiling.columns))
     layout = narrow_tiles.Tiling(tiling.tokens, steps=max(tiling.depth // problem.bits, 1))
     stage = Stage(problem, layout, tiling, routing.height)
-    schedule = Schedule(projection, routing, tiles * TILE_N, tiling.ctas_per_sm)
+    schedule = Schedule(projection, routing, tiles * TILE_N, tiling.ctas_per_sm * tiling.teams)
+    ctas = on_host(T.min(schedule.clusters, T.multiprocessors() * tiling.ctas_per_sm))
     iterations = on_host(T.ceildiv(problem.packed.shape[1], stage.steps))
+    spans = [k >> problem.span_shift for k in range(0, layout.steps * TILE_K, 16)]
+    table_bytes = [on_host(span * problem.span_words * 4) for span in spans]
     groups = T.meta_var(tiling.tokens // 8)
     other_words = T.meta_var(consumers * groups * 128 + 4 * _MOST_STAGES)
-    room = _SHARED_WORDS // tiling.ctas_per_sm - _RESERVED_WORDS - other_words
+    room = (_SHARED_WORDS // tiling.share - _RESERVED_WORDS) // tiling.teams - other_words
     stages = on_host(T.min(room // stage.words, _MOST_STAGES))
     ring_words = on_host(stages * stage.words)
-    down = projection.down_weights
-    down_columns = on_host(T.ceildiv(projection.hidden, tiles * TILE_N))
-    ahead = on_host(T.min(down.shape[1] * problem.bits * 128, tiling.prefetch))
 
     T.device_entry("experts_narrow")
-    T.attr({"tirx.launch_bounds_min_blocks_per_sm": tiling.ctas_per_sm})
-    cta, thread = T.cta_id([schedule.clusters]), T.thread_id([32 * consumers + 32])
-    warp, lane = T.tvm_warp_shuffle(0xFFFFFFFF, thread // 32, 0), thread % 32
-    shared = T.alloc_buffer((ring_words + other_words,), "uint32", scope="shared.dyn", align=1024)
-    rest = T.decl_buffer((other_words,), "uint32", data=shared.ptr_to([ring_words]))
-    ring = TmaRing(rest[: 4 * _MOST_STAGES].view("uint64").view(2, _MOST_STAGES), stages)
-    outboxes = rest[4 * _MOST_STAGES :].view("float32").view(consumers, groups, 32, 4)
+    T.attr({"tirx.launch_bounds_min_blocks_per_sm": tiling.share})
+    cta, thread = T.cta_id([ctas]), T.thread_id([32 * (consumers + 1) * tiling.teams])
+    # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
+    number = T.tvm_warp_shuffle(_WHOLE_WARP, thread // 32, 0)
+    producer = number - consumers * tiling.teams  # The producers are the last warps.
+    team, warp = number // consumers if producer < 0 else producer, number % consumers
+    lane, first_own = thread % 32, team * ctas + cta
+    words = (ring_words + other_words) * tiling.teams
+    shared = T.alloc_buffer((words,), "uint32", scope="shared.dyn", align=1024)
+    start = shared.ptr_to([ring_words * tiling.teams])
+    rest = T.decl_buffer((tiling.teams, other_words), "uint32", data=start)
+    outboxes = rest[team, 4 * _MOST_STAGES :].view("float32").view(consumers, groups, 32, 4)
+
+    def ring_of(team: Index) -> TmaRing:
+        return TmaRing(rest[team, : 4 * _MOST_STAGES].view("uint64").view(2, -1), stages)
+
+    ring = ring_of(team)
     column, row = divmod(warp, tiling.rows)
 
-    def memory() -> T.Buffer:
-        return shared[ring.stage * stage.words :]
+    def memory(position: T.Value) -> T.Buffer:
+        start = T.ptx.addr(shared.data, 4 * (team * ring_words + position * stage.words))
+        return T.decl_buffer((stage.words,), "uint32", data=start)
 
     def produce(count: T.Value) -> None:
-        for tile in T.serial(cta, count, schedule.clusters, unroll=False):
+        for tile in T.serial(first_own, count, schedule.clusters, unroll=False):
             first, channel, _ = schedule.locate(tile)
             for index in T.serial(iterations, unroll=False):
                 ring.acquire()
                 ring.expect(ring.stage, stage.bytes(tiles))
                 full = ring.barrier(ring.stage)
-                stage.fetch_weights(memory(), full, index, channel // TILE_N, tiles)
-                stage.fetch_activations(memory(), full, index, first)
+                stage.fetch_weights(memory(ring.stage), full, index, channel // TILE_N, tiles)
+                stage.fetch_activations(memory(ring.stage), full, index, first)
                 ring.advance()
-        if tiling.prefetch and not projection.is_down:
-            prefetch_down()
-
-    def prefetch_down() -> None:
-        """Keeps memory busy between the kernels, with the start of this CTA's first tile there."""
-        token_tile, own = divmod(cta, down_columns)
-        expert, _, rows, _ = routing.tile(T.min(token_tile, routing.tiles.shape[0] - 1))
-        if rows > 0 and token_tile < routing.tiles.shape[0]:
-            first = expert * (projection.hidden // TILE_N) + own * tiles
-            for tile in T.serial(first, T.min(first + tiles, down.shape[0]), unroll=False):
-                T.ptx["cp.async.bulk.prefetch.L2.global"](down[tile, :].data, T.uint32(ahead))
 
     def multiply_tile(sums: WarpSums, offsets: LaneOffsets, tokens: int, is_fast: bool) -> None:
         for _ in T.serial(iterations, unroll=False):
             ring.wait()
-            own = memory()
+            own = memory(T.tvm_warp_shuffle(_WHOLE_WARP, ring.stage, 0))
             for step in tuple(range(layout.steps)):
                 b, weights = offsets.activations(own, step, tokens), offsets.weights(own, step)
                 if is_fast:
@@ -126,7 +147,7 @@ def _multiply(
             sums.undo_shrinkage()
 
     def sync_column() -> None:
-        T.ptx.bar.sync(1 + column, 32 * tiling.rows)
+        T.ptx.bar.sync(1 + team * tiling.columns + column, 32 * tiling.rows)
 
     def store(values: T.Value, token: T.Value, rows: T.Value, channel: T.Value) -> None:
         """A lane's four results: two tokens from `token`, for each of its two channels."""
@@ -143,11 +164,12 @@ def _multiply(
         first, channel, rows = schedule.locate(tile)
         first_tile, own_tiles = channel // TILE_N, column * WARP_TILES
         sums = WarpSums(problem, (first_tile + own_tiles, first_tile + tiles), 2, tiling.tokens)
-        offsets = LaneOffsets(stage, layout, row, own_tiles, first_tile, tiles)
+        offsets = _Offsets(stage, layout, row, own_tiles, first_tile, tiles)
+        offsets.pin(table_bytes)
         bias_bits = projection.load_biases(channel + warp * TILE_N)
         if not problem.is_fast:
             multiply_tile(sums, offsets, tiling.tokens, False)
-        elif T.tvm_warp_shuffle(0xFFFFFFFF, rows, 0) <= 8:
+        elif T.tvm_warp_shuffle(_WHOLE_WARP, rows, 0) <= 8:
             multiply_tile(sums, offsets, 8, True)
         else:
             multiply_tile(sums, offsets, tiling.tokens, True)
@@ -164,15 +186,16 @@ def _multiply(
                 values = (even if row == 0 else odd) + sent + T.vector(low, low, high, high)
                 store(values, first + group * 8 + lane % 4 * 2, first + rows, within)
 
-    if warp == consumers:
+    if thread == 32:
         stage.prefetch_maps()
-    ring.initialize(consumers)
+    for each in tuple(range(tiling.teams)):
+        ring_of(each).initialize(consumers)
     T.ptx.fence.mbarrier_init.release.cluster()
     T.cuda.cta_sync()
-    count = schedule.count_tiles(cta)
+    count = schedule.count_tiles(first_own)
     T.ptx.griddepcontrol.launch_dependents()
-    if warp < consumers:
-        for tile in T.serial(cta, count, schedule.clusters, unroll=False):
+    if producer < 0:
+        for tile in T.serial(first_own, count, schedule.clusters, unroll=False):
             compute(tile)
     elif T.cuda.elect_sync():
         produce(count)

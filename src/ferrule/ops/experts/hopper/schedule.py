@@ -32,7 +32,10 @@ class Schedule:
         """Waits for the kernel before, and ends a CTA that has no tile."""
         T.ptx.griddepcontrol.wait()
         # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
-        count = T.tvm_warp_shuffle(0xFFFFFFFF, self._entry(cluster)[3], 0) * self._columns
+        count = (
+            T.tvm_warp_shuffle(0xFFFFFFFF, self._entry(T.min(cluster, self.clusters - 1))[3], 0)
+            * self._columns
+        )
         if cluster >= count:
             T.thread_return()
         return count
