@@ -37,7 +37,8 @@ def require_passing(creator, place, wanted):
             for case in cases
             if case.is_wanted or (case.parent and case.parent.is_wanted and is_short(case))
         ]
-    if place.name == "sm_90a" and creator in (*ON_TILES, ferrule.ops.QuantizedExpertsPlugin):
+    is_experts = place.is_checked and creator is ferrule.ops.QuantizedExpertsPlugin
+    if is_experts or (place.name == "sm_90a" and creator in ON_TILES):
         cases = [case for case in cases if case.is_wanted]  # Each emulated tile takes a while.
     if place.name == "sm_90a" and creator is ferrule.ops.W8A8MatmulPlugin:
         # Its own tests check int8, which would double the compiling here.

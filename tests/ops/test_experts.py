@@ -78,7 +78,7 @@ INT4 = (4, 64, False)
     [
         (INT4, {}),
         ((4, None, False), {"activation": "gelu_tanh"}),
-        (INT4, {"hidden": 144, "inner": 80}),
+        pytest.param(INT4, {"hidden": 144, "inner": 80}, marks=pytest.mark.slow),
         ((4, 32, True), {"has_biases": True, **GPT_OSS}),
     ],
 )

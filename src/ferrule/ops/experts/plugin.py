@@ -267,6 +267,7 @@ class QuantizedExpertsPlugin:
         for hidden, inner, group_size, symmetric, tokens, options in (
             (64, 64, 32, False, 5, clamped),
             (80, 48, None, True, 17, {"activation": "gelu_tanh"}),
+            (16, 16, None, True, 146, {}),
         ):
             gate_up, down = (
                 ferrule.quantize(
