@@ -2,6 +2,9 @@
 
 The producer runs on into the next tile while the consumers finish one, so memory is never idle.
 This takes `mma.sync`, because a `wgmma` for 8 tokens is too slow to keep up with memory.
+
+An SM has one CTA, of several *teams* that each have a producer and a ring. Smaller CTAs would start
+while the kernel before still runs, and crowd onto whichever SMs were free then.
 """
 
 from __future__ import annotations
@@ -28,14 +31,11 @@ _MOST_STAGES, _WHOLE_WARP = 16, 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class Tiling:
-    """The consumer warps form a grid, whose columns split the channels and whose rows split K."""
+    """A team's consumer warps form a grid: columns split the channels, and rows split K."""
 
     tokens: int = 16
     columns: int = 2
     teams: int = 4
-    ctas_per_sm: int = 1
-    share: int = 1
-    depth: int = 8  # A warp's steps in a stage, times the bits of a weight.
     rows = WARP_TILES  # So that each warp of a column finishes one of its tiles.
 
     @property
@@ -82,21 +82,21 @@ def _multiply(
     activation: Activation,
 ) -> None:
     tiles, consumers = T.meta_var((tiling.most_tiles, tiling.rows * tiling.columns))
-    layout = narrow_tiles.Tiling(tiling.tokens, steps=max(tiling.depth // problem.bits, 1))
+    layout = narrow_tiles.Tiling(tiling.tokens, steps=8 // problem.bits)
     stage = Stage(problem, layout, tiling, routing.height)
-    schedule = Schedule(projection, routing, tiles * TILE_N, tiling.ctas_per_sm * tiling.teams)
-    ctas = on_host(T.min(schedule.clusters, T.multiprocessors() * tiling.ctas_per_sm))
+    schedule = Schedule(projection, routing, tiles * TILE_N, tiling.teams)
+    ctas = on_host(T.min(schedule.clusters, T.multiprocessors()))
     iterations = on_host(T.ceildiv(problem.packed.shape[1], stage.steps))
     spans = [k >> problem.span_shift for k in range(0, layout.steps * TILE_K, 16)]
     table_bytes = [on_host(span * problem.span_words * 4) for span in spans]
     groups = T.meta_var(tiling.tokens // 8)
     other_words = T.meta_var(consumers * groups * 128 + 4 * _MOST_STAGES)
-    room = (_SHARED_WORDS // tiling.share - _RESERVED_WORDS) // tiling.teams - other_words
+    room = (_SHARED_WORDS - _RESERVED_WORDS) // tiling.teams - other_words
     stages = on_host(T.min(room // stage.words, _MOST_STAGES))
     ring_words = on_host(stages * stage.words)
 
     T.device_entry("experts_narrow")
-    T.attr({"tirx.launch_bounds_min_blocks_per_sm": tiling.share})
+    T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
     cta, thread = T.cta_id([ctas]), T.thread_id([32 * (consumers + 1) * tiling.teams])
     # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
     number = T.tvm_warp_shuffle(_WHOLE_WARP, thread // 32, 0)

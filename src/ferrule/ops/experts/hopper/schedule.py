@@ -11,17 +11,18 @@ from ferrule.ops.matmul.hopper.wgmma_tiles import Place
 
 @T.meta_class
 class Schedule:
-    """The CTAs take in turn the *columns* of each token tile, which have so many channels.
+    """CTAs, or teams of warps, take in turn the *columns* of each token tile.
 
-    An expert's last column may reach into the next expert's weights. Those sums are not stored.
+    A column has `channels`. An expert's last may reach into the next expert's weights, and those
+    sums are not stored. `clusters` is the number of takers.
     """
 
     def __init__(
-        self, projection: Projection, routing: Routing, channels: int, ctas_per_sm: int
+        self, projection: Projection, routing: Routing, channels: int, per_sm: int
     ) -> None:
         self._projection, self._routing, self._channels = projection, routing, channels
         self._columns = on_host(T.ceildiv(projection.channels, channels))
-        room = T.multiprocessors() * ctas_per_sm
+        room = T.multiprocessors() * per_sm
         self.clusters = on_host(T.min(routing.tiles.shape[0] * self._columns, room))
 
     def _entry(self, tile: T.Value) -> list[T.Value]:
@@ -29,7 +30,7 @@ class Schedule:
 
     @T.inline
     def count_tiles(self, cluster: T.Value) -> T.Value:
-        """Waits for the kernel before, and ends a CTA that has no tile."""
+        """Waits for the kernel before, and ends a warp that has no tile."""
         T.ptx.griddepcontrol.wait()
         # Only through a shuffle does the compiler learn that a whole warp takes the same branch.
         count = (
