@@ -258,7 +258,7 @@ def plot(records, path):
                     )
             axis.set(xscale="log", xlabel="M", title=f"{n} x {k}, {format}")
         row[0].set(ylabel="speed over unquantized cuBLAS", ylim=(0, None))
-    axes[-1, -1].legend()
+    max(axes[:, -1], key=lambda axis: len(axis.lines)).legend()
     figure.tight_layout()
     figure.savefig(path)
 
