@@ -21,7 +21,7 @@ NARROW, PIPELINED, PLANNED = 102, 103, 1
 
 
 def with_a_given_plan(creator):
-    @ferrule.plugin(namespace="pipelined", name=creator.name)
+    @ferrule.plugin(namespace="pipelined", name=f"Planned{creator.name}")
     class Planned(creator._definition.interface.cls):
         """Small problems can reach every tiling, and Hopper the variants that its tactic lacks."""
 
