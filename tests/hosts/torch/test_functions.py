@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")
 RANDOM = np.random.default_rng(0)
 WEIGHT = ferrule.quantize(RANDOM.standard_normal((3, 32)))
 
+EXPERTS = [ferrule.quantize(RANDOM.standard_normal((rows, 16))) for rows in (64, 32)]
+
 
 def floats(*shape, dtype=np.float32):
     return RANDOM.random(shape).astype(dtype)
@@ -45,6 +47,10 @@ CALLS = {
     "nms_padded": (lambda boxes, scores: ops.nms_padded(boxes, scores, 0.5, 4), *BOXES),
     "nonzero": (lambda x: ops.nonzero(x, index_dtype=torch.int64), SPARSE),
     "nonzero_padded": (lambda x: ops.nonzero_padded(x, 5, fill=-7), SPARSE),
+    "quantized_experts": (
+        lambda x, ids, shares: ops.quantized_experts(x, ids, shares, *EXPERTS, limit=7.0),
+        *(floats(2, 16), np.int64([[0, 1], [1, 0]]), floats(2, 2)),
+    ),
     "quantized_matmul": (
         lambda x, c: ops.quantized_matmul(x, WEIGHT, c, 2),
         floats(2, 32),

@@ -27,13 +27,12 @@ _INT4_GROUP_SIZE = 128
 
 
 def command(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The model to write.")
     ],
-    bits: Annotated[
-        int | None, typer.Option(metavar="8|4", help="The size of a weight; 8 by default.")
-    ] = None,
+    bits: Annotated[int, typer.Option(metavar="8|4", help="The size of a weight.")] = 8,
     group_size: Annotated[
         int | None,
         typer.Option(
@@ -100,11 +99,13 @@ def command(
     from ferrule.rewriting.quantization import Settings, quantize_model
 
     refuse_overwriting([output, Path(f"{output}.data")], calibration or ())
-    if activations == "fp8" and bits in (None, 8):
+    if activations == "fp8" and bits == 8:
         format = format or "fp8"
     if int8_activations and activations:
         raise ArgumentError("give --activations, for GPUs, or --int8-activations, for CPUs")
-    scheme = _scheme(bits, group_size, asymmetric, format, block)
+    source = context.get_parameter_source("bits")
+    given_bits = bits if source and source.name == "COMMANDLINE" else None
+    scheme = _scheme(given_bits, group_size, asymmetric, format, block)
     if int8_activations and scheme.format.float_type is not None:
         raise ArgumentError(f"--int8-activations is for integer weights, not {format}")
     settings = Settings(
