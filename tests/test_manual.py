@@ -52,6 +52,7 @@ def test_the_examples_run_as_written(page):
 
 
 @pytest.mark.usefixtures("new_project")
+@pytest.mark.slow
 def test_the_tutorial_leads_from_an_empty_folder_to_each_host(request):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("torch")

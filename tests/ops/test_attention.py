@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from backends import Backend, every_backend
+from backends import Backend, every_backend_slowly
 from kernel_support import kernel_problems
 
 import ferrule
@@ -28,7 +28,7 @@ def assert_close(found, wanted):
     np.testing.assert_allclose(found.astype(np.float64), wanted, rtol=step, atol=2 * step)
 
 
-@every_backend
+@every_backend_slowly
 @pytest.mark.parametrize(
     ("is_causal", "queries", "keys", "size", "value_size"),
     [

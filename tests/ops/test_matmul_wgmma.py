@@ -76,6 +76,7 @@ def test_the_checker_finds_no_fault():
 
 
 @on_hopper
+@pytest.mark.slow
 def test_a_short_last_wave_is_launched_apart(backend):
     def run(*inputs, **fields):
         return backend.run(backend.creator(QuantizedMatmulPlugin)(**fields), *inputs)

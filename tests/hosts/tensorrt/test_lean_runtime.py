@@ -42,6 +42,7 @@ def test_the_registry_loads_creates_and_unloads(plain, major):
 
 
 @pytest.mark.parametrize("mode", ["dlopen", "load once"])
+@pytest.mark.slow
 def test_a_library_can_register_itself(self_registering, major, mode):
     run_beside_tensorrt(major, "in_registry.py", mode, self_registering)
 
