@@ -138,6 +138,7 @@ def test_a_build_times_only_the_nodes_whose_pin_does_not_apply():
         assert layers[0]["tactic"] == built
 
 
+@pytest.mark.slow
 def test_onnx_runtime_gives_the_shapes_and_honours_the_pin():
     pytest.importorskip("onnxruntime")
     doubled = helper.make_node("Concat", ["x", "x"], ["both"], axis=0)

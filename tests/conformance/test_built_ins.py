@@ -21,7 +21,9 @@ SLOW = (
     *MATMULS,
     ferrule.ops.QuantizedExpertsPlugin,
     ferrule.ops.RoiAlignPlugin,
+    ferrule.ops.NmsPlugin,
     ferrule.ops.DynamicNmsPlugin,
+    ferrule.ops.UniquePlugin,
 )
 each_built_in = pytest.mark.parametrize("creator", BUILT_INS, ids=lambda creator: creator.name)
 

@@ -130,6 +130,7 @@ def test_the_report_says_what_was_not_varied():
     assert "Not varied\n    scaleBy is always 4\n    x only holds values from 0.0" in out
 
 
+@pytest.mark.slow
 def test_code_that_only_a_gpu_can_run_is_compiled_and_said_not_to_have_run():
     names = ("--plugin", "GpuOnly", "--plugin", "GpuOnlyAndMisspelt", "--plugin", "GpuOnlyOnAGpu")
     status, out, _ = ferrule_command("check", FLAWED, "--device", "cpu", *names)

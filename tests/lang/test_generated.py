@@ -152,6 +152,7 @@ def test_expressions_mean_what_numpy_says(device, rng):
 
 @few
 @given(seeds)
+@pytest.mark.slow
 def test_folded_constants_mean_the_same(device, rng):
     check_expressions(device, Expressions(rng, INTEGERS + FLOATS, only_constants=True), 20)
 

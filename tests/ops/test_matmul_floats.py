@@ -26,7 +26,7 @@ def each_variant(*elsewhere):
                 Backend(name),
                 dtype,
                 bits,
-                marks=[pytest.mark.gpu] * (name == "cuda"),
+                marks={"cuda": pytest.mark.gpu, "emulated": pytest.mark.slow}.get(name, ()),
                 id=f"{name}-{dtype.__name__}-{bits}",
             )
             for name, dtype, bits in (*elsewhere, *on_gpu)

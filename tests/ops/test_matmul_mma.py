@@ -86,6 +86,7 @@ def test_narrow_ctas_of_every_width_and_depth(backend):
         (np.float32, 4, [(5, 70, 1333, 16, True, (5, 70))]),
     ],
 )
+@pytest.mark.slow
 def test_few_tokens_as_ampere_runs_them(dtype, bits, problems):
     def run(*inputs, **fields):
         return ferrule.emulated(QuantizedMatmulPlugin, "sm_80", check=True)(**fields)(*inputs)

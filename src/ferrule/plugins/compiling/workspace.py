@@ -142,8 +142,8 @@ class HostFormulas:
                 for index in turns:
                     self._values[stmt.var] = constant(index)
                     self._follow(stmt.body)
-            case For() if turns := self._turns_over_parts(stmt):
-                self._each_turn(stmt, turns)
+            case For() if most := self._turns_over_parts(stmt):
+                self._each_turn(stmt, most)
             case For() | While():
                 self._loop(stmt)
             case Block(label, body):
