@@ -370,3 +370,9 @@ def test_a_cuda_graph_outlasts_any_number_of_other_settings():
     assert lookup(on_gpu, table=other).item() == 25
     graph.replay()
     assert y.item() == 9.5
+
+
+def test_a_field_keeps_the_sign_of_its_zero():
+    x, b = torch.ones(1), torch.tensor([-0.0])
+    results = [operator(Affine)(x, b=b, a=a) for a in (0.0, -0.0)]
+    assert [y.signbit().item() for y in results] == [False, True]

@@ -39,7 +39,7 @@ class Family:
         self.versions = versions
         self.arrays = arrays  # Fields: the arrays in host memory, and the names of the others.
         self.on_device = on_device  # Positions of the arguments that are constant inputs.
-        self.plugins: dict[tuple[Any, ...], Plugin] = {}
+        self.plugins: dict[str, Plugin] = {}
         self.watchers: list[weakref.ref[Any]] = []
 
 
@@ -49,7 +49,6 @@ class Instances:
         self._schema = schema
         self._array_positions = tuple(schema.arrays.values())
         self._setting_positions = tuple(schema.settings.values())
-        self._has_lists = any(schema.parameters[i].type[-1] == "]" for i in self._setting_positions)
         self._families: dict[tuple[Any, ...], Family] = {}
 
     def find(self, arguments: Sequence[Any]) -> tuple[Plugin, list[int]]:
@@ -70,10 +69,8 @@ class Instances:
         if family is None or family.versions != versions:
             family = self._start_family(place, versions, arguments)
         values = [arguments[position] for position in self._setting_positions]
-        if self._has_lists:
-            values = [tuple(value) if isinstance(value, list) else value for value in values]
-        plugin = family.plugins.get(settings := tuple(values))
-        return plugin or self._add_plugin(family, settings), family.on_device
+        plugin = family.plugins.get(repr(values))  # As numbers, -0.0 and 0.0 would be one key.
+        return plugin or self._add_plugin(family, values), family.on_device
 
     def _untracked(self, array: Any) -> object:
         """A version that equals no other, for a tensor that does not count its changes."""
@@ -133,7 +130,7 @@ class Instances:
         widened: NDArray[Any] = array.detach().cpu().to(dtype).numpy()
         return widened
 
-    def _add_plugin(self, family: Family, settings: tuple[Any, ...]) -> Plugin:
+    def _add_plugin(self, family: Family, settings: list[object]) -> Plugin:
         chosen = dict(zip(self._schema.settings, settings, strict=True))
         fields = {name: value for name, value in chosen.items() if value is not None}
         if relatives := list(family.plugins.values()):
@@ -143,7 +140,7 @@ class Instances:
             plugin = relatives[-1].clone(**(defaults | fields))
         else:
             plugin = self.creator.create(family.arrays | fields, borrow=True)
-        remember(family.plugins, settings, plugin, _MOST_SETTINGS)
+        remember(family.plugins, repr(settings), plugin, _MOST_SETTINGS)
         return plugin
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ _METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "mxfp4", OUR
 _LAYOUTS = ("gptq", "gptq_v2", "gemm")
 _COMPRESSED = "int float naive pack nvfp4-pack mxfp4-pack"
 # For a method, a setting that may be at any depth, and the values of it that can be read.
-_VARIETIES: dict[str, tuple[str, list[object]]] = {
+_VARIETIES: dict[str, tuple[str, Sequence[object]]] = {
     "compressed-tensors": (
         "format",
         [f"{kind}-quantized" for kind in _COMPRESSED.split()] + ["dense", "mixed-precision"],
