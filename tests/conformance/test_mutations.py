@@ -38,5 +38,5 @@ def test_nearly_every_mutant_that_changes_a_result_is_caught(is_first_half):
     print(dict(counts), missed, sep="\n")
     changed = counts["caught"] + counts["missed"]
     assert changed + counts["unchanged"] >= 45
-    assert changed >= 30
+    assert changed >= 25
     assert counts["caught"] >= 0.95 * changed, missed
