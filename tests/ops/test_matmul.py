@@ -240,12 +240,12 @@ def test_a_graph_outlasts_any_number_of_other_settings():
 
     weight, graph = constant_weight(64, 256), torch.cuda.CUDAGraph()
     x = torch.ones(256, dtype=torch.float16)
-    for alpha in range(20):  # On the CPU, so that none of these holds the GPU's weights.
+    for alpha in range(40):  # On the CPU, so that none of these holds the GPU's weights.
         quantized_matmul(x, weight, alpha=alpha)
     on_gpu = x.cuda()
     with torch.cuda.graph(graph):
         y = quantized_matmul(on_gpu, weight, alpha=0.5)
-    for alpha in range(20, 24):
+    for alpha in range(40, 44):
         quantized_matmul(x, weight, alpha=alpha)
     other = constant_weight(64, 256, code=3)  # It would take over the memory that was freed.
     assert quantized_matmul(on_gpu, other).tolist() == [768] * 64
@@ -262,7 +262,14 @@ def test_only_a_few_settings_of_a_weight_are_kept():
     for alpha in range(40):
         assert (quantized_matmul(x, weight, alpha=alpha) == alpha * plain).all()
     assert first() is not None
-    assert len(call._plugins[weight]) == call._MOST_SETTINGS
+    assert len(call._plugins[weight]) == 32
+
+
+def test_alpha_keeps_the_sign_of_its_zero():
+    weight, x = constant_weight(2, 4), np.ones(4, np.float16)
+    c = np.full(2, -0.0, np.float16)
+    results = [quantized_matmul(x, weight, c, alpha) for alpha in (0.0, -0.0)]
+    assert [np.signbit(y).tolist() for y in results] == [[False, False], [True, True]]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.dispatch.dtypes import CODES, is_widened
 from ferrule.hosts.torch.schema import Schema
 from ferrule.ir.types import TYPE_NAMES
-from ferrule.plugins.calling.access import remember
+from ferrule.plugins.calling.access import add_clone
 from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.runtime import abi
@@ -28,7 +28,6 @@ from ferrule.runtime.tensor import numpy_dtype
 from ferrule.runtime.torch_calls import follow_optimizers
 from ferrule.runtime.torch_internals import version_of
 
-_MOST_SETTINGS = 32
 _LARGE_ARRAY = 1 << 16
 
 
@@ -39,7 +38,7 @@ class Family:
         self.versions = versions
         self.arrays = arrays  # Fields: the arrays in host memory, and the names of the others.
         self.on_device = on_device  # Positions of the arguments that are constant inputs.
-        self.plugins: dict[str, Plugin] = {}
+        self.plugins: dict[Hashable, Plugin] = {}
         self.watchers: list[weakref.ref[Any]] = []
 
 
@@ -69,7 +68,7 @@ class Instances:
         if family is None or family.versions != versions:
             family = self._start_family(place, versions, arguments)
         values = [arguments[position] for position in self._setting_positions]
-        plugin = family.plugins.get(repr(values))  # As numbers, -0.0 and 0.0 would be one key.
+        plugin = family.plugins.get(repr(values))
         return plugin or self._add_plugin(family, values), family.on_device
 
     def _untracked(self, array: Any) -> object:
@@ -133,15 +132,10 @@ class Instances:
     def _add_plugin(self, family: Family, settings: list[object]) -> Plugin:
         chosen = dict(zip(self._schema.settings, settings, strict=True))
         fields = {name: value for name, value in chosen.items() if value is not None}
-        if relatives := list(family.plugins.values()):
-            defaults = {
-                info.name: info.default for info in self.creator.fields if info.name in chosen
-            }
-            plugin = relatives[-1].clone(**(defaults | fields))
-        else:
-            plugin = self.creator.create(family.arrays | fields, borrow=True)
-        remember(family.plugins, repr(settings), plugin, _MOST_SETTINGS)
-        return plugin
+        defaults = {info.name: info.default for info in self.creator.fields if info.name in chosen}
+        return add_clone(
+            family.plugins, repr(settings), self.creator, defaults | fields, lambda: family.arrays
+        )
 
 
 def _is_capturing() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -9,12 +10,11 @@ import ferrule
 from ferrule import QuantizedWeight
 from ferrule.ops.annotations import DLPackTensor, TensorT
 from ferrule.ops.experts.fields import fields_of
-from ferrule.plugins.calling.access import built_in_creator, remember, traceable
+from ferrule.plugins.calling.access import add_clone, built_in_creator, traceable
 
-_MOST_SETTINGS = 16
 # For each pair of weights, the plugins that have used it. Clones share its prepared form.
 _plugins: WeakKeyDictionary[
-    QuantizedWeight, WeakKeyDictionary[QuantizedWeight, dict[tuple[object, ...], ferrule.Plugin]]
+    QuantizedWeight, WeakKeyDictionary[QuantizedWeight, dict[Hashable, ferrule.Plugin]]
 ] = WeakKeyDictionary()
 
 
@@ -65,12 +65,6 @@ def _plugin_for(
     settings = {"activation": activation, "alpha": alpha, "limit": limit, "up_offset": up_offset}
     key = (creator, *map(repr, settings.values()))
     known = _plugins.setdefault(gate_up, WeakKeyDictionary()).setdefault(down, {})
-    if (plugin := known.get(key)) is None:
-        relatives = [other for other in list(known.values()) if other.creator is creator]
-        plugin = (
-            relatives[-1].clone(**settings)
-            if relatives
-            else creator.create(fields_of(gate_up, down) | settings, borrow=True)
-        )
-        remember(known, key, plugin, _MOST_SETTINGS)
-    return plugin
+    return known.get(key) or add_clone(
+        known, key, creator, settings, lambda: fields_of(gate_up, down)
+    )

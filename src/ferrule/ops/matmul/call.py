@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,19 +13,16 @@ import numpy as np
 import ferrule
 from ferrule import QuantizedWeight
 from ferrule.plugins.calling.access import (
+    add_clone,
     built_in_creator,
     dtype_name,
     is_intercepted,
     library_of,
-    remember,
     traceable,
 )
 
-_MOST_SETTINGS = 16
 # For each weight, the plugins that have used it. Clones share its prepared form.
-_plugins: WeakKeyDictionary[QuantizedWeight, dict[tuple[Any, ...], ferrule.Plugin]] = (
-    WeakKeyDictionary()
-)
+_plugins: WeakKeyDictionary[QuantizedWeight, dict[Hashable, ferrule.Plugin]] = WeakKeyDictionary()
 _orders: WeakKeyDictionary[QuantizedWeight, dict[tuple[str, str], Any]] = WeakKeyDictionary()
 
 
@@ -76,19 +74,13 @@ def _plugin_for(
     is_exact = activations is None and activation_scale is None
     creator = built_in_creator(w.plugin_name if is_exact else "W8A8MatmulPlugin")
     output_dtype = "" if output_dtype is None else dtype_name(output_dtype)
-    rounding = () if is_exact else (repr(activations), repr(activation_scale))
-    key, known = (creator, alpha, beta, output_dtype, *rounding), _plugins.setdefault(w, {})
+    key = creator, output_dtype, repr((alpha, beta, activations, activation_scale))
+    known = _plugins.setdefault(w, {})
     if (plugin := known.get(key)) is None:
         _, fields = w.plugin_for(activations, activation_scale)
         settings = {"alpha": alpha, "beta": beta, "output_dtype": output_dtype}
         settings |= {name: x for name, x in fields.items() if name.startswith("activation_")}
-        relatives = [other for other in list(known.values()) if other.creator is creator]
-        plugin = (
-            relatives[-1].clone(**settings)
-            if relatives
-            else creator.create(fields | settings, borrow=True)
-        )
-        remember(known, key, plugin, _MOST_SETTINGS)
+        plugin = add_clone(known, key, creator, settings, lambda: fields)
     return plugin
 
 

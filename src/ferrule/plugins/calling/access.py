@@ -6,7 +6,7 @@ Outside this package, nothing else reaches into either.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from ferrule.runtime.bridge import library_of
 from ferrule.runtime.tensor import dtype_name
 
 __all__ = [
+    "add_clone",
     "always_repeats",
     "built_in_creator",
     "class_of",
@@ -36,9 +37,10 @@ __all__ = [
     "native_creator",
     "native_library",
     "native_plugin",
-    "remember",
     "traceable",
 ]
+
+_MOST_CLONES = 32
 
 
 def built_in_creator(name: str) -> Creator:
@@ -107,9 +109,25 @@ def direct(plugin: Plugin, *is_used: bool) -> Callable[..., Any]:
     return call
 
 
-def remember(plugins: dict[Any, Plugin], key: object, plugin: Plugin, most: int) -> None:
-    """Adds to a cache. A full one drops its newest plugin, unless a CUDA graph has captured it."""
-    known = list(plugins.items())
-    if len(known) >= most and not known[-1][1]._is_in_graph:
-        plugins.pop(known[-1][0], None)
-    plugins[key] = plugin
+def add_clone(
+    known: dict[Hashable, Plugin],
+    key: Hashable,
+    creator: Creator,
+    settings: Mapping[str, object],
+    arrays: Callable[[], Mapping[str, object]],
+) -> Plugin:
+    """Adds to a cache of plugins that differ only in `settings`, and so share what is prepared.
+
+    The first of each creator borrows the fields that `arrays` gives. A full cache drops its newest
+    plugin, unless a CUDA graph has captured it. As numbers, -0.0 and 0.0 would be one key, so a key
+    holds their `repr`.
+    """
+    entries = list(known.items())  # Another thread may add one.
+    if relatives := [plugin for _, plugin in entries if plugin.creator is creator]:
+        plugin = relatives[-1].clone(**settings)
+    else:
+        plugin = creator.create({**arrays(), **settings}, borrow=True)
+    if len(entries) >= _MOST_CLONES and not entries[-1][1]._is_in_graph:
+        known.pop(entries[-1][0], None)
+    known[key] = plugin
+    return plugin
