@@ -1,11 +1,12 @@
 """8-bit activations, against a float64 product of operands that are rounded here."""
 
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
 from arrays import to_device, to_numpy
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from quantized import E4M3
 from tile.forms import AMPERE, HOPPER, Form, small
 
@@ -63,8 +64,12 @@ def rounded(x, format, scale):
     for k in range(0, x.shape[-1], size):
         part = np.float32(x[..., k : k + size])
         own = abs(part).max(-1, keepdims=True) / np.float32(448 if format == "fp8" else 127)
-        step = np.float32(np.maximum(own, 2.0**-126) if isinstance(scale, str) else scale)
-        scaled, middles = abs(part) * (1 / step), (levels[1:] + levels[:-1]) / 2
+        own = np.where(own < 2.0**-126, np.nextafter(own, np.float32(1)), own)
+        step = np.float32(own if isinstance(scale, str) else scale)
+        fraction, exponent = np.frexp(step)
+        with np.errstate(over="ignore"):
+            scaled = np.ldexp(abs(part), -exponent) * (1 / fraction)
+        middles = (levels[1:] + levels[:-1]) / 2
         low, high = (np.searchsorted(middles, scaled, side) for side in ("left", "right"))
         codes = np.copysign(levels[np.where(low % 2, high, low)], part)
         result[..., k : k + size] = (codes.clip(max=127) if format == "int8" else codes) * step
@@ -78,14 +83,28 @@ def weight(n, k, format, block):
     return ferrule.quantize(rng.normal(size=(n, k)) * sizes[:n, :k], format=format, block=block)
 
 
+def in_float64(w):
+    """Unlike `dequantize`, this does not round what is subnormal in float32."""
+    fields, (n, k) = w.plugin_for(w.format)[1], w.shape
+    codes = fields["weight"].view(float8_e4m3fn if w.format == "fp8" else np.int8).reshape(n, k)
+    rows, columns, scales = (
+        fields["group_rows"],
+        fields["group_size"] or max(k, 1),
+        fields["scales"],
+    )
+    at = np.arange(n)[:, None] // rows * -(-k // columns) + np.arange(k) // columns
+    return np.float64(codes) * scales.reshape(-1)[at % max(scales.size, 1)]
+
+
 def assert_agrees(place, y, x, w, scale, alpha=1.0, added=0.0):
-    left, right = rounded(x, w.format, scale), np.float64(w.dequantize()).T
+    left, right = rounded(x, w.format, scale), float(np.float32(alpha)) * in_float64(w).T
     # Within a group, FP8 tensor cores keep about 13 bits.
     sums = 2.0**-11 if w.format == "fp8" and place in ("cuda", "compute_89") else 2.0**-20
     sums += x.shape[-1] // 128 * 2.0**-25  # Each group's is rounded into a float32.
     own = {"float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}[y.dtype.name]
-    expected = alpha * left @ right + added
+    expected = left @ right + added
     allowed = sums * (abs(left) @ abs(right)) + own * (abs(expected) + abs(added))
+    allowed += x.shape[-1] * 2.0**-132  # The product of two scales may be subnormal.
     assert y.shape == expected.shape
     assert (abs(np.float64(y) - expected) <= allowed).all()
 
@@ -120,6 +139,59 @@ def test_zeros_outliers_and_what_is_not_finite(run, place, format, block, scale)
     assert not y[0].any()
     assert_agrees(place, y[:5], x[:5], w, scale)
     assert np.isnan(y[5:]).all()
+
+
+# The sizes of x, of the weights, and alpha. The result's is always ordinary.
+EXTREMES = [
+    (1e36, 1e-36, 1.0),
+    (1e-36, 1e36, 1.0),
+    (1e-41, 1e36, 1.0),
+    (1e-44, 1e37, 1.0),
+    (1e37, 1e-41, 1.0),
+    (1e-16, 1e-16, 1.0),
+    (1e17, 1e17, 1.0),
+    (1e30, 1e30, 1e-36),
+    (1e-30, 1e-30, -1e36),
+    (1e36, 1e-36, 1e30),
+    (1e36, 1e-36, 1e-30),
+    (1e-36, 1e36, 1e30),
+    (1e-36, 1e36, 1e-30),
+]
+
+
+@pytest.mark.parametrize("place", ["cpu", *GPUS])
+def test_scales_from_both_ends_of_float32_meet_in_an_ordinary_result(run, place):
+    rng = np.random.default_rng(6)
+    m, n = (3, 130) if place == "cpu" else (300, 520)
+    x, matrix, c = (rng.normal(size=shape) for shape in [(m, 300), (n, 300), (m, n)])
+    for (format, block, scale), (of_x, of_w, alpha) in product(ALL_SCALINGS, EXTREMES):
+        w = ferrule.quantize(matrix * of_w, format=format, block=block)
+        scale = scale if isinstance(scale, str) else max(scale * of_x, 2.0**-126)
+        own, size = np.float32(x * of_x), of_x * of_w * alpha
+        added = (c * size).astype(bfloat16) if place in ("cpu", "cuda") and alpha < 1 else None
+        y = run(place, w, scale, own, added, alpha=alpha, beta=float(added is not None))
+        assert_agrees(place, y, own, w, scale, alpha, 0.0 if added is None else np.float64(added))
+        if isinstance(scale, str) and added is None:  # Nor is x rounded more coarsely than usual.
+            exact = alpha * np.float64(own) @ in_float64(w).T
+            assert np.linalg.norm(y - exact) < 0.04 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("place", ["cpu", "sm_90a", *GPUS])
+def test_extremes_side_by_side_do_not_disturb_each_other(run, place):
+    """Results that are really too large or too small have neighbours that are not."""
+    rng, sizes = np.random.default_rng(7), np.array([1e36, 1.0, 1e-36])
+    x, matrix = rng.normal(size=(2, 3, 384))
+    for scale in ("token", "group"):
+        w = ferrule.quantize(matrix * sizes[:, None], format="fp8")
+        own = np.float32(x * sizes[::-1, None])
+        y = run(place, w, scale, own)
+        assert (abs(y[2, 0]), y[0, 2]) == (np.inf, 0)
+        for i in range(3):
+            row = ferrule.quantize(matrix[i : i + 1] * sizes[i], format="fp8")
+            assert_agrees(place, y[i : i + 1, i : i + 1], own[i : i + 1], row, scale)
+    w = ferrule.quantize(matrix * sizes.repeat(128), format="fp8", block=(128, 128))
+    own = np.float32(x / sizes.repeat(128))
+    assert_agrees(place, run(place, w, "group", own), own, w, "group")
 
 
 @pytest.mark.parametrize("place", ["cpu", *GPUS])
@@ -167,8 +239,13 @@ def in_tiles(
 ):
     scales, blocks = table.view(-1, 264)[:2], table.view(-1, 2, 4)
     result = AnyFloats(y.view(-1).view("uint8"), 0)
-    problem = kernel.Problem(x, scales, w, blocks, scales[1:], 1.0, len(x) > 0, scales, result)
-    kernel.multiply_in_tiles(problem, TILING, GROUPS)
+    left, right = (
+        (x, scales, len(x) > 0, scales[1:]),
+        (w, blocks, scales, table[0, :].view("int32")),
+    )
+    kernel.multiply_in_tiles(
+        kernel.Problem(*left, *right, len(x) > 0, scales, result), TILING, GROUPS
+    )
 
 
 @pytest.mark.slow
@@ -183,12 +260,14 @@ def in_tiles(
 )
 def test_the_tiles_that_only_large_products_reach_pass_the_checker(arch, tiling, dtype, has_groups):
     x, w, table = small((130, 256), dtype), small((2, 264, 128), dtype), small((2, 264))
+    table[0, :3] = 1  # These also say that there are rests.
     arguments = x, w, table, small((130, 264))
     *_, y = Form(arch).run(in_tiles, *arguments, TILING=tiling, GROUPS=has_groups)
     sums = np.einsum("mgk,gnk->gmn", np.float64(x).reshape(130, 2, 128), np.float64(w))
     blocks = table.reshape(-1, 2, 4)[np.arange(264) // 128, :, 0].T
-    sums *= table[:, :130, None] * blocks[:, None] if has_groups else table[0, :130, None]
-    np.testing.assert_array_equal(y, sums.sum(0) * table[1] + table[0])
+    sums *= table[:, :130, None] * blocks[:, None] if has_groups else 1
+    scaled = sums.sum(0) * table[0] * table[1, :130, None] * table[1] ** 2
+    np.testing.assert_array_equal(y, scaled + table[0])
 
 
 def test_the_function_keeps_its_options_apart():

@@ -69,8 +69,10 @@ def any_floats(tensor: FloatTensor) -> AnyFloats:
 class Epilogue:
     """Scales a sum, adds its element of c, and stores it. Made in host code for the kernels."""
 
-    def __init__(self, plugin: MatmulShapes, c: FloatTensor, y: FloatTensor) -> None:
-        self.alpha, self.beta = plugin.alpha, plugin.beta
+    def __init__(
+        self, plugin: MatmulShapes, c: FloatTensor, y: FloatTensor, *, applies_alpha: bool = True
+    ) -> None:
+        self.alpha, self.beta = plugin.alpha if applies_alpha else 1.0, plugin.beta
         self.channels = y.shape[-1]
         self.y, self.c = any_floats(y), any_floats(c)
         self.c_columns, self.c_rows = c.shape[-1], T.prod(c.shape[:-1])

@@ -12,12 +12,12 @@ from ferrule import lang as T
 from ferrule.ops.annotations import Examples
 from ferrule.ops.matmul.epilogue import DTYPES
 from ferrule.ops.matmul.gpu import fragments
-from ferrule.ops.matmul.plugin import Matmul, example, unpacked
+from ferrule.ops.matmul.plugin import Matmul, StatedShapes, example, unpacked
 from ferrule.ops.matmul.stored import FLOAT_CODES, FLOAT_SPANS, StoredFloats
 
 
 @ferrule.plugin(namespace="ferrule")
-class FloatQuantizedMatmulPlugin(Matmul):
+class FloatQuantizedMatmulPlugin(StatedShapes, Matmul):
     """alpha * x @ W^T + beta * c, for FP8 or FP4 weights W of shape [N, K]."""
 
     x = ferrule.Input(*DTYPES)
@@ -36,14 +36,6 @@ class FloatQuantizedMatmulPlugin(Matmul):
     alpha: float = 1.0
     beta: float = 0.0
     output_dtype: Literal["", "float32", "float16", "bfloat16"] = ""  # By default, that of x.
-
-    @property
-    def depth(self) -> int:
-        return self.in_features
-
-    @property
-    def channels(self) -> int:
-        return self.out_features
 
     def validate(self) -> None:
         n, k, group_size, scales = self.channels, self.depth, self.group_size, self.scales.size

@@ -79,6 +79,22 @@ class MatmulShapes:
         return ferrule.TensorSpec(x.shape[:-1] + (self.channels,), self.output_dtype or x.dtype)  # noqa: RUF005
 
 
+class StatedShapes(MatmulShapes):
+    """For a plugin that has N and K among its fields."""
+
+    if TYPE_CHECKING:
+        out_features: int
+        in_features: int
+
+    @property
+    def channels(self) -> int:
+        return self.out_features
+
+    @property
+    def depth(self) -> int:
+        return self.in_features
+
+
 class Matmul(MatmulShapes):
     """A plugin adds its inputs and fields, and says how its weights are read and packed."""
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import cast
 
 import ferrule
 from ferrule import lang as T
 from ferrule import tile
-from ferrule.ops.annotations import Condition, Index, Numeric
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats
 from ferrule.ops.matmul.w8a8.rounding import GROUP
 
@@ -27,16 +29,18 @@ CPU_TILING = Tiling(16, 64, 1)
 
 @dataclass(frozen=True)
 class Problem:
-    """y = alpha * x @ w.T * channel_scales + bias, where x and w have scales along K too."""
+    """y = x @ w.T + bias, with the scales that `scales.py` describes."""
 
     x: T.Buffer  # [M, K], padded to whole groups.
-    x_scales: T.Buffer  # [groups or 1, M or more].
+    group_scales: T.Buffer  # [groups or 1, M or more].
+    has_token_scales: Condition  # Without groups, it has.
+    token_scales: T.Buffer  # [1, M or more].
     w: T.Buffer  # [groups, N, GROUP], so that a tile's bytes are contiguous.
     block_scales: T.Buffer  # [N / GROUP, groups, 4], of which the first counts. TMA moves 16 bytes.
-    channel_scales: T.Buffer  # [1, N or more], as the bias is.
-    alpha: Numeric
+    channel_scales: T.Buffer  # [2, N or more]: the factors and the rests.
+    has_rest: T.Buffer  # [N / GROUP]. Zero where all the rests are 1.
     has_bias: Condition
-    bias: T.Buffer
+    bias: T.Buffer  # [1, N or more].
     y: AnyFloats
 
 
@@ -46,7 +50,7 @@ def _with_group(
     """Sums of int8 are exact. The library promotes each product of FP8 to float32."""
     tokens, channels = sums.shape
     if has_scales:  # Loaded just before the codes, these arrive in the same stage.
-        own = tile.load(p.x_scales, (T.min(group, p.x_scales.shape[0] - 1), m), tokens)
+        own = tile.load(p.group_scales, (T.min(group, p.group_scales.shape[0] - 1), m), tokens)
         starts = range(0, channels, GROUP)
         blocks = [tile.load(p.block_scales, ((n + i) // GROUP, group, 0), 1) for i in starts]
     x = tile.load(p.x, (m, group * GROUP), (tokens, GROUP))
@@ -57,18 +61,28 @@ def _with_group(
     return cast(tile.Tile, T.fma(product.astype("float32"), own[:, None] * theirs, sums))
 
 
+def _has_rest(p: Problem, n: T.Value, channels: int) -> T.Value:
+    places = (T.min(n + i, p.w.shape[1] - 1) for i in (*range(0, channels, GROUP), channels - 1))
+    return reduce(operator.or_, (p.has_rest[at // GROUP] for at in places))
+
+
 @T.inline
 def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
     extents, steps = (p.x.shape[0], p.w.shape[1]), T.meta_var((tiling.tokens, tiling.channels))
     outputs = [p.y.matrix(dtype, *extents) for dtype in DTYPES]
     is_exact = T.meta_var(p.x.dtype == "int8" and not has_groups)
     for m, n in tile.blocks(extents, steps, warps=tiling.warps, stages=16):
+        has_rest = _has_rest(p, n, tiling.channels)
         sums = tile.zeros(steps, "int32" if is_exact else "float32")
         for group in range(p.w.shape[0]):
             sums = _with_group(sums, p, m, n, group, has_groups)
-        own = 1.0 if has_groups else tile.load(p.x_scales, (0, m), tiling.tokens)[:, None]
-        channel_scales = tile.load(p.channel_scales, (0, n), tiling.channels)
-        result = sums * (p.alpha * own) * channel_scales
+        token_scales = tile.load(p.token_scales, (0, m), tiling.tokens)
+        result = sums * tile.load(p.channel_scales, (0, n), tiling.channels)
+        if not has_groups or p.has_token_scales:
+            result *= token_scales[:, None]
+        if has_rest != 0:
+            rests = tile.load(p.channel_scales, (1, n), tiling.channels)
+            result = result * rests * rests
         if p.has_bias:
             result += tile.load(p.bias, (0, n), tiling.channels)
         if p.y.dtype_index == 0:

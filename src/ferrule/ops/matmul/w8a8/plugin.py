@@ -10,17 +10,26 @@ import numpy as np
 import ferrule
 from ferrule import lang as T
 from ferrule import tile
-from ferrule.ops.annotations import Condition, Examples, Index
+from ferrule.ops.annotations import Condition, Examples
 from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats, Epilogue, FloatTensor, any_floats
-from ferrule.ops.matmul.plugin import MatmulShapes, example
+from ferrule.ops.matmul.plugin import StatedShapes, example
 from ferrule.ops.matmul.w8a8 import kernel
-from ferrule.ops.matmul.w8a8.rounding import CODES, GROUP, LARGEST, LEAST_SCALE, round_x
+from ferrule.ops.matmul.w8a8.rounding import (
+    BOOST,
+    CODES,
+    GROUP,
+    LARGEST,
+    LEAST_NORMAL,
+    LEAST_SUBNORMAL,
+    round_x,
+)
+from ferrule.ops.matmul.w8a8.scales import padded, take_out_token_scales, weight_tables
 
 _MOST_EXACT_DEPTH = 2**17 - 1  # A sum of this many products of int8 fits int32.
 
 
 @ferrule.plugin(namespace="ferrule")
-class W8A8MatmulPlugin(MatmulShapes):
+class W8A8MatmulPlugin(StatedShapes):
     """alpha * x @ W^T + beta * c, with x rounded to FP8 or int8, as the weights W [N, K] are."""
 
     x = ferrule.Input(*DTYPES)
@@ -39,14 +48,6 @@ class W8A8MatmulPlugin(MatmulShapes):
     output_dtype: Literal["", "float32", "float16", "bfloat16"] = ""  # By default, that of x.
 
     bits = 8
-
-    @property
-    def depth(self) -> int:
-        return self.in_features
-
-    @property
-    def channels(self) -> int:
-        return self.out_features
 
     @property
     def blocks_across(self) -> int:
@@ -71,7 +72,7 @@ class W8A8MatmulPlugin(MatmulShapes):
             (self.activation_group_size == 0) | (self.activation_group_size == GROUP),
             f"activation_group_size is 0 or 128, not {self.activation_group_size}",
         )
-        is_usable = (stored >= LEAST_SCALE) & (stored < math.inf)
+        is_usable = (stored >= LEAST_NORMAL) & (stored < math.inf)
         ferrule.require(
             (stored == 0) | (is_usable & (self.activation_group_size == 0)),
             f"activation_scale is 0, or finite and from 2**-126 up with no groups; not {stored}",
@@ -89,46 +90,37 @@ class W8A8MatmulPlugin(MatmulShapes):
         return codes
 
     @ferrule.prepare
-    def scale_tables(self) -> tuple[T.Buffer, T.Buffer]:
-        """For blocks of 128 x 128, and for channels. One of the two has only ones."""
-        n, groups, scales = self.channels, T.ceildiv(self.depth, GROUP), cast(T.Buffer, self.scales)
-        of_blocks = ferrule.workspace((T.ceildiv(n, GROUP), groups, 4), "float32")
-        of_channels = ferrule.workspace((1, _padded(n)), "float32")
-        for i in T.parallel(of_blocks.size):
-            down, group = divmod(i // 4, groups)
-            at = down * GROUP // self.group_rows * self.blocks_across
-            at += group * GROUP // T.max(self.group_size, 1)
-            of_blocks[down, group, i % 4] = scales[at % scales.size] if self.group_size else 1.0
-        for channel in T.parallel(of_channels.size):
-            at = channel // self.group_rows % scales.size
-            of_channels[0, channel] = 1.0 if self.group_size else scales[at]
-        return of_blocks, of_channels
+    def scale_tables(self) -> tuple[T.Buffer, T.Buffer, T.Buffer]:
+        shape, block = (self.channels, self.depth), (self.group_rows, self.group_size)
+        return weight_tables(cast(T.Buffer, self.scales), shape, block, self.alpha)
 
     def enqueue(self, x: FloatTensor, c: FloatTensor, y: FloatTensor) -> None:
         tokens, n, groups = T.prod(x.shape[:-1]), self.channels, T.ceildiv(self.depth, GROUP)
         # The product's kernel adds a c of one row. Any other takes a pass of its own.
-        epilogue = Epilogue(self, c, y)
+        epilogue = Epilogue(self, c, y, applies_alpha=False)  # That is among the scales.
         has_bias = self.beta != 0 and epilogue.c_rows == 1
         has_pass = self.beta != 0 and not has_bias
-        bias = ferrule.workspace((1, _padded(n)), "float32")
+        bias = ferrule.workspace((1, padded(n)), "float32")
         sums = ferrule.workspace((tokens * n * 4 if has_pass else 0,), "uint8")
         for first in tile.blocks(n if has_bias else 0, GROUP):
             channels = T.min(first + tile.arange(GROUP), n - 1)
             tile.store(bias, (0, first), tile.map(lambda i: epilogue.finish(0, i, 0.0), channels))
 
-        in_groups = self.activation_group_size > 0
+        in_groups, in_blocks = self.activation_group_size > 0, self.group_size > 0
+        is_cpu = ferrule.target().device == "cpu"  # Its one kernel is that for groups.
+        has_groups = is_cpu or in_groups or in_blocks or self.depth > _MOST_EXACT_DEPTH
+        has_both = has_groups and not in_blocks
         codes = ferrule.workspace((tokens, groups * GROUP), CODES[self.format])
         rows = T.max(groups, 1) if in_groups else 1
-        scales = ferrule.workspace((rows, _padded(tokens)), "float32")
-        round_x(any_floats(x), self.depth, in_groups, self.activation_scale, codes, scales)
+        scales = ferrule.workspace((rows + has_both, padded(tokens)), "float32")
+        of_groups, of_tokens = scales[:rows, :], scales[scales.shape[0] - 1 :, :][:1, :]
+        round_x(any_floats(x), self.depth, in_groups, self.activation_scale, codes, of_groups)
+        if has_both:
+            ferrule.on_demand(take_out_token_scales, scales)
 
-        of_blocks, of_channels = self.scale_tables
-        alpha = 1.0 if has_pass else self.alpha
         result = _either(has_pass, AnyFloats(sums, 0), epilogue.y)
-        problem = kernel.Problem(
-            codes, scales, self.codes, of_blocks, of_channels, alpha, has_bias, bias, result
-        )
-        kernel.multiply(problem, in_groups or self.group_size > 0 or self.depth > _MOST_EXACT_DEPTH)
+        left, right = (codes, of_groups, not in_blocks, of_tokens), (self.codes, *self.scale_tables)
+        kernel.multiply(kernel.Problem(*left, *right, has_bias, bias, result), has_groups)
         for i in T.parallel(sums.size // 4):
             epilogue.store(i // n, i % n, sums.view("float32")[i])
 
@@ -149,10 +141,12 @@ class W8A8MatmulPlugin(MatmulShapes):
         for k in range(0, self.depth, size):
             values = x[..., k : k + size].astype(np.float32)
             largest = abs(values).max(-1, keepdims=True)
-            scales = np.maximum(largest / np.float32(LARGEST[dtype]), np.float32(LEAST_SCALE))
+            scales = largest / np.float32(LARGEST[dtype])
+            scales[scales < LEAST_NORMAL] += np.float32(LEAST_SUBNORMAL)
             scales[...] = self.activation_scale or scales
             scales[~np.isfinite(largest)] = np.nan
-            scaled = values * (1 / scales)
+            boosts = np.where(scales < LEAST_NORMAL, BOOST, 1).astype(np.float32)
+            scaled = values * boosts * (1 / (scales * boosts))
             if dtype == "int8":
                 codes = np.rint(scaled).clip(-128, 127)
             else:
@@ -174,11 +168,6 @@ class W8A8MatmulPlugin(MatmulShapes):
             fields, inputs = example(rng, weight, dtype, x_shape, c_shape)
             factors = {name: fields[name] for name in ("alpha", "beta") if c_shape}
             yield weight.plugin_for(format, scale)[1] | factors, inputs
-
-
-def _padded(count: Index) -> Index:
-    """A row of float32 is then plainly whole chunks of 16 bytes, as TMA needs."""
-    return T.ceildiv(count, 4) * 4
 
 
 def _either(condition: Condition, first: AnyFloats, second: AnyFloats) -> AnyFloats:

@@ -14,8 +14,9 @@ from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats
 GROUP = 128
 CODES = {"fp8": "float8_e4m3fn", "int8": "int8"}
 LARGEST = {"float8_e4m3fn": 448.0, "int8": 127.0}
-LEAST_SCALE = 2.0**-126  # Its inverse is finite.
+LEAST_NORMAL, LEAST_SUBNORMAL = 2.0**-126, 2.0**-149
 RUN_OF_A_WARP = 1024
+BOOST = 2.0**24  # Makes a subnormal scale normal, and so its inverse finite.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float32's low bits.
 
 
@@ -34,7 +35,7 @@ def _bits(values: tile.Tile) -> tile.Tile:
     return cast(tile.Tile, T.reinterpret("int32", values))
 
 
-def _magnitudes(values: tile.Tile) -> tile.Tile:
+def magnitudes(values: tile.Tile) -> tile.Tile:
     """As integers, among which NaN is the greatest."""
     return _bits(values) & 0x7FFFFFFF
 
@@ -42,8 +43,19 @@ def _magnitudes(values: tile.Tile) -> tile.Tile:
 @T.inline
 def _scale(magnitude: T.Value, stored: Numeric, dtype: str) -> T.Value:
     largest = T.reinterpret("float32", magnitude)
-    chosen = stored if stored > 0 else T.max(largest / LARGEST[dtype], LEAST_SCALE)
+    own = largest / LARGEST[dtype]
+    if largest > 0 and own < LEAST_NORMAL:  # With so few bits, it must not be rounded down.
+        own += LEAST_SUBNORMAL
+    chosen = stored if stored > 0 else own
     return T.float32(chosen if largest < math.inf else math.nan)
+
+
+def _boost(scale: T.Value) -> T.Value:
+    return T.Select(scale < LEAST_NORMAL, T.float32(BOOST), 1.0)
+
+
+def _inverse(scale: T.Value) -> T.Value:
+    return 1 / T.max(scale * _boost(scale), LEAST_NORMAL)
 
 
 def _codes(scaled: tile.Tile, dtype: str) -> tile.Tile:
@@ -85,10 +97,11 @@ def round_tokens(
             corner = token, (last - abs(turn - last)) * run
             values = _load(x, (codes.shape[0], depth), corner, (run,))
             if turn <= last:
-                largest = T.max(largest, _magnitudes(values).max())
+                largest = T.max(largest, magnitudes(values).max())
             if turn >= last:
-                inverse = 1 / _scale(largest, stored, codes.dtype)
-                tile.store(codes, corner, _codes(values * inverse, codes.dtype))
+                scale = _scale(largest, stored, codes.dtype)
+                scaled = values * _boost(scale) * _inverse(scale)
+                tile.store(codes, corner, _codes(scaled, codes.dtype))
         scales[0, token] = _scale(largest, stored, codes.dtype)
 
 
@@ -98,6 +111,7 @@ def round_groups(x: AnyFloats, depth: Index, codes: T.Buffer, scales: T.Buffer) 
     for first, group in tile.blocks((codes.shape[0], scales.shape[0]), (tokens, 1)):
         corner = first, group * GROUP
         values = _load(x, (codes.shape[0], depth), corner, (tokens, GROUP))
-        own = tile.map(lambda top: _scale(top, 0.0, codes.dtype), _magnitudes(values).max(axis=1))
+        own = tile.map(lambda top: _scale(top, 0.0, codes.dtype), magnitudes(values).max(axis=1))
         tile.store(scales, (group, first), own)
-        tile.store(codes, corner, _codes(values * (1 / own)[:, None], codes.dtype))
+        boosts, inverses = (tile.map(function, own)[:, None] for function in (_boost, _inverse))
+        tile.store(codes, corner, _codes(values * boosts * inverses, codes.dtype))
