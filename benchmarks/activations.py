@@ -8,12 +8,15 @@ import copy
 import json
 import statistics
 import sys
-from functools import partial
+import tempfile
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 from timing import copies_to_overflow_l2, describe_machine, graph_times, print_table, relative_error
 
 import ferrule
+from ferrule.plugins.exporting.export import Use
 
 FP8, BLOCK, DTYPE = torch.float8_e4m3fn, 128, torch.bfloat16
 FORMATS = ("fp8", "fp8-blocks", "int8")
@@ -46,6 +49,17 @@ def rescaled(sums, rows, columns):
     return (sums * rows * columns).to(DTYPE)
 
 
+@cache
+def exported(arch, format):
+    """The plugin of a library for this architecture alone. Any later GPU runs one of PTX."""
+    fields = ferrule.quantize(torch.ones(1, 1), format=format).plugin_for(format)[1]
+    use = Use(ferrule.ops.W8A8MatmulPlugin(**fields), ("bfloat16", "absent"))
+    with tempfile.TemporaryDirectory() as folder:
+        library = ferrule.hosts.tensorrt.export([use], Path(folder, "lib.so"), archs=[arch])
+        (creator,) = ferrule.load(library.path)
+    return creator
+
+
 class Case:
     """One random matrix, in as many copies as overflow L2, in each library's own form."""
 
@@ -61,7 +75,7 @@ class Case:
         self.dense = (codes.float() * scales).view(n, k)
         self.copies = copies_to_overflow_l2(n * k)
 
-    def ferrule(self):
+    def ferrule(self, arch):
         codes, scales = self.codes.view(torch.int8).cpu().numpy(), self.scales.cpu().numpy()
         fields = {
             "weight": codes.reshape(-1),
@@ -72,7 +86,7 @@ class Case:
         }
         if self.in_blocks:
             fields |= {"group_size": BLOCK, "group_rows": BLOCK, "activation_group_size": BLOCK}
-        creator = ferrule.ops.W8A8MatmulPlugin
+        creator = exported(arch, fields["format"]) if arch else ferrule.ops.W8A8MatmulPlugin
         return [creator.create(fields, borrow=True) for _ in range(self.copies)]
 
     def cublas(self):
@@ -109,9 +123,9 @@ class Case:
 
         return [partial(call, layer) for layer in layers]
 
-    def peers(self, names):
+    def peers(self, names, arch):
         makers = {
-            "Ferrule": self.ferrule,
+            "Ferrule": partial(self.ferrule, arch),
             "PyTorch": self.pytorch,
             "Humming": self.humming,
             "cuBLAS": self.cublas,
@@ -121,9 +135,9 @@ class Case:
         return {name: make() for name, make in makers.items() if name in names}
 
 
-def measure(case, token_counts, names):
+def measure(case, token_counts, names, arch):
     """For each M, the microseconds of each peer."""
-    peers = case.peers(names)
+    peers = case.peers(names, arch)
     for m in token_counts:
         x = torch.randn(m, case.k, dtype=DTYPE, device="cuda")
         expected = x[:64].double() @ case.dense.double().T
@@ -150,13 +164,16 @@ def main():
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[256, 4096])
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
+    parser.add_argument(
+        "--arch", help="time an export: compute_89 is for Ada, compute_80 for Ampere"
+    )
     options = parser.parse_args()
     print(describe_machine("cuda"))
     names, rows, groups = {*PEERS} - {*RIVALS} | {*options.rivals}, [], {}
     for format in options.formats:
         for shape in options.shapes:
             case = Case(*map(int, shape.split("x")), format)
-            for m, times in measure(case, options.tokens, names):
+            for m, times in measure(case, options.tokens, names, options.arch):
                 rows.append((shape, format, m, *map(times.get, PEERS), *speedups(times)))
                 groups.setdefault((format, m), []).append(speedups(times))
     header = ("N x K", "Format", "M", *(f"{name}, µs" for name in PEERS))

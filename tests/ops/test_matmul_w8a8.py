@@ -233,6 +233,26 @@ def test_any_c_and_any_output_type(run, place):
     assert_agrees(place, run(place, w, "token", x, ignored), x, w, "token")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "block", "scale"), SCALINGS)
+def test_a_saved_engine_and_inductor_run_it_on_a_gpu(tmp_path, format, block, scale):
+    torch, w = pytest.importorskip("torch"), weight(136, 300, format, block)
+    network, plugin = ferrule.Network(), W8A8MatmulPlugin(**w.plugin_for(format, scale)[1])
+    given = network.add_input("x", "float16", ("rows", 300))
+    network.add_output("y", network.add_plugin(plugin, given))
+    ferrule.build(network, {"rows": (1, 64, 600)}, device="cuda").save(tmp_path / "plan")
+    context = ferrule.Engine.load(tmp_path / "plan", device="cuda").context()
+    compiled = torch.compile(
+        lambda x: quantized_matmul(x, w, activations=format, activation_scale=scale),
+        fullgraph=True,
+        dynamic=True,
+    )
+    for rows in (3, 600):
+        x = np.float16(np.random.default_rng(8).normal(size=(rows, 300)))
+        for y in (context.run({"x": x})["y"], compiled(torch.from_numpy(x).cuda())):
+            assert_agrees("cuda", to_numpy(y), x, w, scale)
+
+
 @T.jit
 def in_tiles(
     x: T.Buffer, w: T.Buffer, table: T.Buffer, y: T.Buffer, TILING: T.constexpr, GROUPS: T.constexpr

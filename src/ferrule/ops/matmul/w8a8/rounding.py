@@ -61,7 +61,7 @@ def _inverse(scale: T.Value) -> T.Value:
 def _codes(scaled: tile.Tile, dtype: str) -> tile.Tile:
     if dtype != "int8":
         return scaled.astype(dtype)
-    return _bits(T.min(T.max(scaled, -128.0), 127.0) + _ROUNDER).astype("int8")
+    return _bits(scaled + _ROUNDER).astype("int8")
 
 
 @T.inline
@@ -100,8 +100,13 @@ def round_tokens(
                 largest = T.max(largest, magnitudes(values).max())
             if turn >= last:
                 scale = _scale(largest, stored, codes.dtype)
-                scaled = values * _boost(scale) * _inverse(scale)
-                tile.store(codes, corner, _codes(scaled, codes.dtype))
+                # Arithmetic nearly bounds this kernel, so what few tokens need is in branches.
+                if scale < LEAST_NORMAL:
+                    values *= BOOST
+                values *= _inverse(scale)
+                if codes.dtype == "int8" and stored > 0:
+                    values = T.min(T.max(values, -128.0), 127.0)
+                tile.store(codes, corner, _codes(values, codes.dtype))
         scales[0, token] = _scale(largest, stored, codes.dtype)
 
 
