@@ -38,6 +38,17 @@ def test_every_tile_and_span(bits, rounds):
         np.testing.assert_array_equal(y, [plugin(row) for row in x])
 
 
+@pytest.mark.parametrize("size", [1e36, 1e-36, 1e-38, 1e-41])
+def test_x_is_rounded_as_finely_at_both_ends_of_float32(size):
+    x, matrix = np.random.default_rng(0).standard_normal((2, 8, 256))
+    x, weight = np.float32(x * size), ferrule.quantize(matrix / max(size, 1e-36))
+    y, expected = (
+        plugin_for(weight, int8_activations=True)(x),
+        np.float64(x) @ weight.dequantize().T,
+    )
+    assert np.linalg.norm(y - expected) <= 0.01 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(("bits", "code"), [(8, 255), (4, 15)])
 def test_activations_that_int8_holds_give_exact_results(bits, code):
     weight = ferrule.QuantizedWeight(np.full((2, 256), code), [1, 1], [0, 3], bits)

@@ -9,7 +9,8 @@ from ferrule.ops.matmul.cpu.panels import LINE_WORDS, LONGEST_SPAN, Spans
 
 _TOKENS_PER_TASK = 16
 _TOKENS_AHEAD = 2  # How far ahead rows are prefetched.
-_LEAST_RANGE = 8 << 23  # The bits of 2 ** -119, which keeps 127 / range finite.
+# Below 2 ** -119, whose bits are these, 127 over a span's range may not be finite.
+_TINY, _BOOST = 127 - 119 << 23, 2.0**30
 # A span's codes add up to under 2 ** 16, and meet their scale only after the sum. So an x from
 # 2 ** 112, whose bits are these, is made smaller until then.
 _HUGE, _HEADROOM = 127 + 112 << 23, 2.0**16
@@ -56,19 +57,25 @@ def _stage(
                 continue
             run = T.alloc_local((LONGEST_SPAN,), "float32")
             largest = _copy(x[row, start:], length, run[: spans.length])
-            steps, total = 127.0 / T.reinterpret("float32", largest), 0
+            top = T.reinterpret("float32", largest)
+            scale, steps, total = top / 127.0, 127.0 / top if largest else 0.0, 0
+            if 0 < largest < _TINY:
+                scale += 2.0**-149  # With so few bits, it must not be rounded down.
+                steps = 1.0 / (scale * _BOOST)
+                for i in T.serial(length, unroll=False):
+                    run[i] *= _BOOST
             for i in range(spans.length):
                 code = T.int8(T.reinterpret("int32", run[i] * steps + _ROUNDER))
                 codes[span, row, i] = code
                 total += code
-            scales[span, row], sums[span, row] = T.reinterpret("float32", largest) / 127.0, total
+            scales[span, row], sums[span, row] = scale, total
     return floats, words, scales, sums
 
 
 @T.inline
 def _copy(source: T.Buffer, length: Index, target: T.Buffer) -> Index:
     """Fills the rest of `target` with zeros, and gives the bits of the largest magnitude."""
-    largest = _LEAST_RANGE
+    largest = 0
     for i in range(length):
         value = T.float32(source[i])
         target[i] = value

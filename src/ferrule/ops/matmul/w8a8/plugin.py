@@ -119,8 +119,21 @@ class W8A8MatmulPlugin(StatedShapes):
             ferrule.on_demand(take_out_token_scales, scales)
 
         result = _either(has_pass, AnyFloats(sums, 0), epilogue.y)
-        left, right = (codes, of_groups, not in_blocks, of_tokens), (self.codes, *self.scale_tables)
-        kernel.multiply(kernel.Problem(*left, *right, has_bias, bias, result), has_groups)
+        of_blocks, of_channels, has_rest = self.scale_tables
+        problem = kernel.Problem(
+            codes,
+            of_groups,
+            not in_blocks,
+            of_tokens,
+            self.codes,
+            of_blocks,
+            of_channels,
+            has_rest,
+            has_bias,
+            bias,
+            result,
+        )
+        kernel.multiply(problem, has_groups)
         for i in T.parallel(sums.size // 4):
             epilogue.store(i // n, i % n, sums.view("float32")[i])
 

@@ -33,7 +33,7 @@ def _exponent(value: T.Value) -> T.Value:
     return T.int32(T.reinterpret("int64", T.float64(value)) >> 52 & 2047) - 1023
 
 
-def _power(exponent: T.Value) -> T.Value:
+def _power(exponent: Index) -> T.Value:
     return T.reinterpret("float64", T.int64(exponent + 1023) << 52)
 
 
