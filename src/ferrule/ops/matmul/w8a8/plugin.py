@@ -173,6 +173,7 @@ class W8A8MatmulPlugin(StatedShapes):
         for dtype, format, block, scale, n, x_shape, c_shape in (
             ("float16", "fp8", None, "token", 40, (13, 272), (40,)),
             ("bfloat16", "fp8", (128, 128), "group", 136, (2, 3, 141), (2, 1, 136)),
+            ("bfloat16", "fp8", None, "group", 8, (3, 141), (8,)),
             ("float32", "fp8", None, 0.01, 3, (1, 4141), None),
             ("bfloat16", "int8", None, "token", 72, (13, 200), None),
         ):
