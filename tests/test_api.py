@@ -27,7 +27,7 @@ INTERNAL = {
     "Buffer": {"shape", "dtype", "align"},
     "Value": {"as_reference", "expr", "is_reference", "known", "place", "read", "ty", "type"},
     "Optional": {"annotation"},
-    "QuantizedLinear": {"input_order"},
+    "QuantizedLinear": {"global_divisor", "input_order"},
     "ShardedLinear": {"part"},
 }
 OF_PYTORCH = {"forward", "extra_repr"}

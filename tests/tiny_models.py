@@ -1,9 +1,9 @@
 """Small random transformers models, and checkpoints of them in other libraries' formats."""
 
-import copy
 import json
 from types import SimpleNamespace
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -79,6 +79,7 @@ def transformers_fp8(block):
 
 def compressed_tensors(presets):
     """The same by compressed-tensors, for its presets by the ends of the layers' names."""
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import preset_name_to_scheme, utils
@@ -111,7 +112,18 @@ def compressed_tensors(presets):
 
 
 def _in_float32(library, parts, scheme):
-    """Its `decompress` rounds NVFP4 to bfloat16, so that one's global scale is applied after."""
-    parts = copy.copy(parts)
-    divisor = parts.pop("weight_global_scale", 1)
-    return library.decompress(parts, scheme)["weight"].float() / divisor
+    """Its `decompress` rounds NVFP4 to bfloat16. These are the same steps, without that one."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    whole = library.decompress(parts, scheme)["weight"]
+    if "weight_global_scale" not in parts:
+        return whole.float()
+    exact = dequantize(
+        unpack_fp4_from_uint8(parts["weight_packed"], *whole.shape, torch.float32),
+        parts["weight_scale"].float(),
+        args=scheme.weights,
+        global_scale=parts["weight_global_scale"],
+    )
+    assert torch.equal(exact.to(whole.dtype), whole)
+    return exact

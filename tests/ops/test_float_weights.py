@@ -121,6 +121,8 @@ packed = QuantizedWeight.from_packed
         (lambda: packed(BYTES, BYTES[:, :1] + 255, "mxfp4"), "must be finite"),
         (lambda: packed(BYTES, BYTES, "mxfp4"), r"must have shape \(2, 1\)"),
         (lambda: packed(BYTES, BYTES[:, :2], "nvfp4"), "needs a global_scale"),
+        (lambda: packed(BYTES, BYTES[:, :2], "nvfp4", global_divisor=0), "1 / global_divisor"),
+        (lambda: packed(BYTES, BYTES[:, :2], "nvfp4", global_scale=1, global_divisor=1), "both"),
         (lambda: packed(BYTES, BYTES[:, :1], "mxfp4", in_features=30), "a row has 32"),
     ],
 )

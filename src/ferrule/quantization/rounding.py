@@ -33,6 +33,7 @@ class Grid:
     zero_points: NDArray[np.uint8] | None = None
     global_scale: NDArray[np.float32] | None = None
     is_clipped: bool = False  # If so, signed integers go one lower, as int4 does to -8.
+    global_divisor: NDArray[np.float32] | None = None  # Of stored weights; see `from_packed`.
 
     @property
     def steps(self) -> NDArray[np.float32]:

@@ -86,6 +86,7 @@ class QuantizedWeight:
 
     _zero_points: NDArray[np.uint8] | None = None
     _global_scale: NDArray[np.float32] | None = None
+    _global_divisor: NDArray[np.float32] | None = None
     _input_order: NDArray[np.int64] | None = None
 
     def __init__(
@@ -130,13 +131,15 @@ class QuantizedWeight:
         *,
         block: Block = None,
         global_scale: Any = None,
+        global_divisor: Any = None,
         in_features: int | None = None,
     ) -> QuantizedWeight:
         """FP8 or FP4 weights as a checkpoint has them: `code * (scale * global_scale)`.
 
         `codes` are of the format's type, or are bytes. A byte has two FP4 codes, the first in its
         low half, so an odd K needs `in_features`. 8-bit `scales` may be bytes too. Only NVFP4 has a
-        `global_scale`, which is one number, or one for each row.
+        `global_scale`, which is one number, or one for each row. With a `global_divisor` in its
+        place, as compressed-tensors has, a weight is `code * (scale / global_divisor)`.
         """
         scheme = scheme_of(format=format, block=block)
         if scheme.format.float_type is None:
@@ -144,6 +147,13 @@ class QuantizedWeight:
         weight = object.__new__(QuantizedWeight)
         stored, columns = _float_codes(codes, scheme, in_features)
         weight._hold(scheme, stored, columns, _float_scales(scales, scheme))
+        if global_divisor is not None:
+            if global_scale is not None:
+                raise ArgumentError("give a global_scale or a global_divisor, but not both")
+            divisors, by_row = _as_float32(global_divisor, "global_divisor"), Scheme(scheme.format)
+            weight._global_divisor = weight._per_block(divisors, "global_divisor", by_row)
+            with np.errstate(all="ignore"):
+                global_scale = _as_float32(np.asarray(1 / divisors), "1 / global_divisor")
         if (global_scale is None) == (scheme.format.scale_type == E4M3):
             problem = "needs a" if global_scale is None else "has no"
             raise ArgumentError(f"{format} {problem} global_scale")
@@ -208,6 +218,11 @@ class QuantizedWeight:
         return self._global_scale
 
     @property
+    def global_divisor(self) -> NDArray[np.float32] | None:
+        """If there is one, `global_scale` is its reciprocal, which the kernels multiply by."""
+        return self._global_divisor
+
+    @property
     def zero_points(self) -> NDArray[np.uint8] | None:
         return self._zero_points
 
@@ -238,7 +253,9 @@ class QuantizedWeight:
         if self._zero_points is not None:
             weights -= self._scheme.spread(self._zero_points, *whole)
         steps = self._scheme.spread(self._scales.astype(np.float32), *whole)
-        if self._global_scale is not None:
+        if self._global_divisor is not None:
+            steps /= self._global_divisor.reshape(-1, 1)
+        elif self._global_scale is not None:
             steps *= self._global_scale.reshape(-1, 1)
         weights *= steps
         return weights if self._input_order is None else weights[:, np.argsort(self._input_order)]
@@ -252,10 +269,12 @@ class QuantizedWeight:
             blocks = np.arange(start, stop, height) // scheme.group_rows
             scales, points = scales[blocks], None if points is None else points[blocks]
             scheme = replace(scheme, group_rows=height)
-        factors = self._global_scale
-        factors = factors[start:stop] if factors is not None and factors.ndim else factors
-        codes = self._codes_in(self._stored[start:stop])
-        return weight_of(codes, Grid(scheme, scales, points, factors), self._input_order)
+        factors, divisors = (
+            each[start:stop] if each is not None and each.ndim else each
+            for each in (self._global_scale, self._global_divisor)
+        )
+        grid = Grid(scheme, scales, points, factors, global_divisor=divisors)
+        return weight_of(self._codes_in(self._stored[start:stop]), grid, self._input_order)
 
     def columns(self, start: int, stop: int) -> QuantizedWeight:
         """These columns of `codes`, without loss. A start inside a group makes groups smaller."""
@@ -273,7 +292,7 @@ class QuantizedWeight:
             groups = np.arange(start, stop, size) // scheme.group_size
             scales, points = scales[:, groups], None if points is None else points[:, groups]
             scheme = replace(scheme, group_size=size)
-        grid = Grid(scheme, scales, points, self._global_scale)
+        grid = Grid(scheme, scales, points, self._global_scale, global_divisor=self._global_divisor)
         return weight_of(self.codes[:, start:stop], grid)
 
     def fields(self) -> dict[str, Any]:
@@ -375,7 +394,12 @@ def weight_of(
             codes, scales, points, scheme.format.bits, scheme.group_size, input_order=input_order
         )
     return QuantizedWeight.from_packed(
-        codes, scales, scheme.format.name, block=scheme.block, global_scale=grid.global_scale
+        codes,
+        scales,
+        scheme.format.name,
+        block=scheme.block,
+        global_scale=grid.global_scale if grid.global_divisor is None else None,
+        global_divisor=grid.global_divisor,
     )
 
 

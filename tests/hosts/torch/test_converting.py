@@ -215,6 +215,21 @@ def test_a_tensor_that_would_change_the_results_is_not_left_out(key, tmp_path):
     assert type(model.mlp.up) is nn.Linear
 
 
+def test_a_bias_is_taken_only_where_the_model_has_one(tmp_path):
+    def load(has_bias, bias):
+        model = named(a=nn.Linear(32, 32, has_bias))
+        return load_quantized(model, awq(tmp_path, {"a": 1}, **{"a.bias": bias})).a.bias
+
+    assert load(False, 0 * ONES) is None
+    assert torch.equal(load(True, ONES.half()), ONES)
+    for has_bias, bias, message in [
+        (False, ONES, "the model has no bias there"),
+        (True, ONES.int(), "must be 32 floats .* but is int32"),
+    ]:
+        with pytest.raises(ferrule.FileError, match=message):
+            load(has_bias, bias)
+
+
 def test_a_module_may_apply_a_tensor_and_whole_parts_may_be_missing(tmp_path):
     class Scaled(nn.Module):
         def forward(self, x):

@@ -71,8 +71,7 @@ def test_a_layer_for_each_expert_is_stacked_without_loss(kind, presets, tmp_path
         (experts.down, floats.down_proj),
     ]:
         weights = torch.from_numpy(stack.quantized_weight().dequantize())
-        rtol = 3e-7 * (stack.format == "nvfp4")
-        torch.testing.assert_close(weights, matrices.flatten(0, 1), rtol=rtol, atol=0)
+        assert torch.equal(weights, matrices.flatten(0, 1))
 
 
 def test_gpt_oss(tmp_path, device):
@@ -151,3 +150,94 @@ def test_experts_that_cannot_be_stacked_are_refused_before_they_are_read(tmp_pat
         file.with_suffix(".new").replace(file)
         with pytest.raises(ferrule.FileError, match=message):
             from_pretrained(tmp_path)
+
+
+def test_a_saved_bias_that_the_experts_have_not_is_refused(tmp_path):
+    quantize_model(mixture("qwen3_moe")).save_pretrained(tmp_path)
+    bias = {"model.layers.0.mlp.experts.down.bias": torch.ones(3 * 128)}
+    save_file(load_file(file := tmp_path / "model.safetensors") | bias, file)
+    with pytest.raises(ferrule.FileError, match=r"has the tensor `.*experts\.down\.bias`"):
+        from_pretrained(tmp_path)
+
+
+class Routed(torch.nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.experts, self.head = experts, torch.nn.Linear(128, 8)
+
+    def forward(self, x, ids, routing, attention_mask=None):
+        self.seen = self.experts(x, ids, top_k_weights=routing)
+        return self.head(self.seen)
+
+
+def floats_of(experts, like):
+    """transformers' module, with the weights that the codes stand for."""
+    made = copy.deepcopy(like)
+    gate_up, down = (
+        torch.from_numpy(stack.quantized_weight().dequantize()).unflatten(
+            0, (len(made.down_proj), -1)
+        )
+        for stack in (experts.gate_up, experts.down)
+    )
+    if made.is_transposed:  # gpt-oss, whose gate and up have alternate columns.
+        gate_up, down = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2).mT, down.mT
+    made.gate_up_proj.copy_(gate_up)
+    made.down_proj.copy_(down)
+    return made
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_each_expert_is_calibrated_for_its_own_tokens(kind, device):
+    floats = experts_of(mixture(kind)).to(device)
+    bases = torch.randn(3, 8, 128) / 3
+
+    def tokens(basis, expert, count=600):
+        x = torch.randn(count, 8) @ bases[basis]
+        routing = torch.rand(count, 1) + 0.5
+        return tuple(each.to(device) for each in (x, torch.full((count, 1), expert), routing))
+
+    def converted(**options):
+        return quantize_model(Routed(copy.deepcopy(floats)).to(device), 4, 32, **options)
+
+    def error(model, inputs):
+        return (floats_of(model.experts, floats)(*inputs) - floats(*inputs)).norm()
+
+    batches = [tokens(0, 0), tokens(1, 1)]  # Expert 2 gets none.
+    model, plain = converted(calibration=batches), converted(clip=True)
+    swapped = converted(calibration=[tokens(1, 0), tokens(0, 1)])
+    for expert in 0, 1:
+        unseen = tokens(expert, expert)
+        assert error(model, unseen) < 0.6 * error(plain, unseen)
+        assert error(model, unseen) < 0.8 * error(swapped, unseen)
+    unseen = tokens(0, 2)
+    assert error(model, unseen) < 0.8 * error(plain, unseen)
+
+    x, ids, routing = map(torch.cat, zip(batches[1], tokens(2, 2), strict=True))
+    mask = (torch.arange(1200) < 600).view(2, 600)
+    padded = {"x": x, "ids": ids, "routing": routing, "attention_mask": mask}
+    state = converted(calibration=[batches[0], padded]).experts.state_dict()
+    torch.testing.assert_close(state, model.experts.state_dict(), rtol=0, atol=0)
+
+    # What follows the experts is calibrated on their results once they are rounded.
+    model = converted(calibration=batches[:1])
+    wanted = floats_of(model.experts, floats)(*batches[0])
+    torch.testing.assert_close(model.seen, wanted, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_whole_mixture_is_calibrated(dtype, device, recwarn):
+    original = mixture("mixtral", num_hidden_layers=2).to(device, dtype)
+    ids = torch.randint(48, (8, 40), device=device)
+    batches = [
+        {"input_ids": each, "attention_mask": torch.ones_like(each)} for each in ids.split(4)
+    ]
+    model, plain = (
+        quantize_model(
+            copy.deepcopy(original), 4, 32, exclude=["lm_head", "*.self_attn"], **options
+        )
+        for options in ({"calibration": batches}, {"clip": True})
+    )
+    assert not [each for each in recwarn if "calibration" in str(each.message)]
+    errors = [(each(ids).logits - original(ids).logits).abs().median() for each in (model, plain)]
+    assert errors[0] < 0.9 * errors[1]

@@ -123,11 +123,36 @@ def test_a_checkpoint_of_another_kind_is_refused():
             one.load_state_dict(other.state_dict(), strict=False)
 
 
+def test_group_sizes_that_give_the_same_shapes_are_told_apart():
+    odd, usual = (QuantizedLinear(96, 8, group_size=size) for size in (48, 64))
+    assert usual.state_dict().keys() == {"weight", "scales", "bias"}
+    odd.load_state_dict(odd.state_dict())
+    with pytest.raises(RuntimeError, match="holds int8, group_size=48, not int8, group_size=64"):
+        usual.load_state_dict(odd.state_dict())
+    with pytest.warns(UserWarning, match="If it was saved with groups of 64"):
+        odd.load_state_dict(usual.state_dict())
+
+
+def test_a_state_keeps_how_activations_are_rounded():
+    saved = QuantizedLinear(128, 16).round_activations("int8", 0.1)
+    saved._pinned_tactic = 3
+    state = safetensors.torch.load(safetensors.torch.save(saved.state_dict()))
+    for activations in None, "int8":
+        layer = QuantizedLinear(128, 16).round_activations(activations)
+        for each in state, QuantizedLinear(128, 16).state_dict():  # The second says nothing.
+            layer.load_state_dict(each)
+            assert (layer.activations, layer.activation_scale) == ("int8", 0.1)
+        assert layer._pinned_tactic == 3
+    with pytest.raises(RuntimeError, match="activations is"):
+        layer.load_state_dict(state | {"activations": state["activations"][:5]})
+
+
 def test_one_scale_and_an_input_order_are_kept():
     codes, order = np.arange(-6, 6).reshape(3, 4), [2, 0, 3, 1]
     layer = QuantizedLinear.from_weight(ferrule.QuantizedWeight(codes, 0.5, input_order=order))
     loaded, x = QuantizedLinear(4, 3, bias=False), torch.tensor([1.0, 10, 100, 1000])
     loaded.load_state_dict(layer.state_dict())
+    loaded.type(torch.float32)
     assert loaded(x).tolist() == (codes @ [100, 1, 1000, 10] / 2).tolist()
     with pytest.raises(ferrule.ArgumentError, match="last axis of 4"):
         loaded(torch.ones(5))

@@ -33,13 +33,8 @@ def check_weights(model, wanted, count):
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLinear)}
     assert len(layers) == count
     for name, layer in layers.items():
-        # compressed-tensors divides by NVFP4's global scale, and Ferrule multiplies by its inverse.
-        torch.testing.assert_close(
-            torch.from_numpy(layer.quantized_weight().dequantize()),
-            wanted.get_submodule(name).weight,
-            rtol=3e-7 * (layer.format == "nvfp4"),
-            atol=0,
-        )
+        weights = torch.from_numpy(layer.quantized_weight().dequantize())
+        assert torch.equal(weights, wanted.get_submodule(name).weight)
 
 
 @pytest.mark.parametrize("name", ["gptq-4-act-order", "awq-4", "modelopt-fp8", "modelopt-nvfp4"])
@@ -63,12 +58,26 @@ def test_a_model_generates_with_a_layer_that_its_library_packed(name, tmp_path, 
     assert loaded.generate(IDS.to(device)).tolist() == wanted.generate(IDS).tolist()
 
 
+def test_the_divisor_of_nvfp4_is_kept_through_casts_slices_and_saving(tmp_path):
+    wanted = write_quantized(tiny(), tmp_path, *compressed_tensors({"up_proj": "NVFP4"}))
+    floats = wanted.get_submodule(UP).weight.detach().numpy()
+    weight = ferrule.QuantizedWeight.load(tmp_path, UP)
+    assert np.array_equal(weight.rows(3, 9).columns(16, 48).dequantize(), floats[3:9, 16:48])
+    from_pretrained(tmp_path).bfloat16().save_pretrained(tmp_path / "again")
+    check_weights(loaded := from_pretrained(tmp_path / "again"), wanted, 1)
+    layer = loaded.get_submodule(UP)
+    layer.scales *= 2
+    np.testing.assert_allclose(layer.quantized_weight().dequantize(), 2 * floats, rtol=1e-6)
+    layer.load_state_dict(QuantizedLinear(128, 256, False, format="nvfp4").state_dict())
+    assert layer.quantized_weight().global_divisor is None
+
+
 @pytest.mark.slow
-def test_each_layer_may_have_a_format_of_its_own(tmp_path):
+def test_each_layer_may_have_a_format_of_its_own(tmp_path, device):
     presets = {"q_proj": "FP8", "k_proj": "FP8_DYNAMIC", "v_proj": "W8A8", "o_proj": "NVFP4"}
     presets |= {"gate_proj": "MXFP4", "up_proj": "FP8_BLOCK", "down_proj": "W4A16_ASYM"}
     wanted = write_quantized(tiny(), tmp_path, *compressed_tensors(presets))
-    loaded = from_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path, device=device)
     check_weights(loaded, wanted, 7)
     check_same(loaded, wanted)
     loaded.save_pretrained(tmp_path / "again", max_shard_size="100KB")
@@ -78,14 +87,14 @@ def test_each_layer_may_have_a_format_of_its_own(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "preset"), [("llama", "W8A16"), ("gemma", "W4A16_ASYM")])
-def test_a_packed_embedding_also_serves_the_head_that_is_tied_to_it(kind, preset, tmp_path):
+def test_a_packed_embedding_also_serves_the_head_that_is_tied_to_it(kind, preset, tmp_path, device):
     model = tiny(kind, tie_word_embeddings=True)
     wanted = write_quantized(model, tmp_path, *compressed_tensors({"embed_tokens": preset}))
-    from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
-    for loaded in map(from_pretrained, (tmp_path, tmp_path / "again")):
-        check_weights(loaded, wanted, 1)
+    from_pretrained(tmp_path, device=device).save_pretrained(tmp_path / "again")
+    for folder in tmp_path, tmp_path / "again":
+        check_weights(loaded := from_pretrained(folder, device=device), wanted, 1)
         check_same(loaded, wanted)
-    table, floats = loaded.get_input_embeddings(), wanted.get_input_embeddings()
+    table, floats = loaded.get_input_embeddings().cpu(), wanted.get_input_embeddings()
     assert torch.equal(torch.compile(table, fullgraph=True, backend="eager")(IDS), floats(IDS))
     assert torch.equal(table.bfloat16()(IDS), floats.bfloat16()(IDS))
 
@@ -215,11 +224,14 @@ def test_activations_are_rounded_on_request_where_the_weights_allow(tmp_path):
     model = from_pretrained(tmp_path, activations="fp8")
     model.model.layers[0].self_attn.k_proj.round_activations("fp8", "group")
     model.save_pretrained(tmp_path / "again")
-    for folder, wanted in [
-        (tmp_path, [(None, None)] * 3),
-        (tmp_path / "again", [("fp8", 0.25), ("fp8", "group"), (None, None)]),
+    saved = [("fp8", 0.25), ("fp8", "group"), (None, None)]
+    for folder, activations, wanted in [
+        (tmp_path, None, [(None, None)] * 3),
+        (tmp_path / "again", None, saved),
+        (tmp_path / "again", "fp8", saved),
     ]:
-        layers = [m for m in from_pretrained(folder).modules() if isinstance(m, QuantizedLinear)]
+        model = from_pretrained(folder, activations=activations)
+        layers = [m for m in model.modules() if isinstance(m, QuantizedLinear)]
         assert [(layer.activations, layer.activation_scale) for layer in layers] == wanted
 
 

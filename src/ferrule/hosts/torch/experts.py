@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.converting.float_experts import Layout, matrices_of
+from ferrule.hosts.torch.converting.float_experts import Layout, layout_of, projections_of
 from ferrule.hosts.torch.linear import QuantizedLinear, format_of
 from ferrule.hosts.torch.modules import ArrayModule
 from ferrule.hosts.torch.operators import operator_for, registered
@@ -73,20 +73,21 @@ class QuantizedExperts(ArrayModule):
 
     @classmethod
     def from_floats(
-        cls, module: Any, layout: Layout, scheme: Scheme, clip: bool
+        cls,
+        module: Any,
+        scheme: Scheme,
+        clip: bool,
+        calibrated: Sequence[QuantizedWeight] | None = None,
     ) -> QuantizedExperts:
         """Each expert's three matrices are rounded apart, as a checkpoint's are."""
-        gate_up, down = (matrix.detach() for matrix in matrices_of(module))
+        layout, down = layout_of(module), module.down_proj
         made = cls(layout, [scheme], down.dtype, "meta" if down.is_meta else "cpu")
-        gate, up = layout.halves()
-        for expert in range(0 if down.is_meta else layout.experts):
-            for position, (matrix, name, rows) in enumerate(
-                [(gate_up, "gate_up", gate), (gate_up, "gate_up", up), (down, "down", _ALL)]
-            ):
-                floats = matrix[expert, rows].cpu().contiguous()
-                biases = getattr(module, f"{name}_proj_bias") if layout.has_bias else None
-                bias = None if biases is None else biases[expert, rows].detach()
-                made.put(expert, position, quantize(floats, **format_of(scheme), clip=clip), bias)
+        for at, (matrix, bias) in enumerate([] if down.is_meta else projections_of(module, layout)):
+            if calibrated:
+                weight = calibrated[at]
+            else:
+                weight = quantize(matrix.cpu().contiguous(), **format_of(scheme), clip=clip)
+            made.put(at // 3, at % 3, weight, bias)
         moved: QuantizedExperts = made.to(down.device)
         return moved
 
@@ -104,6 +105,10 @@ class QuantizedExperts(ArrayModule):
         start = len(chosen) * (expert if position == 2 else 2 * expert + position)
         own_height = part.block[0] if isinstance(part.block, tuple) else 1
         is_per_block = part.format not in ("mxfp4", "nvfp4")  # Of the float32 scales.
+        if part.global_divisor is not None:
+            if stack.global_divisor is None:
+                stack.global_divisor = torch.ones_like(stack.scales)
+            stack.global_divisor[start : start + len(chosen)] = part.global_divisor[rows]
         for name in stack._array_names:
             target, source = stack._buffers[name], part._buffers[name]
             if target is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,9 @@ from ferrule.quantization.packing import unpack_codes
 from ferrule.quantization.weights import QuantizedWeight, quantize
 from ferrule.runtime.torch_internals import is_unobserved
 
-_FORMAT = "format"  # In the `state_dict` of FP8 and FP4 codes, which look just like integers.
+# Texts in a `state_dict`, for what the shapes of its arrays do not tell.
+_FORMAT, _ACTIVATIONS = "format", "activations"
+OPTIONAL_STATE = _FORMAT, _ACTIVATIONS, "input_order", "global_divisor"
 _INTEGERS, _FLOATS, _W8A8 = (
     (f"{kind}MatmulPlugin", "1", "ferrule") for kind in ("Quantized", "FloatQuantized", "W8A8")
 )
@@ -34,6 +38,8 @@ class QuantizedLinear(ArrayModule):
 
     _key = _INTEGERS
     _array_names: tuple[str, ...] = "weight", "scales", "zero_points"
+    # No kernel reads `global_divisor`: `scales` has its reciprocal, which does not give it back.
+    _other_typed_names = "input_order", "global_divisor"
     _float_format: str | None = None
     block: Block = None  # Of FP8 and FP4 weights.
     input_order: Any
@@ -75,7 +81,9 @@ class QuantizedLinear(ArrayModule):
         shapes = _array_shapes(scheme, out_features, in_features)
         with torch.inference_mode(False):
             is_gpu = torch.empty(0, device=device).is_cuda
-            for name in dict.fromkeys((*self._array_names, "zero_points", "input_order")):
+            for name in dict.fromkeys(
+                (*self._array_names, "zero_points", *self._other_typed_names)
+            ):
                 kind = torch.float32 if name == "scales" else torch.int8
                 home = "cpu" if is_gpu and name == "weight" else device
                 zeros = (
@@ -124,6 +132,10 @@ class QuantizedLinear(ArrayModule):
                     setattr(layer, name, array.view(blank.shape))
             if weight.input_order is not None:
                 layer.input_order = to_tensor(weight.input_order)
+            if weight.global_divisor is not None:
+                layer.global_divisor = (
+                    to_tensor(weight.global_divisor).view(-1, 1).expand(rows, 1).clone()
+                )
             if bias is not None:
                 layer.bias = torch.as_tensor(bias).detach().clone()
                 if layer.bias.shape != (rows,):
@@ -175,13 +187,17 @@ class QuantizedLinear(ArrayModule):
             raise ArgumentError("the layer is on the `meta` device, and has no weights yet")
         if self._float_format:
             narrow = self.e8m0_scales if self.e4m3_scales is None else self.e4m3_scales
+            whole = {} if self.e4m3_scales is None else {"global_scale": self.scales.cpu()}
+            divisor = None if self.global_divisor is None else self.global_divisor.cpu()
+            if divisor is not None and torch.equal(1 / divisor, self.scales.cpu()):
+                whole = {"global_divisor": divisor}  # `scales` has not been changed since.
             return QuantizedWeight.from_packed(
                 self.weight.cpu(),
                 (self.scales if narrow is None else narrow).cpu(),
                 self._float_format,
                 block=self.block,
-                global_scale=None if self.e4m3_scales is None else self.scales.cpu(),
                 in_features=self.in_features,
+                **whole,
             )
         stored, points = (
             None if array is None else array.cpu().view(torch.uint8).numpy()
@@ -281,30 +297,67 @@ class QuantizedLinear(ArrayModule):
             return torch.empty_like(weight, device="cpu") if weight.is_meta else weight.cpu()
         return super()._move_array(name, move)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("global_divisor", None)  # Earlier releases had none.
+        super().__setstate__(state)
+
     def _format_text(self) -> str:
-        return f"{self.format}, block={self.block!r}" if self._float_format else "integers"
+        """Integers in groups of a power of two need none, since the shapes tell those apart."""
+        if self._float_format:
+            return f"{self.format}, block={self.block!r}"
+        size = self.group_size or self.in_features
+        is_plain = size >= self.in_features or size.bit_count() == 1
+        return "" if is_plain else f"{self.format}, group_size={size}"
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(state, prefix, *rest)
-        if self._float_format:
-            state[prefix + _FORMAT] = to_tensor(np.frombuffer(self._format_text().encode(), "u1"))
+        rounding = self.activations and json.dumps([self.activations, self.activation_scale])
+        for key, text in (_FORMAT, self._format_text()), (_ACTIVATIONS, rounding):
+            if text:
+                state[prefix + key] = to_tensor(np.frombuffer(text.encode(), "u1"))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        mark, codes = state.pop(prefix + _FORMAT, None), state.get(prefix + "weight")
-        stored = (
-            "integers" if mark is None else bytes(mark.byte().flatten().tolist()).decode("latin1")
-        )
-        if getattr(codes, "dtype", None) == torch.int8 and stored != self._format_text():
-            rest[-1].append(f"{prefix}weight holds {stored:.80}, not {self._format_text()}")
-            return
+        stored, rounding = (_text(state.pop(prefix + key, None)) for key in (_FORMAT, _ACTIVATIONS))
+        has_codes = getattr(state.get(prefix + "weight"), "dtype", None) == torch.int8
+        if (stored or has_codes) and stored != (own := self._format_text()):
+            if stored or self._float_format:
+                own = own or f"{self.format}, group_size={self.group_size}"
+                rest[-1].append(f"{prefix}weight holds {stored or 'integers':.80}, not {own}")
+                return
+            self._doubt_group_size(prefix)
+        if rounding:
+            try:
+                self.round_activations(*json.loads(rounding))
+            except (ArgumentError, ValueError, TypeError) as error:
+                rest[-1].append(f"{prefix}{_ACTIVATIONS} is {rounding:.80}: {error}")
+                return
         if prefix + "input_order" in state and self.input_order is None:
             self.input_order = torch.arange(self.in_features, device=self.scales.device)
+        if prefix + "global_divisor" in state and self.format == "nvfp4":
+            self.global_divisor = torch.ones_like(self.scales)
+        elif prefix + "scales" in state:
+            self.global_divisor = None
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _doubt_group_size(self, prefix: str) -> None:
+        """A state that names no size has a power of two, unless it is of the first release."""
+        assert self.group_size is not None
+        for size in (1 << self.group_size.bit_length() - less for less in (0, 1)):
+            if -(-self.in_features // size) == self.scales.shape[1]:
+                warnings.warn(
+                    f"{prefix}scales is taken to be for groups of {self.group_size}, but the state "
+                    f"does not say so. If it was saved with groups of {size}, results are wrong",
+                    stacklevel=2,
+                )
 
     def extra_repr(self) -> str:
         shown = {"in_features": self.in_features, "out_features": self.out_features}
         shown |= {"bias": self.bias is not None, **format_of(self), **activations_of(self)}
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+
+def _text(stored: torch.Tensor | None) -> str:
+    return "" if stored is None else bytes(stored.byte().flatten().tolist()).decode("latin1")
 
 
 def activations_of(layer: torch.nn.Module) -> dict[str, Any]:

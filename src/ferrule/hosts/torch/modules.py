@@ -29,6 +29,7 @@ class TypedArrays(torch.nn.Module):
     """Some of its buffers keep their types when it is cast."""
 
     _array_names: tuple[str, ...]
+    _other_typed_names: tuple[str, ...] = ()
 
     def _move_array(self, name: str, move: Callable[[Any], Any]) -> Any:
         array = self._buffers[name]
@@ -36,7 +37,7 @@ class TypedArrays(torch.nn.Module):
         return moved if moved.dtype == array.dtype else array.to(moved.device)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
-        held = {name: self._buffers[name] for name in self._array_names}
+        held = {n: self._buffers[n] for n in (*self._array_names, *self._other_typed_names)}
         with torch.inference_mode(False):
             moved = {n: self._move_array(n, fn) for n, each in held.items() if each is not None}
         try:

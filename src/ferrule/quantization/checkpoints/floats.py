@@ -18,7 +18,8 @@ from ferrule.quantization.formats import E4M3, E8M0, Block, scheme_of
 if TYPE_CHECKING:
     from ferrule.quantization.weights import QuantizedWeight
 
-_GLOBAL_SCALES = "weight_global_scale", "weight_scale_2"
+# compressed-tensors divides by its own, and ModelOpt multiplies.
+_GLOBAL_SCALES = {"weight_global_scale": "global_divisor", "weight_scale_2": "global_scale"}
 
 
 def holds_floats(parts: Parts) -> bool:
@@ -66,22 +67,20 @@ def read_floats(parts: Parts, settings: Settings) -> Layer:
     parts.refuse_others(_codes_name(parts), scales_name, "weight_zero_point", *applied)
     if format == "nvfp4" and not applied:
         raise ArgumentError(f"NVFP4 needs `{'` or `'.join(_GLOBAL_SCALES)}`")
-    factor = _global_scale(applied[0], parts[applied[0]]) if applied else None
+    whole: dict[str, Any] = {
+        _GLOBAL_SCALES[name]: _one_float(name, parts[name]) for name in applied
+    }
 
     def read(kind: type[QuantizedWeight]) -> QuantizedWeight:
-        return kind.from_packed(
-            codes.read(), scales.read(), format, block=block, global_scale=factor
-        )
+        return kind.from_packed(codes.read(), scales.read(), format, block=block, **whole)
 
     return Layer(shape, scheme, read)
 
 
-def _global_scale(name: str, stored: Stored) -> NDArray[Any]:
+def _one_float(name: str, stored: Stored) -> NDArray[Any]:
     if math.prod(stored.shape) != 1 or "float" not in stored.dtype.name:
         raise ArgumentError(f"`{name}` must be one float, but is {stored.dtype} {stored.shape}")
-    value = stored.read().astype(np.float32)
-    with np.errstate(all="ignore"):  # compressed-tensors divides by its own.
-        return np.reciprocal(value) if name == "weight_global_scale" else value
+    return stored.read()
 
 
 def _fp8_block(shape: tuple[int, int], scales: tuple[int, ...], settings: Settings) -> Block:

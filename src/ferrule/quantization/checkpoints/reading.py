@@ -119,6 +119,27 @@ class Checkpoint:
         with self.blaming(name):
             return self.layer(name).read(kind)
 
+    def bias(self, name: str, rows: int, is_expected: bool) -> Stored | None:
+        """A layer has one only if the model expects it to. Errors are `ArgumentError`."""
+        stored = self.tensors.get(key := f"{name}.bias")
+        if not is_expected:
+            # Some packers store a bias of zeros for a layer that has none.
+            if stored is not None and stored.read().any():
+                raise ArgumentError(
+                    f"there is a `{key}`, but the model has no bias there. Give it one, or remove "
+                    "the tensor"
+                )
+            return None
+        if stored is None:
+            raise ArgumentError(f"there is no bias for `{name}`, which has one in the model")
+        is_float = "float" in stored.dtype.name and stored.dtype.itemsize > 1
+        if stored.shape != (rows,) or not is_float:
+            raise ArgumentError(
+                f"`{key}` must be {rows} floats of 16 bits or more, but is {stored.dtype} of shape "
+                f"{stored.shape}"
+            )
+        return stored
+
     def input_scale(self, name: str) -> float | None:
         """The scale that was calibrated for a layer's activations, if they have no zero point."""
         parts = Parts(name, self.layers.get(name, {}))

@@ -1,4 +1,4 @@
-"""Rounds a model's linear layers by GPTQ, in one pass over samples of its input.
+"""Rounds a model's linear layers and experts by GPTQ, in one pass over samples of its input.
 
 Each batch goes through the model in a coroutine, which stops in front of every layer. When all have
 stopped, that layer is rounded, and they go on with its new weights. So each layer sees the errors
@@ -8,6 +8,7 @@ of those before it, only one layer's inputs are held, and the model may have any
 from __future__ import annotations
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,9 +17,10 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from ferrule.errors import ArgumentError
-from ferrule.hosts.torch.converting.float_layers import matrix_of
+from ferrule.hosts.torch.converting.calibrated_layers import Experts, Inputs, Linear, with_weight
+from ferrule.hosts.torch.converting.float_experts import Projection, is_experts
 from ferrule.quantization.formats import Scheme
-from ferrule.quantization.gptq import calibrated, is_masked_by
+from ferrule.quantization.gptq import is_masked_by
 from ferrule.quantization.weights import QuantizedWeight
 
 
@@ -28,7 +30,7 @@ class _Run(greenlet):
     def __init__(self, model: torch.nn.Module, batch: object, number: int) -> None:
         super().__init__()
         self._model, self._batch, self._number = model, batch, number
-        self.stop: tuple[str, torch.Tensor] | None = None  # The layer ahead, and its input.
+        self.stop: tuple[str, Inputs] | None = None  # The layer ahead, and its inputs.
 
     def run(self) -> None:
         try:
@@ -42,10 +44,10 @@ class _Run(greenlet):
             error.add_note(f"This was in batch {self._number} of `calibration`.")
             raise
 
-    def wait_at(self, name: str, x: torch.Tensor) -> None:
+    def wait_at(self, name: str, inputs: Inputs) -> None:
         assert self.parent is not None
-        self.stop = name, x
-        with _keeping_modes(x.device.type):
+        self.stop = name, inputs
+        with _keeping_modes(inputs[0].device.type):
             self.parent.switch()
         self.stop = None
 
@@ -71,35 +73,42 @@ def _keeping_modes(device_type: str) -> Iterator[None]:
 
 
 class _Calibration:
-    def __init__(self, layers: Mapping[str, torch.nn.Module], scheme: Scheme) -> None:
+    def __init__(self, layers: Mapping[str, Linear | Experts], scheme: Scheme) -> None:
         self._layers, self._scheme = layers, scheme
-        self.weights: dict[str, QuantizedWeight] = {}
-        self._latest: dict[str, torch.Tensor] = {}  # The floats of the last layer to be called.
+        self.weights: dict[str, list[QuantizedWeight]] = {}
+        self._latest: dict[str, list[Projection]] = {}  # The floats of the last layer called.
 
-    def forward(self, name: str, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, name: str, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
         """Stands in for that of a layer, which itself stays as it is."""
         layer, run = self._layers[name], getcurrent()
         if not isinstance(run, _Run):
             raise ArgumentError(f"calibration cannot follow `{name}`: another thread calls it")
-        if not isinstance(input, torch.Tensor):
+        x, *_ = inputs = layer.inputs(*args, **kwargs)
+        if not isinstance(x, torch.Tensor):
             raise ArgumentError(
-                f"`{name}` takes a tensor, but `calibration` gives it a {type(input).__name__}"
+                f"`{name}` takes a tensor, but `calibration` gives it a {type(x).__name__}"
             )
-        if name not in self.weights and run.tokens_in(input).numel():
-            run.wait_at(name, input)
+        if x.shape[-1:] != (layer.in_features,):
+            raise ArgumentError(
+                f"`{name}` takes {layer.in_features} features, but `calibration` gives it a "
+                f"tensor of shape {tuple(x.shape)}"
+            )
+        if name not in self.weights and run.tokens_in(x).numel():
+            run.wait_at(name, inputs)
         if name not in self._latest:
-            matrix = matrix_of(layer)
             if name not in self.weights:  # There are no tokens.
-                return torch.nn.functional.linear(input, matrix, layer.bias)
-            self._latest = {name: torch.from_numpy(self.weights[name].dequantize()).to(matrix)}
-        return torch.nn.functional.linear(input, self._latest[name], layer.bias)
+                return layer.run(layer.projections(), inputs)
+            self._latest.clear()
+            self._latest[name] = list(map(with_weight, layer.projections(), self.weights[name]))
+        return layer.run(self._latest[name], inputs)
 
     def complete(self, runs: Sequence[_Run]) -> None:
         position = {name: i for i, name in enumerate(self._layers)}
+        device_type = next(iter(self._layers.values())).projections()[0].matrix.device.type
         ready = runs
         while True:
             for run in ready:
-                with _keeping_modes(matrix_of(next(iter(self._layers.values()))).device.type):
+                with _keeping_modes(device_type):
                     run.switch()
             # Batches can part, as among experts. The layer that was defined first then goes first.
             names = (run.stop[0] for run in runs if run.stop)
@@ -107,29 +116,20 @@ class _Calibration:
                 return
             # The first to start is the last to end, in case a call sets something and restores it.
             ready = [run for run in reversed(runs) if run.stop and run.stop[0] == name]
-            self.weights[name] = self._rounded(name, ready)
-
-    def _rounded(self, name: str, runs: Sequence[_Run]) -> QuantizedWeight:
-        matrix = matrix_of(self._layers[name]).detach()
-        moments = matrix.new_zeros(matrix.shape[1], matrix.shape[1], dtype=torch.float32)
-        for run in runs:
-            assert run.stop is not None
-            x = run.tokens_in(run.stop[1]).to(moments)
-            if x.shape[1] != len(moments):
-                raise ArgumentError(
-                    f"`{name}` takes {len(moments)} features, but `calibration` gives {x.shape[1]}"
-                )
-            moments.addmm_(x.T, x)
-        try:
-            return calibrated(matrix.cpu().float().numpy(), self._scheme, moments.cpu().numpy())
-        except ArgumentError as error:
-            raise ArgumentError(f"`{name}` cannot be calibrated: {error}") from None
+            calls = (tuple(map(run.tokens_in, run.stop[1])) for run in ready if run.stop)
+            try:
+                self.weights[name] = self._layers[name].round(self._scheme, calls)
+            except ArgumentError as error:
+                raise ArgumentError(f"`{name}` cannot be calibrated: {error}") from None
+            logging.getLogger("ferrule").info(
+                "calibrated %s (%d of %d)", name, len(self.weights), len(position)
+            )
 
 
 def calibrate(
     model: torch.nn.Module, names: Sequence[str], scheme: Scheme, batches: Iterable[object]
-) -> dict[str, QuantizedWeight]:
-    """The weights of those of the named layers that the batches reach. The model is not changed."""
+) -> dict[str, list[QuantizedWeight]]:
+    """The matrices of those of the named layers that the batches reach. The model is unchanged."""
     if isinstance(batches, Mapping | torch.Tensor | str) or not isinstance(batches, Iterable):
         raise ArgumentError(
             "`calibration` is a list, or another iterable, of what the model takes; but this is a "
@@ -137,8 +137,9 @@ def calibrate(
         )
     if not (runs := [_Run(model, batch, number) for number, batch in enumerate(batches)]):
         raise ArgumentError("`calibration` has no batches")
-    layers = {name: model.get_submodule(name) for name in names}
-    if absent := [name for name, layer in layers.items() if matrix_of(layer).is_meta]:
+    modules = {name: model.get_submodule(name) for name in names}
+    layers = {name: Experts(m) if is_experts(m) else Linear(m) for name, m in modules.items()}
+    if absent := [name for name, layer in layers.items() if layer.projections()[0].matrix.is_meta]:
         raise ArgumentError(f"`{absent[0]}` is on the `meta` device, so it cannot be calibrated")
     if not layers:
         return {}
@@ -148,9 +149,9 @@ def calibrate(
         stack.enter_context(torch.inference_mode(torch.is_inference_mode_enabled()))
         stack.enter_context(torch.no_grad())
         _prepare(model, stack)
-        for name, layer in layers.items():
-            layer.forward = partial(calibration.forward, name)
-            stack.callback(delattr, layer, "forward")
+        for name, module in modules.items():
+            module.forward = partial(calibration.forward, name)
+            stack.callback(delattr, module, "forward")
         for run in runs:
             stack.callback(run.throw)  # Unwinds those that an error has left waiting.
         calibration.complete(runs)

@@ -18,13 +18,23 @@ class Layout(NamedTuple):
     intermediate_size: int
     has_bias: bool
     is_interleaved: bool  # Whether gate and up have alternate rows, as in gpt-oss.
-    activation: dict[str, str | float]  # The plugin's fields.
+    activation: dict[str, Any]  # The plugin's fields.
 
     def halves(self) -> tuple[slice, slice]:
         """Where the gate's rows and the up projection's are, in an expert's `gate_up_proj`."""
         if self.is_interleaved:
             return slice(0, None, 2), slice(1, None, 2)
         return slice(self.intermediate_size), slice(self.intermediate_size, None)
+
+
+class Projection(NamedTuple):
+    """An expert's gate, up projection or down projection."""
+
+    matrix: torch.Tensor  # [N, K]
+    bias: torch.Tensor | None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.matrix.to(x), None if self.bias is None else self.bias.to(x))
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -37,6 +47,20 @@ def matrices_of(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """[E, 2I, H] and [E, H, I]."""
     both = module.gate_up_proj, module.down_proj
     return (both[0].mT, both[1].mT) if module.is_transposed else both
+
+
+def projections_of(module: Any, layout: Layout) -> list[Projection]:
+    """Views of the first expert's gate, up and down projections, then the second's, and so on."""
+    gate_up, down = (matrix.detach() for matrix in matrices_of(module))
+    stacks = [(gate_up, "gate_up_proj_bias", rows) for rows in layout.halves()]
+    return [
+        Projection(
+            matrices[expert, rows],
+            getattr(module, bias).detach()[expert, rows] if layout.has_bias else None,
+        )
+        for expert in range(layout.experts)
+        for matrices, bias, rows in [*stacks, (down, "down_proj_bias", slice(None))]
+    ]
 
 
 def layout_of(module: Any) -> Layout:
@@ -63,7 +87,7 @@ def _activation(module: Any) -> tuple[bool, dict[str, str | float]]:
         with torch.no_grad():
             found = module._apply_gate(joined.reshape(1, -1))
         for fields in _candidates(module):
-            if torch.allclose(found, _activated(gate, up, **fields), rtol=1e-5, atol=1e-5):
+            if torch.allclose(found, activated(gate, up, **fields), rtol=1e-5, atol=1e-5):
                 return bool(is_interleaved), fields
     raise ArgumentError("its activation is not SiLU or tanh's GELU, times the up projection")
 
@@ -80,7 +104,7 @@ def _candidates(module: Any) -> Iterator[dict[str, Any]]:
                 yield {"activation": "silu", "limit": limit, "alpha": alpha, "up_offset": up_offset}
 
 
-def _activated(
+def activated(
     gate: torch.Tensor,
     up: torch.Tensor,
     activation: str,

@@ -77,22 +77,15 @@ def quantize_model(
             calibrate,  # Only this needs greenlet.
         )
 
-        linear = [name for name, *_ in places if is_linear(model.get_submodule(name))]
-        if len(linear) < len(places):
-            warnings.warn(
-                "`calibration` does not reach into experts, so their weights are rounded to the "
-                "nearest codes",
-                stacklevel=2,
-            )
-        weights = calibrate(model, linear, scheme, calibration)
+        weights = calibrate(model, [name for name, *_ in places], scheme, calibration)
     # One at a time, so that each float weight is freed before the next layer is made.
     for names in places:
-        old = model.get_submodule(names[0])
+        old, calibrated = model.get_submodule(names[0]), weights.pop(names[0], None)
         if is_experts(old):
-            replace(model, names, QuantizedExperts.from_floats(old, layout_of(old), scheme, clip))
+            replace(model, names, QuantizedExperts.from_floats(old, scheme, clip, calibrated))
             continue
-        if weight := weights.pop(names[0], None):
-            layer = QuantizedLinear.from_weight(weight, old.bias, device=old.weight.device)
+        if calibrated:
+            layer = QuantizedLinear.from_weight(calibrated[0], old.bias, device=old.weight.device)
         else:
             layer = QuantizedLinear._from_floats(matrix_of(old), old.bias, clip=clip, **rounding)
         layer.int8_activations = bool(int8_activations)

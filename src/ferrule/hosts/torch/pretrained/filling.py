@@ -72,7 +72,9 @@ def fill(
     replaced = {key for each in planned for key in replaced_tensors(model, each.names)}
     copies = _plan_copies(model, checkpoint, derived, replaced)
     used = {key for each in planned for key in each.sources} | copies.keys()
-    blocks = {owner(name) for each in planned for name in each.names} - {""}
+    blocks = {home for each in planned for name in each.names for home in (name, owner(name))} - {
+        ""
+    }
     _check_unused(model, checkpoint, used, blocks)
     _check_nothing_is_left(model, replaced, {id(target) for target, _ in copies.values()})
 
@@ -104,7 +106,8 @@ def fill(
     for key, value in values.values():
         _assign(copies[key][0], value)
     for names, module in modules.items():
-        if names[0] in roundings:
+        # A layer that was saved with these activations keeps their scale.
+        if names[0] in roundings and module.activations != activations:
             module.round_activations(activations, roundings[names[0]])
         install(model, list(names), module)
     make_savable(model)

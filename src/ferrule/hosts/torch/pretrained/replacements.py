@@ -20,7 +20,7 @@ from ferrule.hosts.torch.converting.float_layers import (
 from ferrule.hosts.torch.converting.models import replace
 from ferrule.hosts.torch.embedding import give_codes
 from ferrule.hosts.torch.experts import QuantizedExperts
-from ferrule.hosts.torch.linear import QuantizedLinear
+from ferrule.hosts.torch.linear import OPTIONAL_STATE, QuantizedLinear
 from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.saved import recorded_formats
 from ferrule.hosts.torch.pretrained.stacking import plan_experts
@@ -116,21 +116,9 @@ class _Planner:
         return old, tuple(matrix_of(old).shape)
 
     def _bias(self, name: str, old: Any, rows: int) -> torch.Tensor | None:
-        stored, has_bias = self._tensors.get(f"{name}.bias"), getattr(old, "bias", None) is not None
-        if stored is None:
-            if has_bias:
-                raise FileError(
-                    f"{self._path} has no bias for `{name}`, which has one in the model"
-                )
-            return None
-        if stored.shape != (rows,):
-            raise FileError(f"`{name}.bias` is {stored.shape} in {self._path}, for {rows} rows")
-        # Some packers store a bias of zeros for a layer that has none.
-        if not (bias := stored.read()).any() and not has_bias:
-            return None
-        if isinstance(old, torch.nn.Embedding):
-            raise FileError(f"{self._path} has a bias for the embedding `{name}`")
-        return to_tensor(bias).to(old.weight.dtype)
+        with self._checkpoint.blaming(name):
+            stored = self._checkpoint.bias(name, rows, getattr(old, "bias", None) is not None)
+        return stored and to_tensor(stored.read()).to(old.weight.dtype)
 
     def _sources(self, name: str, parts: Iterable[str]) -> dict[str, Stored]:
         keys = (f"{name}.{part}" for part in (*parts, "bias"))
@@ -194,10 +182,15 @@ class _Planner:
             scheme = scheme_of(**options)
             if self.has_experts(name):
                 old = self._modules[name]
-                dtype, extras = old.down_proj.dtype, ("gate_up.format", "down.format")
+                dtype = old.down_proj.dtype
+                extras = [
+                    f"{stack}.{key}"
+                    for stack in ("gate_up", "down")
+                    for key in ("format", "global_divisor")
+                ]
                 blank = QuantizedExperts(layout_of(old), [scheme], dtype, "meta")
             else:
-                (old, (rows, columns)), extras = self._place(name), ("format", "input_order")
+                (old, (rows, columns)), extras = self._place(name), [*OPTIONAL_STATE]
                 dtype, has_bias = old.weight.dtype, self._bias(name, old, rows) is not None
                 blank = QuantizedLinear(columns, rows, has_bias, **options, device="meta")
                 blank.round_activations(*rounding).int8_activations = rounds_x

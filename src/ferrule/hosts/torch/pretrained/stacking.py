@@ -43,16 +43,12 @@ def plan_experts(
         raise ArgumentError(f"`{min(odd)}` {problem}")
     schemes = set()
     for key, (_, shape, places) in wanted.items():
-        layer, bias = checkpoint.layer(key), checkpoint.tensors.get(f"{key}.bias")
+        layer = checkpoint.layer(key)
         if layer.shape != shape:
             raise ArgumentError(f"`{key}` is {shape} in the model, but {layer.shape} here")
         if layer.is_reordered:
             raise ArgumentError(f"`{key}` has act-order, which experts cannot have")
-        if layout.has_bias and (bias is None or bias.shape != shape[:1]):
-            raise ArgumentError(f"`{key}` needs a bias of {shape[0]} values")
-        # Some packers store a bias of zeros for a layer that has none.
-        if not layout.has_bias and bias is not None and bias.read().any():
-            raise ArgumentError(f"`{key}` has a bias, which the model's experts have not")
+        checkpoint.bias(key, shape[0], layout.has_bias)
         schemes.add(layer.scheme)
         if len(places) > 1 and layout.is_interleaved:  # Its rows part, so each needs its scales.
             schemes.add(Scheme(layer.scheme.format))
