@@ -1,4 +1,4 @@
-"""Peak host memory and time of `from_pretrained`, on random checkpoints shaped as Llama-3.2-1B."""
+"""Peak host memory and time of `from_pretrained`, on random checkpoints of real models' shapes."""
 
 import argparse
 import multiprocessing
@@ -20,6 +20,8 @@ SETTINGS = {
     "AWQ, int4": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "FP8 in blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "compressed-tensors, int4, the embedding too": {"quant_method": "compressed-tensors"},
+    "gpt-oss's MXFP4 experts": {"quant_method": "mxfp4"},
 }
 
 
@@ -32,6 +34,10 @@ def layer(method, n, k):
     if method == "fp8":
         scales = torch.rand(n // 128, k // 128)
         return {"weight": codes(n, k, torch.float8_e4m3fn), "weight_scale_inv": scales}
+    if method == "compressed-tensors":
+        scales = {"weight_scale": torch.rand(n, k // 128).bfloat16()}
+        packed = {"weight_packed": codes(n, k // 8, torch.int32)}
+        return packed | scales | {"weight_shape": torch.tensor([n, k])}
     if method == "modelopt":
         scales = {"weight_scale": codes(n, k // 16, torch.float8_e4m3fn)}
         return {"weight": codes(n, k // 2, torch.uint8), "weight_scale_2": torch.rand(())} | scales
@@ -42,29 +48,40 @@ def layer(method, n, k):
     }
 
 
-def write(folder, settings, layers):
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=layers,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-    )
+def blank(method, layers):
+    if method == "mxfp4":  # Two of gpt-oss-20b's layers, with a small vocabulary.
+        config = transformers.GptOssConfig(
+            vocab_size=1024, num_hidden_layers=2, num_local_experts=32
+        )
+    else:
+        config = transformers.LlamaConfig(
+            vocab_size=128256,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=layers,
+            num_key_value_heads=8,
+            tie_word_embeddings=True,
+        )
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
-    state = {}
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def write(folder, settings, layers):
+    model, state = blank(method := settings["quant_method"], layers), {}
+    ends = ("_proj.weight", *["embed_tokens.weight"] * (method == "compressed-tensors"))
     for key, weight in model.named_parameters():
-        if key.endswith("_proj.weight"):
-            parts = layer(settings["quant_method"], *weight.shape)
+        if weight.ndim == 3:
+            shape = len(weight), weight.shape[2], weight.shape[1] // 32
+            state[f"{key}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            state[f"{key}_scales"] = torch.full(shape, 120, dtype=torch.uint8)
+        elif key.endswith(ends) and method != "mxfp4":
+            parts = layer(method, *weight.shape)
             state |= {key.replace("weight", part): tensor for part, tensor in parts.items()}
         else:
             state[key] = torch.ones(weight.shape, dtype=torch.bfloat16)
     save_file(state, folder / "model.safetensors")
-    config.quantization_config = settings
-    config.save_pretrained(folder)
+    model.config.update({"quantization_config": settings, "architectures": [type(model).__name__]})
+    model.config.save_pretrained(folder)
 
 
 def resident(field):
@@ -73,11 +90,11 @@ def resident(field):
 
 def measure(folder):
     """In a new process. Memory is counted from when the libraries have been imported."""
-    _ = transformers.LlamaForCausalLM
+    _ = transformers.LlamaForCausalLM, transformers.GptOssForCausalLM
     before, start = resident("VmRSS"), time.process_time()
     model = ferrule.torch.from_pretrained(folder)
     seconds = time.process_time() - start
-    assert isinstance(model.model.layers[0].mlp.up_proj, ferrule.torch.QuantizedLinear)
+    assert any(isinstance(each, ferrule.torch.QuantizedLinear) for each in model.modules())
     return resident("VmHWM") - before, seconds
 
 

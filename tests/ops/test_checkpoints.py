@@ -53,6 +53,12 @@ def test_a_layer_holds_exactly_the_weights_that_were_packed(name, tmp_path):
         assert (weight.bits, weight.group_size, *kind) == FORMATS[name]
 
 
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "awq-4", "compressed-4", "compressed-8-odd"])
+def test_a_layer_is_read_a_few_rows_at_a_time(name, monkeypatch):
+    monkeypatch.setattr("ferrule.quantization.checkpoints.integers._ROWS", 24)  # Of 32.
+    assert np.array_equal(QuantizedWeight.load(DATA / name, "0").dequantize(), expected(name))
+
+
 @pytest.mark.parametrize(
     ("settings", "key", "shape"),
     [

@@ -101,13 +101,28 @@ class QuantizedWeight:
     ) -> None:
         scheme = scheme_of(bits, group_size, zero_points is None)
         given, bits = _as_matrix(codes, "codes", integers=True), scheme.format.bits
-        self._hold(scheme, pack_codes(given, bits), given.shape[1], _as_float32(scales, "scales"))
+        self._hold_integers(
+            scheme, pack_codes(given, bits), given.shape[1], scales, zero_points, input_order
+        )
         if zero_points is None:
             half = 1 << bits - 1
             _check_range(given, "codes", -half, half - 1, f"with {bits} bits and no zero points")
         else:
-            points = _as_array(zero_points, "zero_points", integers=True)
             _check_range(given, "codes", 0, (1 << bits) - 1, f"with {bits} bits and zero points")
+
+    def _hold_integers(
+        self,
+        scheme: Scheme,
+        stored: NDArray[np.uint8],
+        columns: int,
+        scales: Any,
+        zero_points: Any,
+        input_order: Any,
+    ) -> None:
+        """Checkpoints' readers call this with codes that they packed, a few rows at a time."""
+        self._hold(scheme, stored, columns, _as_float32(scales, "scales"))
+        if zero_points is not None:
+            points, bits = _as_array(zero_points, "zero_points", integers=True), scheme.format.bits
             # GPTQ stores each zero point less one, so a 4-bit one can be 16.
             _check_range(points, "zero_points", 0, min(1 << bits, 255), f"with {bits} bits")
             self._zero_points = self._per_block(points.astype(np.uint8), "zero_points", scheme)
@@ -117,10 +132,8 @@ class QuantizedWeight:
                 )
         if input_order is not None:
             order = _as_array(input_order, "input_order", integers=True).astype(np.int64)
-            if order.ndim != 1 or not np.array_equal(np.sort(order), np.arange(given.shape[1])):
-                raise ArgumentError(
-                    f"`input_order` must hold each number below K = {given.shape[1]} once"
-                )
+            if order.ndim != 1 or not np.array_equal(np.sort(order), np.arange(columns)):
+                raise ArgumentError(f"`input_order` must hold each number below K = {columns} once")
             self._input_order = _frozen(order)
 
     @staticmethod

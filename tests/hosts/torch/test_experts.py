@@ -141,7 +141,7 @@ def test_experts_that_cannot_be_stacked_are_refused_before_they_are_read(tmp_pat
     state, layer = load_file(file := tmp_path / "model.safetensors"), "experts.1.up_proj"
     codes = next(key for key in state if key.endswith(f"{layer}.weight"))
     fp4 = {codes: torch.zeros(128, 64).byte(), f"{codes}_scale_inv": torch.zeros(128, 4).byte()}
-    monkeypatch.delattr(Stored, "read")
+    monkeypatch.delattr(Stored, "read_into")
     for tensors, message in [
         ({key: x for key, x in state.items() if layer not in key}, f"{layer}` is missing"),
         (state | fp4, "differ in their format"),

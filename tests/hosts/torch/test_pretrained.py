@@ -195,7 +195,7 @@ def test_a_checkpoint_is_refused_before_its_weights_are_read(
     edit_config(tmp_path, **config)
     state = load_file(fp8 / "model.safetensors") | tensors
     save_file({k: x for k, x in state.items() if x is not None}, tmp_path / "model.safetensors")
-    monkeypatch.delattr(Stored, "read")
+    monkeypatch.delattr(Stored, "read_into")
     with pytest.raises(ferrule.FileError, match=message):
         from_pretrained(tmp_path)
 

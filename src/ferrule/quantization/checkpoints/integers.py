@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from ferrule.errors import ArgumentError
 from ferrule.quantization.checkpoints.layers import Layer, Parts
 from ferrule.quantization.checkpoints.settings import Settings
+from ferrule.quantization.checkpoints.tensors import Stored
 from ferrule.quantization.formats import scheme_of
-from ferrule.quantization.packing import unpack_codes
+from ferrule.quantization.packing import pack_codes, unpack_codes
 
 if TYPE_CHECKING:
     from ferrule.quantization.weights import QuantizedWeight
 
 # An AWQ word holds its eight channels in the order 0, 2, 4, 6, 1, 3, 5, 7.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_ROWS = 256  # So many are unpacked at a time, since that takes several times their size.
 
 
 def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -45,9 +47,16 @@ def read_gptq_or_awq(parts: Parts, settings: Settings) -> Layer:
             "neither GPTQ of 4 or 8 bits nor AWQ's GEMM layout"
         )
     bits = int(width)
+
+    def codes(packed: NDArray[Any], rows: slice) -> NDArray[np.uint8]:
+        if is_awq:
+            return _unpack_awq(packed[:, rows.start // 8 : rows.stop // 8])
+        return _unpack(packed[:, rows].T, bits)
+
     return _assemble(
         (rows, words.shape[0] * (1 if is_awq else 32 // bits)),
-        lambda: _unpack_awq(words.read()) if is_awq else _unpack(words.read().T, bits),
+        words,
+        codes,
         scales.T,
         _unpack_awq(points) if is_awq else _gptq_points(points, bits, settings).T,
         bits,
@@ -95,13 +104,13 @@ def read_compressed_tensors(parts: Parts, settings: Settings) -> Layer:
     else:
         points = _unpack(parts.matrix("weight_zero_point", "int32").read().T, bits).T[:rows]
 
-    def codes() -> NDArray[np.uint8]:
+    def codes(packed: NDArray[Any], rows: slice) -> NDArray[np.uint8]:
         if is_packed:
-            return _unpack(stored.read(), bits)[:, :columns]
-        return stored.read().view(np.uint8) ^ np.uint8(128)
+            return _unpack(packed[rows], bits)[:, :columns]
+        return packed[rows].view(np.uint8) ^ np.uint8(128)
 
     order = parts.optional("weight_g_idx")
-    return _assemble((rows, columns), codes, scales, points, bits, order, settings)
+    return _assemble((rows, columns), stored, codes, scales, points, bits, order, settings)
 
 
 def _packed_width(
@@ -122,7 +131,8 @@ def _packed_width(
 
 def _assemble(
     shape: tuple[int, int],
-    read_codes: Callable[[], NDArray[np.uint8]],
+    stored: Stored,
+    codes_of: Callable[[NDArray[Any], slice], NDArray[np.uint8]],
     scales: NDArray[Any],
     points: NDArray[Any],
     bits: int,
@@ -151,15 +161,22 @@ def _assemble(
         size = _group_size(columns, groups, settings)
     middle = np.uint8(1 << bits - 1)
     is_symmetric = points.shape == scales.shape and bool((points == middle).all())
+    scheme = scheme_of(bits, size, is_symmetric)
 
     def read(kind: type[QuantizedWeight]) -> QuantizedWeight:
-        codes = read_codes() if order is None else read_codes().take(order, axis=1)
-        if is_symmetric:
-            codes -= middle
-            return kind(codes.view(np.int8), scales, None, bits, size, input_order=order)
-        return kind(codes, scales, points, bits, size, input_order=order)
+        theirs, ours = stored.read(), np.empty((shape[0], -(-columns * bits // 8)), np.uint8)
+        for rows in (slice(start, start + _ROWS) for start in range(0, shape[0], _ROWS)):
+            codes = codes_of(theirs, rows)
+            codes = codes if order is None else codes.take(order, axis=1)
+            ours[rows] = pack_codes(codes - middle if is_symmetric else codes, bits)
+        del theirs
+        weight = object.__new__(kind)
+        weight._hold_integers(
+            scheme, ours, columns, scales, None if is_symmetric else points, order
+        )
+        return weight
 
-    return Layer(shape, scheme_of(bits, size, is_symmetric), read, order is not None)
+    return Layer(shape, scheme, read, order is not None)
 
 
 def _group_size(columns: int, groups: int, settings: Settings) -> int:

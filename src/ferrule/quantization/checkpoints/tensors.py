@@ -54,11 +54,15 @@ class Stored:
         return replace(part, offset=self.offset + index * part.nbytes)
 
     def read(self) -> NDArray[Any]:
-        with open_input(self.file) as opened:
-            data = np.fromfile(opened, np.uint8, self.nbytes, offset=self.offset)
-        if data.size != self.nbytes:
-            raise FileError(f"{self.file} changed while it was being read")
+        self.read_into(data := np.empty(self.nbytes, np.uint8))
         return data.view(self.dtype).reshape(self.shape)
+
+    def read_into(self, data: NDArray[np.uint8]) -> None:
+        with open_input(self.file) as opened:
+            opened.seek(self.offset)
+            count = opened.readinto(data.data)
+        if count != self.nbytes:
+            raise FileError(f"{self.file} changed while it was being read")
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:

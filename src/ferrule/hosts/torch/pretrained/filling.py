@@ -21,6 +21,7 @@ from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.replacements import (
     Replacement,
     install,
+    read_tensor,
     replaced_tensors,
     replacements,
 )
@@ -44,7 +45,7 @@ class Source(NamedTuple):
     @staticmethod
     def of(stored: Stored) -> Source:
         like = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype.name), device="meta")
-        return Source(like, lambda: to_tensor(stored.read()))
+        return Source(like, lambda: read_tensor(stored))
 
 
 def load_quantized(model: Any, path: PathLike) -> Any:

@@ -21,7 +21,6 @@ from ferrule.hosts.torch.converting.models import replace
 from ferrule.hosts.torch.embedding import give_codes
 from ferrule.hosts.torch.experts import QuantizedExperts
 from ferrule.hosts.torch.linear import OPTIONAL_STATE, QuantizedLinear
-from ferrule.hosts.torch.modules import to_tensor
 from ferrule.hosts.torch.pretrained.saved import recorded_formats
 from ferrule.hosts.torch.pretrained.stacking import plan_experts
 from ferrule.onnx_files.plugin_nodes import TACTIC
@@ -37,6 +36,15 @@ class Replacement(NamedTuple):
     sources: dict[str, Stored]  # The checkpoint's tensors that it accounts for.
     scheme: Scheme
     read: Callable[[], torch.nn.Module]
+
+
+def read_tensor(stored: Stored) -> torch.Tensor:
+    """Without a second copy, which for an embedding can be most of a checkpoint."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype.name), device="cpu")
+        if tensor.numel():
+            stored.read_into(tensor.view(-1).view(torch.uint8).numpy())
+        return tensor
 
 
 def install(model: torch.nn.Module, names: list[str], new: Any) -> None:
@@ -118,7 +126,7 @@ class _Planner:
     def _bias(self, name: str, old: Any, rows: int) -> torch.Tensor | None:
         with self._checkpoint.blaming(name):
             stored = self._checkpoint.bias(name, rows, getattr(old, "bias", None) is not None)
-        return stored and to_tensor(stored.read()).to(old.weight.dtype)
+        return stored and read_tensor(stored).to(old.weight.dtype)
 
     def _sources(self, name: str, parts: Iterable[str]) -> dict[str, Stored]:
         keys = (f"{name}.{part}" for part in (*parts, "bias"))
@@ -210,7 +218,7 @@ class _Planner:
         present = {key: self._tensors[full] for key, full in keys.items() if full in self._tensors}
 
         def read() -> torch.nn.Module:
-            state = {key: to_tensor(stored.read()) for key, stored in present.items()}
+            state = {key: read_tensor(stored) for key, stored in present.items()}
             try:
                 blank.load_state_dict(state, assign=True)
             except RuntimeError as error:
