@@ -21,7 +21,7 @@ class Source:
     """Generated code. On the CPU the kernels are a part of the host's translation unit."""
 
     target: Target
-    # C++ that defines `run`, and for a GPU `kernel_table`, to be put in a namespace.
+    # C++ that defines `run`, to be put in a namespace.
     host: str
     kernel_count: int
     cuda: str
@@ -33,7 +33,7 @@ class Source:
     is_mostly_checks: bool = False  # Whether it does so for every access to an array.
     # Each kernel in `cuda`, with the bytes that its launch asks for, or None if it computes them.
     dynamic_shared_bytes: tuple[tuple[str, int | None], ...] = ()
-    # The kernels that another compiler built, likewise. `kernel_count` includes them.
+    # The kernels that another compiler built, likewise. They are numbered after those.
     binaries: tuple[tuple[Binary, int | None], ...] = ()
     files: tuple[str, ...] = ()  # The Python files whose lines its messages may name.
 
@@ -50,10 +50,6 @@ class Source:
         if self.target.device == "cuda":
             return self.cuda
         return f'#include "{self.header}"\n{self.prelude}\n{self.host}'
-
-
-def image_symbol(binary: Binary) -> str:
-    return f"image_{binary.digest}"
 
 
 def print_function(function: Function, target: Target, *, may_alias: bool = False) -> Source:
@@ -75,7 +71,7 @@ class _HostPrinter(StatementPrinter):
         self._origins = None if may_alias else analysis.Origins(function.body)
         self._kernels = Listing()
         self._kernel_count = 0
-        self._kernel_table: list[str] = []
+        self._own_kernels = sum(not analysis.binary_of(launch) for launch in launches)
         self._faults: list[str] = []
 
     def _expression_printer(self, *, for_cuda: bool) -> ExpressionPrinter:
@@ -95,10 +91,7 @@ class _HostPrinter(StatementPrinter):
         if self._target.device == "cpu":
             host += f"{raw.definitions}{self._kernels.text()}\n{self.out.text()}"
             return Source(self._target, host, 0, "", "", raw, prelude)
-        entries = "".join(self._kernel_table)
-        host += (
-            f"static const fr::CudaKernel kernel_table[] = {{{entries}{{}}}};\n{self.out.text()}"
-        )
+        host += self.out.text()
         opening = f'#include "ferrule/cuda.h"\n{types}{raw.definitions}'
         plain, with_lines = (self._kernels.text(line_directives=flag) for flag in (False, True))
         return Source(
@@ -143,10 +136,10 @@ class _HostPrinter(StatementPrinter):
 
     def launch(self, stmt: Launch) -> None:
         for_cuda = self._target.device == "cuda"
-        index, name = self._kernel_count, self._kernel_names[self._kernel_count]
+        name = self._kernel_names[self._kernel_count]
         self._kernel_count += 1
         if binary := analysis.binary_of(stmt):
-            return self._launch_binary(stmt, binary, index)
+            return self._launch_binary(stmt, binary)
         printer = self._expression_printer(for_cuda=for_cuda)
         kernel = KernelPrinter(stmt, self._target, printer, self._faults)
         variables = self.expression.in_declaration_order(analysis.free_variables(stmt.body))
@@ -157,9 +150,8 @@ class _HostPrinter(StatementPrinter):
         arguments = [self.expression(var) for var in variables]
         shape = self._shape(stmt, kernel.static_shared_bytes, kernel.starts_early)
         if for_cuda:
+            index = len(self._dynamic_shared_bytes)
             self._dynamic_shared_bytes.append((name, build.known_int(stmt.dynamic_shared_bytes)))
-            is_dynamic = build.known_int(stmt.dynamic_shared_bytes) != 0
-            self._kernel_table.append(f'{{"{name}", {str(is_dynamic).lower()}}}, ')
             arguments += ["frame.faults(fault_table)"] * kernel.can_fail
             self.out.add(
                 f"if (!frame.launch({', '.join([shape, str(index), *arguments])})) return;"
@@ -174,13 +166,13 @@ class _HostPrinter(StatementPrinter):
         self.out.add(f"if (!{launcher}(frame, {shape}, {needs},")
         self.out.add(f"    {closure})) return;")
 
-    def _launch_binary(self, stmt: Launch, binary: Binary, index: int) -> None:
+    def _launch_binary(self, stmt: Launch, binary: Binary) -> None:
         (call,) = stmt.body
         assert isinstance(call, Effect)
-        shared_bytes = build.known_int(stmt.dynamic_shared_bytes)
-        self._binaries.append((binary, shared_bytes))
-        entry = (string_literal(binary.entry), str(shared_bytes != 0).lower(), image_symbol(binary))
-        self._kernel_table.append(f"{{{', '.join(entry)}}}, ")
+        index = self._own_kernels + len(self._binaries)
+        self._binaries.append((binary, build.known_int(stmt.dynamic_shared_bytes)))
+        # A program is known by its text, which must therefore change when this kernel does.
+        self.out.add(f"// The kernel has the hash {binary.digest}.")
         # The driver copies as many bytes as each parameter has, whatever type C++ gives a literal.
         arguments = (
             f"{self.expression.type(arg.type)}({self.expression(arg)})"

@@ -20,6 +20,8 @@ _Result = TypeVar("_Result")
 
 def side_by_side(build: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """Each item's result, from threads if Python can still start them."""
+    if len(items) < 2:
+        return [build(item) for item in items]
     try:
         from concurrent.futures import ThreadPoolExecutor
 

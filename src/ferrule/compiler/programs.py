@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from ferrule.compiler import cache, includes, raw_code, toolchain
+from ferrule.compiler import cache, images, includes, raw_code, toolchain
 from ferrule.compiler.c_headers import c_headers
 from ferrule.compiler.folders import without_own_folder
-from ferrule.compiler.host import Source, image_symbol, print_function
+from ferrule.compiler.host import Source, print_function
+from ferrule.compiler.images import Image
+from ferrule.compiler.native import side_by_side
 from ferrule.compiler.nvrtc import Nvrtc, nvrtc
 from ferrule.compiler.pipeline import lower
 from ferrule.ir import visit
@@ -19,7 +21,6 @@ from ferrule.ir.nodes import Function
 from ferrule.ir.target import Target
 
 PROGRAM_SYMBOL = "ferrule_program"
-_OWN_IMAGE = "ferrule_image"
 _CUDA_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
@@ -30,7 +31,7 @@ def generate(function: Function, target: Target, *, may_alias: bool = False) -> 
 
 
 def build_image(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None) -> Path:
-    """The cache entry that holds the GPU kernels, as a cubin or as PTX."""
+    """The cache entry that holds all the GPU kernels, as a cubin or as PTX."""
     return run_nvrtc(compiler or nvrtc(), source, "ptx" if ptx else "cubin")
 
 
@@ -62,14 +63,15 @@ def run_nvrtc(
     return cache.fetch(f"{key}.{kept}", make)
 
 
-def build_images(
-    source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None
-) -> dict[str, bytes]:
-    """All of a program's GPU code, by the symbols that it gets."""
-    images = {image_symbol(x): x.ptx if ptx else x.cubin for x, _ in source.binaries}
-    if source.needs_nvrtc:
-        images[_OWN_IMAGE] = cache.contents(build_image(source, ptx=ptx, compiler=compiler))
-    return images
+def images_of(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = None) -> list[Image]:
+    """All of a program's GPU code, not yet compiled."""
+
+    def compile(text: str) -> bytes:
+        part = "cuda_with_python_lines" if source.cuda_with_python_lines else "cuda"
+        change: dict[str, Any] = {part: text}
+        return cache.contents(build_image(replace(source, **change), ptx=ptx, compiler=compiler))
+
+    return images.divide(source, compile, ptx=ptx)
 
 
 def build_loadable(source: Source) -> Path:
@@ -80,27 +82,31 @@ def build_loadable(source: Source) -> Path:
     last_flags = flags[:1] if compiler.is_zig else flags
     if not source.is_checked:  # The checker's findings are for an editor to open.
         source = without_own_folder(source)
-    return _compile(source, PROGRAM_SYMBOL, build_images(source), compiler, last_flags, "so")
+    distinct: dict[str, Image] = {}
+    used = [distinct.setdefault(image.symbol, image) for image in images_of(source)]
+    codes = dict(side_by_side(lambda x: (x.symbol, x.build()), [*distinct.values()]))
+    return _compile(source, PROGRAM_SYMBOL, used, codes, compiler, last_flags, "so")
 
 
 def build_object(
     source: Source,
     symbol: str,
-    images: Mapping[str, bytes],
+    used: Sequence[Image],
     *,
     compiler: toolchain.HostCompiler | None = None,
     flags: tuple[str, ...] = (),
 ) -> Path:
-    """An object file that defines the program as `symbol`, with what `build_images` gave."""
+    """An object file that defines the program as `symbol`, and leaves its images undefined."""
     return _compile(
-        source, symbol, images, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
+        source, symbol, used, {}, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
     )
 
 
 def _compile(
     source: Source,
     symbol: str,
-    images: Mapping[str, bytes],
+    used: Sequence[Image],
+    codes: Mapping[str, bytes],
     compiler: toolchain.HostCompiler,
     last_flags: tuple[str, ...],
     suffix: str,
@@ -112,7 +118,8 @@ def _compile(
         # AVX: -Og emits no vzeroupper, which Intel's cores need before that library's SSE code.
         tuning = ("-Og",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
-    text = _translation_unit(source, symbol, images, is_exported=suffix == "so")
+    definitions, files = images.embed(codes)
+    text = _translation_unit(source, symbol, used, is_exported=suffix == "so") + definitions
 
     raw = source.raw if is_cpu else raw_code.RawCode()
 
@@ -123,11 +130,11 @@ def _compile(
             return compiler.run([*flags, "program.cpp", *arguments], folder)
 
     def make(path: Path) -> None:
-        for name, image in images.items():
-            path.with_name(name).write_bytes(image)
+        for name, code in files.items():
+            path.with_name(name).write_bytes(code)
         run(path.parent, "-o", path.name, *last_flags)
 
-    parts: list[str | bytes] = [text, *images.values(), *flags, *last_flags, compiler.identity]
+    parts: list[str | bytes] = [text, *files.values(), *flags, *last_flags, compiler.identity]
     if raw.has_includes:  # Only the compiler knows where it finds a system's header.
         with cache.scratch_folder("ferrule-") as folder:
             parts.append(run(folder, "-E", "-P"))
@@ -136,20 +143,15 @@ def _compile(
 
 
 def _translation_unit(
-    source: Source, symbol: str, images: Mapping[str, bytes], *, is_exported: bool
+    source: Source, symbol: str, used: Sequence[Image], *, is_exported: bool
 ) -> str:
     lines = [f'#include "{source.header}"', source.prelude]
-    for name in images:  # The driver finds the end of PTX by its zero byte.
-        lines += [
-            r'asm(".pushsection .rodata\n.balign 64\n"',
-            rf'    "{name}: .incbin \"{name}\"\n.byte 0\n.popsection");',
-            f'extern "C" __attribute__((visibility("hidden"))) const char {name}[];',
-        ]
     lines += ["namespace {", source.host, "}"]
     members = "run"
-    if images:
-        own = _OWN_IMAGE if _OWN_IMAGE in images else "nullptr"
-        members += f", {own}, {source.kernel_count}, kernel_table"
+    if used:
+        table, kernels = images.program_members(source, used)
+        lines += table
+        members += f", {kernels}"
     visibility = "default" if is_exported else "hidden"
     lines.append(
         f'extern "C" __attribute__((visibility("{visibility}"))) '

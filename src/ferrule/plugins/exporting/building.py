@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ferrule.compiler import cache, programs
 from ferrule.compiler.folders import without_folders
 from ferrule.compiler.host import Source
+from ferrule.compiler.images import Image
 from ferrule.compiler.native import build_objects
 from ferrule.errors import KernelError, ToolchainError
 from ferrule.ir.types import TYPE_NAMES
@@ -40,6 +41,17 @@ class _Wanted(NamedTuple):
         return self._replace(key=replace(self.key, tactic=0))
 
 
+class Built(NamedTuple):
+    members: list[Member]
+    objects: list[Path]
+    images: dict[str, bytes]  # The GPU code that the objects refer to, by its symbols.
+
+
+class _Program(NamedTuple):
+    object: Future[Path]
+    images: list[str]
+
+
 class Build:
     """Python generates each variant's code while other threads compile that of earlier ones."""
 
@@ -48,11 +60,13 @@ class Build:
     ) -> None:
         self._platform, self._flags, self._progress = platform, flags, progress
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        self._programs: dict[str, Future[Path]] = {}
+        self._symbols: dict[tuple[Source, Arch], str] = {}
+        self._programs: dict[str, _Program] = {}
+        self._images: dict[str, tuple[Image, Future[bytes]]] = {}
         self._entries: dict[_Wanted, Entry] = {}
         self._left_out: dict[_Wanted, str] = {}  # Each with the reason.
         # The places in the progress bar that are not yet passed: variants, and fixed files.
-        self._steps = deque[tuple[_Wanted | None, list[Future[Path]]]]()
+        self._steps = deque[tuple[_Wanted | None, list[Future[Path] | Future[bytes]]]]()
         self._done = self._total = 0
 
     def run(
@@ -60,7 +74,7 @@ class Build:
         selected: Mapping[Definition, Sequence[tuple[Arch, VariantKey]]],
         adapter_sources: Sequence[Path],
         adapter_flags: Sequence[str],
-    ) -> tuple[list[Member], list[Path]]:
+    ) -> Built:
         fixed = dict.fromkeys((*adapter_sources, on_demand.NATIVE / "exported.cpp"), adapter_flags)
         fixed |= dict.fromkeys((*on_demand.SOURCES, *bridge.CORE_SOURCES), ())
         work = deque(_Wanted(d, *pair) for d, pairs in selected.items() for pair in pairs)
@@ -75,11 +89,14 @@ class Build:
         finally:
             self._pool.shutdown(cancel_futures=True)
         members = {definition: Member(definition) for definition in selected}
+        images: dict[str, bytes] = {}
         for wanted, entry in self._entries.items():
             if not self._left_out.keys() & {wanted, wanted.default}:
                 members[wanted.definition].entries.append(entry)
-                jobs += (self._programs[symbol] for symbol in entry.symbols)
-        return list(members.values()), [job.result() for job in dict.fromkeys(jobs)]
+                for program in map(self._programs.__getitem__, entry.symbols):
+                    jobs.append(program.object)
+                    images |= {name: self._images[name][1].result() for name in program.images}
+        return Built(list(members.values()), [job.result() for job in dict.fromkeys(jobs)], images)
 
     def notes(self) -> Iterator[str]:
         """What was left out of the optional archs, with the first reason for each plugin."""
@@ -93,17 +110,14 @@ class Build:
     def _start(self, wanted: _Wanted) -> list[_Wanted]:
         """Generates a variant. Returns the further ones that its tuned kernels offer."""
         definition, arch, key = wanted
-        jobs: list[Future[Path]] = []
+        jobs: list[Future[Path] | Future[bytes]] = []
         further: list[_Wanted] = []
         with self._trying(wanted):
             variant = definition.compile(key, arch.target)
-            sources = list(map(without_folders, variant.sources))
-            symbols = tuple(_symbol(source, arch) for source in sources)
-            for symbol, source in zip(symbols, sources, strict=True):
-                if symbol not in self._programs:
-                    job = self._pool.submit(self._build_program, source, symbol, arch)
-                    self._programs[symbol] = job
-                jobs.append(self._programs[symbol])
+            sources = variant.sources
+            symbols = tuple(self._start_program(source, arch) for source in sources)
+            for program in map(self._programs.__getitem__, symbols):
+                jobs += (*(self._images[name][1] for name in program.images), program.object)
             self._entries[wanted] = Entry(
                 arch,
                 key,
@@ -117,6 +131,23 @@ class Build:
         self._steps.append((wanted, jobs))
         self._total += len(further)
         return further
+
+    def _start_program(self, source: Source, arch: Arch) -> str:
+        """Gives its symbol. Many variants share a program, and many programs a kernel."""
+        if known := self._symbols.get((source, arch)):
+            return known
+        plain = without_folders(source)
+        symbol = f"program_{cache.digest((plain.prelude, plain.host, plain.cuda, str(arch)))}"
+        if symbol not in self._programs:
+            wanted = programs.images_of(plain, ptx=arch.is_ptx, compiler=self._platform.nvrtc)
+            for image in wanted:
+                if image.symbol not in self._images:
+                    self._images[image.symbol] = image, self._pool.submit(image.build)
+            used = [self._images[image.symbol][0] for image in wanted]
+            job = self._pool.submit(self._build_program, plain, symbol, used, arch)
+            self._programs[symbol] = _Program(job, [image.symbol for image in used])
+        self._symbols[source, arch] = symbol
+        return symbol
 
     def _report(self, *, wait: bool) -> None:
         while self._steps and (wait or all(job.done() for job in self._steps[0][1])):
@@ -147,14 +178,11 @@ class Build:
         compiler = self._platform.compiler
         return build_objects([source], flags=(*flags, *self._flags), compiler=compiler)[0]
 
-    def _build_program(self, source: Source, symbol: str, arch: Arch) -> Path:
-        images = programs.build_images(source, ptx=arch.is_ptx, compiler=self._platform.nvrtc)
+    def _build_program(
+        self, source: Source, symbol: str, images: Sequence[Image], arch: Arch
+    ) -> Path:
         # With a namespace for each CPU level, the linker cannot take an inline function that was
         # compiled for one level and use it in another.
         apart = (f"-Dfr=fr_{str(arch).replace('-', '_')}",) if arch.target.device == "cpu" else ()
         compiler = self._platform.compiler
         return programs.build_object(source, symbol, images, compiler=compiler, flags=apart)
-
-
-def _symbol(source: Source, arch: Arch) -> str:
-    return f"program_{cache.digest((source.prelude, source.host, source.cuda, str(arch)))}"

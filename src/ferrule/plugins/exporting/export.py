@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ferrule
-from ferrule.compiler import cache, toolchain
+from ferrule.compiler import cache, images, toolchain
 from ferrule.errors import ArgumentError, PluginError
 from ferrule.files import PathLike, replacing
 from ferrule.ir.types import TYPE_CODES, TYPE_NAMES
@@ -19,7 +19,7 @@ from ferrule.plugins.calling.library import Creator
 from ferrule.plugins.calling.plugin import Plugin
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.variants import VariantKey
-from ferrule.plugins.exporting.building import Build
+from ferrule.plugins.exporting.building import Build, Built
 from ferrule.plugins.exporting.manifest import Arch, Member, narrowed, write_manifest
 from ferrule.plugins.exporting.platforms import Platform
 from ferrule.runtime import abi
@@ -105,13 +105,14 @@ def export_library(
         temporary.touch()  # Fails now, rather than after minutes of compiling.
         own_flags = (*adapter.flags, *("-DFERRULE_STAY_LOADED",) * adapter.stays_loaded)
         build = Build(platform, flags, progress or (lambda *_: None))
-        members, objects = build.run(selected, adapter.sources, own_flags)
+        built = build.run(selected, adapter.sources, own_flags)
+        members = built.members
         for described, member in zip(info["plugins"], members, strict=True):
             described["variants"] = len(member.entries)
         notes += (*build.notes(), *_gaps(members, platform))
         blank = json.dumps(info).encode() + b" " * _ROOM_FOR_NEEDS
         tables = write_manifest(members, platform.archs, blank) + adapter.tables(members)
-        library = _link(tables, objects, adapter, platform, flags)
+        library = _link(tables, built, adapter, platform, flags)
         info["needs"] |= _system_needs(library)
         temporary.write_bytes(library.replace(blank, json.dumps(info).encode().ljust(len(blank))))
     return Export(Path(path), info, tuple(notes))
@@ -224,7 +225,7 @@ def _gaps(members: Sequence[Member], platform: Platform) -> Iterator[str]:
 
 def _link(
     manifest: str,
-    objects: Sequence[Path],
+    built: Built,
     adapter: Adapter,
     platform: Platform,
     flags: Sequence[str],
@@ -233,12 +234,15 @@ def _link(
     options = ["-shared", "-s", "-pthread", "-Wl,--version-script=entries.map", *flags]
     options += ["-Wl,-z,nodelete"] * adapter.stays_loaded
     with cache.scratch_folder("ferrule-export-") as folder:
-        (folder / "manifest.cpp").write_text(manifest, encoding="ascii")
+        definitions, files = images.embed(built.images)
+        for name, code in files.items():
+            (folder / name).write_bytes(code)
+        (folder / "manifest.cpp").write_text(manifest + definitions, encoding="ascii")
         (folder / "entries.map").write_text(f"{{ global: {entries}; local: *; }};\n")
         # With any less, zig would add its debugging runtime.
         compile_flags = (*toolchain.COMMON_FLAGS, "-O2")
         platform.compiler.run(
-            [*compile_flags, *options, "manifest.cpp", *objects, "-o", "out.so", "-ldl"], folder
+            [*compile_flags, *options, "manifest.cpp", *built.objects, "-o", "out.so", "-ldl"], folder
         )
         return (folder / "out.so").read_bytes()
 
