@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -66,3 +68,10 @@ def test_the_table_agrees_with_numpy_onnx_and_the_abi(tmp_path):
         ]
     (tmp_path / "table.cpp").write_text("\n".join(lines))
     toolchain.host_compiler().run(["-std=c++17", "-fsyntax-only", "table.cpp"], tmp_path)
+
+
+def test_a_type_is_the_same_however_it_was_made():
+    vector = parse_dtype("float16x4")
+    assert vector == parse_dtype("float16x2").with_lanes(4) != parse_dtype("bfloat16x4")
+    assert vector.with_lanes(1) == parse_dtype("float16")
+    assert pickle.loads(pickle.dumps(vector)) == copy.deepcopy(vector) == vector

@@ -28,10 +28,17 @@ class ExpressionPrinter:
         self.names = names
         self._vector_types = vector_types
         self._variables: dict[Var, str] = {}
+        self._references: dict[tuple[Var, float], str] = {}
 
     def declare(self, var: Var) -> str:
         self._variables[var] = self.names.fresh(var.name)
         return self._variables[var]
+
+    def declare_reference(self, array: Var, index: Const) -> str:
+        """The name by which an element is read and written from now on."""
+        name = self.names.fresh(f"{self(array)}_at_{index.value}")
+        self._references[array, index.value] = name
+        return name
 
     def in_declaration_order(self, variables: Sequence[Var]) -> list[Var]:
         wanted = set(variables)
@@ -60,7 +67,7 @@ class ExpressionPrinter:
         template = op.cuda if self.for_cuda else op.cpu
         if op.vector and isinstance(result, DType) and result.lanes > 1:
             template = op.vector
-        texts = [self(arg, _operand_precedence(op, template, i)) for i, arg in enumerate(operands)]
+        texts = list(map(self, operands, _operand_precedences(op, template, len(operands))))
         suffix = "f" if operands and operands[0].type == FLOAT32 else ""
         return render(template, texts, self.type(result) if result else "", suffix)
 
@@ -91,6 +98,8 @@ class ExpressionPrinter:
         pointer = self(buffer.data)
         if build.pointer_of(buffer.data).pointee != buffer.dtype:
             pointer = f"(({self.type(buffer.dtype)}*){pointer})"
+        elif type(access) is Load and access.type is buffer.dtype and isinstance(offset, Const):
+            return self._references.get((buffer.data, offset.value)) or f"{pointer}[{self(offset)}]"
         return f"{pointer}[{self(offset)}]"
 
     def _constant(self, constant: Const) -> str:
@@ -125,6 +134,10 @@ def _float32_literal(value: float) -> str:
 
 
 @cache
+def _operand_precedences(op: Intrinsic, template: str, count: int) -> tuple[int, ...]:
+    return tuple(_operand_precedence(op, template, position) for position in range(count))
+
+
 def _operand_precedence(op: Intrinsic, template: str, position: int) -> int:
     if op in _BITWISE:
         return _PREFIX

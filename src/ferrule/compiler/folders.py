@@ -44,7 +44,8 @@ def plain_code(source: Source) -> tuple[str, str]:
 
 
 def _plain(code: str, files: Iterable[str]) -> str:
-    return _FOLDER_IN_DIRECTIVE.sub(r"\1", _shortened(code, files))
+    shortened = _shortened(code, files)
+    return _FOLDER_IN_DIRECTIVE.sub(r"\1", shortened) if "#line" in code else shortened
 
 
 def _shortened(code: str, files: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from ferrule.compiler.expressions import ExpressionPrinter
 from ferrule.compiler.names import string_literal
@@ -11,12 +11,26 @@ from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import threads
 from ferrule.ir.intrinsics.ptx.dependent_launch import GRID_WAIT
-from ferrule.ir.nodes import Allocate, Body, Effect, Fail, For, Launch, Text, Var, While
+from ferrule.ir.nodes import (
+    Allocate,
+    Body,
+    Const,
+    Effect,
+    Fail,
+    For,
+    Launch,
+    Load,
+    Stmt,
+    Text,
+    Var,
+    While,
+)
 from ferrule.ir.target import Target
 from ferrule.ir.types import PartTableType, Pointer, TensorMapType
 
 _DYNAMIC_SHARED_ALIGNMENT = 1024
 _UNKNOWN_TURNS = 1 << 12
+_MANY_MENTIONS = 512
 
 
 class KernelPrinter(StatementPrinter):
@@ -29,6 +43,7 @@ class KernelPrinter(StatementPrinter):
         self._faults = faults
         inner = list(visit.statements(launch.body))
         self._effects = {stmt.op for stmt in inner if isinstance(stmt, Effect)}
+        self._operand_indices = _operand_indices(inner) if expression.for_cuda else {}
         self._shared_offsets: dict[Var, int] = {}
         self.waits = any(op.waits for op in self._effects)
         self.starts_early = GRID_WAIT in self._effects and target.compute_capability >= 90
@@ -110,6 +125,12 @@ class KernelPrinter(StatementPrinter):
         array = f"{element} {name}[{build.known_int(stmt.count) or 1}]"
         if pointer.scope == "local":
             self.out.add(f"alignas({min(stmt.align, self._target.vector_bytes)}) {array};")
+            # NVRTC's time grows with the square of how often an array is named, and each wgmma
+            # names all its sums. Through references it makes the same code, in half the time.
+            indices = self._operand_indices.get(stmt.var, ())
+            for index in dict.fromkeys(indices) if len(indices) >= _MANY_MENTIONS else ():
+                reference = self.expression.declare_reference(stmt.var, index)
+                self.out.add(f"{element}& {reference} = {name}[{self.expression(index)}];")
         elif not self.expression.for_cuda:
             after_static = _round_up(self.static_shared_bytes, _DYNAMIC_SHARED_ALIGNMENT)
             start = self._shared_offsets.get(stmt.var, after_static)
@@ -144,6 +165,21 @@ class KernelPrinter(StatementPrinter):
                 "compile for that arch, or branch on ferrule.target().arch",
             )
         super().effect(stmt)
+
+
+def _operand_indices(statements: list[Stmt]) -> dict[Var, list[Const]]:
+    """For each array, the constant index of every element that an effect takes."""
+    found: defaultdict[Var, list[Const]] = defaultdict(list)
+    for stmt in statements:
+        for operand in stmt.outputs + stmt.args if isinstance(stmt, Effect) else ():
+            if (
+                isinstance(operand, Load)
+                and isinstance(index := operand.indices[0], Const)
+                and operand.type is operand.buffer.dtype
+                and operand.type is build.pointer_of(operand.buffer.data).pointee
+            ):
+                found[operand.buffer.data].append(index)
+    return found
 
 
 def located(text: str, stmt: Fail) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from ferrule.ir.types import ELEMENTS
 
@@ -33,17 +34,21 @@ class Names:
         self._repeats: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
-        if not stem[:1].isalpha():
-            stem = f"v{stem}"
-        if _RISKY.fullmatch(stem) and not stem.endswith("_kernel"):
-            stem += "_v"
+        stem = _legal(wanted)
         name = stem
         while name in self._taken:
             self._repeats[stem] = self._repeats.get(stem, 0) + 1
             name = f"{stem}_{self._repeats[stem]}"
         self._taken.add(name)
         return name
+
+
+@lru_cache(maxsize=4096)
+def _legal(wanted: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
+    if not stem[:1].isalpha():
+        stem = f"v{stem}"
+    return f"{stem}_v" if _RISKY.fullmatch(stem) and not stem.endswith("_kernel") else stem
 
 
 def string_literal(text: str) -> str:
@@ -56,6 +61,7 @@ def string_literal(text: str) -> str:
     return f'"{"".join(characters)}"'
 
 
+@lru_cache(maxsize=4096)
 def line_directive(line: int, file: str) -> str:
     """NVRTC copies the file's name into PTX unescaped, where only plain ASCII is safe."""
     plain = re.sub(r'[^ -~]|["\\]', "_", file)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ferrule import collector
 from ferrule.compiler import cache, images, includes, raw_code, toolchain
 from ferrule.compiler.c_headers import c_headers
 from ferrule.compiler.folders import without_own_folder
@@ -24,6 +25,7 @@ PROGRAM_SYMBOL = "ferrule_program"
 _CUDA_FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
+@collector.paused()
 def generate(function: Function, target: Target, *, may_alias: bool = False) -> Source:
     source = print_function(lower(function, target), target, may_alias=may_alias)
     files = {stmt.span.file for stmt in visit.statements(function.body)}

@@ -43,14 +43,14 @@ class Ranges:
 
     def given(self, expr: Expr, operands: Sequence[Bounds | None]) -> Bounds | None:
         """The range of `expr` from those of its operands."""
-        if not is_scalar_integer(expr.type):
+        dtype = expr.type
+        if type(dtype) is not DType or dtype.lanes > 1 or dtype.is_float:
             return None
-        dtype = build.dtype_of(expr)
         bounds = None
-        if isinstance(expr, Const):
-            bounds = int(expr.value), int(expr.value)
-        elif isinstance(expr, Var):
+        if isinstance(expr, Var):
             bounds = self._known.get(expr)
+        elif isinstance(expr, Const):
+            bounds = int(expr.value), int(expr.value)
         elif isinstance(expr, Call):
             bounds = self.exact(expr, operands)
         return bounds if fits(bounds, dtype) else (dtype.lowest, dtype.highest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ferrule.ir import visit
 from ferrule.ir.binaries import Binary
@@ -23,6 +22,7 @@ from ferrule.ir.nodes import (
     Load,
     Stmt,
     Var,
+    node,
 )
 from ferrule.ir.types import Pointer
 
@@ -45,14 +45,14 @@ def binary_of(launch: Launch) -> Binary | None:
 def free_variables(body: Body) -> list[Var]:
     """The variables that a body uses without declaring them, in order of first use."""
     inner = {declared(stmt) for stmt in visit.statements(body)}
-    used = (expr for expr in visit.all_expressions(body) if isinstance(expr, Var))
+    used = [expr for expr in visit.all_expressions(body) if type(expr) is Var]
     return [var for var in dict.fromkeys(used) if var not in inner]
 
 
 def exposed_variables(body: Body) -> set[Var]:
     """The variables whose address is taken."""
-    calls = (expr for expr in visit.all_expressions(body) if isinstance(expr, Call))
-    operands = (call.args[0] for call in calls if call.op is arithmetic.ADDRESS_OF)
+    parts = visit.all_expressions(body)
+    operands = [x.args[0] for x in parts if type(x) is Call and x.op is arithmetic.ADDRESS_OF]
     return {var for var in operands if isinstance(var, Var)}
 
 
@@ -62,7 +62,7 @@ def mutated_variables(body: Body) -> set[Var]:
     return {var for var in written if isinstance(var, Var)} | exposed_variables(body)
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class MemoryUse:
     """One access, by the pointer it goes through."""
 
@@ -75,12 +75,12 @@ def memory_uses(stmt: Stmt) -> Iterator[MemoryUse]:
     """A statement's own accesses. A pointer that becomes a number counts as written."""
     written = visit.written_places(stmt)
     for expr in visit.subexpressions(*visit.expressions(stmt)):
-        if isinstance(expr, Load):
+        if type(expr) is Load:
             scoped = expr.buffer.data.type
             assert isinstance(scoped, Pointer)
             address = Address(expr.buffer, expr.indices, Pointer(expr.buffer.dtype, scoped.scope))
             yield MemoryUse(address, any(expr is place for place in written), expr.type.bytes)
-        elif isinstance(expr, Call) and expr.op is arithmetic.REINTERPRET:
+        elif type(expr) is Call and expr.op is arithmetic.REINTERPRET:
             yield from (MemoryUse(x, True, 1) for x in expr.args if isinstance(x.type, Pointer))
     if isinstance(stmt, Effect):
         for access in stmt.op.accesses:
@@ -144,5 +144,5 @@ class Origins:
 
     def tested_by(self, *tests: Intrinsic) -> set[Expr]:
         """The origins that the code asks one of these questions about."""
-        calls = (expr for expr in visit.all_expressions(self._body) if isinstance(expr, Call))
+        calls = [expr for expr in visit.all_expressions(self._body) if type(expr) is Call]
         return {x for call in calls if call.op in tests for x in self.of(call.args[0])}

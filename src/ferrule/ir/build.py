@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import lru_cache, reduce
 
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
@@ -34,6 +34,7 @@ def const(value: Number, dtype: DType) -> Const:
     return Const(dtype.convert(value), dtype)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def integer(value: int) -> Const:
     """An int32 constant, or an int64 one when the value needs it."""
     return const(value, INT32 if INT32.lowest <= value <= INT32.highest else INT64)

@@ -113,12 +113,14 @@ class Intrinsic:
 
 def render(template: str, operands: Sequence[str], result: str, suffix: str) -> str:
     """Fill in a template. Operands are inserted once and never scanned again."""
-    named = {"*": ", ".join(operands), "T": result, "f": suffix}
-    return re.sub(r"\$(\d+|[*Tf])", lambda m: named.get(m[1]) or _nth(operands, m[1]), template)
+    every = ", ".join(operands) if "$*" in template else ""
+    return _as_format(template).format(*operands, every=every, T=result, f=suffix)
 
 
-def _nth(operands: Sequence[str], key: str) -> str:
-    return operands[int(key)] if key.isdigit() else ""
+@functools.lru_cache(maxsize=4096)
+def _as_format(template: str) -> str:
+    escaped = template.replace("{", "{{").replace("}", "}}").replace("$*", "{every}")
+    return re.sub(r"\$(\d+|[Tf])", r"{\1}", escaped)
 
 
 def pointee_bytes(access: Access, pointer: Type) -> int:

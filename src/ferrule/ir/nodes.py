@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from ferrule.errors import Span
 from ferrule.ir.types import INT32, DType, Number, Pointer, Type
@@ -11,8 +12,16 @@ from ferrule.ir.types import INT32, DType, Number, Pointer, Type
 if TYPE_CHECKING:
     from ferrule.ir.intrinsic import Intrinsic
 
+_Node = TypeVar("_Node")
 
-@dataclass(frozen=True, slots=True, eq=False)
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def node(*, eq: bool = True) -> Callable[[type[_Node]], type[_Node]]:
+    """The type checker keeps it immutable. A frozen dataclass takes three times as long to make."""
+    return dataclass(slots=True, eq=eq, unsafe_hash=eq)
+
+
+@node(eq=False)
 class Const:
     value: Number
     type: DType
@@ -29,7 +38,7 @@ class Const:
         return self.value.hex() if isinstance(self.value, float) else self.value, self.type
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@node(eq=False)
 class Var:
     """A variable. Its identity matters; its name is only for people."""
 
@@ -37,7 +46,7 @@ class Var:
     type: Type
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Text:
     """A string operand, which only ever reaches generated code as a literal."""
 
@@ -45,7 +54,7 @@ class Text:
     type: Pointer
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Call:
     """A pure intrinsic applied to operands that passed its type rule."""
 
@@ -54,7 +63,7 @@ class Call:
     type: Type
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@node(eq=False)
 class Buffer:
     """A view of the memory at `data`. Its shape and strides never change, and count elements."""
 
@@ -67,7 +76,7 @@ class Buffer:
     fixed_axes: tuple[tuple[Expr, Expr], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Load:
     """An element, or several adjacent ones when `type` has more lanes than the buffer."""
 
@@ -77,7 +86,7 @@ class Load:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Address:
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -89,7 +98,7 @@ Place: TypeAlias = Var | Load
 _ONE = Const(1, INT32)
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Let:
     """Declares `var` for the rest of the enclosing body; uninitialised without a value."""
 
@@ -98,14 +107,14 @@ class Let:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Assign:
     place: Place
     value: Expr
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Allocate:
     """Declares `var` as a pointer to `count` new elements in its scope.
 
@@ -120,7 +129,7 @@ class Allocate:
     is_checked: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Effect:
     """An intrinsic that synchronises, touches memory or writes its results to `outputs`."""
 
@@ -130,7 +139,7 @@ class Effect:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Fail:
     """Reports a failure and carries on. Only host code can put values in the message."""
 
@@ -139,7 +148,7 @@ class Fail:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class If:
     condition: Expr
     then: Body
@@ -147,7 +156,7 @@ class If:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class For:
     """A loop over Python's `range(start, stop, step)`, whose bounds do not change while it runs."""
 
@@ -160,19 +169,19 @@ class For:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class While:
     condition: Expr
     body: Body
     span: Span
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@node(eq=False)
 class Label:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Block:
     """A scope that a `Jump` can leave, which is how inlined code returns."""
 
@@ -181,7 +190,7 @@ class Block:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Jump:
     """`return` ends the thread in a kernel, and the whole call in host code."""
 
@@ -189,14 +198,14 @@ class Jump:
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class LaunchOptions:
     min_blocks_per_multiprocessor: int | None = None
     max_registers: int | None = None
     is_parallel_loop: bool = False  # Each block is one iteration, in one thread.
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Launch:
     """Runs `body` once per thread. The host variables that it reads become its parameters."""
 
@@ -214,7 +223,7 @@ Stmt: TypeAlias = Let | Assign | Allocate | Effect | Fail | If | For | While | B
 Body: TypeAlias = tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class TensorParam:
     """A tensor parameter. Variables in its shape take their values from the argument."""
 
@@ -224,7 +233,7 @@ class TensorParam:
     is_flat: bool = False  # It takes a tensor of any rank, as one row.
 
 
-@dataclass(frozen=True, slots=True)
+@node()
 class Function:
     """Host code that launches kernels. One without parameters reads the call's slots instead."""
 

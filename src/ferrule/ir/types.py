@@ -19,19 +19,41 @@ MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class DType:
-    """A number, or a vector of `lanes` numbers."""
+    """A number, or a vector of `lanes` numbers. Each type is one object, so comparing is quick."""
 
     element_name: str
     kind: Kind
     bits: int
     mantissa_bits: int = 0
     lanes: int = 1
-    largest_finite: float = field(default=0.0, compare=False, repr=False)  # Of a float type.
+    largest_finite: float = field(default=0.0, repr=False)  # Of a float type.
+    # The compiler asks for these all the time, so they are worked out once.
+    is_bool: bool = field(init=False, repr=False)
+    is_integer: bool = field(init=False, repr=False)
+    is_float: bool = field(init=False, repr=False)
+    is_narrow_float: bool = field(init=False, repr=False)  # Its arithmetic is done in float32.
+    lowest: int = field(init=False, repr=False)  # Of an integer or bool type,
+    highest: int = field(init=False, repr=False)  # as this is.
+
+    def __post_init__(self) -> None:
+        kind, bits = self.kind, self.bits
+        for name, value in (
+            ("is_bool", kind == "bool"),
+            ("is_integer", kind in ("int", "uint")),
+            ("is_float", kind == "float"),
+            ("is_narrow_float", kind == "float" and bits < 32),
+            ("lowest", -(1 << bits - 1) if kind == "int" else 0),
+            ("highest", 1 if kind == "bool" else (1 << bits - (kind == "int")) - 1),
+        ):
+            object.__setattr__(self, name, value)
 
     def __str__(self) -> str:
         return self.element_name if self.lanes == 1 else f"{self.element_name}x{self.lanes}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self.element_name, self.lanes)
 
     @property
     def element(self) -> DType:
@@ -51,38 +73,11 @@ class DType:
         return (count * self.lanes * self.bits + 7) // 8
 
     @property
-    def is_bool(self) -> bool:
-        return self.kind == "bool"
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind in ("int", "uint")
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @property
-    def is_narrow_float(self) -> bool:
-        """Whether arithmetic is done in float32 and rounded back."""
-        return self.is_float and self.bits < 32
-
-    @property
-    def lowest(self) -> int:
-        """The smallest value of an integer or bool type."""
-        return -(1 << self.bits - 1) if self.kind == "int" else 0
-
-    @property
-    def highest(self) -> int:
-        """The largest value of an integer or bool type."""
-        return 1 if self.is_bool else (1 << self.bits - (self.kind == "int")) - 1
-
-    @property
     def _exponent_bias(self) -> int:
         return (1 << self.bits - self.mantissa_bits - 2) - 1
 
     def with_lanes(self, lanes: int) -> DType:
-        return self if lanes == self.lanes else replace(self, lanes=lanes)
+        return self if lanes == self.lanes else _named(self.element_name, lanes)
 
     def convert(self, value: Number) -> Number:
         """What a cast of `value` to this type gives at run time."""
@@ -171,6 +166,14 @@ FLOAT8_E4M3, FLOAT8_E5M2 = SCALARS["float8_e4m3fn"], SCALARS["float8_e5m2"]
 FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4, 1, largest_finite=6.0)
 FLOAT8_E8M0 = DType("float8_e8m0fnu", "float", 8, 0, largest_finite=2.0**127)
 ELEMENTS = SCALARS | {str(dtype): dtype for dtype in (FLOAT4_E2M1, FLOAT8_E8M0)}
+_WITH_LANES = {(name, 1): dtype for name, dtype in ELEMENTS.items()}
+
+
+def _named(element: str, lanes: int) -> DType:
+    key = element, lanes
+    return _WITH_LANES.get(key) or _WITH_LANES.setdefault(
+        key, replace(ELEMENTS[element], lanes=lanes)
+    )
 
 
 @cache
@@ -188,6 +191,7 @@ def integer_type(bits: int, *, signed: bool) -> DType:
     return SCALARS[f"{'int' if signed else 'uint'}{bits}"]
 
 
+@cache
 def promote(left: DType, right: DType) -> DType:
     """The element type in which arithmetic on two values is done."""
     left, right = left.element, right.element

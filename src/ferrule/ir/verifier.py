@@ -47,27 +47,36 @@ def parameter_variables(function: Function) -> set[Var]:
 
 
 def undeclared_uses(body: Body, visible: set[Var]) -> Iterator[tuple[Stmt, Var]]:
-    """Each use of a variable outside the scope that declares it."""
-    visible = set(visible)
+    """Each use of a variable outside the scope that declares it. `visible` changes meanwhile."""
+    own = []
     for stmt in body:
         for expr in visit.subexpressions(*visit.expressions(stmt)):
-            if isinstance(expr, Var):
+            if type(expr) is Var:
                 if expr not in visible:
                     yield stmt, expr
-            elif isinstance(expr, (Load, Address)):
-                strides = visit.subexpressions(*expr.buffer.strides)
-                yield from ((stmt, x) for x in strides if isinstance(x, Var) and x not in visible)
-        for inner in filter(None, visit.bodies(stmt)):
-            yield from undeclared_uses(
-                inner, visible | {stmt.var} if isinstance(stmt, For) else visible
-            )
-        if not isinstance(stmt, For) and (var := analysis.declared(stmt)):
+            elif type(expr) is Load or type(expr) is Address:
+                for part in visit.subexpressions(*expr.buffer.strides):
+                    if type(part) is Var and part not in visible:
+                        yield stmt, part
+        var = analysis.declared(stmt)
+        if var and var not in visible:
             visible.add(var)
+            own.append(var)
+        for inner in visit.bodies(stmt):
+            yield from undeclared_uses(inner, visible)
+        if isinstance(stmt, For) and own[-1:] == [var]:
+            visible.remove(own.pop())
+    visible.difference_update(own)
 
 
 def verify(function: Function) -> None:
     for stmt, var in undeclared_uses(function.body, parameter_variables(function)):
         raise InvalidIRError(stmt, f"{var.name} is not in scope")
+    verify_types(function)
+
+
+def verify_types(function: Function) -> None:
+    """All the invariants but those of scopes."""
     _verify_body(function.body, "host", frozenset(("return",)))
 
 
@@ -75,7 +84,7 @@ def _verify_body(body: Body, side: str, exits: frozenset[object]) -> None:
     for stmt in body:
         problems = [*_statement_problems(stmt, side, exits)]
         for expr in visit.subexpressions(*visit.expressions(stmt)):
-            if not isinstance(expr, Var):
+            if type(expr) is not Var and (type(expr) is not Const or expr.type.lanes > 1):
                 problems += _expression_problems(expr, side)
         if problems:
             raise InvalidIRError(stmt, problems[0])

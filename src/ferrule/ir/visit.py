@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from operator import is_
 from typing import assert_never
 
 from ferrule.ir import build
@@ -32,6 +34,7 @@ from ferrule.ir.nodes import (
 )
 
 _WITH_A_BODY = (For, While, Block, Launch)
+_SIMPLE = frozenset((Let, Assign, Effect))  # Most statements are these, which have no body.
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
@@ -46,16 +49,16 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
             assert_never(expr)
 
 
-def subexpressions(*roots: Expr) -> Iterator[Expr]:
+def subexpressions(*roots: Expr) -> list[Expr]:
     """The expressions and all that they contain, parents first."""
-    pending = [*roots[::-1]]
-    while pending:
-        yield (expr := pending.pop())
+    found = [*roots]
+    for expr in found:
         # The compiler's hottest loop, so the common kinds do not go through `operands`.
         if type(expr) is Call:
-            pending += expr.args[::-1]
+            found += expr.args
         elif type(expr) is not Var and type(expr) is not Const:
-            pending += operands(expr)[::-1]
+            found += operands(expr)
+    return found
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
@@ -65,10 +68,10 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return () if stmt.value is None else (stmt.value,)
         case Assign():
             return (stmt.place, stmt.value)
+        case Effect():
+            return stmt.outputs + stmt.args
         case Allocate():
             return (stmt.count,)
-        case Effect():
-            return (*stmt.outputs, *stmt.args)
         case Fail():
             return stmt.message
         case If() | While():
@@ -84,23 +87,26 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
 
 
 def bodies(stmt: Stmt) -> tuple[Body, ...]:
+    if type(stmt) in _SIMPLE:
+        return ()
     if isinstance(stmt, If):
         return (stmt.then, stmt.otherwise)
     return (stmt.body,) if isinstance(stmt, _WITH_A_BODY) else ()
 
 
-def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+def statements(body: Iterable[Stmt]) -> list[Stmt]:
     """Every statement in program order, nested ones included."""
-    pending = [*body][::-1]
-    while pending:
-        yield (stmt := pending.pop())
-        for inner in bodies(stmt)[::-1]:
-            pending += inner[::-1]
+    found = []
+    for stmt in body:
+        found.append(stmt)
+        if type(stmt) not in _SIMPLE:
+            for inner in bodies(stmt):
+                found += statements(inner)
+    return found
 
 
-def all_expressions(body: Iterable[Stmt]) -> Iterator[Expr]:
-    for stmt in statements(body):
-        yield from subexpressions(*expressions(stmt))
+def all_expressions(body: Iterable[Stmt]) -> list[Expr]:
+    return subexpressions(*[expr for stmt in statements(body) for expr in expressions(stmt)])
 
 
 def written_places(stmt: Stmt) -> tuple[Place, ...]:
@@ -112,7 +118,8 @@ def written_places(stmt: Stmt) -> tuple[Place, ...]:
 def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Rebuild an expression from its changed operands. A buffer keeps its pointer."""
     if isinstance(expr, Call):
-        return build.call(expr.op, tuple(map(change, expr.args)), expr.type)
+        args = tuple(map(change, expr.args))
+        return expr if all(map(is_, args, expr.args)) else build.call(expr.op, args, expr.type)
     if isinstance(expr, Load):
         return Load(expr.buffer, tuple(map(change, expr.indices)), expr.type, expr.span)
     if isinstance(expr, Address):
@@ -122,6 +129,8 @@ def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Apply `change` to every part of an expression, operands first."""
+    if type(expr) is Var or type(expr) is Const:
+        return change(expr)
     return change(map_operands(expr, lambda operand: rewrite(operand, change)))
 
 
@@ -145,7 +154,9 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return Effect(stmt.op, outputs, tuple(map(change, stmt.args)), stmt.span)
         case Fail():
             return replace(stmt, message=tuple(map(change, stmt.message)))
-        case If() | While():
+        case If():
+            return If(change(stmt.condition), stmt.then, stmt.otherwise, stmt.span)
+        case While():
             return replace(stmt, condition=change(stmt.condition))
         case For():
             start, stop, step = map(change, expressions(stmt))
@@ -165,6 +176,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 
 
 def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    if type(stmt) in _SIMPLE:
+        return stmt
     if isinstance(stmt, If):
         return If(stmt.condition, change(stmt.then), change(stmt.otherwise), stmt.span)
     if isinstance(stmt, _WITH_A_BODY):
@@ -174,11 +187,11 @@ def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
 
 def rewrite_statements(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
     """Replace every statement by any number of others, innermost first."""
-    return tuple(
-        new
-        for stmt in body
-        for new in change(map_bodies(stmt, lambda inner: rewrite_statements(inner, change)))
-    )
+    found: list[Stmt] = []
+    inner = partial(rewrite_statements, change=change)
+    for stmt in body:
+        found += change(map_bodies(stmt, inner))
+    return tuple(found)
 
 
 def rewrite_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:

@@ -13,7 +13,6 @@ from ferrule.ir import build, visit
 from ferrule.ir.intrinsic import Bounds, Promoted
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.nodes import (
-    Address,
     Body,
     Call,
     Const,
@@ -23,7 +22,6 @@ from ferrule.ir.nodes import (
     If,
     Launch,
     Let,
-    Load,
     Stmt,
     Var,
 )
@@ -51,10 +49,13 @@ class _Lowering:
         return tuple(new for stmt in body for new in self._statement(stmt))
 
     def _statement(self, stmt: Stmt) -> Iterator[Stmt]:
-        lowered = visit.map_expressions(stmt, lambda expr: self._expr(expr)[0])
         if isinstance(stmt, Let) and stmt.value is not None:
-            self._ranges.define(stmt.var, self._ranges.of(stmt.value))
-        elif isinstance(stmt, Launch):
+            value, bounds = self._expr(stmt.value)
+            self._ranges.define(stmt.var, bounds)
+            yield Let(stmt.var, value, stmt.span)
+            return
+        lowered = visit.map_expressions(stmt, lambda expr: self._expr(expr)[0])
+        if isinstance(stmt, Launch):
             self._ranges.enter_launch(stmt)
         elif isinstance(stmt, For) and isinstance(lowered, For):
             self._ranges.enter_loop(stmt)
@@ -101,12 +102,13 @@ class _Lowering:
         yield from lets
         yield loop
 
+    def _offset(self, index: Expr) -> Expr:
+        return self._expr(index, is_offset=True)[0]
+
     def _expr(self, expr: Expr, *, is_offset: bool = False) -> tuple[Expr, Bounds | None]:
-        if isinstance(expr, Load | Address):
-            lowered = visit.map_operands(expr, lambda index: self._expr(index, is_offset=True)[0])
+        if type(expr) is not Call:
+            lowered = visit.map_operands(expr, self._offset)
             return lowered, self._ranges.given(expr, ())
-        if not isinstance(expr, Call):
-            return expr, self._ranges.given(expr, ())
         is_offset = is_offset and expr.op in (ops.ADD, ops.SUB, ops.MUL)
         pairs = [self._expr(arg, is_offset=is_offset) for arg in expr.args]
         args, operands = tuple(arg for arg, _ in pairs), [bounds for _, bounds in pairs]
@@ -115,7 +117,7 @@ class _Lowering:
         if _has_narrow_float_operands(call):
             return _in_float32(call), bounds
         if call.op is ops.CAST and _is_plain_conversion(call):
-            return replace(call, op=ops.C_CAST), bounds
+            return Call(ops.C_CAST, args, call.type), bounds
         if bounds is None or not args or not is_scalar_integer(args[0].type):
             return _keeping_sign_of_zero(call), bounds
         # An offset within its buffer fits by the choice of its type.

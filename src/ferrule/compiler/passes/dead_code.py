@@ -26,7 +26,7 @@ def remove_dead_code(function: Function) -> Function:
             if isinstance(stmt, Jump) and isinstance(stmt.to, Label):
                 used.add(stmt.to)
             parts = visit.subexpressions(*visit.expressions(stmt))
-            used.update(part for part in parts if isinstance(part, Var))
+            used.update([part for part in parts if type(part) is Var])
             yield stmt
 
     def clean(body: Body) -> Body:

@@ -18,16 +18,21 @@ def flatten_buffers(function: Function, target: Target) -> Function:
         return replace(buffer, shape=(build.product(buffer.shape),), strides=(build.integer(1),))
 
     def flatten(expr: Expr) -> Expr:
-        if not isinstance(expr, Load | Address):
-            return expr
-        offset = _offset(expr.buffer, expr.indices, target)
-        return replace(expr, buffer=flat(expr.buffer), indices=(offset,))
+        if type(expr) is Load:
+            offset = _offset(expr.buffer, expr.indices, target)
+            return Load(flat(expr.buffer), (offset,), expr.type, expr.span)
+        if type(expr) is Address:
+            offset = _offset(expr.buffer, expr.indices, target)
+            return Address(flat(expr.buffer), (offset,), expr.type)
+        return expr
 
     return replace(function, body=visit.rewrite_expressions(function.body, flatten))
 
 
 def _offset(buffer: Buffer, indices: tuple[Expr, ...], target: Target) -> Expr:
     """The position of an element, counted in elements from the buffer's pointer."""
+    if len(indices) == 1 and indices[0].type is INT32 and _is_plain_row(buffer):
+        return indices[0]
     # Once a counter is narrowed, a CPU's compiler cannot see that a loop's accesses are adjacent.
     stays_wide = target.device == "cpu" and any(index.type == INT64 for index in indices)
     dtype = INT32 if _is_small(buffer) and not stays_wide else INT64
@@ -44,6 +49,11 @@ def positions(buffer: Buffer, indices: tuple[Expr, ...]) -> list[Expr]:
         build.widened(index) if extent.type == INT64 and not _is_small(buffer) else index
         for index, extent in zip(indices, buffer.shape, strict=True)
     ]
+
+
+def _is_plain_row(buffer: Buffer) -> bool:
+    """Most accesses are to one, an array of registers, where an index is its own offset."""
+    return build.known_int(buffer.strides[0]) == 1 and _is_small(buffer)
 
 
 def _is_small(buffer: Buffer) -> bool:

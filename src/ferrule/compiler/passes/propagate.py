@@ -11,18 +11,20 @@ from ferrule.ir.nodes import Address, Body, Const, Expr, Function, If, Jump, Let
 
 
 def propagate_copies(function: Function) -> Function:
-    mutated = analysis.mutated_variables(function.body)
     everything = visit.statements(function.body)
-    writes = Counter(place for stmt in everything for place in visit.written_places(stmt))
+    writes = Counter(x for stmt in everything for x in visit.written_places(stmt) if type(x) is Var)
     exposed = analysis.exposed_variables(function.body)
+    mutated = writes.keys() | exposed
     known: dict[Var, Const | Var] = {}
 
     def substitute(expr: Expr) -> Expr:
-        if isinstance(expr, Load | Address) and isinstance(
+        if type(expr) is Var:
+            return known.get(expr, expr)
+        if isinstance(expr, (Load, Address)) and isinstance(
             data := known.get(expr.buffer.data), Var
         ):
             return replace(expr, buffer=replace(expr.buffer, data=data))
-        return known.get(expr, expr) if isinstance(expr, Var) else expr
+        return expr
 
     def statements(body: Body) -> Iterator[Stmt]:
         declared = {s.var for s in body if isinstance(s, Let) and s.value is None} - exposed

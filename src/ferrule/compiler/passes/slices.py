@@ -47,10 +47,8 @@ def lower_slices(function: Function) -> Function:
         arms = (from_end, build.binary(ops.MINIMUM, bound, extent))
         return build.call(ops.SELECT, (build.binary(ops.LESS, bound, zero), *arms), dtype)
 
-    def is_bound(expr: Expr) -> bool:
-        return isinstance(expr, Call) and expr.op in (ops.SLICE_START, ops.SLICE_BOUND)
-
-    if not any(map(is_bound, visit.all_expressions(function.body))):
+    used = {expr.op for expr in visit.all_expressions(function.body) if type(expr) is Call}
+    if not used & {ops.SLICE_START, ops.SLICE_BOUND}:
         return function
     return replace(function, body=visit.rewrite_expressions(function.body, lower))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ferrule.errors import KernelError, Span, did_you_mean
-from ferrule.ir import analysis, build, visit
+from ferrule.ir import build, visit
 from ferrule.ir.intrinsic import Intrinsic
 from ferrule.ir.intrinsics import arithmetic as ops
 from ferrule.ir.intrinsics import threads
@@ -238,16 +238,17 @@ def check_thread_count(count: Expr) -> None:
 
 
 def _check_uses_of_host_variables(stmt: Stmt, inner: set[Var]) -> None:
-    own = visit.map_bodies(stmt, lambda _: ())
-    for var in analysis.mutated_variables((own,)) - inner:
+    parts = visit.subexpressions(*visit.expressions(stmt))
+    exposed = [x.args[0] for x in parts if type(x) is Call and x.op is ops.ADDRESS_OF]
+    changed = (*visit.written_places(stmt), *exposed)
+    for var in (x for x in changed if isinstance(x, Var) and x not in inner):
         raise KernelError(
             stmt.span,
             f"`{var.name}` belongs to the host code, so threads cannot change it",
             "declare it after T.device_entry(), or inside the T.parallel loop",
         )
-    for expr in visit.subexpressions(*visit.expressions(stmt)):
-        is_local = isinstance(expr.type, Pointer) and expr.type.scope == "local"
-        if is_local and isinstance(expr, Var) and expr not in inner:
+    for expr in [x for x in parts if type(x) is Var and x not in inner]:
+        if isinstance(expr.type, Pointer) and expr.type.scope == "local":
             raise KernelError(
                 stmt.span,
                 f"`{expr.name}` is local to the host code, so threads cannot use it",

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsic import Promoted
 from ferrule.ir.intrinsics import arithmetic as ops
-from ferrule.ir.nodes import Assign, Body, Call, Const, Effect, Expr, Let, Stmt, Var
+from ferrule.ir.nodes import Assign, Body, Call, Const, Effect, Expr, Let, Stmt, Var, node
 from ferrule.ir.types import FLOAT32, FLOAT64
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@node(eq=False)
 class Literal(Const):
     """A float32 constant that nobody asked to have rounded."""
 

@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from ferrule.errors import did_you_mean
@@ -371,7 +371,7 @@ def operand(value: Any) -> Operand:
     """An expression, or a Python number that has no type yet."""
     if isinstance(value, Value):
         return value.expr
-    if isinstance(value, bool):
+    if isinstance(value, bool) or type(value) is int:
         return value
     if _is_array_scalar(value):
         return operand(value.item())
@@ -496,7 +496,7 @@ def apply(op: Intrinsic, *values: object) -> Value:
 
 def _bounded(expr: Expr) -> Value:
     """A loop in plain Python can build an expression too deep for any later stage."""
-    is_large = next(islice(visit.subexpressions(expr), _LARGEST_EXPRESSION, None), None)
+    is_large = len(visit.subexpressions(expr)) > _LARGEST_EXPRESSION
     return computed(current().share(expr) if is_large else expr)
 
 

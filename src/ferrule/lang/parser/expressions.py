@@ -20,7 +20,7 @@ from ferrule.ir.types import BOOL, DType
 from ferrule.lang.builtins import operations, python_print
 from ferrule.lang.core import expansion, promotion, snapshots, values
 from ferrule.lang.core.authorship import is_own_file
-from ferrule.lang.core.context import current, error
+from ferrule.lang.core.context import Builder, current, error
 from ferrule.lang.core.extensions import AggregateVariable, adopted
 from ferrule.lang.core.sequences import RunTimeSequence, Spread
 from ferrule.lang.core.values import Value, as_condition, computed
@@ -64,6 +64,27 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.In: contains,
     ast.NotIn: lambda item, items: negation(contains(item, items)),
 }
+_PASSED_ON = (KernelError, RecursionError)
+_METHODS = {kind: f"_{kind.__name__.lower()}" for kind in ast.expr.__subclasses__()}
+
+
+class _Position:
+    """Every node enters one, and a class costs a third of what `contextmanager` does."""
+
+    __slots__ = ("_builder", "_outer", "_span")
+
+    def __init__(self, builder: Builder, span: Span) -> None:
+        self._builder, self._span = builder, span
+
+    def __enter__(self) -> None:
+        self._outer, self._builder.span = self._builder.span, self._span
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        try:
+            if isinstance(failure, Exception) and not isinstance(failure, _PASSED_ON):
+                raise located(failure, self._span) from failure
+        finally:
+            self._builder.span = self._outer
 
 
 class Evaluator:
@@ -75,20 +96,14 @@ class Evaluator:
         self.builder = current()
         self._is_trusted = is_own_file(file)
 
-    @contextmanager
-    def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
-        """Give errors and statements the position of `node`."""
-        end = node.end_col_offset if node.end_lineno == node.lineno else 0
-        outer = self.builder.span
-        self.builder.span = span = Span(self.file, node.lineno, node.col_offset, end or 0)
+    def at(self, node: ast.expr | ast.stmt | ast.arg) -> _Position:
+        """A context that gives errors and statements the position of `node`."""
         try:
-            yield
-        except (KernelError, RecursionError):
-            raise
-        except Exception as failure:
-            raise located(failure, span) from failure
-        finally:
-            self.builder.span = outer
+            span: Span = node.span  # type: ignore[union-attr]
+        except AttributeError:  # A helper's nodes are evaluated at each of its calls.
+            end = node.end_col_offset if node.end_lineno == node.lineno else 0
+            span = vars(node)["span"] = Span(self.file, node.lineno, node.col_offset, end or 0)
+        return _Position(self.builder, span)
 
     @contextmanager
     def inner_scope(self) -> Iterator[Scope]:
@@ -105,7 +120,7 @@ class Evaluator:
         if isinstance(node, ast.Constant):
             return node.value
         with self.at(node):
-            method = getattr(self, f"_{type(node).__name__.lower()}", None)
+            method = getattr(self, _METHODS[type(node)], None)
             if method is None:
                 raise unsupported(node)
             return method(node)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, overload
 
-from ferrule import forks
+from ferrule import collector, forks
 from ferrule.errors import ArgumentError, KernelError, Span, did_you_mean
 from ferrule.ir import build, nodes, printer, verifier, visit
 from ferrule.ir.intrinsic import active_applier
@@ -54,7 +54,7 @@ def checked(function: Function) -> Function:
             "anything else lasts only until the end of its block",
         )
     _check_host_code(function.body)
-    verifier.verify(function)
+    verifier.verify_types(function)
     return function
 
 
@@ -198,7 +198,7 @@ class PrimFunc:
 
     def _parse_for(self, target: Target | None, scope: Scope | None = None) -> Function:
         source, make_scope, constants, arrivals, in_place_of_body = self._recipe
-        with targets.compiling_for(target) as use:
+        with targets.compiling_for(target) as use, collector.paused():
             function = _parse(source, scope or make_scope(), constants, arrivals, in_place_of_body)
         self._stamps[id(function)] = provenance.current_stamp()
         if use.depends_on_tactic:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any, Literal
 
@@ -218,11 +219,13 @@ def hidden_name(name: str, reason: str) -> FerruleError:
     )
 
 
-def assigned_names(function: ast.FunctionDef) -> set[str]:
+@lru_cache(maxsize=1024)
+def assigned_names(function: ast.FunctionDef) -> frozenset[str]:
     names = (node for node in ast.walk(function) if isinstance(node, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
+@lru_cache(maxsize=4096)
 def returns_value(node: ast.AST) -> bool:
     """Whether a function's own body has a `return` with a value."""
     return any(

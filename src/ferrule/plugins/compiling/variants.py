@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ferrule import foreign  # noqa: F401  It lets host code launch Triton's kernels.
+from ferrule import collector, foreign  # noqa: F401  It lets host code launch Triton's kernels.
 from ferrule.compiler import cache, folders
 from ferrule.compiler.host import Source
 from ferrule.errors import KernelError
@@ -94,7 +94,7 @@ def compile_variant(
     generate: Callable[[Function], Source],
 ) -> Variant:
     """`possible_outputs` is what the shape rules can give for this key."""
-    with targets.compiling_for(target):
+    with targets.compiling_for(target), collector.paused():
         return _Compilation(interface, key, generate).run(outputs, possible_outputs)
 
 
@@ -283,17 +283,19 @@ class _Compilation:
                         "write to an output, an Input(inplace=True) or a ferrule.workspace",
                     )
 
-    def _fields_asked(self, routine: _Routine, *, only_data: bool) -> Iterator[int]:
-        first = self._interface.first_field_slot
-        for expr in visit.all_expressions(routine.function.body):
-            if isinstance(expr, Call) and (
-                expr.op is host.SLOT_DATA if only_data else expr.op.name.startswith("slot_")
-            ):
-                slot = build.known_int(expr.args[0]) or 0
+    def _fields_asked(self, routine: _Routine) -> tuple[set[int], set[int]]:
+        """Those that it or its steps use in any way, and those whose data it reads itself."""
+        first, asked, read = self._interface.first_field_slot, set(), set()
+        for call in [x for x in visit.all_expressions(routine.function.body) if type(x) is Call]:
+            if call.op.name.startswith("slot_"):
+                slot = build.known_int(call.args[0]) or 0
                 if first <= slot < self._first_result_slot:
-                    yield slot - first
-        for _, step in () if only_data else routine.steps.values():
-            yield from self._fields_asked(step, only_data=False)
+                    asked.add(slot - first)
+                    if call.op is host.SLOT_DATA:
+                        read.add(slot - first)
+        return asked.union(
+            *(self._fields_asked(step)[0] for _, step in routine.steps.values())
+        ), read
 
     def _write(self, routine: _Routine, words: Words) -> str:
         """Write a routine, and return a key that is equal for routines which do the same."""
@@ -306,8 +308,8 @@ class _Compilation:
         key = cache.digest((*folders.plain_code(source), *step_keys))
         words.text(key)
         words.numbers(number)
-        for only_data in (False, True):
-            words.each(sorted(set(self._fields_asked(routine, only_data=only_data))), words.numbers)
+        for fields in self._fields_asked(routine):
+            words.each(sorted(fields), words.numbers)
         words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
         words.data += steps.data
         return key

@@ -242,7 +242,8 @@ def _link(
         # With any less, zig would add its debugging runtime.
         compile_flags = (*toolchain.COMMON_FLAGS, "-O2")
         platform.compiler.run(
-            [*compile_flags, *options, "manifest.cpp", *built.objects, "-o", "out.so", "-ldl"], folder
+            [*compile_flags, *options, "manifest.cpp", *built.objects, "-o", "out.so", "-ldl"],
+            folder,
         )
         return (folder / "out.so").read_bytes()
 
