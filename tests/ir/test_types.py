@@ -11,7 +11,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 from ferrule.compiler import toolchain
 from ferrule.ir import build
-from ferrule.ir.types import FLOAT32, INT8, SCALARS, TYPE_CODES, UINT16, DType, parse_dtype
+from ferrule.ir.types import FLOAT32, INT8, SCALARS, TYPE_CODES, UINT16, parse_dtype
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -46,7 +46,7 @@ def test_names():
 
 
 def test_a_type_narrower_than_a_byte_is_packed():
-    nibble = DType("float4", "float", 4, 1)
+    nibble = parse_dtype("float4_e2m1fn")
     assert [nibble.bytes_for(count) for count in (0, 1, 2, 5)] == [0, 1, 1, 3]
     assert (nibble.bytes, nibble.with_lanes(8).bytes) == (1, 4)
 
