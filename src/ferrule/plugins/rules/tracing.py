@@ -236,7 +236,7 @@ class Tracer:
                     tuple(run.requirements[settled:]), outputs=outputs, size_outputs=sizes
                 )
             except Fork as raised:
-                fork = raised
+                fork = raised.with_traceback(None)  # A cycle would keep the locals of all callers.
             except Refusal:
                 return Decision(tuple(run.requirements[settled:]))
             except (ValueError, IndexError, AssertionError) as error:
