@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from typing import Any
 
 import numpy as np
@@ -55,14 +54,6 @@ def calibrated(matrix: NDArray[Any], scheme: Scheme, moments: Floats) -> Quantiz
             errors[at] -= levels * steps[group]
             codes[order[at]] = levels if points is None else levels + point
     return weight_of(codes.T, grid)
-
-
-def is_masked_by(shape: tuple[int, ...], mask: tuple[int, ...]) -> bool:
-    """Whether an attention mask has an entry for each token of a layer's input.
-
-    Some models, such as OPT, flatten the batch in front of a layer.
-    """
-    return shape[:-1] in (mask, (math.prod(mask),))
 
 
 def _damped(moments: Floats) -> NDArray[np.float64]:

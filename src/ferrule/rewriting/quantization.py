@@ -27,6 +27,7 @@ from ferrule.onnx_files.plugin_nodes import NAMESPACE, VERSION, add_missing_fiel
 from ferrule.onnx_files.tensors import text
 from ferrule.quantization import gptq
 from ferrule.quantization.formats import FORMATS, Block, Scheme, scheme_of
+from ferrule.quantization.padding import masks_of, real_tokens
 from ferrule.quantization.weights import QuantizedWeight, rounded
 from ferrule.rewriting.activations import rounded_input
 from ferrule.rewriting.keeping import Unconvertible, nodes_in_functions
@@ -337,9 +338,9 @@ def _tokens(
 ) -> Iterator[NDArray[np.float32]]:
     """For each batch, the layer's input, less any tokens that are padding."""
     for given, batch in zip(inputs, batches, strict=False):
-        x, mask = given.T if layer.transposes_x else given, batch.get("attention_mask")
-        if mask is not None and gptq.is_masked_by(x.shape, mask.shape):
-            x = x[mask.reshape(x.shape[:-1]) != 0]
+        x = given.T if layer.transposes_x else given
+        if (kept := real_tokens(x.shape, masks_of(batch))) is not None:
+            x = x[kept]
         yield x.astype(np.float32, copy=False)
 
 

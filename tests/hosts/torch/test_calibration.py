@@ -80,6 +80,29 @@ def test_padding_is_left_out_of_a_flattened_batch(x):
         quantize_model(original, calibration=[batch | {"attention_mask": torch.zeros(2, 39)}])
 
 
+class Latent(nn.Sequential):
+    def forward(self, x, **masks):
+        return self[0](x[:, None])
+
+
+@pytest.mark.parametrize(
+    ("decoder", "count"),
+    [
+        ({}, 10),
+        ({"decoder_attention_mask": (torch.arange(30) < 20).expand(2, 30)}, 20),
+        ({"decoder_attention_mask": torch.ones(2, 7)}, 10),
+        ({"decoder_input_ids": torch.zeros(2, 30)}, 30),
+        ({"labels": torch.where(torch.arange(30) < 20, 0, -100).expand(2, 30)}, 20),
+    ],
+)
+def test_an_encoders_mask_drops_none_of_a_decoders_tokens(decoder, count, x):
+    original, x = Latent(nn.Linear(K, K)), x.view(2, 30, K)
+    original.config = SimpleNamespace(is_encoder_decoder=True)
+    batch = {"x": x, "attention_mask": (torch.arange(30) < 10).expand(2, 30), **decoder}
+    model = quantize_model(copy.deepcopy(original), 4, 16, calibration=[batch])
+    assert_rounded_for(model[0], original[0], x[:, :count].flatten(0, 1))
+
+
 def test_a_mode_that_the_model_enters_does_not_leak(x):
     class Exiting(nn.Sequential):
         @torch.inference_mode()

@@ -20,7 +20,7 @@ from ferrule.errors import ArgumentError
 from ferrule.hosts.torch.converting.calibrated_layers import Experts, Inputs, Linear, with_weight
 from ferrule.hosts.torch.converting.float_experts import Projection, is_experts
 from ferrule.quantization.formats import Scheme
-from ferrule.quantization.gptq import is_masked_by
+from ferrule.quantization.padding import Mask, masks_of, real_tokens
 from ferrule.quantization.weights import QuantizedWeight
 
 
@@ -30,11 +30,13 @@ class _Run(greenlet):
     def __init__(self, model: torch.nn.Module, batch: object, number: int) -> None:
         super().__init__()
         self._model, self._batch, self._number = model, batch, number
+        self._masks: list[Mask] = []
         self.stop: tuple[str, Inputs] | None = None  # The layer ahead, and its inputs.
 
     def run(self) -> None:
         try:
             if isinstance(self._batch, Mapping):
+                self._masks = _masks(self._model, self._batch)
                 self._model(**self._batch)
             elif isinstance(self._batch, tuple | list):
                 self._model(*self._batch)
@@ -53,10 +55,17 @@ class _Run(greenlet):
 
     def tokens_in(self, x: torch.Tensor) -> torch.Tensor:
         """The rows of a layer's input, less any that are padding."""
-        mask = self._batch.get("attention_mask") if isinstance(self._batch, Mapping) else None
-        if isinstance(mask, torch.Tensor) and is_masked_by(x.shape, mask.shape):
-            x = x[mask.to(x.device).reshape(x.shape[:-1]) != 0]
+        if (kept := real_tokens(x.shape, self._masks)) is not None:
+            x = x[torch.from_numpy(kept).to(x.device)]
         return x.reshape(-1, x.shape[-1])
+
+
+def _masks(model: torch.nn.Module, batch: Mapping[str, object]) -> list[Mask]:
+    given = {name: x for name, x in batch.items() if isinstance(x, torch.Tensor)}
+    if "labels" in given and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        # They stand for the decoder's input, and transformers pads them with this number.
+        given.setdefault("decoder_attention_mask", given["labels"] != -100)
+    return masks_of({name: (x != 0).cpu() if "mask" in name else x for name, x in given.items()})
 
 
 @contextlib.contextmanager
