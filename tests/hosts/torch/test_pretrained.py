@@ -166,6 +166,22 @@ def test_saving_does_not_rearrange_codes_and_a_part_may_be_converted(tmp_path):
         torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_wrapped_model_and_its_parts_can_be_saved(tmp_path):
+    quantize_model(torch.nn.ModuleDict({"inner": (model := tiny())}))
+    for part in model.base_model, model:
+        part.save_pretrained(tmp_path)
+        state = from_pretrained(tmp_path).state_dict()
+        torch.testing.assert_close(state, part.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_may_be_saved_over_another_checkpoint(tmp_path):
+    for format, size in ("int8", "50KB"), ("fp8", "1GB"), ("int4", "50KB"):
+        model = quantize_model(tiny(), format=format)
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        state = from_pretrained(tmp_path).state_dict()
+        torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.fixture(scope="module")
 def fp8(tmp_path_factory):
     write_quantized(tiny(), folder := tmp_path_factory.mktemp("fp8"), *transformers_fp8((128, 128)))
@@ -261,3 +277,16 @@ def test_a_name_is_fetched_from_the_hub_with_its_settings_first(fp8, monkeypatch
         from_pretrained("acme/floats")
     assert from_pretrained("acme/fp8", revision="v2").name_or_path == "acme/fp8"
     assert asked == [(None, False), ("v2", False), ("v2", True)]
+
+
+def test_an_index_on_the_hub_may_outlive_its_shards(fp8, tmp_path, monkeypatch):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def download(name, allow_patterns, **_):
+        for file in (file for pattern in allow_patterns for file in fp8.glob(pattern)):
+            shutil.copy(file, tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    check_same(from_pretrained("acme/fp8"), from_pretrained(fp8))

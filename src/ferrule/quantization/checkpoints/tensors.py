@@ -84,7 +84,11 @@ def indexed_files(folder: Path) -> set[str]:
 
 
 def _tensor_files(folder: Path) -> list[Path]:
-    files = {folder / name for name in indexed_files(folder)} or {
+    shards, whole = {folder / name for name in indexed_files(folder)}, folder / "model.safetensors"
+    # When transformers saves one file over shards, it deletes them and leaves their index.
+    if shards and whole.exists() and not any(shard.exists() for shard in shards):
+        return [whole]
+    files = shards or {
         file for file in folder.glob("*.safetensors") if not file.name.startswith(".")
     }
     if not files:

@@ -93,4 +93,8 @@ def _download(name: PathLike, revision: str | None) -> Path:
         raise FileError(
             f"{name} is not quantized. Load it with transformers, and call quantize_model"
         )
-    return fetch("*config.json", "*.index.json", *indexed_files(folder) or ["*.safetensors"])
+    shards = indexed_files(folder)
+    folder = fetch("*config.json", "*.index.json", *shards or ["*.safetensors"])
+    if shards and not any((folder / shard).exists() for shard in shards):  # The index is stale.
+        fetch("model.safetensors")
+    return folder

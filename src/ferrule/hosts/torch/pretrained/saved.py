@@ -20,15 +20,20 @@ _OPTIONS = (
 
 
 def make_savable(model: Any) -> None:
-    """Any model but one of transformers is left alone."""
-    if not any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__):
-        return
-    from ferrule.hosts.torch.pretrained.quantizer import SavingQuantizer
+    """Serves each transformers model in it: the whole, its parts, or what a wrapper holds."""
+    for part in filter(_is_of_transformers, model.modules()):
+        from ferrule.hosts.torch.pretrained.quantizer import SavingQuantizer
 
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = SavingQuantizer(_record_formats)
-    if model.base_model is model:  # It may be saved as a part of a model that shares its config.
-        _record_formats(model)
+        if getattr(part, "hf_quantizer", None) is None:
+            part.hf_quantizer = SavingQuantizer(_record_formats)
+        # It may be saved as a part of a model that shares its config.
+        if part is model and model.base_model is model:
+            _record_formats(model)
+
+
+def _is_of_transformers(module: Any) -> bool:
+    kinds = ((kind.__module__, kind.__name__) for kind in type(module).__mro__)
+    return ("transformers.modeling_utils", "PreTrainedModel") in kinds
 
 
 def _record_formats(model: Any) -> None:
