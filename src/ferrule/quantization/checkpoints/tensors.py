@@ -60,7 +60,7 @@ class Stored:
     def read_into(self, data: NDArray[np.uint8]) -> None:
         with open_input(self.file) as opened:
             opened.seek(self.offset)
-            count = opened.readinto(data.data)
+            count = opened.readinto(data.data)  # type: ignore[attr-defined]
         if count != self.nbytes:
             raise FileError(f"{self.file} changed while it was being read")
 
