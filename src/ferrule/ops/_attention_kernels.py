@@ -167,7 +167,8 @@ def _attend_to_parts(
     keys, (early, late) = T.int32(k.shape[1]), _split(scale)
     length = T.int32(T.ceildiv(T.ceildiv(keys, partial.shape[0]), BN))
     # With under half of the shared memory, the next launch can settle in while this one ends.
-    for head, m, part in tile.blocks((*q.shape[:2], partial.shape[0]), (1, BM, 1), stages=5):
+    stages = T.meta_var(3 if _on_hopper(ferrule.target()) else 5)
+    for head, m, part in tile.blocks((*q.shape[:2], partial.shape[0]), (1, BM, 1), stages=stages):
         query = tile.load(q, (head, m, 0), (BM, D))
         top, total, mixed = tile.full((BM, 1), _LOWEST), tile.zeros((BM, 1)), tile.zeros((BM, D))
         for n in range(part * length * BN, T.min((part + 1) * length * BN, keys), BN):
