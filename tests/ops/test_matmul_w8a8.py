@@ -194,6 +194,19 @@ def test_extremes_side_by_side_do_not_disturb_each_other(run, place):
     assert_agrees(place, run(place, w, "group", own), own, w, "group")
 
 
+@pytest.mark.parametrize("place", ["sm_90a", *GPUS])
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_a_gpu_rounds_tokens_of_any_length_and_type_alike(run, place, format):
+    """Rows are aligned or not, and the longest take several turns. The largest value moves."""
+    rng = np.random.default_rng(9)
+    lengths = (136, 2051) if place == "sm_90a" else (136, 2051, 16392, 70001, 70008)
+    for k, dtype in product(lengths, (np.float32, np.float16, bfloat16)):
+        x, w = rng.normal(size=(3, k)), weight(8, k, format, None)
+        x[0, 0], x[1, -1], x[2, k // 2] = -9, 20, -30
+        x = x.astype(dtype)
+        assert_agrees(place, run(place, w, "token", x, output_dtype="float32"), x, w, "token")
+
+
 @pytest.mark.parametrize("place", ["cpu", *GPUS])
 @pytest.mark.parametrize("format", ["fp8", "int8"])
 def test_ties_go_to_even_and_a_stored_scale_saturates(run, place, format):

@@ -60,8 +60,9 @@ def _common_loads(plan: Plan, grid: Grid) -> set[Load]:
     producer, index = plan.schedule.producer or set(), list(grid.corner)[grid.fastest_axis]
     differing = plan.facts.dependents(lambda expr: expr is index) & producer
     can_end = any(isinstance(x.statement, Jump) and not x.jump_target for x in plan.program.nodes)
-    # Between the products of attention, waiting for the other CTA costs more than sharing saves.
-    if can_end or plan.program.reduces or any(map(decides_control, differing)):
+    # With work between the products, waiting for the other CTA costs more than sharing saves.
+    works_between = plan.program.reduces or plan.promotions
+    if can_end or works_between or any(map(decides_control, differing)):
         return set()
     return {
         load
@@ -365,7 +366,8 @@ class _Specialised(Consumer):
 
         def turn(nodes: list[Node]) -> None:
             self.staged |= self.plan.stage_tiles(ring, group, let("stage", stages.stage))
-            self.block(nodes)
+            is_whole = len(promotion.corners) == 1  # Then its start is followed by a wait.
+            self.block(nodes if is_whole else self._product_first(nodes, promotion.product))
 
         self.meanwhile[promotion.product] = meanwhile
         self._promoted.add(group)
@@ -373,6 +375,19 @@ class _Specialised(Consumer):
             stages.wait()
         node.emit(turn)
         self._release(ring, previous, previous >= 0)
+
+    def _product_first(self, nodes: list[Node], product: Product) -> list[Node]:
+        """Tensor cores keep shared memory busy, so scales are slow to read. They go after it."""
+        program, staged = self.plan.program, self.plan.placement.staged
+        (end,) = (i + 1 for i, node in enumerate(nodes) if node.operation is product)
+        later = [
+            node
+            for node in nodes[:end]
+            if isinstance(load := node.operation, Load)
+            and load.target in staged
+            and all(x.start > nodes[end - 1].start for x in program.readers[load.target])
+        ]
+        return [*(node for node in nodes[:end] if node not in later), *later, *nodes[end:]]
 
     def store_by_tma(self, store: Store, elements: Elements) -> bool:
         plan, dtype = self.plan, store.window.buffer.dtype

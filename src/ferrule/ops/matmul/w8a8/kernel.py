@@ -74,7 +74,7 @@ def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
     for m, n in tile.blocks(extents, steps, warps=tiling.warps, stages=16):
         has_rest = _has_rest(p, n, tiling.channels)
         sums = tile.zeros(steps, "int32" if is_exact else "float32")
-        for group in range(p.w.shape[0]):
+        for group in range(T.int32(p.w.shape[0])):
             sums = _with_group(sums, p, m, n, group, has_groups)
         token_scales = tile.load(p.token_scales, (0, m), tiling.tokens)
         result = sums * tile.load(p.channel_scales, (0, n), tiling.channels)

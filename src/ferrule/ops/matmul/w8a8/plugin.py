@@ -13,7 +13,7 @@ from ferrule import tile
 from ferrule.ops.annotations import Condition, Examples
 from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats, Epilogue, FloatTensor, any_floats
 from ferrule.ops.matmul.plugin import StatedShapes, example
-from ferrule.ops.matmul.w8a8 import kernel
+from ferrule.ops.matmul.w8a8 import gpu_tokens, kernel, rounding
 from ferrule.ops.matmul.w8a8.rounding import (
     BOOST,
     CODES,
@@ -21,7 +21,6 @@ from ferrule.ops.matmul.w8a8.rounding import (
     LARGEST,
     LEAST_NORMAL,
     LEAST_SUBNORMAL,
-    round_x,
 )
 from ferrule.ops.matmul.w8a8.scales import padded, take_out_token_scales, weight_tables
 
@@ -107,14 +106,19 @@ class W8A8MatmulPlugin(StatedShapes):
             tile.store(bias, (0, first), tile.map(lambda i: epilogue.finish(0, i, 0.0), channels))
 
         in_groups, in_blocks = self.activation_group_size > 0, self.group_size > 0
-        is_cpu = ferrule.target().device == "cpu"  # Its one kernel is that for groups.
+        is_cpu = T.meta_var(ferrule.target().device == "cpu")  # It always multiplies in groups.
         has_groups = is_cpu or in_groups or in_blocks or self.depth > _MOST_EXACT_DEPTH
         has_both = has_groups and not in_blocks
         codes = ferrule.workspace((tokens, groups * GROUP), CODES[self.format])
         rows = T.max(groups, 1) if in_groups else 1
         scales = ferrule.workspace((rows + has_both, padded(tokens)), "float32")
         of_groups, of_tokens = scales[:rows, :], scales[scales.shape[0] - 1 :, :][:1, :]
-        round_x(any_floats(x), self.depth, in_groups, self.activation_scale, codes, of_groups)
+        if in_groups:
+            ferrule.on_demand(rounding.round_groups, any_floats(x), self.depth, codes, of_groups)
+        else:
+            round_tokens = T.meta_var((rounding if is_cpu else gpu_tokens).round_tokens)
+            stored = self.activation_scale
+            ferrule.on_demand(round_tokens, any_floats(x), self.depth, stored, codes, of_groups)
         if has_both:
             ferrule.on_demand(take_out_token_scales, scales)
 
