@@ -275,11 +275,13 @@ def main():
     parser.add_argument("--tactic", type=int, default=0, help="103 is what other GPUs run")
     parser.add_argument("--peers", nargs="*", choices=QUANTIZED_PEERS, default=QUANTIZED_PEERS)
     parser.add_argument("--save", type=Path, help="write the figures as JSON")
-    parser.add_argument("--load", type=Path, help="report saved figures instead of measuring")
+    parser.add_argument(
+        "--load", nargs="+", type=Path, help="report saved figures instead of measuring"
+    )
     parser.add_argument("--plot", type=Path, help="draw speed against M, as .svg or .png")
     options = parser.parse_args()
     if options.load:
-        records = json.loads(options.load.read_text())
+        records = [record for path in options.load for record in json.loads(path.read_text())]
     else:
         print(describe_machine("cuda"))
         dtype = getattr(torch, options.dtype)
