@@ -17,25 +17,32 @@ from ferrule.ops import FloatQuantizedMatmulPlugin, QuantizedMatmulPlugin
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.hopper import choice as hopper
+from ferrule.ops.matmul.hopper.stream_k import Division, PartialSums
 from ferrule.ops.matmul.hopper.wgmma import multiply_with_wgmma
 from ferrule.plugins.compiling.definition import TYPE_CODES
 from ferrule.plugins.compiling.variants import VariantKey
 
-TILINGS = {choice.tiling.tokens: choice.tiling for choice in hopper.CHOICES}
+TILINGS = {
+    f"{choice.tiling.tokens}{'_streamed' * choice.only_streams_k}": choice.tiling
+    for choice in hopper.CHOICES
+}
 
 
 @cache
-def with_tiling(tokens):
-    @ferrule.plugin(namespace=f"tiles_of_{tokens}")
+def with_tiling(name):
+    tiling = TILINGS[str(name)]
+
+    @ferrule.plugin(namespace=f"tiles_of_{name}")
     class Fixed(QuantizedMatmulPlugin._definition.interface.cls):
         splits: int = 1
+        pieces: int = 0
 
         def enqueue(self, x, c, y):
             rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
             problem = GpuProblem(self, rows, Epilogue(self, c, y))
-            multiply_with_wgmma(
-                problem, TILINGS[tokens], (0, problem.channels), tokens, self.splits
-            )
+            division = Division(tiling.tokens, self.splits, self.pieces, PartialSums(tiling.tokens))
+            division.partial_sums.clear_for(self.pieces)
+            multiply_with_wgmma(problem, tiling, (0, problem.channels), division)
 
     return Fixed
 
@@ -65,6 +72,27 @@ def test_every_way_in_and_out(backend, tokens, dtype, bits):
         (3, 8, 2100, 256, False, None, 8),  # Some blocks have no rows to add.
     ]:
         check_product(run, dtype, bits, *problem, splits=splits)
+    for *problem, pieces in [
+        (tokens, 136, 1100, 128, False, (136,), 1),
+        (m, 67, 400, 16, True, (m, 1), 3),
+    ]:
+        if TILINGS[str(tokens)].streams_k:
+            check_product(run, dtype, bits, *problem, pieces=pieces)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("waves", "c_rows", "pieces"), [(0.4, 1, 2), (0.7, 3, 1), (1.1, 1, 3), (1.9, 1, 1), (1.7, 3, 1)]
+)
+@pytest.mark.slow
+def test_idle_ctas_help_with_the_last_wave(backend, waves, c_rows, pieces):
+    """Helpers have one piece, several or none. With rows of c, a CTA has no whole tile before."""
+
+    def run(*inputs, **fields):
+        return backend.run(backend.creator(with_tiling("64_streamed"))(**fields), *inputs)
+
+    n = int(waves * 2 * backend.multiprocessors) * 64 - 8
+    check_product(run, np.float16, 4, 3, n, 512, 128, False, (c_rows, n), pieces=pieces)
 
 
 def test_the_checker_finds_no_fault():
@@ -75,6 +103,15 @@ def test_the_checker_finds_no_fault():
     check_product(run, bfloat16, 4, 20, 60, 3000, 32, True, (20, 60), splits=3)
 
 
+@pytest.mark.slow
+def test_the_checker_finds_no_fault_in_stream_k():
+    def run(*inputs, **fields):
+        return Backend("emulated").run_checked(with_tiling("64_streamed"), *inputs, **fields)
+
+    check_product(run, bfloat16, 4, 70, 60, 1100, 128, False, None, pieces=2)
+    check_product(run, bfloat16, 4, 3, 64 * 180, 384, 32, True, (3, 1), pieces=1)
+
+
 @on_hopper
 @pytest.mark.slow
 def test_a_short_last_wave_is_launched_apart(backend):
@@ -82,8 +119,25 @@ def test_a_short_last_wave_is_launched_apart(backend):
         return backend.run(backend.creator(QuantizedMatmulPlugin)(**fields), *inputs)
 
     check_product(
-        run, np.float16, 8, 128, 128 * backend.multiprocessors + 24, 1536, None, False, None
+        run, np.float16, 8, 256, 128 * backend.multiprocessors + 24, 1536, None, False, None
     )
+
+
+@pytest.mark.gpu("sm_90a")
+@pytest.mark.parametrize(
+    ("bits", "group_size", "has_zero_points", "m", "c_shape"),
+    [(4, 128, False, 24, None), (8, None, False, 48, (48, 1)), (4, 32, True, 100, (5120,))],
+)
+def test_stream_k_gives_the_same_bits_on_every_run(bits, group_size, has_zero_points, m, c_shape):
+    """These sizes leave SMs idle on an H100 or H200. Each call meets the last one's flags."""
+
+    def run(*inputs, **fields):
+        plugin = QuantizedMatmulPlugin(**fields)
+        first, *others = (Backend("cuda").run(plugin, *inputs) for _ in range(8))
+        assert all(np.array_equal(first, other) for other in others)
+        return first
+
+    check_product(run, bfloat16, bits, m, 5120, 13824, group_size, has_zero_points, c_shape)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +146,7 @@ def test_a_short_last_wave_is_launched_apart(backend):
         ("sm_90a", 1, 4096, 1),
         ("sm_90a", 16, 512, 1),
         ("sm_90a", 100, 4096, 1),
-        ("sm_90a", 128, 128 * 132 + 24, 2),  # The last wave has a tiling of its own.
+        ("sm_90a", 256, 128 * 132 + 24, 2),  # The last wave has a tiling of its own.
         ("sm_80", 1, 512, 1),
         ("sm_80", 100, 512, 1),
     ],

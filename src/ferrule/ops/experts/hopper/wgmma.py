@@ -31,7 +31,7 @@ class Tiling(wgmma_tiles.Tiling):
 
 
 @T.meta_class
-class _Scheduler(Schedule):
+class _Scheduler(Schedule, wgmma_tiles.TilesInTurn):
     def __init__(
         self, tiling: Tiling, problem: GpuProblem, projection: Projection, routing: Routing
     ) -> None:
@@ -40,8 +40,8 @@ class _Scheduler(Schedule):
         self.heights = [on_host(T.min(width, routing.height)) for width in tiling.widths]
         self._iterations = on_host(T.ceildiv(problem.depth, tiling.depth))
 
-    def first_iteration(self, split: T.Value) -> T.Value:
-        return split * self._iterations
+    def span(self, tile: T.Value, split: T.Value) -> tuple[T.Value, T.Value]:
+        return T.int32(0), self._iterations
 
 
 @T.meta_class

@@ -1,4 +1,4 @@
-"""Chooses Hopper's kernel, its tiling and its split-K factor, from an estimate of the time.
+"""Chooses Hopper's kernel, its tiling and its division of K, from an estimate of the time.
 
 The choice is a formula in integers, whose loops have constant bounds. A direct call can therefore
 work it out before anything is compiled, and compile only what it launches.
@@ -18,6 +18,7 @@ from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.hopper.narrow import multiply_narrow
 from ferrule.ops.matmul.hopper.narrow_tiles import WARPS
 from ferrule.ops.matmul.hopper.narrow_tiles import Tiling as NarrowTiling
+from ferrule.ops.matmul.hopper.stream_k import Division, LastWave, PartialSums
 from ferrule.ops.matmul.hopper.wgmma import multiply_with_wgmma
 from ferrule.ops.matmul.hopper.wgmma_tiles import Tiling
 
@@ -30,6 +31,7 @@ class Choice:
     step: int  # For 64 of K in one CTA.
     reduction: int  # For the split-K reduction.
     most_tokens: int = 1 << 30
+    only_streams_k: bool = False
 
     def iteration(self, width: int) -> int:
         """The time of a stage of K, in one of the tiling's main loops."""
@@ -37,31 +39,41 @@ class Choice:
         return whole * (width + _DECODING) // (self.tiling.tokens + _DECODING)
 
 
-SQUARE = Choice(Tiling(128, steps=2, narrower=(80, 112)), step=325, reduction=2800)
-WIDE = Choice(Tiling(256, narrower=(160, 208)), step=630, reduction=0)
+SQUARE = Choice(Tiling(128, steps=2, narrower=(80, 112), streams_k=True), step=340, reduction=2800)
+WIDE = Choice(Tiling(256, narrower=(160, 208), streams_k=True), step=640, reduction=0)
 # Dequantizing the weights takes most of a small tile's time, so more tokens get a larger one.
 CHOICES = (
+    Choice(Tiling(32, consumers=1, steps=2, ctas_per_sm=2), step=90, reduction=450, most_tokens=32),
     Choice(
-        Tiling(32, consumers=1, steps=2, ctas_per_sm=2), step=104, reduction=800, most_tokens=32
-    ),
-    Choice(
-        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(48,)), step=128, reduction=1100
+        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(48,)), step=118, reduction=950
     ),
     SQUARE,
     WIDE,
+    # The code for stream-K would slow the shortest calls, so small tiles have a second kernel.
+    Choice(
+        Tiling(64, consumers=1, steps=2, ctas_per_sm=2, narrower=(32, 48), streams_k=True),
+        step=122,
+        reduction=0,
+        only_streams_k=True,
+    ),
 )
 _NARROW_ROUND = {8: 200, 16: 300}  # By tokens: the narrow kernel's time for one step in each warp.
 _LAUNCH, _EACH_SPLIT = 3000, 350  # Nanoseconds, as in a Choice.
-# In quarters of a wave. A CTA is slower without a second one on its SM to hide its stalls.
-_WAVE, _ALONE = 4, 5
-_DECODING = 24  # Decoding the weights adds as much to a step as this many tokens.
-_MOST_SPLITS = 8
+# Stream-K takes this long, and for each token so much to add a piece's sums and to store them.
+_STREAM_K, _COLLECT, _HAND_OVER = 2400, 4, 3
+_LEAST_STREAMED = 3 << 30  # Multiplications. With fewer, it costs more than it can save.
+# In thirds of a wave. A CTA is slower without a second one on its SM to hide its stalls.
+_WAVE, _ALONE = 3, 4
+_DECODING = 32  # Decoding the weights adds as much to a step as this many tokens.
+_MOST_SPLITS, _MOST_PIECES = 8, 3
 _COLUMN = 128  # A multiple of every tiling's channels.
 _MOST_TILES = 1 << 30
 _NEVER = 1 << 61
 # A *plan* for a launch is one number, so that the quickest is the least. From the highest digit
-# down it holds the time, the position among the choices, the width, and the splits less one.
-_POSITION_DIGIT = 512 * _MOST_SPLITS
+# down it holds the time, the position among the choices, the width, the pieces of stream-K, and the
+# splits less one.
+_WIDTH_DIGIT = (_MOST_PIECES + 1) * _MOST_SPLITS
+_POSITION_DIGIT = 512 * _WIDTH_DIGIT
 _TIME_DIGIT = len(CHOICES) * _POSITION_DIGIT
 
 
@@ -71,9 +83,9 @@ def is_possible(problem: GpuProblem) -> Condition:
     return (problem.depth > 0) & (problem.tokens < _MOST_TILES) & (tiles < _MOST_TILES)
 
 
-def _plan(time: Index, position: int, width: Index, splits: Index) -> T.Value:
+def _plan(time: Index, position: int, width: Index, splits: Index, pieces: Index = 0) -> T.Value:
     return T.int64(time) * _TIME_DIGIT + (
-        position * _POSITION_DIGIT + width * _MOST_SPLITS + splits - 1
+        position * _POSITION_DIGIT + width * _WIDTH_DIGIT + pieces * _MOST_SPLITS + splits - 1
     )
 
 
@@ -82,7 +94,7 @@ def _position(plan: T.Value) -> T.Value:
 
 
 def _width(plan: T.Value) -> T.Value:
-    return plan % _POSITION_DIGIT // _MOST_SPLITS
+    return plan % _POSITION_DIGIT // _WIDTH_DIGIT
 
 
 def _allows(problem: GpuProblem, choice: Choice, width: int) -> Condition:
@@ -91,11 +103,15 @@ def _allows(problem: GpuProblem, choice: Choice, width: int) -> Condition:
     )
 
 
+def _thirds(tiling: Tiling, waves: Index) -> T.Value:
+    return T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
+
+
 @T.inline
 def _quickest(problem: GpuProblem, choices: tuple[Choice, ...], channels: Index) -> T.Value:
     """The plan for one launch."""
     least, multiprocessors = T.int64(_NEVER), T.multiprocessors()
-    for position, choice in enumerate(choices):
+    for position, choice in [pair for pair in enumerate(choices) if not pair[1].only_streams_k]:
         tiling = choice.tiling
         columns, iterations = (
             T.ceildiv(channels, tiling.channels),
@@ -111,11 +127,43 @@ def _quickest(problem: GpuProblem, choices: tuple[Choice, ...], channels: Index)
             for width in tiling.widths:
                 waves = T.ceildiv(T.ceildiv(problem.tokens, width) * columns * splits, usable)
                 fits = (splits == 1) | (splits <= iterations) & (waves <= tiling.ctas_per_sm)
-                quarters = T.max(waves * _WAVE, _ALONE if tiling.ctas_per_sm > 1 else _WAVE)
-                time = quarters * turns * choice.iteration(width) + fixed * _WAVE
+                time = _thirds(tiling, waves) * turns * choice.iteration(width) + fixed * _WAVE
                 plan = _plan(time, position, width, splits)
                 least = T.min(least, T.Select(fits & _allows(problem, choice, width), plan, _NEVER))
     return least
+
+
+@T.inline
+def _quickest_with_stream_k(
+    problem: GpuProblem, choices: tuple[Choice, ...], most_width: Index
+) -> T.Value:
+    """The plan for a launch of all channels."""
+    least = T.int64(_NEVER)
+    for position, choice in [pair for pair in enumerate(choices) if pair[1].tiling.streams_k]:
+        tiling = choice.tiling
+        columns = T.ceildiv(problem.channels, tiling.channels)
+        iterations = T.ceildiv(problem.depth, tiling.depth)
+        for width in tiling.widths:
+            tiles = T.ceildiv(problem.tokens, width) * columns
+            for pieces in T.serial(1, _MOST_PIECES + 1, unroll=False):
+                wave = LastWave(tiling, tiles, iterations, pieces)
+                whole = (tiles - wave.owners) // T.multiprocessors() * _WAVE * iterations
+                last = _thirds(tiling, T.ceildiv(wave.owners + wave.helpers, T.multiprocessors()))
+                turns = whole + last * (iterations - pieces * wave.piece_iterations)
+                moves = (pieces * _COLLECT + wave.rounds * _HAND_OVER) * width // tiling.ctas_per_sm
+                time = turns * choice.iteration(width) + (_LAUNCH + _STREAM_K + moves) * _WAVE
+                fits = wave.fits & (width <= most_width) & _allows(problem, choice, width)
+                least = T.min(
+                    least, T.Select(fits, _plan(time, position, width, 1, pieces), _NEVER)
+                )
+    return least
+
+
+def _partial_sums(problem: GpuProblem) -> PartialSums:
+    """Some hosts ask for the workspace's size at every call, so it does not follow the plan."""
+    tokens, weights = problem.tokens, T.int64(problem.channels) * problem.depth
+    may_gain = (tokens > 16) & (weights >= _LEAST_STREAMED // (tokens + _DECODING))
+    return PartialSums(may_gain * T.min(T.ceildiv(tokens, 32) * 32, WIDE.tiling.tokens))
 
 
 @T.inline
@@ -125,11 +173,11 @@ def multiply(problem: GpuProblem) -> None:
         return
     if not problem.is_always_fast:
         problem = _with_needed_paths(problem)
-    whole = _quickest(problem, CHOICES, problem.channels)
+    whole, partial_sums = _quickest(problem, CHOICES, problem.channels), _partial_sums(problem)
     if _is_narrow_quicker(problem, whole):
         multiply_in_narrow_tiles(problem)
     else:
-        _launch_waves(problem, CHOICES, whole)
+        _launch_waves(problem, CHOICES, whole, partial_sums)
 
 
 @T.inline
@@ -165,7 +213,9 @@ def multiply_in_narrow_tiles(problem: GpuProblem) -> None:
 
 @T.inline
 def multiply_in_waves(problem: GpuProblem, choices: tuple[Choice, ...]) -> None:
-    _launch_waves(problem, choices, _quickest(problem, choices, problem.channels))
+    _launch_waves(
+        problem, choices, _quickest(problem, choices, problem.channels), _partial_sums(problem)
+    )
 
 
 @T.inline
@@ -194,21 +244,28 @@ def _with_last_wave_apart(
 
 
 @T.inline
-def _launch_waves(problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Value) -> None:
+def _launch_waves(
+    problem: GpuProblem, choices: tuple[Choice, ...], whole: T.Value, partial_sums: PartialSums
+) -> None:
     unsplit: tuple[T.Value, ...] = (whole // _TIME_DIGIT, T.int64(problem.channels), whole, whole)
-    _, cut, first, last = reduce(
+    time, cut, first, last = reduce(
         lambda best, choice: _with_last_wave_apart(problem, choices, choice, best),
         [choice for choice in choices if choice.tiling.channels == _COLUMN],
         unsplit,
     )
+    streamed = _quickest_with_stream_k(problem, choices, partial_sums.width)
+    is_streamed = streamed // _TIME_DIGIT < time
+    cut = T.Select(is_streamed, problem.channels, cut)
+    first, last = (T.Select(is_streamed, streamed, plan) for plan in (first, last))
+    pieces = first % _WIDTH_DIGIT // _MOST_SPLITS
+    partial_sums.clear_for(pieces)
     for launch in range(1 + (cut < problem.channels)):
         plan = T.Select(launch == 0, first, last)
         channels = T.Select(launch == 0, 0, cut), T.Select(launch == 0, cut, problem.channels)
         splits = T.int32(plan % _MOST_SPLITS + 1)
+        division = Division(_width(plan), splits, pieces, partial_sums)
         for position, choice in enumerate(choices):
             # Unlike the test of `plan`, this one can be decided outside the loop.
             is_used = (_position(first) == position) | (_position(last) == position)
             if is_used & (_position(plan) == position):
-                ferrule.on_demand(
-                    multiply_with_wgmma, problem, choice.tiling, channels, _width(plan), splits
-                )
+                ferrule.on_demand(multiply_with_wgmma, problem, choice.tiling, channels, division)

@@ -12,10 +12,11 @@ from functools import partial
 from typing import Protocol
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.gpu import fragments
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import TMA_LOAD, GpuProblem, on_host
+from ferrule.ops.matmul.hopper.stream_k import Division, StreamKScheduler
 from ferrule.ops.matmul.hopper.wgmma_epilogue import ALL_CONSUMERS, WgmmaEpilogue
 from ferrule.ops.matmul.hopper.wgmma_tiles import Place, TileScheduler, Tiling, tokens_in_a_tile
 from ferrule.tile import TmaRing
@@ -29,8 +30,15 @@ class Scheduler(Protocol):
     heights: list[T.Value]  # A tile loads the fewest of so many rows of x that hold its tokens.
 
     def count_tiles(self, cluster: T.Value) -> T.Value: ...
+    def first_tile(self, cluster: T.Value) -> T.Value: ...
+    def next_tile(self, tile: T.Value) -> T.Value: ...
     def locate(self, tile: T.Value) -> Place: ...
-    def first_iteration(self, split: T.Value) -> T.Value: ...
+
+    def span(self, tile: T.Value, split: T.Value) -> tuple[T.Value, T.Value]:
+        """The first iteration along K, and the one after the last."""
+
+    def completes(self, sums: T.Buffer, tile: T.Value, warp: T.Value) -> Condition:
+        """Whether the sums go on to the epilogue. It may first add other CTAs' to them."""
 
 
 class TileEpilogue(Protocol):
@@ -90,15 +98,13 @@ class _Stages:
 
 @T.inline
 def multiply_with_wgmma(
-    problem: GpuProblem, tiling: Tiling, channels: tuple[Index, Index], width: Index, splits: Index
+    problem: GpuProblem, tiling: Tiling, channels: tuple[Index, Index], division: Division
 ) -> None:
-    """Compute the channels from `channels[0]` to `channels[1]`, in tiles of up to `width` tokens.
-
-    K has at least `splits` stages.
-    """
-    tokens = on_host(tokens_in_a_tile(problem, width))
-    epilogue = WgmmaEpilogue(problem, tiling, tokens, splits)
-    scheduler = TileScheduler(problem, tiling, channels, tokens, splits, epilogue.uses_tma)
+    """Compute the channels from `channels[0]` to `channels[1]`."""
+    tokens = on_host(tokens_in_a_tile(problem, division.width))
+    epilogue = WgmmaEpilogue(problem, tiling, tokens, division.splits)
+    tiles = T.meta_var((problem, tiling, channels, tokens, division.splits, epilogue.uses_tma))
+    scheduler = StreamKScheduler(*tiles, division) if tiling.streams_k else TileScheduler(*tiles)
     multiply_tiles(problem, tiling, scheduler, epilogue)
 
 
@@ -121,8 +127,7 @@ def multiply_tiles(
     ring = TmaRing(pool.alloc((2, stages.count), "uint64"), stages.count)
     epilogue.allocate(pool, stages.memory)
     pool.commit()
-    first, last = scheduler.first_iteration(split), scheduler.first_iteration(split + 1)
-    own_tokens = heights[-1]  # In a consumer's tile.
+    own_tokens, own_iterations = heights[-1], 0  # In a consumer's tile.
 
     def height_for(tokens: T.Value) -> T.Value:
         height = heights[-1]
@@ -151,14 +156,17 @@ def multiply_tiles(
                 return
 
     def produce(tiles: T.Value) -> None:
+        tile = scheduler.first_tile(cluster)
+        (token, channel, tokens), (first, last) = (
+            scheduler.locate(tile),
+            scheduler.span(tile, split),
+        )
         # The weights do not come from the previous kernel, so their first loads need not wait.
-        ahead, (_, channel, tokens) = T.min(last - first, stages.count), scheduler.locate(cluster)
+        ahead = T.min(last - first, stages.count)
         for stage in T.serial(ahead, unroll=False):
             fetch_weights(stage, channel, height_for(tokens), first + stage)
         T.ptx.griddepcontrol.wait()
-        tile = cluster
         while tile < tiles:
-            token, channel, tokens = scheduler.locate(tile)
             height = height_for(tokens)
             for index in T.serial(first, last, unroll=False):
                 if ahead > 0:
@@ -168,7 +176,10 @@ def multiply_tiles(
                     fetch_weights(ring.stage, channel, height, index)
                 fetch_activations(ring.stage, token, height, index)
                 ring.advance()
-            tile += scheduler.clusters
+            tile = scheduler.next_tile(tile)
+            if tile < tiles:  # At the loop's top, these divisions would delay the first load of x.
+                token, channel, tokens = scheduler.locate(tile)
+                first, last = scheduler.span(tile, split)
 
     def table_word(k: Index, plane: int) -> T.Value:
         at = warp * maps.row_words + (k >> problem.span_shift) * problem.span_words
@@ -234,7 +245,7 @@ def multiply_tiles(
 
     def multiply_tile(sums: T.Buffer, multiply_stage: Callable[[T.Buffer, Index], None]) -> None:
         previous = -1
-        for _ in T.serial(first, last, unroll=False):
+        for _ in T.serial(own_iterations, unroll=False):
             ring.wait()
             multiply_stage(sums, previous)
             previous = ring.stage
@@ -249,15 +260,17 @@ def multiply_tiles(
             multiply_tile(sums[: widths[0] // 2], partial(multiply_fast_stage, per_channel))
 
     def consume(tiles: T.Value) -> None:
-        nonlocal own_tokens
+        nonlocal own_tokens, own_iterations
         sums = T.alloc_local((tiling.tokens // 2,), "float32")
         stages.clear_rows_from(heights[-1], 32 * warps)
         T.ptx.griddepcontrol.wait()
         T.ptx.griddepcontrol.launch_dependents()
-        tile = cluster
+        tile = scheduler.first_tile(cluster)
         while tile < tiles:
             token, channel, tokens = scheduler.locate(tile)
             own_tokens = tokens if len(heights) == 1 else T.tvm_warp_shuffle(0xFFFFFFFF, tokens, 0)
+            first, last = scheduler.span(tile, split)
+            own_iterations = last - first
             factors = epilogue.read_factors(channel, warp)
             for i in T.serial(sums.size, unroll=True):
                 sums[i] = 0.0
@@ -271,8 +284,9 @@ def multiply_tiles(
             if problem.fast.shrinkage != 1:
                 for i in T.serial(sums.size, unroll=True):
                     sums[i] *= problem.fast.shrinkage if problem.is_fast else 1.0
-            epilogue.store(sums, factors, (token, channel, tokens), warp, split)
-            tile += scheduler.clusters
+            if scheduler.completes(sums, tile, warp):
+                epilogue.store(sums, factors, (token, channel, tokens), warp, split)
+            tile = scheduler.next_tile(tile)
         epilogue.finish()
 
     if warp == warps:

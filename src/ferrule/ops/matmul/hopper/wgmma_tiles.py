@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
+from ferrule.ops.annotations import Condition, Index
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, on_host
 
@@ -30,6 +30,7 @@ class Tiling:
     narrower: tuple[int, ...] = ()  # The fast path also has main loops for so many tokens.
     # Or each path has one loop, which chooses a width for each batch. Every loop takes registers.
     shares_loop: bool = False
+    streams_k: bool = False  # Whether the kernel has the code for stream-K.
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -90,8 +91,23 @@ def tokens_in_a_tile(problem: GpuProblem, width: Index) -> T.Value:
     return T.ceildiv(tokens, T.ceildiv(tokens, width))
 
 
+class TilesInTurn:
+    """For a scheduler whose clusters take tiles in turn, and never share one."""
+
+    clusters: T.Value
+
+    def first_tile(self, cluster: T.Value) -> T.Value:
+        return cluster
+
+    def next_tile(self, tile: T.Value) -> T.Value:
+        return tile + self.clusters
+
+    def completes(self, sums: T.Buffer, tile: T.Value, warp: T.Value) -> Condition:
+        return True
+
+
 @T.meta_class
-class TileScheduler:
+class TileScheduler(TilesInTurn):
     """The tiles of y in a range of channels. Made in host code, and used in the kernel.
 
     A cluster takes whole tiles in turn, and each of its `splits` CTAs takes a part of K (split-K).
@@ -133,5 +149,8 @@ class TileScheduler:
         )
 
     @T.inline
-    def first_iteration(self, split: T.Value) -> T.Value:
-        return T.int32(T.uint32(split * self.iterations) // T.uint32(self.splits))
+    def span(self, tile: T.Value, split: T.Value) -> tuple[T.Value, T.Value]:
+        first, end = (
+            T.uint32(i * self.iterations) // T.uint32(self.splits) for i in (split, split + 1)
+        )
+        return T.int32(first), T.int32(end)
