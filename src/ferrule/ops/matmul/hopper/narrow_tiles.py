@@ -13,6 +13,7 @@ from ferrule.ops.matmul.gpu.problem import TMA_LOAD, GpuProblem, on_host
 from ferrule.ops.matmul.mma.warp_sums import load_activations
 
 WARPS, WARP_TILES = 8, 2  # The consumer warps, and the tiles of each.
+_HINTED_LOAD = TMA_LOAD + ".L2::cache_hint"
 _PIECE_SPANS = 8  # The tables come in pieces, because a row of a TMA box has at most 256 words.
 
 
@@ -39,16 +40,22 @@ class WarpGrid(Protocol):
 class Partition:
     """Gives the CTAs equal numbers of tiles, give or take one. Made in host code.
 
-    Every SM gets a CTA. An SM that stood empty could get two CTAs of the next layer, and that layer
-    would then take twice as long.
+    Nearly every SM gets a CTA. An SM that stood empty could get two CTAs of the next layer, which
+    would then take twice as long. But a few are left free if that adds no tile to the fullest
+    CTA, since the same happens when a small kernel, such as a norm, still holds an SM.
     """
 
     def __init__(self, problem: GpuProblem, tiling: Tiling) -> None:
         tiles, token_ctas = problem.packed.shape[0], T.ceildiv(problem.tokens, tiling.tokens)
         down = T.max(token_ctas, 1)  # With no tokens nothing runs, but the boxes must be valid.
         fewest = T.ceildiv(tiles, WARPS * WARP_TILES) * down
+        if problem.bits == 8 and tiling.tokens == 8:
+            # With over half of its tiles, a CTA's small ring cannot keep up with memory.
+            fewest = T.max(fewest, T.min(T.ceildiv(tiles, WARPS), 2 * T.multiprocessors()))
         wanted = T.ceildiv(fewest, T.multiprocessors()) * T.multiprocessors() // down
-        self._across = on_host(T.max(T.min(wanted, tiles), 1))
+        wanted = T.max(T.min(wanted, tiles), 1)
+        needed = T.ceildiv(tiles, T.max(T.ceildiv(tiles, wanted), 1))
+        self._across = on_host(T.Select(needed * 32 >= wanted * 31, needed, wanted))
         self.ctas = on_host(T.min(self._across, tiles) * token_ctas)
         self.most_tiles = on_host(T.max(T.ceildiv(tiles, self._across), 1))
         self._full_ctas = on_host(tiles - (self.most_tiles - 1) * self._across)
@@ -112,14 +119,18 @@ class Stage:
         self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, tiles: Index
     ) -> None:
         target, step = memory.ptr_to([self.weights_at]), index * self.steps
+        policy = T.alloc_local((1,), "uint64")  # Weights pass once, so L2 should drop them first.
+        T.ptx["createpolicy.fractional.L2::evict_first.b64"](policy[0])
         if tiles == self._most_tiles:
-            T.ptx[TMA_LOAD.format(3)](target, self._weights, 0, step, first, full)
+            T.ptx[_HINTED_LOAD.format(3)](target, self._weights, 0, step, first, full, policy[0])
         else:
-            T.ptx[TMA_LOAD.format(3)](target, self._fewer_weights, 0, step, first, full)
+            T.ptx[_HINTED_LOAD.format(3)](
+                target, self._fewer_weights, 0, step, first, full, policy[0]
+            )
         word = (step * TILE_K >> self.problem.span_shift) * self.problem.span_words
         for piece in T.serial(self._pieces, unroll=False):
             place = memory.ptr_to([self.tables_at + piece * self.piece_words])
-            T.ptx[TMA_LOAD.format(2)](place, self._tables, word, first, full)
+            T.ptx[_HINTED_LOAD.format(2)](place, self._tables, word, first, full, policy[0])
             word += self.row_words
 
     @T.inline
