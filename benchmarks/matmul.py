@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from reading import read_time
-from timing import copies_to_overflow_l2, describe_machine, graph_time, print_table, relative_error
+from timing import copies_to_overflow_l2, describe_machine, graph_times, print_table, relative_error
 
 import ferrule
 from ferrule.plugins.exporting.export import Use
@@ -176,7 +176,7 @@ def measure(case, token_counts, arch, quantized_peers, tactic=0):
     for m in token_counts:
         x = torch.randn(m, case.k, dtype=case.dtype, device="cuda")
         expected = x[:64].double() @ case.dense.T
-        times = {"read": read_time(case.nbytes)}
+        calls = {}
         for name, layers in peers.items():
             if name in ("tinygemm", "scaled_mm") and m > 16:  # One is slow, the other rounds x.
                 continue
@@ -186,8 +186,9 @@ def measure(case, token_counts, arch, quantized_peers, tactic=0):
                 allowed = 0.05 if case.weight.bits == 8 else 0.25
             error = relative_error(layers[0](x)[:64], expected)
             assert error <= allowed, f"{name} is wrong at M = {m}: the error is {error}"
-            calls = [lambda layer=layer, x=x: layer(x) for layer in layers]
-            times[name] = graph_time(calls, least_calls=24 if m <= 256 else 4)
+            calls[name] = [partial(layer, x) for layer in layers]
+        times = graph_times(calls, least_calls=24 if m <= 256 else 4)
+        times["read"] = read_time(case.nbytes)
         print(f"{case.n} x {case.k}, {case.format}, M = {m}: {times}", file=sys.stderr)
         yield {"n": case.n, "k": case.k, "format": case.format, "m": m, "times": times}
 
