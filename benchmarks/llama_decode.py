@@ -2,6 +2,7 @@
 
 As in inference servers, the Q, K and V projections are one layer, and so are gate and up. What
 lies between the linear layers is under `torch.compile`, and is the same code for every format.
+Each format, bfloat16 too, gets the quickest of the same few settings of the compiler.
 """
 
 import argparse
@@ -45,11 +46,20 @@ def activate(gate_up):
     return F.silu(gate) * up
 
 
-def compiled_pieces(dependent_launch):
-    """With dependent launch, a kernel starts while the one before it finishes."""
-    options = {"triton.enable_pdl": dependent_launch, "combo_kernels": True}
-    pieces = add_and_normalize, rotate_and_store, activate
-    return [torch.compile(f, fullgraph=True, dynamic=False, options=options) for f in pieces]
+# The pieces that use dependent launch, with which a kernel starts while the one before finishes.
+SETTINGS = {
+    "all": (add_and_normalize, rotate_and_store, activate),
+    "not the norms": (rotate_and_store, activate),
+    "none": (),
+}
+
+
+def compiled_pieces(dependent):
+    def compiled(piece):
+        options = {"triton.enable_pdl": piece in dependent, "combo_kernels": True}
+        return torch.compile(piece, fullgraph=True, dynamic=False, options=options)
+
+    return [compiled(piece) for piece in SETTINGS["all"]]
 
 
 class Block(nn.Module):
@@ -64,9 +74,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, layers, batch, context, pieces):
+    def __init__(self, layers, batch, context):
         super().__init__()
-        self.pieces = pieces
         self.embedding = torch.randn(VOCABULARY, HIDDEN, **ON_GPU)
         self.blocks = nn.ModuleList(Block(batch, context) for _ in range(layers))
         self.gain, self.zeros = torch.ones(HIDDEN, **ON_GPU), torch.zeros(batch, HIDDEN, **ON_GPU)
@@ -80,8 +89,8 @@ class Llama(nn.Module):
         self.cos = angles.cos().repeat(1, 2).to(**ON_GPU)
         self.signed_sin = torch.cat([-angles.sin(), angles.sin()], -1).to(**ON_GPU)
 
-    def forward(self, tokens):
-        normalize, rotate, activate = self.pieces
+    def forward(self, tokens, pieces):
+        normalize, rotate, activate = pieces
         x, change = self.embedding[tokens], self.zeros
         for block in self.blocks:
             x, normal = normalize(x, change, block.gains[0])
@@ -114,10 +123,10 @@ def install(model, layers):
         model.set_submodule(name, layer)
 
 
-def step_with(model, layers, tokens, logits):
+def step_with(model, layers, tokens, pieces, logits):
     """A graph's replay refills what this leaves in `logits`."""
     install(model, layers)
-    logits[:] = [model(tokens)]
+    logits[:] = [model(tokens, pieces)]
 
 
 def linears_alone(layers, inputs):
@@ -149,22 +158,28 @@ def main():
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--context", type=int, default=512)
-    parser.add_argument("--dependent-launch", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.manual_seed(0)
-    pieces = compiled_pieces(options.dependent_launch)
-    model = Llama(options.layers, options.batch, options.context, pieces)
+    pieces = {setting: compiled_pieces(dependent) for setting, dependent in SETTINGS.items()}
+    model = Llama(options.layers, options.batch, options.context)
     dense = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
     tokens = torch.randint(VOCABULARY, (options.batch,), device="cuda")
     layers, expected = {"bfloat16": dense}, {}
     for title, form in FORMATS.items():
         layers[title] = {name: random_layer(layer, form) for name, layer in dense.items()}
-        expected[title] = model(tokens)
-    logits = {title: [] for title in layers}
-    steps = milliseconds(
-        {t: partial(step_with, model, layers[t], tokens, logits[t]) for t in layers}
+        expected[title] = model(tokens, pieces["none"])
+    logits = {(title, setting): [] for title in layers for setting in SETTINGS}
+    each = milliseconds(
+        {
+            (title, setting): partial(step_with, model, layers[title], tokens, pieces[setting], own)
+            for (title, setting), own in logits.items()
+        }
     )
-    errors = {title: relative_error(logits[title][0], expected[title]) for title in FORMATS}
+    steps = {title: min(each[title, setting] for setting in SETTINGS) for title in layers}
+    errors = {
+        title: max(relative_error(logits[title, setting][0], right) for setting in SETTINGS)
+        for title, right in expected.items()
+    }
     assert max(errors.values()) < 0.1, f"the logits differ by {errors}"
     inputs = {width: torch.randn(options.batch, width, **ON_GPU) for width in (HIDDEN, INNER)}
     alone = milliseconds({title: partial(linears_alone, layers[title], inputs) for title in layers})
@@ -177,6 +192,10 @@ def main():
     print(f"{describe_machine('cuda')}; batch {options.batch}, context {options.context}")
     header = ["Weights", "Linear layers, ms", "Speed-up", "Whole step, ms", "Speed-up"]
     print_table([*header, "GPU bytes a weight", "Logits' RMS error"], rows)
+    print_table(
+        ["Whole step, ms, by the pieces with dependent launch", *SETTINGS],
+        [[title, *(each[title, setting] for setting in SETTINGS)] for title in layers],
+    )
 
 
 if __name__ == "__main__":
