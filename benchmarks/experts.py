@@ -28,7 +28,7 @@ MODELS = {
 }
 CASES = ("gpt-oss-20b:mxfp4", "Qwen3-30B-A3B:int4", "Qwen3-30B-A3B:fp8-blocks")
 DISTINCT = 4  # So many random experts are repeated, which is quicker than to make them all.
-COPIES = 2  # Layers that take turns, so that none finds its experts in L2.
+COPIES = 4  # Layers that take turns, so that none finds its experts in L2.
 DTYPE = torch.bfloat16
 
 
@@ -185,7 +185,7 @@ class Humming:
 def measure(case, tokens, peers):
     """Microseconds for each peer, which is given as a function from a copy and inputs to a call."""
     torch.manual_seed(tokens)
-    batches = [case.inputs(tokens) for _ in range(12 if tokens <= 64 else 4)]
+    batches = [case.inputs(tokens) for _ in range(24 if tokens <= 64 else 8)]
     expected, times = case.expected(*(x[-16:] for x in batches[0])), {}
     for name, make in peers.items():
         calls = [make(i % COPIES, *inputs) for i, inputs in enumerate(batches)]

@@ -10,7 +10,10 @@ from quantized import assert_close, random_floats, random_weight
 
 import ferrule
 from ferrule import ops
+from ferrule.hosts import tensorrt
 from ferrule.ops import QuantizedExpertsPlugin
+from ferrule.plugins.exporting.export import Use
+from ferrule.runtime import devices
 
 GPT_OSS = {"alpha": 1.702, "limit": 0.75, "up_offset": 1.0}  # With a limit that many values reach.
 ARRAYS = ("weight", "scales", "zero_points", "e4m3_scales", "e8m0_scales")
@@ -136,6 +139,15 @@ def test_a_bad_id_is_reported(backend, bad):
 
 
 @pytest.mark.slow
+def test_each_height_of_hoppers_narrow_tiles():
+    layer = Layer(INT4, experts=7, hidden=320, inner=192)
+    counts = [1, 3, 0, 7, 9, 16, 18]
+    x, ids, *others = layer.inputs(np.float16, sum(counts) // 2)
+    ids = layer.rng.permutation(np.arange(7).repeat(counts)).reshape(ids.shape)
+    layer.check(Backend("emulated"), x, ids, *others)
+
+
+@pytest.mark.slow
 def test_each_width_of_hoppers_large_tiles():
     layer = Layer("mxfp4", experts=7, hidden=208, inner=112, has_biases=True, **GPT_OSS)
     counts = [20, 50, 0, 81, 128, 130, 301]
@@ -166,7 +178,9 @@ def test_other_gpus_under_the_checker(arch, dtype, format, tokens):
     [
         (bfloat16, (4, 128, True)),
         (bfloat16, (8, None, False)),
+        (np.float16, (8, 64, True)),
         (np.float16, (128, 128)),
+        (bfloat16, (1, 0)),
         (bfloat16, "mxfp4"),
         (np.float16, "nvfp4"),
         (np.float32, (8, 32, True)),
@@ -174,25 +188,59 @@ def test_other_gpus_under_the_checker(arch, dtype, format, tokens):
 )
 def test_formats_with_few_and_many_tokens(dtype, format):
     layer = Layer(format, experts=8, hidden=1216, inner=448, has_biases=True, **GPT_OSS)
-    for tokens in (1, 9, 40, 150, 500, 700):
+    for tokens in (1, 9, 50, 100, 150, 500, 700):
         layer.check(Backend("cuda"), *layer.inputs(dtype, tokens))
 
 
+def exported(layer, dtype, arch, folder):
+    use = Use(QuantizedExpertsPlugin(**layer.fields), (np.dtype(dtype).name,))
+    return tensorrt.export([use], folder / "lib.so", archs=[arch]).path
+
+
 @pytest.mark.gpu
-def test_a_graph_follows_new_ids():
-    layer = Layer(INT4)
-    plugin = layer.plugin(Backend("cuda"))
-    tensors = [to_device(x, "cuda") for x in layer.inputs(np.float16, 9)]
-    plugin(*tensors)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = plugin(*tensors)
-    for only in (None, 4, None):
-        x, ids, weights = layer.inputs(np.float16, 9)
-        ids[:] = ids if only is None else only
-        for tensor, array in zip(tensors, (x, ids, weights), strict=True):
-            tensor.copy_(torch.from_numpy(array))
-        graph.replay()
-        assert_close(to_numpy(y), layer.expected(x, ids, weights), np.float16)
+@pytest.mark.parametrize(
+    ("host", "dtype", "format"),
+    [
+        ("direct", np.float16, INT4),
+        ("tensorrt", bfloat16, (8, None, False)),
+        ("compute_80", bfloat16, (4, 128, True)),
+        ("compute_80", np.float16, (16, 64)),
+    ],
+)
+def test_a_graph_follows_new_ids(host, dtype, format, tmp_path):
+    """PTX for compute_80 has the kernels of other GPUs than Hopper, and runs on any later one."""
+    layer, creator = Layer(format, experts=9, hidden=448, inner=192), QuantizedExpertsPlugin
+    if host != "direct":
+        arch = host if host == "compute_80" else devices.target_of(devices.Device("cuda")).arch
+        (creator,) = tensorrt.open_library(exported(layer, dtype, arch, tmp_path)).creators
+    plugin = creator(**layer.fields)
+    for tokens in (1, 20, 90, 400):
+        tensors = [to_device(x, "cuda") for x in layer.inputs(dtype, tokens)]
+        plugin(*tensors)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = plugin(*tensors)
+        for choices in (range(9), [8], [0, 5], range(9)):
+            x, ids, weights = layer.inputs(dtype, tokens)
+            ids = layer.rng.choice(choices, ids.shape)
+            for tensor, array in zip(tensors, (x, ids, weights), strict=True):
+                tensor.copy_(to_device(array, "cuda"))
+            graph.replay()
+            assert_close(to_numpy(y), layer.expected(x, ids, weights), dtype)
+
+
+@pytest.mark.gpu
+def test_two_streams_share_the_gpu():
+    """For a few tokens, one CTA waits for another, and each kernel wants every SM."""
+    layer = Layer(INT4, experts=32, hidden=1024, inner=512)
+    plugin, inputs = layer.plugin(Backend("cuda")), layer.inputs(np.float16, 16, 4)
+    tensors = [to_device(x, "cuda") for x in inputs]
+    first, results = plugin(*tensors), []
+    assert_close(to_numpy(first), layer.expected(*inputs), np.float16)
+    for stream in [torch.cuda.Stream(priority=priority) for priority in (0, -1)] * 100:
+        with torch.cuda.stream(stream):
+            results.append(plugin(*tensors))
+    torch.cuda.synchronize()
+    assert all(torch.equal(y, first) for y in results)
 
 
 def test_the_function_takes_stacked_weights():

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, TypeAlias, cast
 
 import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Examples, Index, InputSpec
+from ferrule.ops.annotations import Condition, Examples, Index, InputSpec
 from ferrule.ops.any_floats import FLOATS, AnyFloats, UntypedTensor
 from ferrule.ops.experts import portable, projections
 from ferrule.ops.experts.activation import Activation
 from ferrule.ops.experts.fields import dequantized, fields_of
-from ferrule.ops.experts.hopper import narrow, wgmma
+from ferrule.ops.experts.hopper import narrow, narrow_tiles, wgmma
 from ferrule.ops.experts.projections import NAMES, Projection, either
 from ferrule.ops.experts.routing import ID_TYPES, MOST_EXPERTS, Routing, add_up
 from ferrule.ops.matmul.cpu import kernel as cpu
@@ -25,10 +26,12 @@ from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 
 # With these, the kernels can count rows, channels and tiles in 32 bits.
 _MOST_FEATURES, _MOST_CHOICES, _MOST_PAIRS = 1 << 16, 1024, 1 << 24
-# Each tiling with the most rows that an expert has, on average, where it is chosen.
-_Tilings: TypeAlias = Sequence[tuple[narrow.Tiling | wgmma.Tiling | portable.Tiling, int]]
+# Hopper's narrow kernel is chosen up to so many rows that an expert has, on average.
+_MOST_NARROW_ROWS = 14
+# Each tiling with the most such rows. The lower its tiles, the more stages of weights fit.
+_Tilings: TypeAlias = Sequence[tuple[wgmma.Tiling | portable.Tiling, int]]
 _ON_HOPPER: _Tilings = (
-    (narrow.Tiling(), 12),
+    (wgmma.Tiling(48, consumers=3, steps=2, narrower=(24, 32), shares_loop=True), 36),
     (wgmma.Tiling(96, consumers=3, steps=2, narrower=(32, 48, 64, 80), shares_loop=True), 72),
     (
         wgmma.Tiling(160, consumers=3, narrower=(32, 64, 96, 128, 144), shares_loop=True),
@@ -191,27 +194,31 @@ class QuantizedExpertsPlugin:
         is_fused = T.meta_var(not is_cpu and projections.uses_wgmma(dtype))
         has_tilings = T.meta_var(not is_cpu and projections.uses_tensor_cores(dtype))
         pairs, inner = x.shape[0] * expert_ids.shape[1], self.intermediate_size
-        tilings = self._tilings(is_fused) if has_tilings else ()
-        chosen = self._choose(tilings, pairs)
-        if is_fused and (self.hidden_size % TILE_K != 0 or inner % TILE_K != 0):
-            chosen = T.max(chosen, 1)  # The narrow kernel reads x in whole steps.
+        tilings = T.meta_var((_ON_HOPPER if is_fused else _ELSEWHERE) if has_tilings else ())
+        chosen = sum(T.int32(pairs > most * self.experts) for _, most in tilings[:-1])
+        is_narrow = is_fused and self._suits_narrow_kernel(pairs)
         height = T.int64(cpu.MOST_TOKENS_PER_TASK if is_cpu else cuda_cores.TOKENS)
         for position, (tiling, _) in enumerate(tilings):
             height = T.Select(chosen == position, tiling.tokens, height)
-        routing = Routing(x, expert_ids, self.experts, T.min(height, x.shape[0]))
+        height = T.min(T.Select(is_narrow, narrow_tiles.TOKENS, height), x.shape[0])
+        routing = Routing(x, expert_ids, self.experts, height)
         activation, biases = Activation(self), [any_floats(gate_up_bias), any_floats(down_bias)]
-        activated = ferrule.workspace((pairs, inner), dtype)
+        prepared = self.panels if is_cpu else getattr(self, f"for_{dtype}")
+        projection_of = partial(Projection, self, prepared=prepared, biases=biases)
+        activated = ferrule.workspace((T.Select(is_narrow, 0, pairs), inner), dtype)
         if is_fused:
-            first, last = activated, routing.rows  # The copies of x have served by then.
+            # The copies of x have served by then, unless one kernel has both projections.
+            apart = ferrule.workspace((T.Select(is_narrow, pairs, 0), self.hidden_size), dtype)
+            memory = apart.data if is_narrow else routing.rows.data
+            first, last = activated, T.decl_buffer(routing.rows.shape, dtype, data=memory)
         else:
             sums = ferrule.workspace((pairs * T.max(2 * inner, self.hidden_size),), "float32")
             first, last = (
                 T.decl_buffer((pairs, n), data=sums.data) for n in (2 * inner, self.hidden_size)
             )
-        prepared = self.panels if is_cpu else getattr(self, f"for_{dtype}")
-        for step in T.serial(2, unroll=False):
-            is_down = step == 1
-            projection = Projection(self, is_down, prepared, biases)
+
+        def project(is_down: T.Value) -> None:
+            projection = projection_of(is_down)
             rows, results = either(is_down, routing.rows, activated), either(is_down, first, last)
             if is_cpu:
                 portable.multiply_on_cpu(rows, projection, routing, results)
@@ -225,14 +232,19 @@ class QuantizedExpertsPlugin:
                         ferrule.on_demand(launch, problem, projection, routing, results, activation)
             if not is_fused and not is_down:
                 portable.activate(activation, first, activated)
+
+        if is_fused and is_narrow:
+            both = projection_of(False), projection_of(True)
+            ferrule.on_demand(narrow.multiply, both, routing, activation, last)
+        else:
+            for step in T.serial(2, unroll=False):
+                project(step == 1)
         add_up(routing, last, AnyFloats(routing_weights), y)
 
-    def _tilings(self, is_fused: bool) -> _Tilings:
-        return _ON_HOPPER if is_fused else _ELSEWHERE
-
-    def _choose(self, tilings: _Tilings, pairs: Index) -> Index:
-        """The first that suits an expert's average number of rows."""
-        return sum(T.int32(pairs > most * self.experts) for _, most in tilings[:-1])
+    def _suits_narrow_kernel(self, pairs: Index) -> Condition:
+        """It reads x in whole steps."""
+        is_whole = (self.hidden_size % TILE_K == 0) & (self.intermediate_size % TILE_K == 0)
+        return is_whole & (pairs <= _MOST_NARROW_ROWS * self.experts)
 
     def reference(
         self,
@@ -267,6 +279,7 @@ class QuantizedExpertsPlugin:
         for hidden, inner, group_size, symmetric, tokens, options in (
             (64, 64, 32, False, 5, clamped),
             (80, 48, None, True, 17, {"activation": "gelu_tanh"}),
+            (16, 16, None, True, 73, {}),
             (16, 16, None, True, 146, {}),
         ):
             gate_up, down = (

@@ -1,6 +1,6 @@
 """The two stacks of weights, in the forms that the matmul's kernels take.
 
-Host code goes over the two in a run-time loop, so that each kernel is compiled once for both.
+Host code goes over the two in a run-time loop, so that a kernel is compiled once for both.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ class Projection:
     def __init__(
         self,
         plugin: QuantizedExpertsPlugin,
-        is_down: T.Value,
+        is_down: Condition,
         prepared: tuple[T.Buffer, ...],
         biases: list[AnyFloats],
     ) -> None:

@@ -13,6 +13,7 @@ ID_TYPES = ("int32", "int64")
 _WHOLE_WARP = 0xFFFFFFFF
 _BATCH = 8  # Loads that a thread has in flight.
 _TILE_MULTIPLE = 16  # Of the rows of a tile, but for an expert's last.
+_LINE_WORDS = 33  # Enough to reach the next line of the cache.
 _SUM_THREADS, _SUM_LANES = 128, 8
 
 
@@ -47,6 +48,9 @@ class Routing:
     Each expert's rows are cut into *token tiles* of at most `height`. An entry of `tiles` has the
     expert, the first row, the number of rows, and the number of all tiles. There are entries for
     the most tiles that any ids could make, and the spare ones have no rows.
+
+    `counters` are set to 0, for a kernel whose CTAs wait for each other: one for each entry, and
+    the one at `tickets()`.
     """
 
     def __init__(self, x: T.Buffer, ids: UntypedTensor, experts: Index, height: Index) -> None:
@@ -56,7 +60,12 @@ class Routing:
         self.row_of = ferrule.workspace(tuple(ids.shape[:2]), "int32")
         most = T.min(pairs, pairs // T.max(height, 1) + experts)
         self.tiles = ferrule.workspace((most, 4), "int32")
+        self.counters = ferrule.workspace((most + _LINE_WORDS,), "int32")
         _sort(self, x, _Ids(ids, experts), on_host(experts))
+
+    def tickets(self) -> T.Value:
+        """It is in another line of the cache than the counters that are polled."""
+        return self.counters.ptr_to([self.counters.size - 1])
 
     @T.inline
     def tile(self, index: Index) -> list[T.Value]:
@@ -159,6 +168,9 @@ def _sort(routing: Routing, x: T.Buffer, ids: _Ids, experts: T.Value) -> None:
     T.ptx.griddepcontrol.wait()
     if first < pairs and thread * line < x.shape[1]:  # The first row to copy comes meanwhile.
         T.ptx["prefetch.global.L1"](x.ptr_to([T.uint32(first) // T.uint32(top_k), thread * line]))
+    if cta == copiers:
+        for i in T.serial(thread, T.int32(routing.counters.size), threads, unroll=False):
+            routing.counters[i] = 0
     count()
     T.cuda.cta_sync()
     if warp == 0:
