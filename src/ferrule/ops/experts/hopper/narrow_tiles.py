@@ -62,21 +62,6 @@ class RowStage(Stage):
         return lower
 
     @T.inline
-    def fetch_weights(
-        self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, tiles: Index
-    ) -> None:
-        """They are read once, and must not push the rows out of L2."""
-        target, step = memory.ptr_to([self.weights_at]), index * self.steps
-        policy, load = T.alloc_local((1,), "uint64"), TMA_LOAD + ".L2::cache_hint"
-        T.ptx["createpolicy.fractional.L2::evict_first.b64"](policy[0])
-        T.ptx[load.format(3)](target, self._weights, 0, step, first, full, policy[0])
-        word = (step * TILE_K >> self.problem.span_shift) * self.problem.span_words
-        for piece in T.serial(self._pieces, unroll=False):
-            place = memory.ptr_to([self.tables_at + piece * self.piece_words])
-            T.ptx[load.format(2)](place, self._tables, word, first, full, policy[0])
-            word += self.row_words
-
-    @T.inline
     def fetch_rows(
         self, memory: T.Buffer, full: T.Value, index: T.Value, first: T.Value, height: T.Value
     ) -> None:
