@@ -28,11 +28,13 @@ def with_a_given_plan(creator):
         position: int = 0
         slices: int = 1
         splits: int = 1
+        unsplit: int = 0
+        height: int = 8
 
         @ferrule.tactic(PLANNED)
         def planned(self, x, c, y):
             rows = x.view(T.prod(x.shape[:-1]), x.shape[-1])
-            chosen = self.position, Plan(self.slices, self.splits)
+            chosen = self.position, Plan(self.slices, self.splits, self.unsplit, self.height)
             choice.multiply(GpuProblem(self, rows, Epilogue(self, c, y)), lambda *_: chosen)
 
     return Planned
@@ -44,12 +46,15 @@ INTEGERS, FLOATS = map(with_a_given_plan, (QuantizedMatmulPlugin, FloatQuantized
 def plans(tilings):
     """Each width of each tiling, with M, N, K and the shape of c. The rings go round twice."""
     for position, tiling in enumerate(tilings):
-        tokens = (tiling.tokens + 3, *tiling.widths)
-        for i, m in enumerate(tokens):
-            slices, splits = max(tiling.most_slices >> i, 1), (1, 3)[i % 2]
-            n, k = (260, 37, 35, 132)[i], 64 * slices * (2 * tiling.most_stages + 1) - 28
+        for i, m in enumerate((tiling.widths[0] + 3, *tiling.widths)):
+            slices, splits = max(tiling.most_slices >> i, tiling.least_slices), (1, 3)[i % 2]
+            n, k = (260, 37, 35, 292, 36)[i % 5], 64 * slices * (2 * tiling.most_stages + 1) - 28
             plan = {"position": position, "slices": slices, "splits": splits}
-            yield plan, (m, n, k), ((n,), (m, 1), None, (m, n))[i]
+            height = tiling.tokens if i else tiling.widths[0]
+            yield plan | {"height": height}, (m, n, k), ((n,), (m, 1), None, (m, n), None)[i % 5]
+        # Two rows of CTAs, and only the last channels are split.
+        plan |= {"splits": 2, "unsplit": 256, "height": tiling.tokens}
+        yield plan, (tiling.tokens + 3, 280, 200), (tiling.tokens + 3, 280)
 
 
 def check_integer_plans(run, dtype, bits):
@@ -119,13 +124,9 @@ def test_every_pipelined_plan_for_integers(dtype, bits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "formats"),
-    [
-        (np.float16, ("tensor", (128, 128), (5, 192))),
-        (bfloat16, ("mxfp4", "nvfp4")),
-        (np.float32, ("mxfp4", "nvfp4")),
-    ],
+    "formats", [("tensor", (1, 0), (128, 128), (5, 192)), ("mxfp4", "nvfp4")], ids=["fp8", "fp4"]
 )
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
 def test_every_pipelined_plan_for_floats(dtype, formats):
     for format in formats:
         for plan, sizes, c_shape in plans(choice.FLOAT32 if dtype == np.float32 else choice.FAST):

@@ -148,7 +148,7 @@ def test_stream_k_gives_the_same_bits_on_every_run(bits, group_size, has_zero_po
         ("sm_90a", 100, 4096, 1),
         ("sm_90a", 256, 128 * 132 + 24, 2),  # The last wave has a tiling of its own.
         ("sm_80", 1, 512, 1),
-        ("sm_80", 100, 512, 1),
+        ("sm_80", 600, 4096, 2),  # A large tiling, and the one main loop of it that runs.
     ],
 )
 def test_a_direct_call_compiles_only_the_kernels_that_it_launches(monkeypatch, arch, m, n, kernels):
@@ -177,6 +177,8 @@ def test_a_direct_call_compiles_only_the_kernels_that_it_launches(monkeypatch, a
         (QuantizedMatmulPlugin, "sm_90a", "float32", 4),
         (QuantizedMatmulPlugin, "sm_80", "float16", 4),
         (QuantizedMatmulPlugin, "sm_80", "float32", 8),
+        (QuantizedMatmulPlugin, "sm_120", "bfloat16", 8),
+        (FloatQuantizedMatmulPlugin, "sm_120", "float32", 4),
     ],
 )
 @pytest.mark.slow

@@ -26,11 +26,11 @@ class _ListedTiles(TokenTiles):
     def __init__(self, projection: Projection, routing: Routing) -> None:
         self._routing, self.weight_tiles = routing, projection.channels // TILE_N
 
-    def count(self, height: int) -> Index:
+    def count(self, height: Index) -> Index:
         return self._routing.tiles.shape[0]
 
     @T.inline
-    def locate(self, index: T.Value, height: int) -> tuple[T.Value, T.Value, Index]:
+    def locate(self, index: T.Value, height: Index) -> tuple[T.Value, T.Value, Index]:
         """Ends a CTA whose tile is a spare one."""
         T.ptx.griddepcontrol.wait()
         expert, first, rows, _ = self._routing.tile(index)

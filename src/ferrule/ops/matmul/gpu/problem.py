@@ -41,11 +41,11 @@ class TokenTiles:
         self._tokens = tokens
         self.weight_tiles = weight_tiles  # How many, along the channels, each token meets.
 
-    def count(self, height: int) -> Index:
+    def count(self, height: Index) -> Index:
         return T.ceildiv(self._tokens, height)
 
     @T.inline
-    def locate(self, index: T.Value, height: int) -> tuple[T.Value, T.Value, Index]:
+    def locate(self, index: T.Value, height: Index) -> tuple[T.Value, T.Value, Index]:
         """In a kernel: a tile's first token, its number of tokens, and its first weight tile."""
         first = T.int64(index) * height
         return first, T.int32(T.min(self._tokens - first, height)), T.int32(0)

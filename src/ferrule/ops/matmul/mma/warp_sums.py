@@ -31,11 +31,11 @@ def load_activations(b: T.Buffer, halves: list[T.Value]) -> None:
 
 
 @T.inline
-def _zeros(shape: tuple[Index, ...]) -> T.Buffer:
-    sums = T.alloc_local(shape, "float32")
-    for j in T.serial(sums.size, unroll=True):
-        sums.view(-1)[j] = 0.0
-    return sums
+def zeros(shape: tuple[Index, ...], dtype: str = "float32") -> T.Buffer:
+    registers = T.alloc_local(shape, dtype)
+    for j in T.serial(registers.size, unroll=True):
+        registers.view(-1)[j] = 0
+    return registers
 
 
 @T.meta_class
@@ -54,7 +54,7 @@ class WarpSums:
         self.tokens = tokens
         self._problem, (self._first_tile, self._end_tile) = problem, own_tiles
         self._dtype = problem.x.dtype
-        self._sums = _zeros((tiles, tokens // 8, 4))
+        self._sums = zeros((tiles, tokens // 8, 4))
         self._scales = T.alloc_local((tiles, 2), "float32")
         self.read_scales()  # Before the main loop, so that it hides their latency.
 
@@ -115,7 +115,7 @@ class WarpSums:
             offsets = table(i, k, problem.scale_planes) if problem.has_offsets else symmetric
             scales = decoder.pair(unit, unit) if has_parts else table(i, k, 0)
             factors = decoder.factors(scales, offsets)
-            totals = _zeros((b.shape[0], 4)) if has_parts else self._sums[i, :]
+            totals = zeros((b.shape[0], 4)) if has_parts else self._sums[i, :]
             self._accumulate(totals, decoder.fragment(words[i], part, factors), b, part)
             if has_parts:
                 exact = [T.reinterpret("float32", table(i, k, half)) for half in range(2)]
