@@ -87,14 +87,13 @@ class CopyRing:
     `wait`, a barrier among the threads, `refill` and `advance`. If `ahead` is less than `stages`,
     `refill` can come before the step's work. Otherwise it follows that work and another barrier.
     Stages are numbered in multiples of `pitch`, so their size there makes `stage` an offset.
-    If `steps` is None, `fetch` is also called for steps past the last, which saves a branch.
     """
 
     def __init__(
         self,
         stages: int,
         ahead: int,
-        steps: Index | None,
+        steps: Index,
         fetch: Callable[[T.Value, T.Value], None],
         pitch: Index = 1,
     ) -> None:
@@ -108,7 +107,7 @@ class CopyRing:
     def start(self, fetch: Callable[[T.Value, T.Value], None] | None = None) -> None:
         """Start the copies of the first steps, by another function if one is given."""
         for step in T.serial(self._ahead, unroll=False):
-            if self._steps is None or step < self._steps:
+            if step < self._steps:
                 (fetch or self._fetch)(step, step * self._pitch)
             T.ptx.cp.async_.commit_group()
 
@@ -119,7 +118,7 @@ class CopyRing:
     @T.inline
     def refill(self, step: T.Value) -> None:
         """During `step`, start the copies of the step that is `ahead` of it."""
-        if self._steps is None or step < self._steps - self._ahead:
+        if step < self._steps - self._ahead:
             behind = self.stage - (self.stages - self._ahead) * self._pitch
             if self._ahead < self.stages and behind < 0:
                 behind += self.stages * self._pitch

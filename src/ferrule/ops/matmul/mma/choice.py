@@ -75,8 +75,6 @@ def _estimate(
     turn += 160 * (tiling.ctas_per_sm == 1)
     if not tiling.is_large:  # Each row of CTAs reads all of the weights.
         turn += (rows > 2) * turn // 8
-    if tiling.tokens > 64:  # Its narrower loops hide less of the copying of 8-bit weights.
-        turn += (problem.bits - 4) * (144 - width) // 2
 
     def waves(columns: T.Value, splits: Index) -> T.Value:
         # An SM overlaps little else with `mma.sync`, so the times of its warps add up.

@@ -50,9 +50,19 @@ def multiply_pipelined(
     stages = Stages(problem, tiling, partition, place, shared)
 
     def ring_of(width: int) -> CopyRing:
-        # With no branch around them, the copies go into the gaps between the products.
-        turns = T.meta_var(place.turns if copies_first else None)
-        return CopyRing(layout.stages, ahead, turns, partial(stages.fetch, width), layout.size)
+        return CopyRing(
+            layout.stages, ahead, place.turns, partial(stages.fetch, width), layout.size
+        )
+
+    def copy_during_bite(ring: CopyRing, turn: T.Value, i: int, width: int) -> None:
+        """Unlike `ring.refill` this has no branch, so the copies go between the products."""
+        behind = T.Select(ring.stage == 0, ahead * layout.size, ring.stage - layout.size)
+        if i == 0:
+            stages.fetch_weights(turn + ahead, behind)
+        # Reads of shared memory queue behind copies, so a long step takes these in two lots.
+        if i == (0 if width <= 64 else 3 if width < 96 else 2):
+            stages.fetch_activations(width, turn + ahead, behind)
+            T.ptx.cp.async_.commit_group()
 
     def multiply_bite(i: int, width: int, meanwhile: Callable[[], None] = lambda: None) -> None:
         """`meanwhile` can read the next bite over the weights and tables of this one."""
@@ -75,8 +85,8 @@ def multiply_pipelined(
 
         def read(turn: T.Value, i: int) -> None:
             operands.read(ring.stage, bites[i], width)
-            if i == 0 and not copies_first:
-                ring.refill(turn)
+            if not copies_first:
+                copy_during_bite(ring, turn, i, width)
 
         # A step's last bite is multiplied in the next turn, to hide the first reads behind the
         # barrier. Within one turn the compiler would undo that order. The first turn has zeros.
