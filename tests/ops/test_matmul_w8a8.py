@@ -96,10 +96,10 @@ def in_float64(w):
     return np.float64(codes) * scales.reshape(-1)[at % max(scales.size, 1)]
 
 
-def assert_agrees(place, y, x, w, scale, alpha=1.0, added=0.0):
+def assert_agrees(place, y, x, w, scale, alpha=1.0, added=0.0, kept_bits=10):
     left, right = rounded(x, w.format, scale), float(np.float32(alpha)) * in_float64(w).T
-    # Within a group, FP8 tensor cores keep about 13 bits.
-    sums = 2.0**-11 if w.format == "fp8" and place in ("cuda", "compute_89") else 2.0**-20
+    # FP8 tensor cores cut each of a group's 128 products 13 bits below the largest term.
+    sums = 2.0**-kept_bits if w.format == "fp8" and place in ("cuda", "compute_89") else 2.0**-20
     sums += x.shape[-1] // 128 * 2.0**-25  # Each group's is rounded into a float32.
     own = {"float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}[y.dtype.name]
     expected = left @ right + added
@@ -229,7 +229,8 @@ def test_long_sums_of_one_sign_lose_nothing_more_than_short_ones(run, place, for
     ]:
         w = ferrule.quantize(rng.random((n, k), np.float32) + 30, format=format, block=block)
         x = np.tile(np.float16(rng.random((2, k)) + 30), (m // 2, 1))
-        assert_agrees(place, run(place, w, scale, x, output_dtype="float32")[-2:], x[-2:], w, scale)
+        y = run(place, w, scale, x, output_dtype="float32")
+        assert_agrees(place, y[-2:], x[-2:], w, scale, kept_bits=11)
 
 
 @pytest.mark.parametrize("place", ["cpu", GPUS[0]])

@@ -141,6 +141,11 @@ class W8A8MatmulPlugin(StatedShapes):
         for i in T.parallel(sums.size // 4):
             epilogue.store(i // n, i % n, sums.view("float32")[i])
 
+    @property
+    def tolerance(self) -> float:
+        """For `ferrule check`. Hopper cuts each product of FP8 13 bits below the largest."""
+        return 2.0**-9 if self.format == "fp8" else 0.0
+
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         n, k = self.channels, self.depth
         blocks = np.arange(n)[:, None] // self.group_rows * int(self.blocks_across)
