@@ -69,7 +69,10 @@ def check_floats(run, dtype, format, m, n, k, c_shape=None, **options):
 def assert_close(result, expected, *dtypes):
     assert result.shape == expected.shape
     allowed = max(1e-5, *(2 * float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes))
-    assert np.linalg.norm(np.float64(result) - expected) <= allowed * np.linalg.norm(expected)
+    # A subnormal result has fewer digits, however well it is rounded.
+    least = max(float(ml_dtypes.finfo(dtype).smallest_subnormal) for dtype in dtypes)
+    error = np.linalg.norm(np.float64(result) - expected)
+    assert error <= allowed * np.linalg.norm(expected) + least / 2 * expected.size**0.5
 
 
 def check_product(run, dtype, bits, m, n, k, group_size, has_zero_points, c_shape, **fields):

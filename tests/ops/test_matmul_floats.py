@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from arrays import to_device, to_numpy
 from backends import Backend
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, finfo
 from quantized import E2M1, E4M3, assert_close, check_floats, float_fields, random_floats
 
 import ferrule
@@ -62,6 +62,24 @@ def test_every_code_is_exact_in_every_place(backend, dtype, bits):
     plugin = plugin_on(backend, float_fields(codes, bits, scales=0.5))
     y = backend.run(plugin, np.eye(64, dtype=dtype))
     np.testing.assert_array_equal(np.float64(y), values[codes].T / 2)
+
+
+@each_variant(*EMULATED)
+def test_small_blocks_err_by_a_tiny_share_of_their_rows_largest(backend, dtype, bits):
+    rng = np.random.default_rng(2)
+    matrix = rng.uniform(0.5, 1, (128, 256)) * rng.choice([-1, 1], (128, 256))
+    matrix[:, :128] *= 0.5 ** np.arange(128)[:, None]
+    floats = {"format": "fp8", "block": (1, 128)} if bits == 8 else {"format": "mxfp4"}
+    for options in (floats, {"bits": bits, "group_size": 128}):
+        weight = ferrule.quantize(matrix, **options)
+        creator = backend.creator(getattr(ferrule.ops, weight.plugin_name))
+        plugin = creator(**weight.fields(), output_dtype="float32")
+        y, exact = (
+            backend.run(plugin, np.eye(128, 256, dtype=dtype)),
+            weight.dequantize()[:, :128].T,
+        )
+        share = 2.0**-24 if dtype == np.float16 else 2.0**-90
+        np.testing.assert_allclose(y, exact, rtol=2 * float(finfo(dtype).eps), atol=share)
 
 
 @each_variant(ON_THE_CPU[1], EMULATED[1])
