@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+import ferrule
 from ferrule import lang as T
 from ferrule.ops.matmul.epilogue import Epilogue
 from ferrule.ops.matmul.gpu.decoding import general_decoder
@@ -26,6 +27,8 @@ def multiply_in_float32(
     depth, group_size = T.int32(stored.depth), T.int32(stored.group_size)
     tiles, steps = token_tiles.weight_tiles, T.int32(packed.shape[1])
     T.device_entry("multiply_in_float32")
+    if ferrule.target().compute_capability >= 120:  # Left alone, ptxas spills to fit four CTAs.
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 3})
     token_cta, tile = divmod(T.cta_id([tiles * token_tiles.count(TOKENS)]), tiles)
     lane, warp = T.thread_id([32, _WARPS])
     first, tokens, base = token_tiles.locate(token_cta, TOKENS)
