@@ -154,7 +154,7 @@ def test_a_variant_that_was_not_exported_is_not_offered(library):
     assert not library.create("Lookup", table, field("sign", "minus")).supports(*tensors)
 
 
-def test_workspace_covers_the_profile_and_tactics_are_not_zero(library):
+def test_workspace_covers_the_profile_and_tactics_are_not_zero(library, capfd):
     plugin = library.create("RowSums")
     profile = [dynamic("float32", (1, 3), (8, 3))], [dynamic("float32", (1,), (8,))]
     workspace, tactics = plugin.configure(*profile)
@@ -167,15 +167,19 @@ def test_workspace_covers_the_profile_and_tactics_are_not_zero(library):
             y = np.zeros(rows, np.float32)
             assert context.run([np.ones((rows, 3), np.float32)], [y], workspace=workspace) == 0
             assert y.tolist() == [3] * rows
+    assert "workspace" not in capfd.readouterr().err
 
 
-def test_an_engine_from_another_gpu_or_other_code_cannot_overrun_its_workspace(library, capfd):
+@pytest.mark.parametrize("stored", [0, 256])
+def test_an_engine_with_too_little_workspace_still_runs(library, capfd, stored):
+    """It may be from another GPU or an older library. Eight rows need 256 bytes, and two 8192."""
     plugin = library.create("RowSums")
-    context = revived(library, "RowSums", plugin, ferrule_workspace=np.int64([256]))
-    y = np.zeros(2, np.float32)
-    assert context.run([np.ones((2, 3), np.float32)], [y], workspace=256) != 0
-    assert re.search("the workspace has 256 bytes.*build it again", capfd.readouterr().err)
-    assert not y.any()
+    context = revived(library, "RowSums", plugin, ferrule_workspace=np.int64([stored]))
+    for rows in (8, 1, 2, 8, 1):
+        x, y = np.arange(3.0 * rows, dtype=np.float32).reshape(rows, 3), np.zeros(rows, np.float32)
+        assert context.run([x], [y], workspace=stored) == 0
+        assert y.tolist() == x.sum(axis=1).tolist()
+    assert capfd.readouterr().err.count(f"the engine has {stored} bytes of workspace") == 1
 
 
 def test_each_profile_keeps_its_own_size_of_workspace(library):

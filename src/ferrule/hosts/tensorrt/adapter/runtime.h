@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "hosts/tensorrt/adapter/layer.h"
+#include "hosts/tensorrt/adapter/own_workspace.h"
 #include "hosts/tensorrt/adapter/stand_ins.h"
 
 namespace fr::tensorrt {
@@ -33,6 +34,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
 
   int32_t setTactic(int32_t tactic) noexcept override {
     prepared_ = prepared_ && tactic == tactic_;
+    if (tactic != tactic_) needed_workspace_.reset();
     tactic_ = tactic;
     return 0;
   }
@@ -65,6 +67,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
           inputs_.tensors[i].data = const_cast<void*>(inputs[ports_[i].index]);
       for (size_t i = 0; i < outputs_.size(); ++i) outputs_[i].data = outputs[i];
       FerruleCall launch = call(workspace, stream);
+      make_up_workspace(launch);
       bool is_timed = layer_.is_being_timed();
       if (is_timed && constants().count) {
         if (!prepare_for_timing(launch)) return;
@@ -79,7 +82,6 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
       launched_ = true;
       // A GPU reports the same failures later, to `check_earlier_runs`.
       if (is_timed && device_.kind == FERRULE_CPU && is_caused_by_data(status)) return;
-      if (status == FERRULE_BAD_ARGUMENT) explain_lack_of_workspace(launch);
       check(status);
     });
   }
@@ -123,6 +125,8 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
   bool prepared_ = false, launched_ = false;
   uint64_t constants_version_ = 0;
   std::optional<StandIns> stand_ins_{std::in_place};
+  std::optional<int64_t> needed_workspace_;  // For the adopted shapes and the tactic.
+  OwnWorkspace own_workspace_;
 
   std::vector<Descriptor> adopted_;  // Inputs, then outputs.
   std::vector<Port> ports_;
@@ -199,15 +203,20 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
     return false;
   }
 
-  void explain_lack_of_workspace(const FerruleCall& call) const {
-    std::string problem = library().error_text();
-    int64_t bytes = 0;
-    library().workspace_size(plugin(), device_, call.tactic, call.inputs, call.inputs,
-                             call.input_count, &bytes);
-    refuse(problem, bytes > call.workspace_bytes
-                        ? ". The engine has the workspace that another GPU or another version of "
-                          "this library needed; build it again here"
-                        : "");
+  void make_up_workspace(FerruleCall& call) {
+    if (layer_.origin->building || layer_.workspace() < 0) return;
+    if (!needed_workspace_) {
+      int64_t bytes = 0;
+      check(library().workspace_size(plugin(), device_, call.tactic, call.inputs, call.inputs,
+                                     call.input_count, &bytes));
+      needed_workspace_ = bytes;
+    }
+    if (*needed_workspace_ <= layer_.workspace()) return;
+    if (own_workspace_.is_unused())
+      layer_.warn("the engine has ", layer_.workspace(), " bytes of workspace, but this library ",
+                  "needs ", *needed_workspace_, " on this GPU, so the layer allocates its own. To ",
+                  "save that memory, build the engine again here");
+    own_workspace_.give_to(call, *needed_workspace_);
   }
 
   void check_earlier_runs() const {
@@ -229,6 +238,7 @@ class RuntimeCapability final : public nv::IPluginV3OneRuntime {
   void adopt(const Descriptor* in, const Descriptor* out) {
     int32_t output_count = layer_.creator().output_count;
     adopted_.clear();
+    needed_workspace_.reset();
     prepared_ = false;
     device_ = layer_.device();
     ports_ = layer_.origin->signature.bind(input_count_);
