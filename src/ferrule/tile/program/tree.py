@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ferrule import lang as T
@@ -85,7 +85,7 @@ class Node:
                 return is_once and not any(other in x for x in inner.siblings)
         return False
 
-    def expressions(self) -> Iterator[Expr]:
+    def expressions(self) -> Iterable[Expr]:
         """Every part of its own scalar code."""
         if self.operation:
             return self.operation.scalars()

@@ -11,7 +11,6 @@ from ferrule import lang as T
 from ferrule.ops.annotations import Index, Numeric
 from ferrule.ops.matmul.epilogue import DTYPES, AnyFloats
 from ferrule.ops.matmul.w8a8.rounding import ROUNDER, boost, inverse, scale_for
-from ferrule.primitives.launches import follow_previous_kernel
 
 _CHUNKS = 4  # Of 16 bytes, that a thread holds.
 _MOST_WARPS = 16
@@ -30,7 +29,8 @@ def round_tokens(
     token, thread = T.cta_id([scales.shape[1]]), T.thread_id([32 * warps])
     maxima = T.alloc_buffer((_MOST_WARPS,), "int32", scope="shared")
     if ferrule.target().compute_capability >= 90:
-        follow_previous_kernel()
+        T.ptx.griddepcontrol.wait()
+        T.ptx.griddepcontrol.launch_dependents()
     scale, policy = T.float32(0), T.uint64(0)
     if x.raw.size > _MOST_KEPT_BYTES:
         T.ptx["createpolicy.fractional.L2::evict_first.b64"](policy)
