@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from ferrule.compiler import cache
 from ferrule.compiler.host import Source
@@ -24,6 +25,7 @@ class Image:
     symbol: str  # Images that differ only in the name of their one kernel have the same.
     kernels: tuple[str, ...]
     build: Callable[[], bytes]
+    effort: int  # The characters that it has to compile.
 
 
 def divide(source: Source, compile: Callable[[str], bytes], *, ptx: bool = False) -> list[Image]:
@@ -34,7 +36,7 @@ def divide(source: Source, compile: Callable[[str], bytes], *, ptx: bool = False
 
     def prebuilt(binary: Binary) -> Image:
         code = binary.ptx if ptx else binary.cubin
-        return Image(symbol(binary.digest), (binary.entry,), lambda: code)
+        return Image(symbol(binary.digest), (binary.entry,), lambda: code, 0)
 
     binaries = [prebuilt(binary) for binary, _ in source.binaries]
     names = tuple(name for name, _ in source.dynamic_shared_bytes)
@@ -42,9 +44,11 @@ def divide(source: Source, compile: Callable[[str], bytes], *, ptx: bool = False
         return binaries
     whole = source.cuda_with_python_lines or source.cuda
     if source.raw.calls:  # Kernels may share its `__device__` variables.
-        return [Image(symbol(whole), names, partial(compile, whole)), *binaries]
+        return [Image(symbol(whole), names, partial(compile, whole), len(whole)), *binaries]
     own = (
-        Image(symbol(text.replace(f" {name}(", " (", 1)), (name,), partial(compile, text))
+        Image(
+            symbol(text.replace(f" {name}(", " (", 1)), (name,), partial(compile, text), len(text)
+        )
         for name, text in zip(names, _each_kernel(whole), strict=True)
     )
     return [*own, *binaries]
@@ -75,15 +79,15 @@ def program_members(source: Source, images: Sequence[Image]) -> tuple[list[str],
     return lines, f"{common}, {len(kernels)}, kernel_table"
 
 
-def embed(codes: Mapping[str, bytes]) -> tuple[str, dict[str, bytes]]:
-    """C++ that defines each symbol as its code, and the files that must lie beside it."""
-    lines, files = [], {}
+def embed(codes: Mapping[str, bytes], folder: Path) -> str:
+    """C++ that defines each symbol as its code, when it is compiled in `folder`."""
+    lines = []
     for symbol, code in codes.items():
         # Named for its contents, which a compiler's own cache would not look at.
-        files[file := cache.digest((code,))] = code
+        (folder / (file := cache.digest((code,)))).write_bytes(code)
         # The driver finds the end of PTX by its zero byte.
         lines.append(
             rf'asm(".pushsection .rodata\n.balign 64\n.globl {symbol}\n.hidden {symbol}\n'
             rf'{symbol}: .incbin \"{file}\"\n.byte 0\n.popsection");'
         )
-    return "".join(f"{line}\n" for line in lines), files
+    return "".join(f"{line}\n" for line in lines)

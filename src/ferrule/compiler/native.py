@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 from collections.abc import Callable, Sequence
@@ -19,13 +20,13 @@ _Result = TypeVar("_Result")
 
 
 def side_by_side(build: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """Each item's result, from threads if Python can still start them."""
+    """Each item's result, from a thread for each core if Python can still start them."""
     if len(items) < 2:
         return [build(item) for item in items]
     try:
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             futures = [pool.submit(build, item) for item in items]
     except RuntimeError:  # The main thread has ended, and then even the import fails.
         return [build(item) for item in items]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from ferrule import collector
 from ferrule.compiler import cache, images, includes, raw_code, toolchain
@@ -81,13 +82,31 @@ def build_loadable(source: Source) -> Path:
     # Generated code uses no C++ library, and linking one would double the time.
     flags = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
     compiler = toolchain.host_compiler()
-    last_flags = flags[:1] if compiler.is_zig else flags
+    link_flags = flags[:1] if compiler.is_zig else flags
     if not source.is_checked:  # The checker's findings are for an editor to open.
         source = without_own_folder(source)
     distinct: dict[str, Image] = {}
     used = [distinct.setdefault(image.symbol, image) for image in images_of(source)]
-    codes = dict(side_by_side(lambda x: (x.symbol, x.build()), [*distinct.values()]))
-    return _compile(source, PROGRAM_SYMBOL, used, codes, compiler, last_flags, "so")
+    if not used:
+        return _compile(source, PROGRAM_SYMBOL, used, compiler, link_flags, "so")
+    # The longest kernel starts first, and the host code and the others are compiled beside it.
+    longest_first = sorted(distinct.values(), key=lambda image: -image.effort)
+    jobs: list[Callable[[], object]] = [image.build for image in longest_first]
+    jobs.insert(1, partial(build_object, source, PROGRAM_SYMBOL, used, compiler=compiler))
+    built = side_by_side(lambda job: job(), jobs)
+    host = cast(Path, built.pop(1))
+    codes = {x.symbol: cast(bytes, code) for x, code in zip(longest_first, built, strict=True)}
+    return _link(host, codes, compiler, link_flags)
+
+
+def _link(
+    host: Path, codes: Mapping[str, bytes], compiler: toolchain.HostCompiler, flags: Sequence[str]
+) -> Path:
+    def make(path: Path) -> None:
+        path.with_name("images.cpp").write_text(images.embed(codes, path.parent))
+        compiler.run(["-fPIC", "images.cpp", host, "-o", path.name, *flags], path.parent)
+
+    return cache.fetch(f"{cache.digest((host.name, *codes.values(), *flags))}.so", make)
 
 
 def build_object(
@@ -100,7 +119,7 @@ def build_object(
 ) -> Path:
     """An object file that defines the program as `symbol`, and leaves its images undefined."""
     return _compile(
-        source, symbol, used, {}, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
+        source, symbol, used, compiler or toolchain.host_compiler(), ("-c", *flags), "o"
     )
 
 
@@ -108,7 +127,6 @@ def _compile(
     source: Source,
     symbol: str,
     used: Sequence[Image],
-    codes: Mapping[str, bytes],
     compiler: toolchain.HostCompiler,
     last_flags: tuple[str, ...],
     suffix: str,
@@ -120,8 +138,7 @@ def _compile(
         # AVX: -Og emits no vzeroupper, which Intel's cores need before that library's SSE code.
         tuning = ("-Og",)
     flags = (*toolchain.COMMON_FLAGS, *toolchain.KERNEL_FLAGS, *tuning)
-    definitions, files = images.embed(codes)
-    text = _translation_unit(source, symbol, used, is_exported=suffix == "so") + definitions
+    text = _translation_unit(source, symbol, used)
 
     raw = source.raw if is_cpu else raw_code.RawCode()
 
@@ -132,11 +149,9 @@ def _compile(
             return compiler.run([*flags, "program.cpp", *arguments], folder)
 
     def make(path: Path) -> None:
-        for name, code in files.items():
-            path.with_name(name).write_bytes(code)
         run(path.parent, "-o", path.name, *last_flags)
 
-    parts: list[str | bytes] = [text, *files.values(), *flags, *last_flags, compiler.identity]
+    parts: list[str | bytes] = [text, *flags, *last_flags, compiler.identity]
     if raw.has_includes:  # Only the compiler knows where it finds a system's header.
         with cache.scratch_folder("ferrule-") as folder:
             parts.append(run(folder, "-E", "-P"))
@@ -144,9 +159,7 @@ def _compile(
     return cache.fetch(f"{key}.{suffix}", make)
 
 
-def _translation_unit(
-    source: Source, symbol: str, used: Sequence[Image], *, is_exported: bool
-) -> str:
+def _translation_unit(source: Source, symbol: str, used: Sequence[Image]) -> str:
     lines = [f'#include "{source.header}"', source.prelude]
     lines += ["namespace {", source.host, "}"]
     members = "run"
@@ -154,7 +167,7 @@ def _translation_unit(
         table, kernels = images.program_members(source, used)
         lines += table
         members += f", {kernels}"
-    visibility = "default" if is_exported else "hidden"
+    visibility = "default" if symbol == PROGRAM_SYMBOL else "hidden"
     lines.append(
         f'extern "C" __attribute__((visibility("{visibility}"))) '
         f"const fr::Program {symbol} = {{{members}}};\n"

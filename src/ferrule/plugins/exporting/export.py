@@ -234,9 +234,7 @@ def _link(
     options = ["-shared", "-s", "-pthread", "-Wl,--version-script=entries.map", *flags]
     options += ["-Wl,-z,nodelete"] * adapter.stays_loaded
     with cache.scratch_folder("ferrule-export-") as folder:
-        definitions, files = images.embed(built.images)
-        for name, code in files.items():
-            (folder / name).write_bytes(code)
+        definitions = images.embed(built.images, folder)
         (folder / "manifest.cpp").write_text(manifest + definitions, encoding="ascii")
         (folder / "entries.map").write_text(f"{{ global: {entries}; local: *; }};\n")
         # With any less, zig would add its debugging runtime.

@@ -203,6 +203,7 @@ template <class T> FR_INLINE T truncdiv(T a, T b) {
 template <class T> FR_INLINE T truncmod(T a, T b) {
   return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
 }
+#ifdef __CUDACC__
 template <class T> FR_INLINE T floordiv(T a, T b) {
   return T(truncdiv(a, b) - (truncmod(a, b) != 0 && is_negative(a) != is_negative(b)));
 }
@@ -213,6 +214,32 @@ template <class T> FR_INLINE T floormod(T a, T b) {
   T rest = truncmod(a, b);
   return rest != 0 && is_negative(rest) != is_negative(b) ? T(rest + b) : rest;
 }
+#else
+// The same without branches. Host code that chooses among kernels has hundreds of divisions, and
+// their branches would double the time that it takes to compile.
+template <class T> struct Division {
+  T quotient, rest;
+  bool was_rounded_up;
+  FR_INLINE Division(T a, T b) {
+    const int flip = 2 * (is_signed<T> & (b == T(-1)));  // Dividing by 0 or -1 could trap.
+    const T dividend = mul(a, T((b != 0) - flip)), divisor = T(b + (b == 0) + flip);
+    quotient = T(dividend / divisor), rest = T(dividend % divisor);
+    was_rounded_up = (rest != 0) & is_negative(T(rest ^ b));
+  }
+};
+template <class T> FR_INLINE T floordiv(T a, T b) {
+  const Division<T> division(a, b);
+  return T(division.quotient - division.was_rounded_up);
+}
+template <class T> FR_INLINE T ceildiv(T a, T b) {
+  const Division<T> division(a, b);
+  return T(division.quotient + ((division.rest != 0) & !division.was_rounded_up));
+}
+template <class T> FR_INLINE T floormod(T a, T b) {
+  const Division<T> division(a, b);
+  return T(division.rest + b * division.was_rounded_up);
+}
+#endif
 template <class T> FR_INLINE T shift_left(T a, T by) {
   return Bits<T>(by) < width<T> ? T(Wrapping<T>(a) << by) : T(0);
 }

@@ -18,7 +18,7 @@ from ferrule.ops.matmul.gpu.problem import GpuProblem
 from ferrule.ops.matmul.hopper.narrow import multiply_narrow
 from ferrule.ops.matmul.hopper.narrow_tiles import WARPS
 from ferrule.ops.matmul.hopper.narrow_tiles import Tiling as NarrowTiling
-from ferrule.ops.matmul.hopper.stream_k import Division, LastWave, PartialSums
+from ferrule.ops.matmul.hopper.stream_k import Division, PartialSums, last_wave
 from ferrule.ops.matmul.hopper.wgmma import multiply_with_wgmma
 from ferrule.ops.matmul.hopper.wgmma_tiles import Tiling
 
@@ -146,7 +146,7 @@ def _quickest_with_stream_k(
         for width in tiling.widths:
             tiles = T.ceildiv(problem.tokens, width) * columns
             for pieces in T.serial(1, _MOST_PIECES + 1, unroll=False):
-                wave = LastWave(tiling, tiles, iterations, pieces)
+                wave = last_wave(tiling, tiles, iterations, pieces)
                 whole = (tiles - wave.owners) // T.multiprocessors() * _WAVE * iterations
                 last = _thirds(tiling, T.ceildiv(wave.owners + wave.helpers, T.multiprocessors()))
                 turns = whole + last * (iterations - pieces * wave.piece_iterations)

@@ -25,19 +25,30 @@ _WARPS_PER_SM = 8  # The consumers, in every tiling.
 _THREADS = 128
 
 
+@dataclass(frozen=True)
 class LastWave:
-    """How it is divided, if each of its tiles has so many pieces. Shape rules can follow this."""
+    room: Index  # The CTAs that the GPU runs at once.
+    owners: Index
+    all_pieces: Index
+    helpers: Index
+    rounds: Index  # A helper's most pieces.
+    piece_iterations: Index
+    fits: Condition
 
-    def __init__(self, tiling: Tiling, tiles: Index, iterations: Index, pieces: Index) -> None:
-        self.room = T.multiprocessors() * tiling.ctas_per_sm
-        self.owners = tiles % self.room
-        self.all_pieces = self.owners * pieces
-        self.helpers = T.min(self.room - self.owners, self.all_pieces)
-        self.rounds = T.ceildiv(self.all_pieces, T.max(self.helpers, 1))  # A helper's most pieces.
-        spare = T.max(iterations - self.rounds * _HAND_OVER // tiling.depth, 0)
-        self.piece_iterations = T.max(spare // T.max(pieces + self.rounds, 1), 1)
-        # No more pieces than CTAs, which bounds the workspace.
-        self.fits = (self.owners > 0) & (self.all_pieces <= self.room) & (pieces < iterations)
+
+@T.inline
+def last_wave(tiling: Tiling, tiles: Index, iterations: Index, pieces: Index) -> LastWave:
+    """How it is divided, if each of its tiles has so many pieces. Shape rules can follow this."""
+    room = T.multiprocessors() * tiling.ctas_per_sm
+    owners = tiles % room
+    all_pieces = owners * pieces
+    helpers = T.min(room - owners, all_pieces)
+    rounds = T.ceildiv(all_pieces, T.max(helpers, 1))
+    spare = T.max(iterations - rounds * _HAND_OVER // tiling.depth, 0)
+    piece_iterations = T.max(spare // T.max(pieces + rounds, 1), 1)
+    # No more pieces than CTAs, which bounds the workspace.
+    fits = (owners > 0) & (all_pieces <= room) & (pieces < iterations)
+    return LastWave(room, owners, all_pieces, helpers, rounds, piece_iterations, fits)
 
 
 @T.meta_class
@@ -95,7 +106,7 @@ class StreamKScheduler(TileScheduler):
         division: Division,
     ) -> None:
         super().__init__(problem, tiling, channels, tokens, splits, is_persistent)
-        wave = LastWave(tiling, self.tiles, self.iterations, division.pieces)
+        wave = last_wave(tiling, self.tiles, self.iterations, division.pieces)
         self._partial = division.partial_sums
         self._owners = on_host((division.pieces > 0) * wave.owners)
         self._helpers, self._all_pieces = on_host(wave.helpers), on_host(wave.all_pieces)
