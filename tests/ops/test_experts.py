@@ -92,6 +92,21 @@ def test_groups_activations_and_biases(backend, format, options):
 
 
 @every_backend_slowly
+@pytest.mark.parametrize("tokens", [3, 90])
+def test_a_group_far_smaller_than_its_rows_largest_keeps_its_precision(backend, tokens):
+    """Each row's first group is made huge, and meets only zeros. Expert 0 stays as it was."""
+    layer = Layer(INT4, inner=128, has_biases=True)
+    x, ids, weights, first_bias, last_bias = layer.inputs(np.float16, tokens)
+    x[:, :64], first_bias[:, :64], layer.dense[0][:, :64] = 0, 0, 0
+    for name in ("gate_up_weight", "gate_up_scales", "down_scales"):
+        layer.fields[name] = layer.fields[name].copy()
+    layer.fields["gate_up_weight"].reshape(5, 256, -1)[:, :64] = 0
+    for name, rows in (("gate_up", 256), ("down", 192)):
+        layer.fields[f"{name}_scales"].reshape(5, rows, -1)[1:, rows // 3 :, 0] *= 2.0**40
+    layer.check(backend, x, ids, weights, first_bias, last_bias)
+
+
+@every_backend_slowly
 def test_all_tokens_at_one_expert(backend):
     layer = Layer(INT4, experts=70, hidden=64, inner=64)
     x, ids, weights = layer.inputs(np.float16, 141)

@@ -65,21 +65,21 @@ def test_every_code_is_exact_in_every_place(backend, dtype, bits):
 
 
 @each_variant(*EMULATED)
-def test_small_blocks_err_by_a_tiny_share_of_their_rows_largest(backend, dtype, bits):
+def test_a_block_far_smaller_than_its_rows_largest_keeps_its_precision(backend, dtype, bits):
     rng = np.random.default_rng(2)
     matrix = rng.uniform(0.5, 1, (128, 256)) * rng.choice([-1, 1], (128, 256))
+    matrix[:, 1:128:2] /= 2.0 ** rng.integers(0, 17, (128, 64))  # For FP8's least codes.
     matrix[:, :128] *= 0.5 ** np.arange(128)[:, None]
+    matrix *= 2.0**60
     floats = {"format": "fp8", "block": (1, 128)} if bits == 8 else {"format": "mxfp4"}
     for options in (floats, {"bits": bits, "group_size": 128}):
         weight = ferrule.quantize(matrix, **options)
         creator = backend.creator(getattr(ferrule.ops, weight.plugin_name))
         plugin = creator(**weight.fields(), output_dtype="float32")
-        y, exact = (
-            backend.run(plugin, np.eye(128, 256, dtype=dtype)),
-            weight.dequantize()[:, :128].T,
-        )
-        share = 2.0**-24 if dtype == np.float16 else 2.0**-90
-        np.testing.assert_allclose(y, exact, rtol=2 * float(finfo(dtype).eps), atol=share)
+        for tokens in (3, 128):
+            y = backend.run(plugin, np.eye(tokens, 256, dtype=dtype))
+            exact = weight.dequantize()[:, :tokens].T
+            np.testing.assert_allclose(y, exact, rtol=max(2 * float(finfo(dtype).eps), 1e-6))
 
 
 @each_variant(ON_THE_CPU[1], EMULATED[1])

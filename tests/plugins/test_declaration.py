@@ -102,6 +102,31 @@ def test_steps_can_build_on_each_other_and_return_several_buffers(device):
     assert plugin(to_device(X, device)).tolist() == [102, 104, 106]
 
 
+def test_host_code_reads_an_element_that_a_step_returns(device):
+    from arrays import to_device
+
+    def counted(self):
+        found = ferrule.workspace((3,), "int32")
+        for _ in T.parallel(1):
+            found[1] = -T.int32(self.table[2])
+        return found[1], found
+
+    def enqueue(self, x, y):
+        (number, found), target = self.counted, y.view(-1)
+        scratch = ferrule.workspace((T.min(abs(number), 1000),))
+        for i in T.parallel(x.size):
+            target[i] = found[1]
+        for turn in range(-number):  # This loop runs on the host.
+            for i in T.parallel(x.size):
+                target[i] += scratch.size * turn
+
+    creator = declare(counted=ferrule.prepare(counted), enqueue=enqueue)
+    for last in (3, 5, 0):
+        plugin = creator(table=[1, 2, last])
+        assert plugin.workspace_size(X, device=device) == 4096
+        assert set(plugin(to_device(X, device)).tolist()) == {last * sum(range(last)) - last}
+
+
 def test_variants_share_code_until_it_consults_what_differs():
     def enqueue(self, x, y):
         source, target, is_half = x.raw, y.raw, x.has_dtype("float16")
@@ -209,6 +234,10 @@ def returns_a_field(self):
     return self.table.view(-1)
 
 
+def returns_a_fields_element(self):
+    return self.table[0]
+
+
 def needs_itself(self):
     return self.step
 
@@ -221,6 +250,10 @@ def needs_itself(self):
         ({"enqueue": misspells_a_field}, "did you mean `table`"),
         (
             {"enqueue": uses_the_step, "step": ferrule.prepare(returns_a_field)},
+            "from ferrule.workspace",
+        ),
+        (
+            {"enqueue": uses_the_step, "step": ferrule.prepare(returns_a_fields_element)},
             "from ferrule.workspace",
         ),
         ({"enqueue": uses_the_step, "step": ferrule.prepare(needs_itself)}, "needs its own result"),

@@ -72,3 +72,5 @@ NOTE_MIRRORED = _host("note_mirrored", "frame.mirrored = $0")
 MIRROR_SIZE = Intrinsic("mirror_size", "fr::mirror_size($*)", "fr::mirror_size($*)")
 # Result number `$0` of a prepare step is the memory at `$1`, with the extents that follow.
 KEEP_RESULT = _host("keep_result", "frame.keep($*)")
+# Or it is the number that will be at `$1` when the step has ended, for host code to read.
+KEEP_NUMBER = _host("keep_number", "frame.keeper->keep_number($*)")

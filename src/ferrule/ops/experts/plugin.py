@@ -12,16 +12,16 @@ import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Condition, Examples, Index, InputSpec
 from ferrule.ops.any_floats import FLOATS, AnyFloats, UntypedTensor
-from ferrule.ops.experts import portable, projections
+from ferrule.ops.experts import cuda_cores, portable, projections
 from ferrule.ops.experts.activation import Activation
 from ferrule.ops.experts.fields import dequantized, fields_of
 from ferrule.ops.experts.hopper import narrow, narrow_tiles, wgmma
-from ferrule.ops.experts.projections import NAMES, Projection, either
+from ferrule.ops.experts.projections import NAMES, Prepared, Projection, either
 from ferrule.ops.experts.routing import ID_TYPES, MOST_EXPERTS, Routing, add_up
 from ferrule.ops.matmul.cpu import kernel as cpu
 from ferrule.ops.matmul.cpu.panels import pack_panels
 from ferrule.ops.matmul.epilogue import FloatTensor, any_floats
-from ferrule.ops.matmul.gpu import cuda_cores
+from ferrule.ops.matmul.gpu.cuda_cores import TOKENS
 from ferrule.ops.matmul.gpu.fragments import TILE_K, TILE_N
 
 # With these, the kernels can count rows, channels and tiles in 32 bits.
@@ -168,15 +168,15 @@ class QuantizedExpertsPlugin:
         return (*pack_panels(gate_up), *pack_panels(down))
 
     @ferrule.prepare
-    def for_float32(self) -> tuple[T.Buffer, ...]:
+    def for_float32(self) -> Prepared:
         return projections.packed_for_a_gpu(self, "float32")
 
     @ferrule.prepare
-    def for_float16(self) -> tuple[T.Buffer, ...]:
+    def for_float16(self) -> Prepared:
         return projections.packed_for_a_gpu(self, "float16")
 
     @ferrule.prepare
-    def for_bfloat16(self) -> tuple[T.Buffer, ...]:
+    def for_bfloat16(self) -> Prepared:
         return projections.packed_for_a_gpu(self, "bfloat16")
 
     def enqueue(
@@ -197,7 +197,7 @@ class QuantizedExpertsPlugin:
         tilings = T.meta_var((_ON_HOPPER if is_fused else _ELSEWHERE) if has_tilings else ())
         chosen = sum(T.int32(pairs > most * self.experts) for _, most in tilings[:-1])
         is_narrow = is_fused and self._suits_narrow_kernel(pairs)
-        height = T.int64(cpu.MOST_TOKENS_PER_TASK if is_cpu else cuda_cores.TOKENS)
+        height = T.int64(cpu.MOST_TOKENS_PER_TASK if is_cpu else TOKENS)
         for position, (tiling, _) in enumerate(tilings):
             height = T.Select(chosen == position, tiling.tokens, height)
         height = T.min(T.Select(is_narrow, narrow_tiles.TOKENS, height), x.shape[0])
@@ -205,7 +205,9 @@ class QuantizedExpertsPlugin:
         activation, biases = Activation(self), [any_floats(gate_up_bias), any_floats(down_bias)]
         prepared = self.panels if is_cpu else getattr(self, f"for_{dtype}")
         projection_of = partial(Projection, self, prepared=prepared, biases=biases)
-        activated = ferrule.workspace((T.Select(is_narrow, 0, pairs), inner), dtype)
+        all_rows = T.Select(is_narrow, routing.tiles.shape[0] * routing.height, pairs)
+        activated = ferrule.workspace((all_rows, inner), dtype)
+        has_marks = has_tilings and projections.has_marks(prepared)
         if is_fused:
             # The copies of x have served by then, unless one kernel has both projections.
             apart = ferrule.workspace((T.Select(is_narrow, pairs, 0), self.hidden_size), dtype)
@@ -223,19 +225,23 @@ class QuantizedExpertsPlugin:
             if is_cpu:
                 portable.multiply_on_cpu(rows, projection, routing, results)
             elif not has_tilings:
-                portable.multiply_on_cuda_cores(rows, projection, routing, results)
+                cuda_cores.multiply(rows, projection, routing, results, activation)
             else:
                 problem = portable.problem_of(rows, projection, routing, results)
                 for position, (tiling, _) in enumerate(tilings):
-                    if chosen == position:
+                    if chosen == position and not is_narrow:
                         launch = cast(Callable[..., None], tiling.multiply)
                         ferrule.on_demand(launch, problem, projection, routing, results, activation)
+                if has_marks:  # The narrow kernel cannot be mended halfway, so it has not run.
+                    marks = projection.prepared[-1]
+                    own = marks[: 0 if is_narrow else marks.size]
+                    cuda_cores.multiply(rows, projection, routing, results, activation, own)
             if not is_fused and not is_down:
                 portable.activate(activation, first, activated)
 
-        if is_fused and is_narrow:
+        if is_fused and is_narrow and not has_marks:
             both = projection_of(False), projection_of(True)
-            ferrule.on_demand(narrow.multiply, both, routing, activation, last)
+            ferrule.on_demand(narrow.multiply, both, routing, activation, activated, last)
         else:
             for step in T.serial(2, unroll=False):
                 project(step == 1)
@@ -276,18 +282,18 @@ class QuantizedExpertsPlugin:
         """Few and many tokens for each expert. The last expert gets none."""
         clamped = {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0}
         experts = 4
-        for hidden, inner, group_size, symmetric, tokens, options in (
-            (64, 64, 32, False, 5, clamped),
-            (80, 48, None, True, 17, {"activation": "gelu_tanh"}),
-            (16, 16, None, True, 73, {}),
-            (16, 16, None, True, 146, {}),
+        for hidden, inner, group_size, symmetric, tokens, first_group, options in (
+            (64, 64, 32, False, 5, 1, clamped),
+            (80, 48, None, True, 17, 1, {"activation": "gelu_tanh"}),
+            (32, 16, 16, True, 73, 1e-9, {}),  # Too small for tensor cores, beside the second.
+            (16, 16, None, True, 146, 1, {}),
         ):
-            gate_up, down = (
-                ferrule.quantize(
-                    rng.standard_normal((experts * n, k)) / k**0.5, 4, group_size, symmetric
-                )
+            matrices = [
+                rng.standard_normal((experts * n, k)) / k**0.5
                 for n, k in ((2 * inner, hidden), (hidden, inner))
-            )
+            ]
+            matrices[0][:8, :16] *= first_group
+            gate_up, down = (ferrule.quantize(x, 4, group_size, symmetric) for x in matrices)
             biases = [(experts, 2 * inner), (experts, hidden)] if options is clamped else []
             x, weights, *others = (
                 rng.standard_normal(shape).astype(np.float16)

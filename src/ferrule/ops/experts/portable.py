@@ -14,7 +14,6 @@ from ferrule.ops.matmul.cpu import kernel as cpu
 from ferrule.ops.matmul.cpu.activations import Activations
 from ferrule.ops.matmul.cpu.panels import Spans, panel_shape
 from ferrule.ops.matmul.epilogue import Epilogue
-from ferrule.ops.matmul.gpu import cuda_cores
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.gpu.problem import GpuProblem, TokenTiles
 from ferrule.ops.matmul.mma import tiles as mma
@@ -22,7 +21,7 @@ from ferrule.ops.matmul.mma.pipelined import multiply_pipelined
 
 
 @T.meta_class
-class _ListedTiles(TokenTiles):
+class ListedTiles(TokenTiles):
     def __init__(self, projection: Projection, routing: Routing) -> None:
         self._routing, self.weight_tiles = routing, projection.channels // TILE_N
 
@@ -40,7 +39,7 @@ class _ListedTiles(TokenTiles):
 
 
 @T.meta_class
-class _Sums:
+class Sums:
     """Stands in for the matmul's epilogue."""
 
     def __init__(self, projection: Projection, sums: T.Buffer) -> None:
@@ -59,8 +58,8 @@ class _Sums:
 
 def problem_of(x: T.Buffer, projection: Projection, routing: Routing, sums: T.Buffer) -> GpuProblem:
     """For any of the tensor-core kernels. Hopper's have their own schedule and epilogue."""
-    problem = GpuProblem(projection, x, cast(Epilogue, _Sums(projection, sums)), row_multiple=1)
-    problem.token_tiles = _ListedTiles(projection, routing)
+    problem = GpuProblem(projection, x, cast(Epilogue, Sums(projection, sums)), row_multiple=1)
+    problem.token_tiles = ListedTiles(projection, routing)
     return problem
 
 
@@ -68,13 +67,6 @@ class Tiling(mma.Tiling):
     def multiply(self, problem: GpuProblem, *others: object) -> None:
         plan = mma.Plan(self.most_slices, splits=1)
         multiply_pipelined(problem, replace(self, is_fast=problem.is_always_fast), plan)
-
-
-def multiply_on_cuda_cores(
-    x: T.Buffer, projection: Projection, routing: Routing, sums: T.Buffer
-) -> None:
-    epilogue, tiles = cast(Epilogue, _Sums(projection, sums)), _ListedTiles(projection, routing)
-    cuda_cores.multiply_in_float32(x, projection.prepared[0], projection.stored(), epilogue, tiles)
 
 
 @T.inline

@@ -6,7 +6,7 @@ Host code goes over the two in a run-time loop, so that a kernel is compiled onc
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import ferrule
 from ferrule import lang as T
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 NAMES = ("gate_up", "down")  # What their fields' names start with.
 ARRAYS = ("weight", "scales", "zero_points", "e4m3_scales", "e8m0_scales")
+Prepared: TypeAlias = tuple[T.Buffer | T.Value, ...]
 
 
 @T.inline
@@ -71,24 +72,30 @@ def _row_of_interleaved(channel: Index, inner: Index) -> T.Value:
 
 
 @T.meta_class
-class _Interleaved(StoredWeights):
-    def __init__(self, plain: StoredWeights, inner: Index) -> None:
+class Interleaved(StoredWeights):
+    """The gate and up stack, in that order. With `is_down` it is the other stack, unchanged."""
+
+    def __init__(self, plain: StoredWeights, inner: Index, is_down: Condition = False) -> None:
         vars(self).update(vars(plain))
         self.is_float, self.has_zero_points = plain.is_float, plain.has_zero_points
         self.magnitude_bits, self.least_span = plain.magnitude_bits, plain.least_span
-        self._plain, self._inner = plain, inner
+        self._plain, self._inner, self._is_down = plain, inner, is_down
+
+    @T.inline
+    def row(self, channel: Index) -> Index:
+        return channel if self._is_down else _row_of_interleaved(channel, self._inner)
 
     def code(self, channel: Index, k: Index) -> T.Value:
-        return self._plain.code(T.int64(_row_of_interleaved(channel, self._inner)), k)
+        return self._plain.code(T.int64(self.row(channel)), k)
 
     def scale(self, channel: Index, group: Index) -> T.Value:
-        return self._plain.scale(_row_of_interleaved(channel, self._inner), group)
+        return self._plain.scale(self.row(channel), group)
 
     def zero_point(self, channel: Index, group: Index) -> T.Value:
-        return self._plain.zero_point(_row_of_interleaved(channel, self._inner), group)
+        return self._plain.zero_point(self.row(channel), group)
 
     def as_factor(self, channel: Index, largest_scale: T.Value) -> T.Value:
-        return self._plain.as_factor(_row_of_interleaved(channel, self._inner), largest_scale)
+        return self._plain.as_factor(self.row(channel), largest_scale)
 
     def check_codes(self) -> None:
         self._plain.check_codes()
@@ -102,17 +109,22 @@ def uses_tensor_cores(dtype: str) -> bool:
     return dtype != "float32" and ferrule.target().compute_capability >= 80
 
 
-def packed_for_a_gpu(plugin: QuantizedExpertsPlugin, dtype: str) -> tuple[T.Buffer, ...]:
-    """For each stack in turn: its weight tiles, and for tensor cores its factors and tables."""
+def packed_for_a_gpu(plugin: QuantizedExpertsPlugin, dtype: str) -> Prepared:
+    """For each stack in turn: its weight tiles, and for tensor cores its `split_scales`."""
     gate_up, down = stored(plugin, False), stored(plugin, True)
     if uses_wgmma(dtype):
-        gate_up = _Interleaved(gate_up, plugin.intermediate_size)
-    buffers: list[T.Buffer] = []
+        gate_up = Interleaved(gate_up, plugin.intermediate_size)
+    buffers: list[T.Buffer | T.Value] = []
     for stack in (gate_up, down):
         buffers.append(fragments.pack_weights(stack, operand_type(dtype)))
         if uses_tensor_cores(dtype):
             buffers += tables.split_scales(stack, dtype)
     return tuple(buffers)
+
+
+def has_marks(prepared: Prepared) -> Condition:
+    """Whether tensor cores would distort a weight of either stack."""
+    return sum(x for x in prepared if isinstance(x, T.Value)) != 0
 
 
 @T.meta_class
@@ -123,14 +135,18 @@ class Projection:
         self,
         plugin: QuantizedExpertsPlugin,
         is_down: Condition,
-        prepared: tuple[T.Buffer, ...],
+        prepared: Prepared,
         biases: list[AnyFloats],
     ) -> None:
         self.is_down, self._stored = is_down, stored(plugin, is_down)
         self.channels = on_host(self._stored.channels // plugin.experts)  # Of one expert.
         half = len(prepared) // 2
         pairs = zip(prepared[:half], prepared[half:], strict=True)
-        self.prepared = tuple(either(is_down, *pair) for pair in pairs)
+        self.prepared = tuple(
+            either(is_down, gate_up, down)
+            for gate_up, down in pairs
+            if not isinstance(gate_up, T.Value) and not isinstance(down, T.Value)
+        )
         self.float16_scales = self.bfloat16_scales = self.prepared[1:]
         self._last_tile = on_host(self._stored.channels - TILE_N)
         gate_up, down = biases

@@ -11,7 +11,7 @@ import numpy as np
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import InputSpec
+from ferrule.ops.annotations import Condition, InputSpec
 from ferrule.ops.matmul.cpu import kernel as cpu
 from ferrule.ops.matmul.cpu import panels as cpu_panels
 from ferrule.ops.matmul.epilogue import Epilogue, FloatTensor
@@ -113,16 +113,16 @@ class Matmul(MatmulShapes):
         return cpu_panels.pack_panels(self.stored())
 
     @ferrule.prepare
-    def float16_scales(self) -> tuple[T.Buffer, T.Buffer]:
+    def float16_scales(self) -> tables.SplitScales:
         return tables.split_scales(self.stored(), "float16")
 
     @ferrule.prepare
-    def bfloat16_scales(self) -> tuple[T.Buffer, T.Buffer]:
+    def bfloat16_scales(self) -> tables.SplitScales:
         return tables.split_scales(self.stored(), "bfloat16")
 
     @ferrule.prepare
     def float32_tables(self) -> T.Buffer:
-        return tables.group_tables(self.stored(), None, "float32")
+        return tables.group_tables(self.stored(), "float32")
 
     def enqueue(self, x: T.Buffer, c: FloatTensor, y: FloatTensor) -> None:
         self._multiply(x, c, y, hopper.multiply)
@@ -159,21 +159,27 @@ class Matmul(MatmulShapes):
             cpu.multiply_on_cpu(rows, self.panels, stored, epilogue, self.rounds_x())
             return
         is_readable = x.dtype == "float32" or T.is_aligned(x, 16)
+        is_done = False
         if (
             target.compute_capability >= 80
             and stored.has_spans_of(stored.least_span)
             and is_readable
         ):
             problem = GpuProblem(self, rows, epilogue, row_multiple)
-            if target.arch != "sm_90a":
-                mma.multiply(problem)
-                return
-            if hopper.is_possible(problem):
-                on_hopper(problem)
-                return
-        packed = self.packed_for(x.dtype)
-        token_tiles = TokenTiles(rows.shape[0], packed.shape[0])
-        multiply_in_float32(rows, packed, stored, epilogue, token_tiles)
+            is_done = target.arch != "sm_90a" or hopper.is_possible(problem)
+            if is_done:
+                T.meta_var(on_hopper if target.arch == "sm_90a" else mma.multiply)(problem)
+        packed, marks, has_marks = self.packed_for(x.dtype), *self._marks(x.dtype, is_done)
+        if has_marks or not is_done:
+            token_tiles = TokenTiles(rows.shape[0], packed.shape[0])
+            multiply_in_float32(rows, packed, stored, epilogue, token_tiles, marks)
+
+    def _marks(self, dtype: str, is_done: Condition) -> tuple[T.Buffer | None, Condition]:
+        """Of the weight tiles that tensor cores have not computed well enough, if they have run."""
+        if dtype == "float32" or ferrule.target().compute_capability < 80:
+            return None, False
+        *_, marks, has_marks = getattr(self, f"{dtype}_scales")
+        return marks[: marks.size * is_done], has_marks != 0
 
     def reference(self, x: np.ndarray, c: np.ndarray | None = None) -> np.ndarray:
         result: np.ndarray = self.alpha * (x.astype(np.float64) @ self._dequantized().T)

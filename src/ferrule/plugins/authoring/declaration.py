@@ -152,6 +152,7 @@ def prepare(method: Method | None = None) -> Any:
     """Mark compiled host code that runs once for each device, and whose result clones share.
 
     It reads fields, launches kernels, and returns one or more buffers from `ferrule.workspace`.
-    `enqueue` reads the result as an attribute of the same name.
+    `enqueue` reads the result as an attribute of the same name. A returned element of such a buffer
+    becomes a number that host code can use.
     """
     return PrepareStep(_checked_method(method, "what @ferrule.prepare marks"))

@@ -67,8 +67,15 @@ def input_tensor(info: InputInfo, slot: int, type_code: int) -> PluginTensor | N
     return PluginTensor(info.name, slot, SCALARS[TYPE_NAMES[type_code]], info.ndim)
 
 
-def prepared(name: str, slot: int, result: Buffer) -> BufferView:
+def _number(name: str, slot: int, dtype: DType) -> Value:
+    element = Call(host.SLOT_ELEMENT, (build.integer(slot), build.integer(0)), dtype)
+    return Value(current().let_on_entry(name, element))
+
+
+def prepared(name: str, slot: int, result: Buffer | DType) -> BufferView | Value:
     """What a prepare step kept. Its constant extents stay constants, which simplifies offsets."""
+    if isinstance(result, DType):
+        return _number(name, slot, result)
     tensor = SlotTensor(name, slot, result.dtype, len(result.shape))
     view = tensor.buffer().ir
     extents = zip(result.shape, view.shape, strict=True)
@@ -122,6 +129,5 @@ def field_value(info: FieldInfo, name: str, slot: int) -> object:
         return _TextField(slot)
     dtype = SCALARS[info.dtype]
     if info.kind == "scalar":
-        element = Call(host.SLOT_ELEMENT, (build.integer(slot), build.integer(0)), dtype)
-        return Value(current().let_on_entry(name, element))
+        return _number(name, slot, dtype)
     return (SlotTensor if info.kind == "array" else _ListField)(name, slot, dtype, 1)

@@ -14,12 +14,13 @@ from ferrule.compiler.host import Source
 from ferrule.errors import KernelError
 from ferrule.ir import analysis, build, visit
 from ferrule.ir.intrinsics import host
-from ferrule.ir.nodes import Allocate, Buffer, Call, Effect, Function, Var
+from ferrule.ir.nodes import Address, Allocate, Buffer, Call, Effect, Function, Load, Var
 from ferrule.ir.target import Target
-from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES
+from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES, DType
 from ferrule.lang.core import targets
 from ferrule.lang.core.buffers import BufferView
 from ferrule.lang.core.context import error
+from ferrule.lang.core.values import Value
 from ferrule.lang.parser import host as language
 from ferrule.lang.tuning.configurations import SURVEY, selecting
 from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
@@ -79,7 +80,7 @@ class _Routine:
 
     name: str
     steps: dict[str, tuple[int, _Routine]] = field(default_factory=dict)  # With their first slots.
-    results: list[Buffer] = field(default_factory=list)
+    results: list[Buffer | DType] = field(default_factory=list)  # A number has only a type.
     returns_tuple: bool = False
     function: Function = field(init=False)
     formulas: HostFormulas = field(init=False)
@@ -234,17 +235,8 @@ class _Compilation:
 
         def keep(result: Any) -> None:
             routine.returns_tuple = isinstance(result, tuple)
-            for index, buffer in enumerate(result if routine.returns_tuple else (result,)):
-                if (
-                    not isinstance(buffer, BufferView)
-                    or not buffer.is_dense
-                    or buffer.ir.dtype.lanes > 1
-                    or len(buffer.ir.shape) > MAX_RANK
-                ):
-                    raise error("a prepare step returns buffers of numbers from ferrule.workspace")
-                operands = (build.integer(index), buffer.ir.data, *buffer.ir.shape)
-                language.emit(Effect(host.KEEP_RESULT, (), operands, language.current_span()))
-                routine.results.append(buffer.ir)
+            for index, each in enumerate(result if routine.returns_tuple else (result,)):
+                routine.results.append(_keep(index, each))
 
         body = self._parse(routine, method, (), keep).function.body
         origins = analysis.Origins(body)
@@ -252,7 +244,7 @@ class _Compilation:
         kept = [
             stmt.args[1]
             for stmt in body
-            if isinstance(stmt, Effect) and stmt.op is host.KEEP_RESULT
+            if isinstance(stmt, Effect) and stmt.op in (host.KEEP_RESULT, host.KEEP_NUMBER)
         ]
         if not kept or not all(origins.of(pointer) <= allocated for pointer in kept):
             raise KernelError(
@@ -310,9 +302,30 @@ class _Compilation:
         words.numbers(number)
         for fields in self._fields_asked(routine):
             words.each(sorted(fields), words.numbers)
-        words.each([TYPE_CODES[str(result.dtype)] for result in routine.results], words.numbers)
+        types = [x if isinstance(x, DType) else x.dtype for x in routine.results]
+        words.each([TYPE_CODES[str(dtype)] for dtype in types], words.numbers)
         words.data += steps.data
         return key
+
+
+def _keep(index: int, result: object) -> Buffer | DType:
+    """Makes it a result of the prepare step that is being parsed."""
+    number, span = build.integer(index), language.current_span()
+    if isinstance(result, Value) and isinstance(element := result.place, Load):
+        dtype = build.dtype_of(element)
+        if dtype.lanes == 1:
+            place = Address(element.buffer, element.indices, build.pointer_of(element.buffer.data))
+            language.emit(Effect(host.KEEP_NUMBER, (), (number, place), span))
+            return dtype
+    if (
+        not isinstance(result, BufferView)
+        or not result.is_dense
+        or result.ir.dtype.lanes > 1
+        or len(result.ir.shape) > MAX_RANK
+    ):
+        raise error("a prepare step returns buffers of numbers from ferrule.workspace, or elements")
+    language.emit(Effect(host.KEEP_RESULT, (), (number, result.ir.data, *result.ir.shape), span))
+    return result.ir
 
 
 def _narrowest_tactic(formulas: HostFormulas, last_declared: int) -> Term:

@@ -127,7 +127,7 @@ class HostFormulas:
                     Op.SELECT, self._reached, term(Op.PRODUCT, chunks, constant(ALIGNMENT)), _ZERO
                 )
                 self._used = term(Op.SUM, self._used, taken)
-            case Effect(op=host.KEEP_RESULT):
+            case Effect(op=host.KEEP_RESULT | host.KEEP_NUMBER):
                 self.result_shapes.append([self._term(extent) for extent in stmt.args[2:]])
             case Effect(op=configurations.SURVEYED_LAUNCH):
                 self.surveyed_launches.append(tuple(map(self._term, stmt.args)))
@@ -260,6 +260,8 @@ class HostFormulas:
             return term(Op.EQUALS_TEXT, slot, (text.value,))
         args = [self._term(arg) for arg in rest]
         if slot in self._prepared_shapes:
+            if call.op is host.SLOT_ELEMENT:
+                return _anything(call)
             return _query_known_shape(
                 call.op, self._prepared_shapes[slot], [arg.value for arg in args]
             )

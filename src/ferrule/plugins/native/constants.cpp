@@ -1,6 +1,7 @@
 #include "constants.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace fr {
 
@@ -10,6 +11,7 @@ struct Family::Item {
   std::vector<std::shared_ptr<Memory>> sources;
   std::vector<std::unique_ptr<Memory>> memory;
   std::vector<FerruleTensor> results;
+  std::vector<uint64_t> numbers;  // For each result, where it lies if host code reads it.
 };
 
 FerruleTensor flattened(const FerruleTensor& tensor) {
@@ -137,6 +139,10 @@ class Family::Preparation {
       item.results[result].rank = rank;
       std::copy(shape, shape + rank, item.results[result].shape);
     }
+    void keep_number(int result, void* data) override {
+      item.results[result].data = data;
+      numbers.push_back(result);
+    }
     void release_the_rest() {
       for (size_t index = 0; index < sizes.size(); ++index) {
         auto is_inside = [&](const FerruleTensor& result) {
@@ -148,7 +154,19 @@ class Family::Preparation {
     }
     Item& item;
     std::vector<int64_t> sizes;
+    std::vector<int> numbers;
   };
+
+  void bring_to_host(FerruleTensor& result, uint64_t* place) {
+    if (scope_.gpu) {
+      check(checked(driver.copy(place, result.data, byte_count(result), stream()),
+                    "reading a prepared number"));
+      check(checked(driver.synchronize_stream(stream()), "reading a prepared number"));
+    } else {
+      std::memcpy(place, result.data, byte_count(result));
+    }
+    result.data = place;
+  }
 
   void run(const Routine& step, Item& item) {
     Constants constants = constants_of(step);
@@ -168,6 +186,8 @@ class Family::Preparation {
     check(status);
     check(checked(waited, "preparing constants"));
     check(take_fault(fault_));
+    item.numbers.resize(item.results.size());
+    for (int result : memory.numbers) bring_to_host(item.results[result], &item.numbers[result]);
     memory.release_the_rest();
   }
 

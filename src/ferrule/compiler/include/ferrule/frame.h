@@ -56,6 +56,7 @@ constexpr int message_bytes = 4096;
 struct Keeper {
   virtual void* allocate(Frame&, int64_t bytes) = 0;
   virtual void keep(int result, void* data, const int64_t* shape, int rank) = 0;
+  virtual void keep_number(int result, void* data) = 0;
 
  protected:
   ~Keeper() = default;

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from functools import partial
 
-import ferrule
 from ferrule import lang as T
 from ferrule.ops.annotations import Index
 from ferrule.ops.experts.activation import Activation
@@ -40,12 +39,11 @@ def multiply(
     projections: tuple[Projection, Projection],
     routing: Routing,
     activation: Activation,
+    activated: T.Buffer,
     results: T.Buffer,
 ) -> None:
+    """Each token tile has its own rows of `activated`, so no box reaches into those of another."""
     token_tiles = routing.tiles.shape[0]
-    # Each token tile has rows of its own here, so that no box reaches into those of another.
-    shape = (token_tiles * routing.height, projections[0].channels // 2)
-    activated = ferrule.workspace(shape, results.dtype)
     gate_up = Product(routing.rows, projections[0], routing, activated)
     down = Product(activated, projections[1], routing, results)
     ctas = on_host(T.min(token_tiles * (gate_up.columns + down.columns), T.multiprocessors()))

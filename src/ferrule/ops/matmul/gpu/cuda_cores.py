@@ -22,7 +22,9 @@ def multiply_in_float32(
     stored: StoredWeights,
     epilogue: Epilogue,
     token_tiles: TokenTiles,
+    marks: T.Buffer | None = None,
 ) -> None:
+    """If there are `marks`, only the weight tiles that have one set."""
     decoder = general_decoder(stored, x.dtype)
     depth, group_size = T.int32(stored.depth), T.int32(stored.group_size)
     tiles, steps = token_tiles.weight_tiles, T.int32(packed.shape[1])
@@ -33,6 +35,8 @@ def multiply_in_float32(
     lane, warp = T.thread_id([32, _WARPS])
     first, tokens, base = token_tiles.locate(token_cta, TOKENS)
     tile += base
+    if marks is not None and marks.size > 0 and marks[tile] == 0:
+        T.thread_return()
     rows = [first + T.min(i, tokens - 1) for i in range(TOKENS)]
     channels = [
         T.min(tile * TILE_N + lane // 4 + half * 8, stored.channels - 1) for half in range(2)

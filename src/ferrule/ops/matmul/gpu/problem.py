@@ -71,7 +71,7 @@ class GpuProblem:
         if self.parts > 1:
             self.tables = getattr(plugin, f"{x.dtype}_tables")
         else:
-            self.channel_factors, self.tables = getattr(plugin, f"{x.dtype}_scales")
+            self.channel_factors, self.tables, *_ = getattr(plugin, f"{x.dtype}_scales")
         self.general, self.fast = general_decoder(stored, x.dtype), fast_decoder(stored, x.dtype)
         self.scale_planes = scale_planes(x.dtype)
         self.most_planes = self.scale_planes + (not stored.is_float)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Index
-from ferrule.ops.matmul.gpu.decoding import general_decoder
+from ferrule.ops.annotations import Condition, Index
+from ferrule.ops.matmul.gpu.decoding import Decoder, general_decoder
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.stored import StoredWeights
 
 _DEPTH_BITS = 26  # K is at most two to this power.
 _THREADS = 256
+_HEADROOM = 64.0  # With this, float16 weights use the top of their range, and fewer are subnormal.
+# With such a remainder of a scale, no weight is subnormal on its way.
+_LEAST_SAFE = {"float16": 2.0**-5, "bfloat16": 2.0**-100}
+SplitScales: TypeAlias = tuple[T.Buffer, T.Buffer, T.Buffer, T.Value]
+_Split: TypeAlias = tuple[T.Buffer, T.Buffer]  # The factors, and the marks after one for all tiles.
 
 
 @T.inline
@@ -22,24 +29,29 @@ def span_shift(stored: StoredWeights) -> Index:
     return T.min(T.ctz(stored.group_size), 30) if stored.groups > 1 else 30
 
 
-@T.inline
-def split_scales(stored: StoredWeights, dtype: str) -> tuple[T.Buffer, T.Buffer]:
+def split_scales(stored: StoredWeights, dtype: str) -> SplitScales:
     """For 16-bit activations: a factor for each channel's float32 sums, and the `group_tables`.
 
-    The factor is about the channel's largest scale. What remains of a scale is then at most 2, so a
+    The factor is about the channel's largest scale. What remains of a scale is then so small that a
     dequantized weight cannot overflow a 16-bit float. But a huge bfloat16 x could overflow the sum
     before a tiny factor shrinks it. For bfloat16, the power of two of such a factor therefore stays
     in the weights, which keeps a sum no larger than its result.
+
+    A weight can be so much smaller than its factor that 16 bits would distort it. Its tile is then
+    *marked*, for CUDA cores to compute. The last two results are the marks, and whether any is set.
     """
     factors = ferrule.workspace((stored.channels,))
-    _find_factors(stored, factors, dtype)
-    return factors, group_tables(stored, factors, dtype)
+    marks = ferrule.workspace((1 + T.ceildiv(stored.channels, TILE_N),), "int32")
+    _find_factors(stored, factors, marks, dtype)
+    return factors, group_tables(stored, dtype, (factors, marks)), marks[1:], marks[0]
 
 
 @T.inline
-def _find_factors(stored: StoredWeights, factors: T.Buffer, dtype: str) -> None:
+def _find_factors(stored: StoredWeights, factors: T.Buffer, marks: T.Buffer, dtype: str) -> None:
     T.device_entry("find_factors")
-    channel = T.cta_id([T.ceildiv(stored.channels, _THREADS)]) * _THREADS + T.thread_id([_THREADS])
+    channel = T.cta_id([stored.channels // _THREADS + 1]) * _THREADS + T.thread_id([_THREADS])
+    if channel < marks.size:
+        marks[channel] = 0
     if channel < stored.channels:
         found = stored.scale(channel, 0)
         for group in range(1, stored.groups):
@@ -52,11 +64,13 @@ def _find_factors(stored: StoredWeights, factors: T.Buffer, dtype: str) -> None:
             # After the most halvings, a whole row of weights adds up to less than 1.
             halvings = T.min(T.max(-exponent, 0), _DEPTH_BITS + stored.magnitude_bits)
             found *= T.reinterpret("float32", 127 + halvings << 23)
+        elif not (stored.is_float and stored.bits == 4):  # FP4's tables have no room left.
+            found /= _HEADROOM if abs(found) > 2.0**-100 else 1.0
         factors[channel] = found
 
 
 @T.inline
-def group_tables(stored: StoredWeights, factors: T.Buffer | None, dtype: str) -> T.Buffer:
+def group_tables(stored: StoredWeights, dtype: str, split: _Split | None = None) -> T.Buffer:
     """The scales and zero points, as words in the shape [tile, span, plane, 8].
 
     A *plane* holds one quantity for a tile's 16 channels; its word i has channels i and i + 8.
@@ -67,7 +81,7 @@ def group_tables(stored: StoredWeights, factors: T.Buffer | None, dtype: str) ->
     shift, planes = span_shift(stored), scale_planes(dtype) + stored.has_zero_points
     spans = 0 if shift < 4 else T.ceildiv(stored.depth, T.int64(1) << shift)
     tables = ferrule.workspace((T.ceildiv(stored.channels, TILE_N), spans, planes, 8), "uint32")
-    _fill_group_tables(stored, factors, tables, shift, dtype)
+    _fill_group_tables(stored, split, tables, shift, dtype)
     return tables
 
 
@@ -77,7 +91,7 @@ def scale_planes(dtype: str) -> int:
 
 @T.inline
 def _fill_group_tables(
-    stored: StoredWeights, factors: T.Buffer | None, tables: T.Buffer, shift: Index, dtype: str
+    stored: StoredWeights, split: _Split | None, tables: T.Buffer, shift: Index, dtype: str
 ) -> None:
     tiles, spans = tables.shape[:2]
     decoder = general_decoder(stored, dtype)
@@ -88,12 +102,30 @@ def _fill_group_tables(
     channel = T.min(tile * TILE_N + half * 8 + row, stored.channels - 1)
     group = (span << shift) // stored.group_size
     scale = stored.scale(channel, group)
-    if factors is None:  # For float32.
+    if split is None:  # For float32.
         tables.view(dtype)[tile, span, half, row] = scale
     else:
-        relative = scale / factors[channel] if factors[channel] != 0 else 0.0
+        factors, marks = split
+        relative = scale / factors[channel] if factors[channel] != 0 else T.float32(0)
         pairs[tile, span, 0, row, half] = relative * decoder.table_factor
+        if scale != 0 and abs(relative) < _LEAST_SAFE[dtype]:
+            point = stored.zero_point(channel, group)
+            for k in T.serial(span << shift, T.min(span + 1 << shift, stored.depth), unroll=False):
+                number = decoder.number(decoder.packed(stored.code(channel, k), 0, 0), 0, 0, point)
+                if number != 0 and _is_distorted(number, relative, decoder):
+                    for at in (0, 1 + tile):
+                        T.cuda.atomic_max(marks.ptr_to([at]), 1)
+                    break
     if stored.has_zero_points:
         point = stored.zero_point(channel, group)
         assert stored.bits == 8 or point <= 16, "a zero point of 4-bit weights is above 16"
         pairs[tile, span, scale_planes(dtype), row, half] = -(point + decoder.bias)
+
+
+def _is_distorted(number: T.Value, relative: T.Value, decoder: Decoder) -> Condition:
+    """Whether a weight with a scale under `_LEAST_SAFE` errs by more than its two roundings."""
+    if decoder.dtype == "bfloat16":
+        return True
+    kept = T.float32(T.float16(relative * decoder.table_factor)) / decoder.table_factor
+    exact = number * relative
+    return abs(T.float32(T.float16(number * kept)) - exact) >= abs(exact) * (3 * 2.0**-11)
