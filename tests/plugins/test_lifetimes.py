@@ -128,7 +128,7 @@ def test_an_interrupt_while_compiling_leaves_the_plugin_usable(monkeypatch, is_c
 
     plugin = ferrule.Creator(Definition(Affine._definition.interface.cls, "Fresh", "1", ""))(b=ONES)
     with monkeypatch.context() as patch:
-        patch.setattr(on_demand, "load_program", interrupt)
+        patch.setattr(on_demand, "load_programs", interrupt)
         if not is_caught:  # As when the signal arrives just as the callback is entered.
             patch.setattr(bridge, "defer", interrupt)
             patch.setattr(sys, "unraisablehook", lambda _: None)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from ferrule import collector
 from ferrule.compiler import cache, images, includes, raw_code, toolchain
@@ -79,34 +78,45 @@ def images_of(source: Source, *, ptx: bool = False, compiler: Nvrtc | None = Non
 
 def build_loadable(source: Source) -> Path:
     """A shared library for this machine that exports the program as PROGRAM_SYMBOL."""
-    # Generated code uses no C++ library, and linking one would double the time.
-    flags = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
+    return build_loadables([source])[0]
+
+
+def build_loadables(sources: Sequence[Source]) -> list[Path]:
+    """The longest kernel starts first, and all else is compiled beside it."""
     compiler = toolchain.host_compiler()
-    link_flags = flags[:1] if compiler.is_zig else flags
-    if not source.is_checked:  # The checker's findings are for an editor to open.
-        source = without_own_folder(source)
+    # Generated code uses no C++ library, and linking one would double the time.
+    flags = ("-shared", *("-nodefaultlibs", "-lm", "-lc", "-lgcc") * (not compiler.is_zig))
+    # The checker's findings are for an editor to open.
+    sources = [x if x.is_checked else without_own_folder(x) for x in sources]
     distinct: dict[str, Image] = {}
-    used = [distinct.setdefault(image.symbol, image) for image in images_of(source)]
-    if not used:
-        return _compile(source, PROGRAM_SYMBOL, used, compiler, link_flags, "so")
-    # The longest kernel starts first, and the host code and the others are compiled beside it.
-    longest_first = sorted(distinct.values(), key=lambda image: -image.effort)
-    jobs: list[Callable[[], object]] = [image.build for image in longest_first]
-    jobs.insert(1, partial(build_object, source, PROGRAM_SYMBOL, used, compiler=compiler))
-    built = side_by_side(lambda job: job(), jobs)
-    host = cast(Path, built.pop(1))
-    codes = {x.symbol: cast(bytes, code) for x, code in zip(longest_first, built, strict=True)}
-    return _link(host, codes, compiler, link_flags)
+    used = [[distinct.setdefault(x.symbol, x) for x in images_of(source)] for source in sources]
+    codes: dict[str, bytes] = {}
+    hosts: dict[int, Path] = {}
 
+    def build(part: Image | int) -> None:
+        if isinstance(part, Image):
+            codes[part.symbol] = part.build()
+        elif used[part]:
+            hosts[part] = build_object(sources[part], PROGRAM_SYMBOL, used[part])
+        else:
+            hosts[part] = _compile(sources[part], PROGRAM_SYMBOL, (), compiler, flags, "so")
 
-def _link(
-    host: Path, codes: Mapping[str, bytes], compiler: toolchain.HostCompiler, flags: Sequence[str]
-) -> Path:
-    def make(path: Path) -> None:
-        path.with_name("images.cpp").write_text(images.embed(codes, path.parent))
-        compiler.run(["-fPIC", "images.cpp", host, "-o", path.name, *flags], path.parent)
+    def link(index: int) -> Path:
+        host, own = hosts[index], {x.symbol: codes[x.symbol] for x in used[index]}
 
-    return cache.fetch(f"{cache.digest((host.name, *codes.values(), *flags))}.so", make)
+        def make(path: Path) -> None:
+            path.with_name("images.cpp").write_text(images.embed(own, path.parent))
+            compiler.run(["-fPIC", "images.cpp", host, "-o", path.name, *flags], path.parent)
+
+        key = cache.digest((host.name, *own.values(), *flags))
+        return cache.fetch(f"{key}.so", make) if own else host
+
+    def effort(part: Image | int) -> int:
+        return part.effort if isinstance(part, Image) else len(sources[part].host)
+
+    parts: list[Image | int] = [*distinct.values(), *range(len(sources))]
+    side_by_side(build, sorted(parts, key=effort, reverse=True))
+    return side_by_side(link, range(len(sources)))
 
 
 def build_object(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NoReturn
 
@@ -60,12 +60,12 @@ def compile(
     )
 
 
-def load_program(source: Source) -> int:
-    """The address of the compiled program. Its library stays loaded."""
-    if source.is_checked:
+def load_programs(sources: Sequence[Source]) -> list[int]:
+    """The address of each compiled program. Their libraries stay loaded."""
+    if any(source.is_checked for source in sources):
         checker.load()
-    library = bridge.open_library(programs.build_loadable(source))
-    return ctypes.addressof(ctypes.c_char.in_dll(library, programs.PROGRAM_SYMBOL))
+    libraries = map(bridge.open_library, programs.build_loadables(sources))
+    return [ctypes.addressof(ctypes.c_char.in_dll(x, programs.PROGRAM_SYMBOL)) for x in libraries]
 
 
 class Executable:
@@ -96,7 +96,7 @@ class Executable:
             else:
                 function = launcher(kernel.ir_for(chosen))
                 source = programs.generate(function, chosen, may_alias=may_alias)
-            return source, load_program(source)
+            return source, load_programs([source])[0]
 
         def find_program(kind: int, index: int, may_alias: int) -> int:
             device = Device.from_native(kind, index)

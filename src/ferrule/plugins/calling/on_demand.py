@@ -9,14 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ferrule.compiler.native import build_library, side_by_side
+from ferrule.compiler.native import build_library
 from ferrule.errors import KernelError
 from ferrule.ir.target import Target
 from ferrule.plugins.compiling.definition import Definition
 from ferrule.plugins.compiling.encoding import Words
 from ferrule.plugins.compiling.variants import VariantKey
 from ferrule.runtime import abi, bridge, devices
-from ferrule.runtime.executable import load_program
+from ferrule.runtime.executable import load_programs
 
 NATIVE = Path(__file__).parents[1] / "native"
 # With the runtime's core, all that a library needs in order to implement the ABI.
@@ -56,7 +56,7 @@ def define(definition: Definition) -> int:
     @cache
     def compiled(key: VariantKey, target: Target) -> _Answer:
         variant = definition.compile(key, target)
-        addresses = side_by_side(load_program, variant.sources)
+        addresses = load_programs(variant.sources)
         return _aligned(variant.words), (c_void_p * len(addresses))(*addresses)
 
     @cache
