@@ -8,6 +8,7 @@ import operator
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
 
 import numpy as np
+from arrays import to_device, to_numpy
 
 TYPES = ["float32", "float16", "int8", "int32", "bool", "uint8", "float8", "bfloat16", "int64"]
 FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, CHAR, DIMS, UNKNOWN, BF16, INT64 = range(11)
@@ -216,7 +217,7 @@ class Plugin:
     def set_tactic(self, tactic):
         assert call(self.runtime, 4, c_int32, tactic) == 0
 
-    def run(self, inputs, outputs, *, shapes=None, scales=(), workspace=1 << 16):
+    def run(self, inputs, outputs, *, shapes=None, scales=(), workspace=1 << 16, device="cpu"):
         """The status. `shapes` replaces the outputs' own, and an empty tensor has no address."""
         tensors = [*inputs, *outputs]
         all_shapes = [t.shape for t in inputs] + list(shapes or [t.shape for t in outputs])
@@ -227,10 +228,13 @@ class Plugin:
         ins, outs = array(Desc, descs[: len(inputs)]), array(Desc, descs[len(inputs) :])
         if status := call(self.runtime, 5, c_int32, ins, len(ins), outs, len(outs)):
             return status
-        addresses = [
-            array(c_void_p, (t.ctypes.data if t.size else None for t in side))
-            for side in (inputs, outputs)
-        ]
         scratch = np.full(workspace + 256, 0xA5, np.uint8)
-        start = c_void_p(-(-scratch.ctypes.data // 256) * 256 if workspace else None)
-        return call(self.runtime, 6, c_int32, ins, outs, *addresses, start, None)
+        placed = [t if device == "cpu" else to_device(t, device) for t in (*tensors, scratch)]
+        *starts, start = (t.ctypes.data if device == "cpu" else t.data_ptr() for t in placed)
+        starts = [at if t.size else None for at, t in zip(starts, tensors, strict=True)]
+        addresses = array(c_void_p, starts[: len(inputs)]), array(c_void_p, starts[len(inputs) :])
+        start = c_void_p(-(-start // 256) * 256 if workspace else None)
+        status = call(self.runtime, 6, c_int32, ins, outs, *addresses, start, None)
+        for output, result in zip(outputs, placed[len(inputs) : -1], strict=True):
+            output[...] = to_numpy(result)
+        return status

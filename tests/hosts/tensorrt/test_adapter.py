@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from arrays import to_device
 from hosts.tensorrt import slots
 from hosts.tensorrt.slots import dynamic, field
 
@@ -171,13 +172,14 @@ def test_workspace_covers_the_profile_and_tactics_are_not_zero(library, capfd):
 
 
 @pytest.mark.parametrize("stored", [0, 256])
-def test_an_engine_with_too_little_workspace_still_runs(library, capfd, stored):
+def test_an_engine_with_too_little_workspace_still_runs(library, capfd, stored, device):
     """It may be from another GPU or an older library. Eight rows need 256 bytes, and two 8192."""
-    plugin = library.create("RowSums")
+    to_device(np.zeros(1), device)  # As TensorRT would, this makes the GPU's context current.
+    plugin = library.create("RowSums", on_cpu=device == "cpu")
     context = revived(library, "RowSums", plugin, ferrule_workspace=np.int64([stored]))
     for rows in (8, 1, 2, 8, 1):
         x, y = np.arange(3.0 * rows, dtype=np.float32).reshape(rows, 3), np.zeros(rows, np.float32)
-        assert context.run([x], [y], workspace=stored) == 0
+        assert context.run([x], [y], workspace=stored, device=device) == 0
         assert y.tolist() == x.sum(axis=1).tolist()
     assert capfd.readouterr().err.count(f"the engine has {stored} bytes of workspace") == 1
 

@@ -263,20 +263,21 @@ def multiply_tiles(
         nonlocal own_tokens, own_iterations
         sums = T.alloc_local((tiling.tokens // 2,), "float32")
         stages.clear_rows_from(heights[-1], 32 * warps)
-        T.ptx.griddepcontrol.wait()
-        T.ptx.griddepcontrol.launch_dependents()
         tile = scheduler.first_tile(cluster)
         while tile < tiles:
             token, channel, tokens = scheduler.locate(tile)
             own_tokens = tokens if len(heights) == 1 else T.tvm_warp_shuffle(0xFFFFFFFF, tokens, 0)
             first, last = scheduler.span(tile, split)
             own_iterations = last - first
+            per_channel = problem.per_channel_scales(channel // TILE_N + warp)
+            # For a first tile, all of the above overlaps the end of the previous kernel.
+            T.ptx.griddepcontrol.wait()
+            T.ptx.griddepcontrol.launch_dependents()
             factors = epilogue.read_factors(channel, warp)
             for i in T.serial(sums.size, unroll=True):
                 sums[i] = 0.0
             T.cuda.wgmma.noop_barrier(*sums)
             if problem.is_fast:
-                per_channel = problem.per_channel_scales(channel // TILE_N + warp)
                 multiply_fast_tile(sums, per_channel, tiling.widths)
             else:
                 multiply_tile(sums, multiply_general_stage)

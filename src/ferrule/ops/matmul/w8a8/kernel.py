@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
@@ -44,6 +45,14 @@ class Problem:
     y: AnyFloats
 
 
+def _of_block(blocks: list[tile.Tile], n: T.Value, start: int) -> tile.Tile:
+    """The scale of the channel at `start` in a tile, from those of the blocks that it touches."""
+    first, within = divmod(start, GROUP)
+    if within == 0:
+        return blocks[first]
+    return tile.where(n % GROUP + within < GROUP, blocks[first], blocks[first + 1])
+
+
 def _with_group(
     sums: tile.Tile, p: Problem, m: T.Value, n: T.Value, group: Index, has_scales: bool
 ) -> tile.Tile:
@@ -51,13 +60,16 @@ def _with_group(
     tokens, channels = sums.shape
     if has_scales:  # Loaded just before the codes, these arrive in the same stage.
         own = tile.load(p.group_scales, (T.min(group, p.group_scales.shape[0] - 1), m), tokens)
-        starts = range(0, channels, GROUP)
-        blocks = [tile.load(p.block_scales, ((n + i) // GROUP, group, 0), 1) for i in starts]
+        run = math.gcd(channels, GROUP)  # So many channels always lie within one block.
+        count = math.ceil((channels + GROUP - run) / GROUP)
+        blocks = [tile.load(p.block_scales, (n // GROUP + i, group, 0), 1) for i in range(count)]
     x = tile.load(p.x, (m, group * GROUP), (tokens, GROUP))
     product = x @ tile.load(p.w, (group, n, 0), (channels, GROUP)).T
     if not has_scales:
         return sums + product
-    theirs = tile.where(tile.arange(channels) < GROUP, *blocks) if blocks[1:] else blocks[0]
+    theirs = _of_block(blocks, n, 0)
+    for start in range(run, channels, run):
+        theirs = tile.where(tile.arange(channels) < start, theirs, _of_block(blocks, n, start))
     return cast(tile.Tile, T.fma(product.astype("float32"), own[:, None] * theirs, sums))
 
 
@@ -93,12 +105,6 @@ def multiply_in_tiles(p: Problem, tiling: Tiling, has_groups: bool) -> None:
             tile.store(outputs[2], (m, n), result)
 
 
-def _tilings(has_groups: bool) -> list[Tiling]:
-    """With groups, a tile lies within a block of weights, or starts where one does."""
-    usual = HOPPER_TILINGS if ferrule.target().arch == "sm_90a" else MMA_TILINGS
-    return [x for x in usual if not has_groups or x.channels.bit_count() == 1]
-
-
 def _duration(p: Problem, tiling: Tiling) -> T.Value:
     """Tiles run in waves of 132, and each takes as long as its products and its loads."""
     tiles = T.ceildiv(p.x.shape[0], tiling.tokens) * T.ceildiv(p.w.shape[1], tiling.channels)
@@ -108,7 +114,7 @@ def _duration(p: Problem, tiling: Tiling) -> T.Value:
 
 @T.inline
 def _multiply_on_gpu(p: Problem, has_groups: bool) -> None:
-    tilings = T.meta_var(_tilings(has_groups))
+    tilings = T.meta_var(HOPPER_TILINGS if ferrule.target().arch == "sm_90a" else MMA_TILINGS)
     ranks = [_duration(p, tiling) * len(tilings) + i for i, tiling in enumerate(tilings)]
     for i, tiling in enumerate(tilings):
         if ranks[i] == min(*ranks):
