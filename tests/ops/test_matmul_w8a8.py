@@ -287,6 +287,8 @@ def in_tiles(
     ("arch", "tiling", "dtype", "has_groups"),
     [
         (HOPPER, kernel.HOPPER_TILINGS[-1], "float8_e4m3fn", True),
+        (HOPPER, kernel.HOPPER_TILINGS[2], "float8_e4m3fn", True),
+        (HOPPER, kernel.HOPPER_TILINGS[-1], "int8", False),
         (HOPPER, kernel.HOPPER_TILINGS[2], "float8_e4m3fn", False),
         (HOPPER, kernel.HOPPER_TILINGS[1], "int8", False),
         (AMPERE, kernel.MMA_TILINGS[-1], "float8_e4m3fn", True),

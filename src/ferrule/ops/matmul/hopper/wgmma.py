@@ -66,6 +66,7 @@ class _TensorMaps:
         self.row_words = on_host(T.max(tiling.depth >> problem.span_shift, 1) * problem.span_words)
         tables = problem.tables.view(tiles, problem.tables.shape[1] * problem.span_words)
         self.tables = T.tensor_map(tables, (box[0], self.row_words))
+        self.stage_words = on_host(problem.has_tables * tiling.table_words)
         self.weight_bytes = on_host(
             self.weights.box_bytes + problem.has_tables * self.tables.box_bytes
         )
@@ -181,9 +182,21 @@ def multiply_tiles(
                 token, channel, tokens = scheduler.locate(tile)
                 first, last = scheduler.span(tile, split)
 
+    def table_place(k: Index) -> T.Value:
+        return warp * maps.row_words + (k >> problem.span_shift) * problem.span_words + lane // 4
+
     def table_word(k: Index, plane: int) -> T.Value:
-        at = warp * maps.row_words + (k >> problem.span_shift) * problem.span_words
-        return stages.tables[ring.stage, at + plane * 8 + lane // 4]
+        return stages.tables[ring.stage, table_place(k) + plane * 8]
+
+    def find_scales() -> list[T.Value]:
+        """Where a stage has the lane's scales for each step, if a step has no more than one.
+
+        Without tables, a thread keeps its own in the first stage, so the main loop has no branch.
+        """
+        steps = T.meta_var(range(tiling.steps if problem.fast.span == TILE_K else 0))
+        places = [table_place(step * TILE_K) if problem.has_tables else thread for step in steps]
+        # The shuffle keeps the compiler from working them out again in the main loop.
+        return [T.tvm_warp_shuffle(0xFFFFFFFF, T.int32(at), lane) for at in places]
 
     def words_of(step: Index) -> list[T.Value]:
         return fragments.load_weight_tile(stages.weights[ring.stage, warp, step, lane * 4 :], bits)
@@ -207,11 +220,12 @@ def multiply_tiles(
                 T.ptx.wgmma.commit_group.sync.aligned()
                 return
 
-    def multiply_fast_stage(per_channel: T.Value, sums: T.Buffer, previous: Index) -> None:
+    def multiply_fast_stage(scales_at: list[T.Value], sums: T.Buffer, previous: Index) -> None:
         decoder = problem.fast
         words = [words_of(step) for step in range(tiling.steps)]
         spans = tuple(range(0, tiling.depth, decoder.span))
-        scales = [table_word(k, 0) if problem.has_tables else per_channel for k in spans]
+        own = [stages.tables.view(-1)[ring.stage * maps.stage_words + at] for at in scales_at]
+        scales = own or [table_word(k, 0) for k in spans]
         factors = [decoder.factors(word) for word in scales]
         for batch, places in enumerate(tiling.fragments_by_batch):
             # The same batch of the stage before must be done with its registers.
@@ -253,23 +267,26 @@ def multiply_tiles(
         T.ptx.wgmma.wait_group.sync.aligned(0)
         release(previous)
 
-    def multiply_fast_tile(sums: T.Buffer, per_channel: T.Value, widths: tuple[int, ...]) -> None:
+    def multiply_fast_tile(
+        sums: T.Buffer, scales_at: list[T.Value], widths: tuple[int, ...]
+    ) -> None:
         if len(widths) > 1 and (tiling.shares_loop or own_tokens > widths[0]):
-            multiply_fast_tile(sums, per_channel, widths[1:])
+            multiply_fast_tile(sums, scales_at, widths[1:])
         else:
-            multiply_tile(sums[: widths[0] // 2], partial(multiply_fast_stage, per_channel))
+            multiply_tile(sums[: widths[0] // 2], partial(multiply_fast_stage, scales_at))
 
     def consume(tiles: T.Value) -> None:
         nonlocal own_tokens, own_iterations
         sums = T.alloc_local((tiling.tokens // 2,), "float32")
         stages.clear_rows_from(heights[-1], 32 * warps)
-        tile = scheduler.first_tile(cluster)
+        scales_at, tile = find_scales(), scheduler.first_tile(cluster)
         while tile < tiles:
             token, channel, tokens = scheduler.locate(tile)
             own_tokens = tokens if len(heights) == 1 else T.tvm_warp_shuffle(0xFFFFFFFF, tokens, 0)
             first, last = scheduler.span(tile, split)
             own_iterations = last - first
-            per_channel = problem.per_channel_scales(channel // TILE_N + warp)
+            if not problem.has_tables:
+                stages.tables[0, thread] = problem.per_channel_scales(channel // TILE_N + warp)
             # For a first tile, all of the above overlaps the end of the previous kernel.
             T.ptx.griddepcontrol.wait()
             T.ptx.griddepcontrol.launch_dependents()
@@ -278,7 +295,7 @@ def multiply_tiles(
                 sums[i] = 0.0
             T.cuda.wgmma.noop_barrier(*sums)
             if problem.is_fast:
-                multiply_fast_tile(sums, per_channel, tiling.widths)
+                multiply_fast_tile(sums, scales_at, tiling.widths)
             else:
                 multiply_tile(sums, multiply_general_stage)
             T.cuda.wgmma.noop_barrier(*sums)

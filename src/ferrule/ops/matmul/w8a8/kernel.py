@@ -23,7 +23,7 @@ class Tiling:
     warps: int
 
 
-HOPPER_TILINGS = Tiling(64, 64, 4), Tiling(128, 64, 8), Tiling(128, 224, 8), Tiling(128, 256, 8)
+HOPPER_TILINGS = Tiling(64, 64, 4), Tiling(128, 64, 8), Tiling(128, 224, 8), Tiling(256, 128, 8)
 MMA_TILINGS = Tiling(32, 32, 4), Tiling(128, 128, 8)
 CPU_TILING = Tiling(16, 64, 1)
 
