@@ -82,6 +82,22 @@ def test_a_block_far_smaller_than_its_rows_largest_keeps_its_precision(backend, 
             np.testing.assert_allclose(y, exact, rtol=max(2 * float(finfo(dtype).eps), 1e-6))
 
 
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(Backend("emulated"), marks=pytest.mark.slow),
+        pytest.param(Backend("cuda"), marks=pytest.mark.gpu),
+    ],
+)
+def test_a_huge_scale_does_not_make_the_sums_of_another_block_underflow(backend):
+    for huge, small, x_power in [(110, 20, -50), (110, 50, -90), (60, 0, -90), (22, -70, -20)]:
+        scales = np.float32([2.0**huge, 2.0**small])
+        fields = float_fields(np.full((1, 128), 56), 8, scales=scales, group_size=64)  # Ones.
+        x = np.repeat([[0, 2.0**x_power]], 64, axis=1).astype(bfloat16)
+        y = backend.run(plugin_on(backend, fields), x)
+        assert float(y[0, 0]) == 64 * 2.0 ** (small + x_power)
+
+
 @each_variant(ON_THE_CPU[1], EMULATED[1])
 def test_8_bit_scales_are_applied_exactly(backend, dtype, bits):
     rng = np.random.default_rng(1)

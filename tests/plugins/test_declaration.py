@@ -127,6 +127,19 @@ def test_host_code_reads_an_element_that_a_step_returns(device):
         assert set(plugin(to_device(X, device)).tolist()) == {last * sum(range(last)) - last}
 
 
+@pytest.mark.parametrize("index", [3, -1, 10**9])
+def test_a_step_cannot_return_an_element_that_is_not_there(index):
+    def chosen(self):
+        return ferrule.workspace((3,), "int32")[self.index]
+
+    def enqueue(self, x, y):
+        ferrule.workspace((T.min(abs(self.chosen), 1),))
+
+    members = {"__annotations__": {"index": int}, "chosen": ferrule.prepare(chosen)}
+    with pytest.raises(ferrule.FerruleError, match=f"the index {index} on an axis of 3"):
+        declare(enqueue=enqueue, **members)(index=index)(X)
+
+
 def test_variants_share_code_until_it_consults_what_differs():
     def enqueue(self, x, y):
         source, target, is_half = x.raw, y.raw, x.has_dtype("float16")

@@ -19,7 +19,7 @@ from ferrule.ir.target import Target
 from ferrule.ir.types import MAX_RANK, SCALARS, TYPE_CODES, TYPE_NAMES, DType
 from ferrule.lang.core import targets
 from ferrule.lang.core.buffers import BufferView
-from ferrule.lang.core.context import error
+from ferrule.lang.core.context import current, error
 from ferrule.lang.core.values import Value
 from ferrule.lang.parser import host as language
 from ferrule.lang.tuning.configurations import SURVEY, selecting
@@ -34,6 +34,8 @@ from ferrule.plugins.compiling.host_values import PluginTensor
 from ferrule.plugins.compiling.parts import Parts
 from ferrule.plugins.compiling.workspace import HostFormulas
 from ferrule.plugins.rules.formulas import Op, Output, Term, constant, term
+
+_WHAT_STEPS_RETURN = "a prepare step must return buffers from ferrule.workspace, or their elements"
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,9 +249,7 @@ class _Compilation:
             if isinstance(stmt, Effect) and stmt.op in (host.KEEP_RESULT, host.KEEP_NUMBER)
         ]
         if not kept or not all(origins.of(pointer) <= allocated for pointer in kept):
-            raise KernelError(
-                span_of(method), "a prepare step must return buffers from ferrule.workspace"
-            )
+            raise KernelError(span_of(method), _WHAT_STEPS_RETURN)
         self._refuse_writes(routine, method, ())
         return routine
 
@@ -314,6 +314,10 @@ def _keep(index: int, result: object) -> Buffer | DType:
     if isinstance(result, Value) and isinstance(element := result.place, Load):
         dtype = build.dtype_of(element)
         if dtype.lanes == 1:
+            for at, extent in zip(element.indices, element.buffer.shape, strict=True):
+                is_inside = (Value(at) >= 0) & (Value(at) < Value(extent))
+                message = (f"the returned element of `{element.buffer.name}` has the index ", at)
+                current().require(is_inside.expr, "argument", *message, " on an axis of ", extent)
             place = Address(element.buffer, element.indices, build.pointer_of(element.buffer.data))
             language.emit(Effect(host.KEEP_NUMBER, (), (number, place), span))
             return dtype
@@ -323,7 +327,7 @@ def _keep(index: int, result: object) -> Buffer | DType:
         or result.ir.dtype.lanes > 1
         or len(result.ir.shape) > MAX_RANK
     ):
-        raise error("a prepare step returns buffers of numbers from ferrule.workspace, or elements")
+        raise error(_WHAT_STEPS_RETURN, "index an element in the `return` itself, as `count[0]`")
     language.emit(Effect(host.KEEP_RESULT, (), (number, result.ir.data, *result.ir.shape), span))
     return result.ir
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import ferrule
 from ferrule import lang as T
-from ferrule.ops.annotations import Condition, Index
+from ferrule.ops.annotations import Condition, Index, Numeric
 from ferrule.ops.matmul.gpu.decoding import Decoder, general_decoder
 from ferrule.ops.matmul.gpu.fragments import TILE_N
 from ferrule.ops.matmul.stored import StoredWeights
@@ -14,8 +14,6 @@ from ferrule.ops.matmul.stored import StoredWeights
 _DEPTH_BITS = 26  # K is at most two to this power.
 _THREADS = 256
 _HEADROOM = 64.0  # With this, float16 weights use the top of their range, and fewer are subnormal.
-# With such a remainder of a scale, no weight is subnormal on its way.
-_LEAST_SAFE = {"float16": 2.0**-5, "bfloat16": 2.0**-100}
 SplitScales: TypeAlias = tuple[T.Buffer, T.Buffer, T.Buffer, T.Value]
 _Split: TypeAlias = tuple[T.Buffer, T.Buffer]  # The factors, and the marks after one for all tiles.
 
@@ -108,7 +106,7 @@ def _fill_group_tables(
         factors, marks = split
         relative = scale / factors[channel] if factors[channel] != 0 else T.float32(0)
         pairs[tile, span, 0, row, half] = relative * decoder.table_factor
-        if scale != 0 and abs(relative) < _LEAST_SAFE[dtype]:
+        if scale != 0 and abs(relative) < _least_safe(factors[channel], dtype):
             point = stored.zero_point(channel, group)
             for k in T.serial(span << shift, T.min(span + 1 << shift, stored.depth), unroll=False):
                 number = decoder.number(decoder.packed(stored.code(channel, k), 0, 0), 0, 0, point)
@@ -122,8 +120,18 @@ def _fill_group_tables(
         pairs[tile, span, scale_planes(dtype), row, half] = -(point + decoder.bias)
 
 
+def _least_safe(factor: T.Value, dtype: str) -> Numeric:
+    """With so much left of a scale, no weight is subnormal on its way.
+
+    Nor is a sum that a huge factor has yet to enlarge, unless x or the result is under 2 ** -96.
+    """
+    if dtype == "float16":
+        return 2.0**-5
+    return T.Select(abs(factor) > 2.0**23, T.float32(2.0**-23), 2.0**-100)
+
+
 def _is_distorted(number: T.Value, relative: T.Value, decoder: Decoder) -> Condition:
-    """Whether a weight with a scale under `_LEAST_SAFE` errs by more than its two roundings."""
+    """Whether a weight with a scale under `_least_safe` errs by more than its two roundings."""
     if decoder.dtype == "bfloat16":
         return True
     kept = T.float32(T.float16(relative * decoder.table_factor)) / decoder.table_factor
