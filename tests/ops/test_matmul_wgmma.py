@@ -10,6 +10,8 @@ from quantized import check_product
 
 import ferrule
 from ferrule import lang as T
+from ferrule.compiler import programs
+from ferrule.compiler.folders import without_folders
 from ferrule.compiler.resources import kernel_resources
 from ferrule.ir.target import Target
 from ferrule.lang.tuning.on_demand import FIRST_PARTIAL_TACTIC
@@ -189,3 +191,13 @@ def test_no_kernel_spills_or_is_serialised(creator, arch, dtype, bits):
     kernels = [kernel for source in sources for kernel in kernel_resources(source)]
     assert kernels
     assert {kernel.kernel: kernel.problems for kernel in kernels if kernel.problems} == {}
+
+
+@pytest.mark.slow
+def test_forcing_a_tiling_adds_no_kernel_to_an_export():
+    def kernels(tactic):
+        key = VariantKey(tactic, (TYPE_CODES["bfloat16"], 0), (TYPE_CODES["bfloat16"],), (0, 0))
+        source = QuantizedMatmulPlugin._definition.compile(key, Target("cuda", "sm_90a")).sources[0]
+        return {image.symbol for image in programs.images_of(without_folders(source))}
+
+    assert kernels(100) | kernels(101) < kernels(0)

@@ -213,9 +213,9 @@ def multiply_in_narrow_tiles(problem: GpuProblem) -> None:
 
 @T.inline
 def multiply_in_waves(problem: GpuProblem, choices: tuple[Choice, ...]) -> None:
-    _launch_waves(
-        problem, choices, _quickest(problem, choices, problem.channels), _partial_sums(problem)
-    )
+    # With the names that `multiply` has, a kernel has the same text, and an export holds it once.
+    whole, partial_sums = _quickest(problem, choices, problem.channels), _partial_sums(problem)
+    _launch_waves(problem, choices, whole, partial_sums)
 
 
 @T.inline
