@@ -73,7 +73,7 @@ def _row_of_interleaved(channel: Index, inner: Index) -> T.Value:
 
 @T.meta_class
 class Interleaved(StoredWeights):
-    """The gate and up stack, in that order. With `is_down` it is the other stack, unchanged."""
+    """Has the rows of `_row_of_interleaved`. With `is_down`, it leaves the stack as it is."""
 
     def __init__(self, plain: StoredWeights, inner: Index, is_down: Condition = False) -> None:
         vars(self).update(vars(plain))

@@ -15,7 +15,7 @@ _DEPTH_BITS = 26  # K is at most two to this power.
 _THREADS = 256
 _HEADROOM = 64.0  # With this, float16 weights use the top of their range, and fewer are subnormal.
 SplitScales: TypeAlias = tuple[T.Buffer, T.Buffer, T.Buffer, T.Value]
-_Split: TypeAlias = tuple[T.Buffer, T.Buffer]  # The factors, and the marks after one for all tiles.
+_Split: TypeAlias = tuple[T.Buffer, T.Buffer]  # The factors; whether any tile is marked, then each.
 
 
 @T.inline
