@@ -8,7 +8,6 @@ import operator
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
 
 import numpy as np
-from arrays import to_device, to_numpy
 
 TYPES = ["float32", "float16", "int8", "int32", "bool", "uint8", "float8", "bfloat16", "int64"]
 FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, CHAR, DIMS, UNKNOWN, BF16, INT64 = range(11)
@@ -229,12 +228,16 @@ class Plugin:
         if status := call(self.runtime, 5, c_int32, ins, len(ins), outs, len(outs)):
             return status
         scratch = np.full(workspace + 256, 0xA5, np.uint8)
-        placed = [t if device == "cpu" else to_device(t, device) for t in (*tensors, scratch)]
+        placed = [*tensors, scratch]
+        if device != "cpu":
+            from arrays import to_device  # Scripts import this module without the other helpers.
+
+            placed = [to_device(t, device) for t in placed]
         *starts, start = (t.ctypes.data if device == "cpu" else t.data_ptr() for t in placed)
         starts = [at if t.size else None for at, t in zip(starts, tensors, strict=True)]
         addresses = array(c_void_p, starts[: len(inputs)]), array(c_void_p, starts[len(inputs) :])
         start = c_void_p(-(-start // 256) * 256 if workspace else None)
         status = call(self.runtime, 6, c_int32, ins, outs, *addresses, start, None)
         for output, result in zip(outputs, placed[len(inputs) : -1], strict=True):
-            output[...] = to_numpy(result)
+            output[...] = result if device == "cpu" else result.cpu().numpy()
         return status
