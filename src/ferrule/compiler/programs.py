@@ -108,15 +108,16 @@ def build_loadables(sources: Sequence[Source]) -> list[Path]:
             path.with_name("images.cpp").write_text(images.embed(own, path.parent))
             compiler.run(["-fPIC", "images.cpp", host, "-o", path.name, *flags], path.parent)
 
-        key = cache.digest((host.name, *own.values(), *flags))
-        return cache.fetch(f"{key}.so", make) if own else host
+        return cache.fetch(f"{cache.digest((host.name, *own.values(), *flags))}.so", make)
 
     def effort(part: Image | int) -> int:
         return part.effort if isinstance(part, Image) else len(sources[part].host)
 
     parts: list[Image | int] = [*distinct.values(), *range(len(sources))]
     side_by_side(build, sorted(parts, key=effort, reverse=True))
-    return side_by_side(link, range(len(sources)))
+    unlinked = [index for index, own in enumerate(used) if own]
+    hosts |= zip(unlinked, side_by_side(link, unlinked), strict=True)
+    return [hosts[index] for index in range(len(sources))]
 
 
 def build_object(
